@@ -1,0 +1,30 @@
+"""Anchor shapes, and their fitting to a dataset."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from frcnn.core.boxes import Floats
+from frcnn.core.spec import AnchorSpec
+
+
+def anchor_shapes(sizes: Sequence[float], ratios: Sequence[float]) -> Floats:
+    """One cell's [A, 4] anchors about the origin, by ratio and then by size."""
+    stretch = np.sqrt(ratios)[:, None]
+    halves = np.stack([np.asarray(sizes) / stretch, np.asarray(sizes) * stretch], axis=-1).reshape(-1, 2) / 2
+    return np.concatenate([-halves, halves], axis=1).astype(np.float32)
+
+
+def fit_anchors(like: AnchorSpec, sides: Floats) -> AnchorSpec:
+    """As many anchors as `like` has, spread evenly in proportion over objects of these [N, 2] sides."""
+    widths, heights = np.log(np.maximum(sides, 1)).T
+    sizes = _spread((widths + heights) / 2, np.size(like.sizes), least_step=1.2).reshape(len(like.sizes), -1)
+    ratios = _spread(heights - widths, len(like.ratios), least_step=1.3)
+    return AnchorSpec(tuple(map(tuple, sizes.round(1).tolist())), tuple(ratios.round(3).tolist()))
+
+
+def _spread(logs: Floats, count: int, least_step: float) -> Floats:
+    """The middles of `count` equal parts of the values' range, outliers aside."""
+    low, high = np.quantile(logs, [0.01, 0.99])
+    step = max((high - low) / count, np.log(least_step))
+    return np.exp((low + high) / 2 + step * (np.arange(count) - (count - 1) / 2))

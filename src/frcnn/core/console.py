@@ -1,0 +1,49 @@
+"""Notes, warnings and progress bars. All go to standard error, which leaves standard output to results."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+T = TypeVar("T")
+
+log = logging.getLogger("frcnn")
+# Without markup, brackets and colons in a user's file and class names stay as they are.
+console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+_MOST_WARNINGS = 20
+
+
+def note(message: str) -> None:
+    console.print(message, soft_wrap=True)
+
+
+def warn_all(warnings: Sequence[str]) -> None:
+    """Log warnings, without letting one fault that every file shares fill the screen."""
+    for warning in warnings[:_MOST_WARNINGS]:
+        log.warning(warning)
+    if len(warnings) > _MOST_WARNINGS:
+        log.warning("and %d more warnings", len(warnings) - _MOST_WARNINGS)
+
+
+def progress_bar() -> Progress:
+    """A bar with the time left, which shows only on a terminal and vanishes when done."""
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("left"),
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
+
+
+def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+    with progress_bar() as bar:
+        yield from bar.track(items, total, description=description)
