@@ -1,0 +1,1 @@
+"""Datasets and images: reading them as written, and cleaning them for training."""

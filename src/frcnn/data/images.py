@@ -1,0 +1,89 @@
+"""The one place where images are decoded."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from frcnn.core.boxes import Size
+from frcnn.core.errors import ImageError
+
+Pixels = NDArray[np.uint8]
+"""[..., H, W, 3] RGB."""
+ImageSource = str | os.PathLike[str] | Image.Image | Pixels
+
+IMAGE_SUFFIXES = frozenset({".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
+QUARTER_TURNS = frozenset({5, 6, 7, 8})
+"""The EXIF orientations that swap width and height."""
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def read_image(source: ImageSource) -> Image.Image:
+    """A file, a Pillow image or an RGB array as an upright 8-bit RGB image."""
+    if isinstance(source, Image.Image):
+        return _upright_rgb(source)
+    if isinstance(source, np.ndarray):
+        if source.dtype != np.uint8 or not source.size or source.shape[2:] != (3,):
+            raise ImageError(
+                f"an image array must be uint8 RGB of shape [height, width, 3], not {source.dtype} of "
+                f"shape {list(source.shape)}"
+            )
+        return Image.fromarray(source)
+    with _opened(Path(source)) as image:
+        return _upright_rgb(image)
+
+
+def resized_pixels(image: Image.Image, size: Size, region: tuple[float, float, float, float] | None = None) -> Pixels:
+    """An image, or a region of it, at another size. Training and detection must resample alike."""
+    return np.array(image.resize(size, Image.Resampling.BILINEAR, region, reducing_gap=3))
+
+
+def inspect_image(path: Path, *, decode: bool = False) -> tuple[Size, int]:
+    """An image's upright size and EXIF orientation. `decode` also proves that its pixels can be read."""
+    with _opened(path) as image:
+        size = Size(*image.size)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        # Pillow gives a TIFF's size upright already.
+        if orientation in QUARTER_TURNS and image.format != "TIFF":
+            size = Size(size.height, size.width)
+        if decode:
+            image.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size
+            image.load()
+    return size, orientation
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except FileNotFoundError:
+        raise ImageError(f"{path} does not exist") from None
+    except UnidentifiedImageError:
+        raise ImageError(f"{path} is {'not an image' if path.stat().st_size else 'empty'}") from None
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise ImageError(f"{path} cannot be read: {error}") from error
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale deep grey by the bits in use: cameras often write 10 or 12 into a 16-bit file."""
+    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0).clip(0)
+    brightest = float(values.max())
+    white = next((2**bits - 1 for bits in (1, 8, 10, 12, 14, 16) if brightest < 2**bits), brightest)
+    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
