@@ -1,0 +1,1 @@
+"""Scoring detections: one matching engine and one curve, whose rules a protocol sets."""
