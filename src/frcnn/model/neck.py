@@ -1,0 +1,74 @@
+"""From the backbone's maps to the levels that the RPN and the head read."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from frcnn.core.errors import SettingError
+from frcnn.core.spec import NeckSpec
+
+
+class Neck(nn.Module):
+    """Passes the backbone's last map on as the only level."""
+
+    def __init__(self, channels: int, strides: Sequence[int]) -> None:
+        super().__init__()
+        self.channels, self.strides = channels, list(strides)
+
+    def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        return [maps[-1]]
+
+
+class ChannelNorm(nn.LayerNorm):
+    """Normalises each cell by itself, so that neither the batch nor its padding changes the result."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class Pyramid(Neck):
+    """A feature pyramid network: each map gets what the coarser ones know."""
+
+    def __init__(self, spec: NeckSpec, channels: Sequence[int], strides: Sequence[int]) -> None:
+        super().__init__(spec.channels, strides)
+        width = spec.channels
+        self.laterals = nn.ModuleList(nn.Sequential(nn.Conv2d(c, width, 1), ChannelNorm(width)) for c in channels)
+        self.outputs = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in channels)
+
+    def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        merged = [lateral(x) for lateral, x in zip(self.laterals, maps, strict=True)]
+        for level in reversed(range(len(merged) - 1)):
+            merged[level] = merged[level] + F.interpolate(merged[level + 1], merged[level].shape[2:])
+        return [output(x) for output, x in zip(self.outputs, merged, strict=True)]
+
+
+class Split(Neck):
+    """Makes two levels of one map: one at its own stride, and one that splits each cell in four.
+
+    A transformer's token knows what lies where within its patch, and the fine level unpacks that.
+    """
+
+    def __init__(self, spec: NeckSpec, channels: int, stride: int) -> None:
+        super().__init__(spec.channels, [stride // 2, stride])
+        inner = spec.inner_channels
+        self.project = nn.Conv2d(channels, inner, 1)
+        self.mix = nn.Sequential(ChannelNorm(inner), nn.GELU(), nn.Conv2d(inner, inner, 3, padding=1))
+        self.activate = nn.Sequential(ChannelNorm(inner), nn.GELU())
+        self.fine = nn.Sequential(nn.Conv2d(inner, 4 * spec.channels, 1), nn.PixelShuffle(2))
+        self.coarse = nn.Conv2d(inner, spec.channels, 1)
+
+    def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        x = self.project(maps[-1])
+        x = self.activate(x + self.mix(x))
+        return [self.fine(x), self.coarse(x)]
+
+
+def build_neck(spec: NeckSpec, channels: Sequence[int], strides: Sequence[int]) -> Neck:
+    if spec.kind == "split":
+        return Split(spec, channels[-1], strides[-1])
+    if spec.kind == "none":
+        return Neck(channels[-1], strides[-1:])
+    if len(strides) < 2:
+        raise SettingError("neck.kind: a pyramid needs a backbone that gives several maps; use split or none")
+    return Pyramid(spec, channels, strides)
