@@ -1,0 +1,48 @@
+"""The `frcnn` command: parse, call, print."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from frcnn.cli.detect import detect
+from frcnn.cli.evaluate import evaluate
+from frcnn.cli.train import train
+from frcnn.core.console import console, log
+from frcnn.core.errors import FrcnnError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (train, detect, evaluate):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"frcnn {version('frcnn')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train, run and score Faster R-CNN object detectors."""
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        colour = "red" if record.levelno >= logging.ERROR else "yellow"
+        console.print(f"{record.levelname.lower()}: {record.getMessage()}", style=colour, soft_wrap=True)
+
+
+def main() -> None:
+    log.handlers = [_ConsoleHandler()]
+    try:
+        app(prog_name="frcnn")
+    except (FrcnnError, OSError) as error:
+        log.error("%s", error)
+        sys.exit(1)

@@ -1,0 +1,127 @@
+"""Batches of features and their truth, computed afresh or taken from the cache."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from frcnn.core.boxes import Size
+from frcnn.core.recipe import Augmentation
+from frcnn.data.dataset import Sample
+from frcnn.model.network import FasterRcnn
+from frcnn.model.runtime import Runtime
+from frcnn.model.targets import Target
+from frcnn.training.cache import FeatureCache
+from frcnn.training.views import View, augmented_view, plain_view
+
+
+class ViewKey(NamedTuple):
+    """Names a view for good: the same key always gives the same pixels."""
+
+    sample: Sample
+    number: int = 0
+    """0 is the image as it is. Odd ones are mirrored."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    features: list[Tensor]
+    views: Sequence[View]
+
+    @property
+    def sizes(self) -> list[Size]:
+        return [view.size for view in self.views]
+
+    @property
+    def targets(self) -> list[Target]:
+        return [view.target.to(self.features[0].device) for view in self.views]
+
+
+class Batches:
+    """Makes batches for a backbone that learns: every view is new, and gradients flow through its features."""
+
+    def __init__(
+        self, network: FasterRcnn, runtime: Runtime, samples: Sequence[Sample], rule: Augmentation, seed: int
+    ) -> None:
+        self._network, self._runtime, self._rule, self._seed = network, runtime, rule, seed
+        self._index_of = {sample: index for index, sample in enumerate(samples)}
+
+    def key(self, sample: Sample, visit: int) -> ViewKey:
+        """The view to learn from when an image comes up after `visit` earlier times."""
+        return ViewKey(sample, 1 + visit + self._index_of[sample] % 2)
+
+    def make(self, keys: Sequence[ViewKey]) -> Batch:
+        with ThreadPoolExecutor() as pool:
+            pixels, views = zip(*pool.map(self._render, keys), strict=True)
+        return Batch(self._features(_stack(pixels, torch.uint8)), views)
+
+    def _render(self, key: ViewKey) -> tuple[Tensor, View]:
+        spec = self._network.spec.input
+        if key.number == 0:
+            return plain_view(key.sample, spec)
+        rng = np.random.default_rng([self._seed, self._index_of[key.sample], key.number])
+        return augmented_view(key.sample, spec, self._rule, rng, mirrored=self._rule.mirror and key.number % 2 == 1)
+
+    def _features(self, pixels: Tensor) -> list[Tensor]:
+        with self._runtime.autocast():
+            return self._network.features(pixels.to(self._runtime.device))
+
+
+class CachedBatches(Batches):
+    """Makes batches for a frozen backbone, which then runs only once on each of a few views of an image."""
+
+    def __init__(
+        self,
+        network: FasterRcnn,
+        runtime: Runtime,
+        samples: Sequence[Sample],
+        rule: Augmentation,
+        seed: int,
+        cache: FeatureCache,
+    ) -> None:
+        super().__init__(network, runtime, samples, rule, seed)
+        self._cache = cache
+        self._views: dict[ViewKey, View] = {}
+        self._view_counts: dict[Sample, int] = {}
+
+    def prepare(self, key: ViewKey) -> bool:
+        """Cache a view, and say whether there was room. An image's views must come in order."""
+        maps, view = self._compute(key)
+        if kept := self._cache.put(key, maps):
+            self._views[key] = view
+            self._view_counts[key.sample] = key.number + 1
+        return kept
+
+    def key(self, sample: Sample, visit: int) -> ViewKey:
+        if count := self._view_counts.get(sample):
+            return ViewKey(sample, (visit + self._index_of[sample]) % count)
+        return super().key(sample, visit)  # it must be computed anyway, so it may as well be new
+
+    def make(self, keys: Sequence[ViewKey]) -> Batch:
+        maps, views = zip(*map(self._fetch, keys), strict=True)
+        levels = [_stack(level, torch.float32, self._runtime.device) for level in zip(*maps, strict=True)]
+        return Batch([level.permute(0, 3, 1, 2) for level in levels], views)
+
+    def _fetch(self, key: ViewKey) -> tuple[Sequence[Tensor], View]:
+        maps = self._cache.get(key)
+        return self._compute(key) if maps is None else (maps, self._views[key])
+
+    @torch.no_grad()
+    def _compute(self, key: ViewKey) -> tuple[Sequence[Tensor], View]:
+        pixels, view = self._render(key)
+        return [x[0].permute(1, 2, 0).half().contiguous().cpu() for x in self._features(pixels[None])], view
+
+
+def _stack(items: Sequence[Tensor], dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
+    """Stack [H, W, C] tensors, padding with zeros on the right and below."""
+    shape = [max(sides) for sides in zip(*(item.shape for item in items), strict=True)]
+    stacked = torch.empty(len(items), *shape, dtype=dtype, device=device)
+    for slot, item in zip(stacked, items, strict=True):
+        if item.shape != slot.shape:
+            slot.zero_()
+        slot[: item.shape[0], : item.shape[1]] = item
+    return stacked

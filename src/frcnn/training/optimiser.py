@@ -1,0 +1,100 @@
+"""Updating the weights."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from frcnn.core.recipe import Recipe
+from frcnn.model.network import FasterRcnn
+from frcnn.model.runtime import Runtime
+
+_MOST_GRADIENT = 5.0
+_MOMENTUM = 0.9
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+NS = 5
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum whose updates are made nearly orthogonal, scaled to suit AdamW's learning rates.
+
+    PyTorch's own takes no convolutions and always works in bfloat16, which crawls on most CPUs.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+                momentum.lerp_(weight.grad, 1 - _MOMENTUM)
+                update = orthogonalise(weight.grad.lerp(momentum, _MOMENTUM).flatten(1))
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(update.view(weight.shape), alpha=group["lr"] * 0.2 * math.sqrt(max(update.shape)))
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Bring a matrix's singular values near 1 with Newton-Schulz steps.
+
+    The steps run on the small Gram matrix, so the long side is multiplied only twice.
+    """
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalise(matrix.T).T.contiguous()
+    a, b, c = _NEWTON_SCHULZ
+    matrix = matrix / (matrix.norm() + 1e-12)
+    gram = matrix @ matrix.T
+    total = None
+    for step in range(NS):
+        factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal().add_(a)
+        total = factor if total is None else factor @ total
+        if step < NS - 1:
+            gram = factor @ gram @ factor
+    return total @ matrix
+
+
+class Updater:
+    """Takes one training step at a time: Muon for the new hidden layers, and AdamW for the rest."""
+
+    def __init__(self, network: FasterRcnn, recipe: Recipe, runtime: Runtime) -> None:
+        learning = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+        pretrained = [weight for name, weight in learning.items() if name.startswith("backbone.")]
+        new = {name: weight for name, weight in learning.items() if not name.startswith("backbone.")}
+        hidden = [new.pop(name) for name in list(new) if new[name].ndim > 1 and ".output." not in name]
+        groups = [
+            {"params": list(new.values()), "lr": recipe.learning_rate, "weight_decay": 0},
+            {"params": pretrained, "lr": recipe.backbone_learning_rate, "weight_decay": recipe.weight_decay},
+        ]
+        self._weights = list(learning.values())
+        self._optimisers: list[torch.optim.Optimizer] = [
+            torch.optim.AdamW(groups, betas=(_MOMENTUM, 0.99), fused=True),
+            Muon(hidden, recipe.learning_rate, recipe.weight_decay),
+        ]
+        self._rates = [(group, group["lr"]) for optimiser in self._optimisers for group in optimiser.param_groups]
+        self._scaler = torch.GradScaler(runtime.device.type, 2.0**10, enabled=runtime.dtype == torch.float16)
+        self._warm_up = recipe.warm_up
+
+    def step(self, loss: Tensor, progress: float) -> bool:
+        """Learn from a loss, `progress` of the way through the run. A step that is not finite is refused."""
+        for group, peak in self._rates:
+            group["lr"] = peak * rate_at(progress, self._warm_up)
+        self._scaler.scale(loss).backward()
+        for optimiser in self._optimisers:
+            self._scaler.unscale_(optimiser)
+        finite = bool((loss + nn.utils.clip_grad_norm_(self._weights, _MOST_GRADIENT)).isfinite())
+        for optimiser in self._optimisers:
+            if finite:
+                self._scaler.step(optimiser)
+            optimiser.zero_grad()
+        self._scaler.update()
+        return finite
+
+
+def rate_at(progress: float, warm_up: float) -> float:
+    """The share of the peak learning rate: a straight rise from a tenth, then a straight fall to nothing."""
+    return max(min(0.1 + 0.9 * progress / warm_up, (1 - progress) / (1 - warm_up)), 0)

@@ -1,0 +1,55 @@
+"""How long a run is, and how far along it is."""
+
+import math
+import time
+from dataclasses import dataclass, field
+
+from frcnn.core.errors import SettingError
+
+DEFAULT_MINUTES = 10.0
+# A few images are learned long before the time is up.
+_MOST_TIMED_EPOCHS = 200
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A number of epochs, or a number of minutes counted from `started`."""
+
+    epochs: int | None = None
+    minutes: float | None = None
+    started: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        if self.epochs is not None and self.minutes is not None:
+            raise SettingError("give the epochs or the minutes, not both")
+        for name, value in (("epochs", self.epochs), ("minutes", self.minutes)):
+            if value is not None and not 0 < value < math.inf:
+                raise SettingError(f"the {name} must be more than 0, not {value}")
+
+    @property
+    def timed(self) -> bool:
+        return self.epochs is None
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    def seconds_left(self) -> float:
+        return 60 * (self.minutes or DEFAULT_MINUTES) - self.elapsed() if self.timed else math.inf
+
+
+class Clock:
+    """Tells the loop's progress, from 0 to 1, by whichever of the time and the epochs runs out first."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._start = time.monotonic()
+        self.reserve = 0.0
+        """Seconds to leave for the work after the last step."""
+
+    def seconds(self) -> float:
+        return time.monotonic() - self._start
+
+    def progress(self, epoch: float) -> float:
+        spent, left = self.seconds(), self._budget.seconds_left() - self.reserve
+        by_time = spent / (spent + left) if left > 0 else 1
+        return min(max(by_time, epoch / (self._budget.epochs or _MOST_TIMED_EPOCHS)), 1)

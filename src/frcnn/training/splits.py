@@ -1,0 +1,75 @@
+"""Choosing the images to learn from and those to validate on."""
+
+import numpy as np
+
+from frcnn.core.console import log, note, warn_all
+from frcnn.core.errors import DatasetError
+from frcnn.data.cleaning import clean
+from frcnn.data.dataset import Dataset
+
+NO_VALIDATION = "none"
+
+
+def choose_splits(
+    dataset: Dataset, train_split: str | None, val_split: str | None, held_out_share: float
+) -> tuple[Dataset, Dataset]:
+    """The cleaned training and validation images. The latter are none if `val_split` is `none`."""
+    unvalidated = val_split is not None and val_split.lower() == NO_VALIDATION
+    if train_split is not None:
+        train = dataset.split(train_split)
+    elif "train" in dataset.splits and not unvalidated:
+        train = dataset.split("train")
+    else:
+        train = dataset.holding(sample for sample in dataset.samples if "test" not in sample.splits)
+
+    val = dataset.holding(())
+    if val_split is not None and not unvalidated:
+        val = dataset.split(val_split)
+    elif val_split is None and "val" in dataset.splits:
+        val = dataset.split("val")
+    if shared := set(train.samples) & set(val.samples):
+        if train_split is None and len(shared) < len(train):
+            train = train.holding(sample for sample in train.samples if sample not in shared)
+        elif val_split is None:
+            val = dataset.holding(())  # as with trainval, which holds all of val
+        else:
+            log.warning("%d validation images are trained on too, so the scores will flatter", len(shared))
+
+    train, val = _cleaned(train), _cleaned(val)
+    if not unvalidated and not len(val):
+        train, val = _hold_out(train, held_out_share)
+    if not _has_objects(train):
+        raise DatasetError(f"{dataset.path} has no objects to learn from in its {len(train)} readable training images")
+    if len(val) and not _has_objects(val):
+        log.warning("the validation images hold no objects, so the last weights will be kept")
+        val = val.holding(())
+    return train, val
+
+
+def _cleaned(dataset: Dataset) -> Dataset:
+    cleaned = clean(dataset)
+    warn_all(cleaned.warnings[len(dataset.warnings) :])
+    return cleaned
+
+
+def _has_objects(dataset: Dataset) -> bool:
+    objects = dataset.all_objects()
+    return bool((~objects["crowd"] & ~objects["difficult"]).any())
+
+
+def _hold_out(dataset: Dataset, share: float) -> tuple[Dataset, Dataset]:
+    """Set a share of the images aside, but never the last one of a class."""
+    present = {sample: np.unique(sample.objects["label"]) for sample in dataset.samples}
+    left = np.bincount(np.concatenate([[0], *present.values()])[1:], minlength=len(dataset.classes))
+    held = set()
+    # The seed is fixed, so that runs with different seeds are scored on the same images.
+    for index in np.random.default_rng(0).permutation(len(dataset)):
+        sample = dataset.samples[index]
+        if len(held) < share * len(dataset) and (left[present[sample]] > 1).all():
+            held.add(sample)
+            left[present[sample]] -= 1
+    note(f"There is no separate validation split, so {len(held)} of the {len(dataset)} images are held out as one.")
+    return (
+        dataset.holding(sample for sample in dataset.samples if sample not in held),
+        dataset.holding(sample for sample in dataset.samples if sample in held),
+    )
