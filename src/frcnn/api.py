@@ -27,7 +27,9 @@ PathLike = str | os.PathLike[str]
 def load(path: PathLike | None = None, *, device: str = "auto", precision: str = "auto") -> Detector:
     """Load a model file, or the one in a run's folder. This needs no network."""
     if path is None:
-        raise ModelError("this version has no built-in model; make one with `frcnn train` and name it with --model")
+        raise ModelError(
+            "this version has no built-in model; make one with `frcnn train` and name it with --model"
+        )
     from frcnn.model.runtime import Runtime
 
     runtime = Runtime.choose(device, precision)
@@ -88,7 +90,11 @@ def train(
 
 
 def evaluate(
-    data: Dataset | PathLike, detector: Detector | PathLike, *, split: str | None = None, protocol: str = "coco"
+    data: Dataset | PathLike,
+    detector: Detector | PathLike,
+    *,
+    split: str | None = None,
+    protocol: str = "coco",
 ) -> Scores:
     """Score a detector, or the file or folder that holds any detector's results, by a benchmark's rules.
 

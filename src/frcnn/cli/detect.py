@@ -40,8 +40,14 @@ def detect(
         log.error("%s", error)
         unreadable.append(error)
 
-    names = [classes] if classes in detector.classes else classes and [name.strip() for name in classes.split(",")]
-    results = detector.detect_many(images, threshold, classes=names or None, max_detections=max_detections, on_error=skip)
+    names = (
+        [classes]
+        if classes in detector.classes
+        else classes and [name.strip() for name in classes.split(",")]
+    )
+    results = detector.detect_many(
+        images, threshold, classes=names or None, max_detections=max_detections, on_error=skip
+    )
     for found in results:
         print(json.dumps(found.to_dict()) if as_json else _summary(found), flush=True)
         if found.image in pictures:

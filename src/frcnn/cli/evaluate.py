@@ -24,9 +24,12 @@ def evaluate(
     truth: Annotated[Path, Argument(help="A dataset's folder, or its annotation file.")],
     model: Model = None,
     detections: Annotated[
-        Path | None, Option(help="Results to score: COCO's JSON, VOC's folder, or the output of detect --json.")
+        Path | None,
+        Option(help="Results to score: COCO's JSON, VOC's folder, or the output of detect --json."),
     ] = None,
-    split: Annotated[str | None, Option(help="The split to score.", show_default="test, else val, else all")] = None,
+    split: Annotated[
+        str | None, Option(help="The split to score.", show_default="test, else val, else all")
+    ] = None,
     protocol: Annotated[str, Option(help=f"{', '.join(PROTOCOLS)}.")] = "coco",
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
     device: Device = "auto",

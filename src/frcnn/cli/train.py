@@ -22,11 +22,15 @@ def train(
         Option(help="The split that picks the best weights, or none.", show_default="val, else held out"),
     ] = None,
     epochs: Annotated[int | None, Option(help="Train for this many epochs, not for a time.")] = None,
-    minutes: Annotated[float | None, Option(help="How long the whole command takes.", show_default="10")] = None,
+    minutes: Annotated[
+        float | None, Option(help="How long the whole command takes.", show_default="10")
+    ] = None,
     seed: Annotated[int, Option(help="Sets the first weights, the order and the augmentation.")] = 0,
     settings: Annotated[
         list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Change a field of the model or recipe: input.long_side=640."),
+        Option(
+            "--set", metavar="KEY=VALUE", help="Change a field of the model or recipe: input.long_side=640."
+        ),
     ] = None,
     device: Device = "auto",
     precision: Precision = "auto",

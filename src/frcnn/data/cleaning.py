@@ -51,7 +51,9 @@ def _check_image(sample: Sample) -> tuple[Sample | None, str | None]:
     if orientation in QUARTER_TURNS and sample.size == size[::-1]:
         objects = sample.objects.copy()
         objects["box"] = _turn_upright(objects["box"], orientation, size)
-        warning = f"{sample.source}: the boxes of {sample.path.name} were drawn sideways and were turned upright"
+        warning = (
+            f"{sample.source}: the boxes of {sample.path.name} were drawn sideways and were turned upright"
+        )
         return replace(sample, size=size, objects=objects), warning
     assert sample.size is not None
     warning = (

@@ -38,7 +38,8 @@ def walk(root: Path) -> Iterator[Path]:
             name
             for name in subfolders
             # A link to a folder above would be followed for ever.
-            if not name.startswith((".", "__MACOSX")) and not here.resolve().is_relative_to((here / name).resolve())
+            if not name.startswith((".", "__MACOSX"))
+            and not here.resolve().is_relative_to((here / name).resolve())
         )
         yield from (here / name for name in sorted(names) if not name.startswith("."))
 

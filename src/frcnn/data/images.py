@@ -16,7 +16,9 @@ Pixels = NDArray[np.uint8]
 """[..., H, W, 3] RGB."""
 ImageSource = str | os.PathLike[str] | Image.Image | Pixels
 
-IMAGE_SUFFIXES = frozenset({".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
+IMAGE_SUFFIXES = frozenset(
+    {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+)
 QUARTER_TURNS = frozenset({5, 6, 7, 8})
 """The EXIF orientations that swap width and height."""
 
@@ -40,7 +42,9 @@ def read_image(source: ImageSource) -> Image.Image:
         return _upright_rgb(image)
 
 
-def resized_pixels(image: Image.Image, size: Size, region: tuple[float, float, float, float] | None = None) -> Pixels:
+def resized_pixels(
+    image: Image.Image, size: Size, region: tuple[float, float, float, float] | None = None
+) -> Pixels:
     """An image, or a region of it, at another size. Training and detection must resample alike."""
     return np.array(image.resize(size, Image.Resampling.BILINEAR, region, reducing_gap=3))
 

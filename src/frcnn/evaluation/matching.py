@@ -66,7 +66,9 @@ def overlapping_pairs(
     return Pairs(d[order], g[order], overlap[order])
 
 
-def match(pairs: Pairs, groups: Ints, thresholds: Floats, ignored: Flags, absorbs: Flags) -> tuple[Flags, Flags]:
+def match(
+    pairs: Pairs, groups: Ints, thresholds: Floats, ignored: Flags, absorbs: Flags
+) -> tuple[Flags, Flags]:
     """Which [D, K] detections found a counted object, and which an ignored one.
 
     `groups` is each detection's group; detections are sorted by it and then best first. `thresholds` is

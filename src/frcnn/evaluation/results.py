@@ -91,7 +91,9 @@ class _Labels(dict[str, int]):
 
     def without_unknown(self, parts: list[Results], source: str) -> Results:
         if unknown := [name for name, label in self.items() if label == _UNKNOWN_CLASS]:
-            log.warning("%s has classes that the dataset lacks, which were not scored: %s", source, ", ".join(unknown))
+            log.warning(
+                "%s has classes that the dataset lacks, which were not scored: %s", source, ", ".join(unknown)
+            )
         results = np.concatenate([np.zeros(0, RESULT), *parts], dtype=RESULT)
         return results[results["label"] != _UNKNOWN_CLASS]
 
@@ -167,10 +169,17 @@ def _read_detect_lines(path: Path, dataset: Dataset, label_of: _Labels) -> list[
         seen.add(image)
         found = line.detections
         parts.append(
-            _results(image, [label_of[f.name] for f in found], [f.score for f in found], [f.box for f in found])
+            _results(
+                image, [label_of[f.name] for f in found], [f.score for f in found], [f.box for f in found]
+            )
         )
     if missing := len(dataset) - len(seen):
-        log.warning("%s has no line for %d of the %d images; their objects count as missed", path, missing, len(dataset))
+        log.warning(
+            "%s has no line for %d of the %d images; their objects count as missed",
+            path,
+            missing,
+            len(dataset),
+        )
     return parts
 
 
@@ -191,7 +200,9 @@ def _read_voc(path: Path, dataset: Dataset, image_of: Mapping[str, list[int]], l
         except ValueError:
             row = np.array(np.nan)
         if not np.isfinite(row).all():
-            raise DatasetError(f"{path}, line {number}: {line[:60]!r} is not `image score xmin ymin xmax ymax`")
+            raise DatasetError(
+                f"{path}, line {number}: {line[:60]!r} is not `image score xmin ymin xmax ymax`"
+            )
         images.append(_image(image_of, image, f"{path}, line {number}"))
         rows.append(row)
     values = np.reshape(rows, (-1, 5))

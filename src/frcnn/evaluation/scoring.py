@@ -36,7 +36,10 @@ class Scores:
         if len(self.summary) > 1:
             return record | {"per_class": {name: dict(own) for name, own in self.per_class.items()}}
         (metric,) = self.summary
-        return record | {**self.summary, "per_class": {name: own[metric] for name, own in self.per_class.items()}}
+        return record | {
+            **self.summary,
+            "per_class": {name: own[metric] for name, own in self.per_class.items()},
+        }
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,9 @@ def _class_figures(
                 hits = outcomes.hit[size, step, own][within_limit & ~outcomes.dropped[size, step, own]]
                 is_recall = metric.kind == "recall"
                 values.append(
-                    hits.sum() / objects if is_recall else average_precision(hits, objects, protocol.recall_points)
+                    hits.sum() / objects
+                    if is_recall
+                    else average_precision(hits, objects, protocol.recall_points)
                 )
         figures[name] = float(np.mean(values))
     return figures

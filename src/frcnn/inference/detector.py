@@ -66,10 +66,14 @@ class Detector:
     def _labels(self, names: Iterable[str]) -> frozenset[int]:
         wanted = {names} if isinstance(names, str) else set(names)
         if unknown := wanted - set(self.classes):
-            raise SettingError(f"the model has no class {min(unknown)!r}; its classes are {', '.join(self.classes)}")
+            raise SettingError(
+                f"the model has no class {min(unknown)!r}; its classes are {', '.join(self.classes)}"
+            )
         return frozenset(map(self.classes.index, wanted))
 
-    def _inputs(self, images: Iterable[ImageSource], on_error: Callable[[ImageError], None] | None) -> Iterator[_Input]:
+    def _inputs(
+        self, images: Iterable[ImageSource], on_error: Callable[[ImageError], None] | None
+    ) -> Iterator[_Input]:
         for source in images:
             try:
                 image = read_image(source)
@@ -92,7 +96,9 @@ class Detector:
                     yield to_detections(found, self.classes, item.size, item.original, item.path)
 
 
-def to_detections(found: Found, classes: tuple[str, ...], size: Size, original: Size, path: Path | None) -> Detections:
+def to_detections(
+    found: Found, classes: tuple[str, ...], size: Size, original: Size, path: Path | None
+) -> Detections:
     """Carry what was found in an input of one size back to the original image."""
     boxes = clip(rescale(found.boxes, size, original), original)
     return Detections(boxes, found.scores, found.labels, classes, *original, path)

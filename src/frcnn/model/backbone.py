@@ -65,7 +65,9 @@ class ResNetBackbone(Backbone):
 
     def forward(self, x: Tensor) -> list[Tensor]:
         assert isinstance(self.body, ResNet)
-        return list(self.body.forward_intermediates(x, self.indices, stop_early=True, intermediates_only=True))
+        return list(
+            self.body.forward_intermediates(x, self.indices, stop_early=True, intermediates_only=True)
+        )
 
 
 class TransformerBackbone(Backbone):
@@ -91,7 +93,10 @@ def build_backbone(spec: BackboneSpec) -> Backbone:
     """The network that a specification names, with random weights."""
     layers = tuple(sorted(set(spec.layers)))
     try:
-        if timm.models.is_model_in_modules(spec.architecture, ["vision_transformer"]) or "_vit" in spec.architecture:
+        if (
+            timm.models.is_model_in_modules(spec.architecture, ["vision_transformer"])
+            or "_vit" in spec.architecture
+        ):
             body = timm.create_model(spec.architecture, dynamic_img_size=True)
         elif timm.is_model(spec.architecture):
             body = timm.create_model(spec.architecture, zero_init_last=False)
@@ -105,4 +110,6 @@ def build_backbone(spec: BackboneSpec) -> Backbone:
         pass  # another family, which does not take these options
     except (AssertionError, IndexError) as error:
         raise SettingError(f"backbone.layers: {spec.architecture} has no layer {layers[-1]}") from error
-    raise SettingError(f"backbone.architecture: {spec.architecture!r} is no ResNet or vision transformer in timm")
+    raise SettingError(
+        f"backbone.architecture: {spec.architecture!r} is no ResNet or vision transformer in timm"
+    )

@@ -58,7 +58,11 @@ class Head(nn.Module):
         return outputs[:, 4:], decode(outputs[:, :4], boxes, _OFFSET_WEIGHTS)
 
     def losses(
-        self, maps: Maps, proposals: Sequence[Proposals], targets: Sequence[Target], generator: torch.Generator
+        self,
+        maps: Maps,
+        proposals: Sequence[Proposals],
+        targets: Sequence[Target],
+        generator: torch.Generator,
     ) -> dict[str, Tensor]:
         regions, classes, true_boxes = [], [], []
         for proposed, target in zip(proposals, targets, strict=True):
@@ -88,7 +92,9 @@ class Head(nn.Module):
         for _ in range(self.spec.passes):
             logits, boxes = self(maps, regions)
             passes.append(logits.softmax(dim=1)[:, 1:])
-            regions = [clip(own.nan_to_num(), size) for own, size in zip(boxes.split(counts), sizes, strict=True)]
+            regions = [
+                clip(own.nan_to_num(), size) for own, size in zip(boxes.split(counts), sizes, strict=True)
+            ]
         objectness, share = torch.cat([proposed.scores for proposed in proposals]), self.spec.objectness_share
         scores = torch.stack(passes).mean(dim=0) ** (1 - share) * objectness[:, None] ** share
         return list(zip(regions, scores.split(counts), strict=True))

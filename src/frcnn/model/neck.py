@@ -33,7 +33,9 @@ class Pyramid(Neck):
     def __init__(self, spec: NeckSpec, channels: Sequence[int], strides: Sequence[int]) -> None:
         super().__init__(spec.channels, strides)
         width = spec.channels
-        self.laterals = nn.ModuleList(nn.Sequential(nn.Conv2d(c, width, 1), ChannelNorm(width)) for c in channels)
+        self.laterals = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(c, width, 1), ChannelNorm(width)) for c in channels
+        )
         self.outputs = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in channels)
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:

@@ -53,7 +53,9 @@ class FasterRcnn(nn.Module):
         """The two losses of each stage. `sizes` are the images' own, without the batch's padding."""
         predicted = self.rpn(maps.levels)
         proposals = self.rpn.propose(predicted, sizes, self.spec.rpn.training_proposals)
-        return self.rpn.losses(predicted, targets, generator) | self.head.losses(maps, proposals, targets, generator)
+        return self.rpn.losses(predicted, targets, generator) | self.head.losses(
+            maps, proposals, targets, generator
+        )
 
     @torch.no_grad()
     def detect(self, maps: Maps, sizes: Sequence[Size], selection: Selection) -> list[Found]:

@@ -14,7 +14,9 @@ from frcnn.model.boxes import area, enlarge
 _CELLS_PER_BOX = 14
 
 
-def pool(maps: Sequence[Tensor], strides: Sequence[int], boxes: Tensor, images: Tensor, spec: PoolerSpec) -> Tensor:
+def pool(
+    maps: Sequence[Tensor], strides: Sequence[int], boxes: Tensor, images: Tensor, spec: PoolerSpec
+) -> Tensor:
     """Pool [R, bins, bins, C] for [R, 4] boxes in the given [R] images, each from the level that suits it."""
     octaves = (area(boxes).sqrt() / (_CELLS_PER_BOX * strides[0])).log2()
     levels = octaves.floor().clamp(0, len(maps) - 1)
@@ -36,7 +38,9 @@ def roi_align(features: Tensor, boxes: Tensor, images: Tensor, bins: int, sample
     features = features.float()
     if not features.is_cpu:
         regions = torch.cat([images[:, None], boxes], dim=1)
-        return torchvision.ops.roi_align(features, regions, bins, 1, samples, aligned=True).permute(0, 2, 3, 1)
+        return torchvision.ops.roi_align(features, regions, bins, 1, samples, aligned=True).permute(
+            0, 2, 3, 1
+        )
     _, channels, height, width = features.shape
     rows, row_weights = _taps(boxes[:, 1], boxes[:, 3], height, bins, samples)
     columns, column_weights = _taps(boxes[:, 0], boxes[:, 2], width, bins, samples)
@@ -46,7 +50,9 @@ def roi_align(features: Tensor, boxes: Tensor, images: Tensor, bins: int, sample
     weights = row_weights[:, :, None, :, None] * column_weights[:, None, :, None, :]
     table = features.permute(0, 2, 3, 1).reshape(-1, channels)
     taps = (2 * samples) ** 2
-    pooled = F.embedding_bag(cells.view(-1, taps), table, mode="sum", per_sample_weights=weights.view(-1, taps))
+    pooled = F.embedding_bag(
+        cells.view(-1, taps), table, mode="sum", per_sample_weights=weights.view(-1, taps)
+    )
     return pooled.view(len(boxes), bins, bins, channels)
 
 

@@ -49,7 +49,9 @@ class Rpn(nn.Module):
     def __init__(self, spec: RpnSpec, anchors: AnchorSpec, channels: int, strides: Sequence[int]) -> None:
         super().__init__()
         self.spec, self.strides = spec, strides
-        shapes = torch.stack([torch.from_numpy(anchor_shapes(sizes, anchors.ratios)) for sizes in anchors.sizes])
+        shapes = torch.stack(
+            [torch.from_numpy(anchor_shapes(sizes, anchors.ratios)) for sizes in anchors.sizes]
+        )
         self.register_buffer("shapes", shapes, persistent=False)
         self.conv = nn.Conv2d(channels, channels, 3, padding=1)
         self.output = nn.Conv2d(channels, shapes.shape[1] * 5, 1)  # each anchor's logit, then its offsets
@@ -60,7 +62,9 @@ class Rpn(nn.Module):
 
     def forward(self, levels: Sequence[Tensor]) -> AnchorPredictions:
         # [N, A*5, H, W] -> [N, H*W*A, 5]
-        outputs = [self.output(self.conv(x).relu_()).permute(0, 2, 3, 1).reshape(len(x), -1, 5) for x in levels]
+        outputs = [
+            self.output(self.conv(x).relu_()).permute(0, 2, 3, 1).reshape(len(x), -1, 5) for x in levels
+        ]
         grids = [
             anchor_grid(shapes, x.shape[2], x.shape[3], stride)
             for shapes, x, stride in zip(self.shapes, levels, self.strides, strict=True)

@@ -6,10 +6,10 @@ from typing import Self
 import torch
 import torch.nn.functional as F
 
+from frcnn.core.boxes import Size
 from frcnn.core.errors import SettingError
 from frcnn.data.images import Pixels
 from frcnn.inference.backend import Found, Selection
-from frcnn.core.boxes import Size
 from frcnn.model.boxes import nms
 from frcnn.model.network import FasterRcnn
 from frcnn.model.pooler import roi_align
@@ -25,7 +25,9 @@ class Runtime:
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto") -> Self:
         if precision != "auto" and precision not in _PRECISIONS:
-            raise SettingError(f"there is no precision {precision!r}; choose from auto, {', '.join(_PRECISIONS)}")
+            raise SettingError(
+                f"there is no precision {precision!r}; choose from auto, {', '.join(_PRECISIONS)}"
+            )
         chosen = _best_device() if device == "auto" else _named_device(device)
         if chosen.type == "cuda" and precision == "float32":
             torch.backends.cudnn.allow_tf32 = False  # which would round the inputs to ten bits
@@ -68,7 +70,9 @@ def _runs_our_operations(device: torch.device) -> bool:
         features = torch.ones(1, 1, 4, 4, device=device, requires_grad=True)
         boxes = torch.tensor([[0.0, 0.0, 2.0, 2.0]], device=device)
         images = torch.zeros(1, dtype=torch.long, device=device)
-        resized = F.interpolate(features, (3, 3), mode="bicubic", antialias=True)  # as position embeddings are
+        resized = F.interpolate(
+            features, (3, 3), mode="bicubic", antialias=True
+        )  # as position embeddings are
         roi_align(resized, boxes, images, 2, 2).sum().backward()
         nms(boxes, boxes[:, 2], 0.5, 1, images.bincount())
     except RuntimeError:
@@ -81,7 +85,9 @@ def _named_device(name: str) -> torch.device:
         return torch.zeros(1, device=name).add(1).device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0].split(". ")[0]
-        raise SettingError(f"the device {name!r} cannot be used; try auto, cpu, cuda or mps ({reason})") from error
+        raise SettingError(
+            f"the device {name!r} cannot be used; try auto, cpu, cuda or mps ({reason})"
+        ) from error
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:

@@ -20,10 +20,14 @@ _PANELS = {
 def plot_curves(records: Sequence[Mapping[str, float]], path: Path) -> None:
     """Plot a metrics log against the epoch. A panel with nothing to show is left out."""
     panels = {
-        title: lines for title, lines in _PANELS.items() if any(key in record for key in lines for record in records)
+        title: lines
+        for title, lines in _PANELS.items()
+        if any(key in record for key in lines for record in records)
     }
     figure = Figure(figsize=(4.2 * len(panels), 3.6), layout="constrained")
-    for axes, (title, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+    for axes, (title, lines) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+    ):
         for key, label in lines.items():
             if points := [(record["epoch"], record[key]) for record in records if key in record]:
                 axes.plot(*zip(*points, strict=True), marker="o", markersize=3, label=label)

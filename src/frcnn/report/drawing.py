@@ -73,7 +73,9 @@ def _draw_boxes(picture: Image.Image, boxes: Floats, labels: Ints, captions: Seq
 def _caption_places(box: Rectangle, width: float, height: float, size: Size) -> list[Rectangle]:
     """Above the box, inside its top, below it and inside its bottom, each moved into the picture."""
     left = max(min(box[0], size.width - width), 0)
-    tops = (max(min(top, size.height - height), 0) for top in (box[1] - height, box[1], box[3], box[3] - height))
+    tops = (
+        max(min(top, size.height - height), 0) for top in (box[1] - height, box[1], box[3], box[3] - height)
+    )
     return [(left, top, left + width, top + height) for top in tops]
 
 

@@ -64,7 +64,9 @@ class Batches:
         if key.number == 0:
             return plain_view(key.sample, spec)
         rng = np.random.default_rng([self._seed, self._index_of[key.sample], key.number])
-        return augmented_view(key.sample, spec, self._rule, rng, mirrored=self._rule.mirror and key.number % 2 == 1)
+        return augmented_view(
+            key.sample, spec, self._rule, rng, mirrored=self._rule.mirror and key.number % 2 == 1
+        )
 
     def _features(self, pixels: Tensor) -> list[Tensor]:
         with self._runtime.autocast():

@@ -60,7 +60,9 @@ def fit_to_objects(spec: ModelSpec, train: Dataset) -> ModelSpec:
         training_proposals=max(spec.rpn.training_proposals, enough),
         candidates=max(spec.rpn.candidates, 5 * enough),
     )
-    return replace(spec, rpn=rpn, anchors=fit_anchors(spec.anchors, _relative_sides(train) * spec.input.long_side))
+    return replace(
+        spec, rpn=rpn, anchors=fit_anchors(spec.anchors, _relative_sides(train) * spec.input.long_side)
+    )
 
 
 def _with_side(spec: InputSpec, side: float) -> InputSpec:

@@ -125,7 +125,9 @@ class Loop:
             validation = validate(self._network, self._runtime, self._batches, val)
             figures = validation.figures
             record |= figures
-            keep = math.isfinite(figures["val_loss"]) and (not self._best or figures["AP"] >= self._best.figures["AP"])
+            keep = math.isfinite(figures["val_loss"]) and (
+                not self._best or figures["AP"] >= self._best.figures["AP"]
+            )
             self._best = validation if keep else self._best
             line += f"  val loss {figures['val_loss']:.3f}  mAP50 {figures['AP50']:.3f}  mAP50-95 {figures['AP']:.3f}"
         if keep:
@@ -136,7 +138,9 @@ class Loop:
 
     def _close(self, train: Dataset) -> None:
         if not self._folder.model_path.exists():
-            raise TrainingError("the validation loss was never finite, so no model was saved; lower the learning_rate")
+            raise TrainingError(
+                "the validation loss was never finite, so no model was saved; lower the learning_rate"
+            )
         shown = self._best or validate(
             self._network, self._runtime, self._batches, train.holding(train.samples[:PICTURES])
         )

@@ -75,7 +75,9 @@ class Updater:
             torch.optim.AdamW(groups, betas=(_MOMENTUM, 0.99), fused=True),
             Muon(hidden, recipe.learning_rate, recipe.weight_decay),
         ]
-        self._rates = [(group, group["lr"]) for optimiser in self._optimisers for group in optimiser.param_groups]
+        self._rates = [
+            (group, group["lr"]) for optimiser in self._optimisers for group in optimiser.param_groups
+        ]
         self._scaler = torch.GradScaler(runtime.device.type, 2.0**10, enabled=runtime.dtype == torch.float16)
         self._warm_up = recipe.warm_up
 

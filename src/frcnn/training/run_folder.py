@@ -25,7 +25,9 @@ class RunFolder:
         self._log_path = path / "metrics.jsonl"
         self._records: list[Mapping[str, float]] = []
         if self.model_path.exists():
-            raise TrainingError(f"{path} holds a trained model already; choose another folder, or delete that one")
+            raise TrainingError(
+                f"{path} holds a trained model already; choose another folder, or delete that one"
+            )
 
     def create(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

@@ -39,7 +39,9 @@ def choose_splits(
     if not unvalidated and not len(val):
         train, val = _hold_out(train, held_out_share)
     if not _has_objects(train):
-        raise DatasetError(f"{dataset.path} has no objects to learn from in its {len(train)} readable training images")
+        raise DatasetError(
+            f"{dataset.path} has no objects to learn from in its {len(train)} readable training images"
+        )
     if len(val) and not _has_objects(val):
         log.warning("the validation images hold no objects, so the last weights will be kept")
         val = val.holding(())
@@ -68,7 +70,9 @@ def _hold_out(dataset: Dataset, share: float) -> tuple[Dataset, Dataset]:
         if len(held) < share * len(dataset) and (left[present[sample]] > 1).all():
             held.add(sample)
             left[present[sample]] -= 1
-    note(f"There is no separate validation split, so {len(held)} of the {len(dataset)} images are held out as one.")
+    note(
+        f"There is no separate validation split, so {len(held)} of the {len(dataset)} images are held out as one."
+    )
     return (
         dataset.holding(sample for sample in dataset.samples if sample not in held),
         dataset.holding(sample for sample in dataset.samples if sample in held),

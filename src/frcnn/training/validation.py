@@ -35,4 +35,6 @@ def validate(network: FasterRcnn, runtime: Runtime, batches: Batches, dataset: D
         assert sample.size is not None
         detections[sample] = to_detections(found, network.classes, batch.sizes[0], sample.size, sample.path)
     summary = score(dataset, collect(dataset, detections.values()), COCO).summary
-    return Validation({"val_loss": loss / len(dataset), "AP50": summary["AP50"], "AP": summary["AP"]}, detections)
+    return Validation(
+        {"val_loss": loss / len(dataset), "AP50": summary["AP50"], "AP": summary["AP"]}, detections
+    )

@@ -35,7 +35,11 @@ def warm_cache(
     # Whatever the estimate was, a little extra time is better spent than an image left out.
     first, late = _prepare(batches, keys[: len(train)], started + _OVERRUN * seconds, "Features")
     if late:
-        log.warning("there is time for only %d of the %d training images; give more minutes to use all", first, len(train))
+        log.warning(
+            "there is time for only %d of the %d training images; give more minutes to use all",
+            first,
+            len(train),
+        )
         return train.holding(shuffled[:first]), val
     more = 0
     if first == len(train) and time.monotonic() < started + seconds:

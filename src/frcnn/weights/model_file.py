@@ -48,5 +48,7 @@ def load_model(path: Path) -> FasterRcnn:
         network = FasterRcnn(header.spec, header.classes)
         network.load_state_dict(load_file(path))
     except (SafetensorError, OSError, msgspec.DecodeError, SettingError, RuntimeError) as error:
-        raise ModelError(f"{path} is damaged or is not a model file: {' '.join(str(error).split())[:200]}") from error
+        raise ModelError(
+            f"{path} is damaged or is not a model file: {' '.join(str(error).split())[:200]}"
+        ) from error
     return network

@@ -36,7 +36,9 @@ def load_pretrained(backbone: Backbone, source: str) -> None:
     for name, own in backbone.body.state_dict().items():
         tensor = published.get(_unfolded(name))
         if tensor is None or tensor.shape != own.shape:
-            raise ModelError(f"{source} does not fit the backbone: it has no {_unfolded(name)} of {list(own.shape)}")
+            raise ModelError(
+                f"{source} does not fit the backbone: it has no {_unfolded(name)} of {list(own.shape)}"
+            )
         weights[name] = tensor
     backbone.body.load_state_dict(weights)
 

@@ -101,10 +101,14 @@ def _rows(path: Path, warnings: list[str]) -> list[_Row] | None:
         try:
             label, corners = _parse_row(line)
         except ValueError:
-            warnings.append(f"{path}, line {number}: {line[:60]!r} is not `class x y width height`; it was left out")
+            warnings.append(
+                f"{path}, line {number}: {line[:60]!r} is not `class x y width height`; it was left out"
+            )
             continue
         if max(corners) > 2:
-            warnings.append(f"{path}, line {number}: the values are not fractions of the image; it was left out")
+            warnings.append(
+                f"{path}, line {number}: the values are not fractions of the image; it was left out"
+            )
         else:
             rows.append((label, corners))
     return rows if rows or not lines else None
@@ -139,14 +143,19 @@ def _class_names(path: Path, config: dict[str, Any]) -> dict[int, str]:
 
 
 def _named(
-    names_path: Path | None, config: dict[str, Any], entries: list[tuple[Sample, list[_Row]]], warnings: list[str]
+    names_path: Path | None,
+    config: dict[str, Any],
+    entries: list[tuple[Sample, list[_Row]]],
+    warnings: list[str],
 ) -> Dataset:
     """The dataset of the label files that share one list of class names."""
     if names_path:
         names = _class_names(names_path, config)
     else:
         names = {label: str(label) for label in sorted({label for _, rows in entries for label, _ in rows})}
-        warnings.append(f"{entries[0][0].source} has no data.yaml or classes.txt; classes are named by number")
+        warnings.append(
+            f"{entries[0][0].source} has no data.yaml or classes.txt; classes are named by number"
+        )
     position = {label: place for place, label in enumerate(names)}
     samples = []
     for sample, rows in entries:
