@@ -1,4 +1,4 @@
-"""The functions of the public interface. The layers that need torch are imported only when one runs a network."""
+"""The functions of the public interface. Those that run a network import torch when they are called."""
 
 import os
 from collections.abc import Mapping, Sequence

@@ -40,13 +40,9 @@ def detect(
         log.error("%s", error)
         unreadable.append(error)
 
-    names = (
-        [classes]
-        if classes in detector.classes
-        else classes and [name.strip() for name in classes.split(",")]
-    )
+    names = _class_names(classes, detector.classes) if classes else None
     results = detector.detect_many(
-        images, threshold, classes=names or None, max_detections=max_detections, on_error=skip
+        images, threshold, classes=names, max_detections=max_detections, on_error=skip
     )
     for found in results:
         print(json.dumps(found.to_dict()) if as_json else _summary(found), flush=True)
@@ -57,6 +53,12 @@ def detect(
         note(f"The pictures are in {out}.")
     if unreadable:
         raise Exit(1)
+
+
+def _class_names(text: str, known: tuple[str, ...]) -> list[str]:
+    if text in known:  # a name may hold a comma itself
+        return [text]
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def _summary(found: Detections) -> str:

@@ -88,6 +88,9 @@ class Dataset:
     def holding(self, samples: Iterable[Sample]) -> Self:
         return replace(self, samples=tuple(samples))
 
+    def shuffled(self, seed: int) -> Self:
+        return self.holding(self.samples[i] for i in np.random.default_rng(seed).permutation(len(self)))
+
     def all_objects(self) -> Objects:
         return np.concatenate([make_objects(), *(sample.objects for sample in self.samples)], dtype=OBJECT)
 

@@ -53,7 +53,7 @@ class Detector:
         max_detections: int = DEFAULT_MAX_DETECTIONS,
         on_error: Callable[[ImageError], None] | None = None,
     ) -> Iterator[Detections]:
-        """Like `detect`, lazily and in order. With `on_error`, an unreadable image goes there and is skipped."""
+        """Like `detect`, lazily and in order. Given `on_error`, an unreadable image is skipped."""
         if isinstance(images, str | os.PathLike):
             raise SettingError(f"detect_many takes several images; for {images} alone, use detect")
         if not 0 <= threshold <= 1:

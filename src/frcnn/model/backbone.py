@@ -2,10 +2,9 @@
 
 from itertools import pairwise
 
-import timm
 import torch
 import torch.nn.functional as F
-from timm.models import ResNet, VisionTransformer
+from timm.models import ResNet, VisionTransformer, create_model, is_model_in_modules
 from torch import Tensor, nn
 
 from frcnn.core.errors import SettingError
@@ -91,25 +90,12 @@ class TransformerBackbone(Backbone):
 
 def build_backbone(spec: BackboneSpec) -> Backbone:
     """The network that a specification names, with random weights."""
-    layers = tuple(sorted(set(spec.layers)))
+    name, layers = spec.architecture, tuple(sorted(set(spec.layers)))
     try:
-        if (
-            timm.models.is_model_in_modules(spec.architecture, ["vision_transformer"])
-            or "_vit" in spec.architecture
-        ):
-            body = timm.create_model(spec.architecture, dynamic_img_size=True)
-        elif timm.is_model(spec.architecture):
-            body = timm.create_model(spec.architecture, zero_init_last=False)
-        else:
-            body = None
-        if isinstance(body, VisionTransformer):
-            return TransformerBackbone(body, layers)
-        if isinstance(body, ResNet):
-            return ResNetBackbone(body, layers)
-    except TypeError:
-        pass  # another family, which does not take these options
+        if is_model_in_modules(name, ["vision_transformer"]):
+            return TransformerBackbone(create_model(name, dynamic_img_size=True), layers)
+        if is_model_in_modules(name, ["resnet"]):
+            return ResNetBackbone(create_model(name, zero_init_last=False), layers)
     except (AssertionError, IndexError) as error:
-        raise SettingError(f"backbone.layers: {spec.architecture} has no layer {layers[-1]}") from error
-    raise SettingError(
-        f"backbone.architecture: {spec.architecture!r} is no ResNet or vision transformer in timm"
-    )
+        raise SettingError(f"backbone.layers: {name} has no layer {layers[-1]}") from error
+    raise SettingError(f"backbone.architecture: {name!r} is no ResNet or vision transformer in timm")

@@ -38,9 +38,8 @@ def roi_align(features: Tensor, boxes: Tensor, images: Tensor, bins: int, sample
     features = features.float()
     if not features.is_cpu:
         regions = torch.cat([images[:, None], boxes], dim=1)
-        return torchvision.ops.roi_align(features, regions, bins, 1, samples, aligned=True).permute(
-            0, 2, 3, 1
-        )
+        pooled = torchvision.ops.roi_align(features, regions, bins, 1, samples, aligned=True)
+        return pooled.permute(0, 2, 3, 1)  # [R, C, bins, bins] -> [R, bins, bins, C]
     _, channels, height, width = features.shape
     rows, row_weights = _taps(boxes[:, 1], boxes[:, 3], height, bins, samples)
     columns, column_weights = _taps(boxes[:, 0], boxes[:, 2], width, bins, samples)

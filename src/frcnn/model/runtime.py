@@ -70,9 +70,8 @@ def _runs_our_operations(device: torch.device) -> bool:
         features = torch.ones(1, 1, 4, 4, device=device, requires_grad=True)
         boxes = torch.tensor([[0.0, 0.0, 2.0, 2.0]], device=device)
         images = torch.zeros(1, dtype=torch.long, device=device)
-        resized = F.interpolate(
-            features, (3, 3), mode="bicubic", antialias=True
-        )  # as position embeddings are
+        # As a transformer's position embeddings are resized.
+        resized = F.interpolate(features, (3, 3), mode="bicubic", antialias=True)
         roi_align(resized, boxes, images, 2, 2).sum().backward()
         nms(boxes, boxes[:, 2], 0.5, 1, images.bincount())
     except RuntimeError:

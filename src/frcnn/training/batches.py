@@ -42,7 +42,7 @@ class Batch:
 
 
 class Batches:
-    """Makes batches for a backbone that learns: every view is new, and gradients flow through its features."""
+    """Makes batches for a backbone that learns: every view is new, and its features carry gradients."""
 
     def __init__(
         self, network: FasterRcnn, runtime: Runtime, samples: Sequence[Sample], rule: Augmentation, seed: int

@@ -21,7 +21,7 @@ class FeatureCache:
         self._disk_left = min(budgets.disk_gb * 1e9, shutil.disk_usage(folder).free / 2)
         self._in_memory: dict[Hashable, Sequence[Tensor]] = {}
         self._on_disk: dict[Hashable, tuple[int, list[torch.Size]]] = {}
-        # The system removes this file however the run ends. It is read, not mapped, to stay out of our memory.
+        # The system removes this file however the run ends. It is read, not mapped, to spare memory.
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
 
     def put(self, key: Hashable, maps: Sequence[Tensor]) -> bool:

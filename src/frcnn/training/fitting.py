@@ -37,7 +37,8 @@ def affordable_input(
     if wanted.long_side - least < wanted.step:
         return wanted
     typical = sorted(_sizes(train), key=lambda size: min(size) / max(size))[len(train) // 2]
-    pixels = torch.zeros(1, *wanted.size_for(typical), 3, dtype=torch.uint8, device=runtime.device)
+    width, height = wanted.size_for(typical)
+    pixels = torch.zeros(1, height, width, 3, dtype=torch.uint8, device=runtime.device)
 
     def timed() -> float:
         started = time.monotonic()

@@ -1,7 +1,6 @@
 """The training loop."""
 
 import math
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import count
@@ -45,35 +44,32 @@ class Loop:
         self._batches, self._folder, self._budget = batches, folder, budget
         self._updater = Updater(network, recipe, runtime)
         self._rng, self._generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
-        self._clock = Clock(budget)
         self._visits: Counter[Sample] = Counter()
         self._losses: dict[str, list[float]] = defaultdict(list)
-        self._bad_steps = 0
+        self._bad_steps: list[list[Sample]] = []  # the batches since the last finite loss
         self._best: Validation | None = None
 
-    def run(self, train: Dataset, val: Dataset) -> None:
-        next_check, progress = 0.0, 0.0
+    def run(self, train: Dataset, val: Dataset, val_seconds: float) -> None:
+        clock = Clock(self._budget, reserve=val_seconds + _CLOSING_SECONDS)
+        progress = next_check = 0.0
         with progress_bar() as bar:
             task = bar.add_task("Training", total=1)
             for epoch, samples in self._schedule(train):
                 self._step(samples, progress)
-                progress = self._clock.progress(epoch)
+                progress = clock.progress(epoch)
                 bar.update(task, completed=progress, description=f"Training, epoch {math.ceil(epoch)}")
-                if progress == 1 or (epoch.is_integer() and self._clock.seconds() >= next_check):
-                    if not self._losses:
-                        raise self._diverged(samples)
-                    record = self._record(epoch)
-                    if progress == 1:
-                        self._check(record, val)
-                        break
-                    started = time.monotonic()
-                    self._check(record, val)
-                    took = time.monotonic() - started
-                    self._clock.reserve = took + _CLOSING_SECONDS
-                    if self._budget.timed:
-                        next_check = self._clock.seconds() + took / _CHECK_SHARE
-                elif epoch.is_integer() and self._losses:
+                if progress == 1:
+                    break
+                if not epoch.is_integer():
+                    continue
+                if (started := clock.seconds()) < next_check:
                     self._folder.log(self._record(epoch))
+                    continue
+                self._check(self._record(epoch), val)
+                took = clock.seconds() - started
+                clock.reserve = took + _CLOSING_SECONDS
+                next_check = clock.seconds() + took / _CHECK_SHARE if self._budget.timed else 0
+        self._check(self._record(epoch), val)
         self._close(train)
 
     def _schedule(self, train: Dataset) -> Iterator[tuple[float, list[Sample]]]:
@@ -92,25 +88,27 @@ class Loop:
             losses = self._network.losses(maps, batch.sizes, batch.targets, self._generator)
         parts = torch.stack(list(losses.values()))
         if self._updater.step(parts.sum(), progress):
-            self._bad_steps = 0
+            self._bad_steps.clear()
             for name, value in zip(losses, parts.tolist(), strict=True):
                 self._losses[name].append(value)
         else:
-            self._bad_steps += 1
-            if self._bad_steps == _MOST_BAD_STEPS:
-                raise self._diverged(samples)
+            self._bad_steps.append(samples)
+            if len(self._bad_steps) == _MOST_BAD_STEPS:
+                raise self._diverged()
 
-    def _diverged(self, samples: list[Sample]) -> TrainingError:
+    def _diverged(self) -> TrainingError:
         path = self._folder.model_path
         return TrainingError(
-            f"the loss was not finite for {self._bad_steps} steps in a row, last on "
-            f"{', '.join(str(sample.path) for sample in samples)}. "
+            f"the loss was not finite for {len(self._bad_steps)} steps in a row, last on "
+            f"{', '.join(str(sample.path) for sample in self._bad_steps[-1])}. "
             f"{f'The last good model is {path}' if path.exists() else 'No model was good enough to save'}. "
             f"Try a learning_rate under {self._recipe.learning_rate:g}, or --precision float32"
         )
 
     def _record(self, epoch: float) -> dict[str, float]:
         """The mean training losses since the last record."""
+        if not self._losses:
+            raise self._diverged()
         parts = {name: float(np.mean(values)) for name, values in self._losses.items()}
         self._losses.clear()
         where = {"epoch": epoch, "images_seen": self._visits.total(), "seconds": self._budget.elapsed()}
@@ -129,7 +127,7 @@ class Loop:
                 not self._best or figures["AP"] >= self._best.figures["AP"]
             )
             self._best = validation if keep else self._best
-            line += f"  val loss {figures['val_loss']:.3f}  mAP50 {figures['AP50']:.3f}  mAP50-95 {figures['AP']:.3f}"
+            line += "  val loss {val_loss:.3f}  mAP50 {AP50:.3f}  mAP50-95 {AP:.3f}".format_map(figures)
         if keep:
             save_model(self._network, self._folder.model_path)
         note(line + ("  saved" if keep else ""))

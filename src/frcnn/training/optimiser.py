@@ -13,7 +13,7 @@ from frcnn.model.runtime import Runtime
 _MOST_GRADIENT = 5.0
 _MOMENTUM = 0.9
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-NS = 5
+_NEWTON_SCHULZ_STEPS = 5
 
 
 class Muon(torch.optim.Optimizer):
@@ -48,13 +48,17 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     a, b, c = _NEWTON_SCHULZ
     matrix = matrix / (matrix.norm() + 1e-12)
     gram = matrix @ matrix.T
-    total = None
-    for step in range(NS):
+
+    def polynomial(gram: Tensor) -> Tensor:
         factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal().add_(a)
-        total = factor if total is None else factor @ total
-        if step < NS - 1:
-            gram = factor @ gram @ factor
+        return factor
+
+    total = factor = polynomial(gram)
+    for _ in range(_NEWTON_SCHULZ_STEPS - 1):
+        gram = factor @ gram @ factor
+        factor = polynomial(gram)
+        total = factor @ total
     return total @ matrix
 
 

@@ -20,6 +20,7 @@ from frcnn.training.loop import Loop
 from frcnn.training.run_folder import RunFolder
 from frcnn.training.schedule import Budget
 from frcnn.training.splits import choose_splits
+from frcnn.training.validation import affordable_validation
 from frcnn.training.warming import VALIDATION_SHARE, warm_cache
 from frcnn.weights.pretrained import load_pretrained
 
@@ -39,10 +40,10 @@ def run_training(
     """Train a detector into the folder `out`, and return the path of its model file."""
     preset = with_changes(preset_named(preset_name), changes)
     recipe, folder = preset.recipe, RunFolder(out)
-    train, val = choose_splits(dataset, train_split, val_split, recipe.held_out_share)
+    train, whole_val = choose_splits(dataset, train_split, val_split, recipe.held_out_share)
     note(
-        f"{len(train)} training images with {len(train.all_objects())} objects of {len(train.classes)} classes, "
-        f"and {len(val)} validation images."
+        f"{len(train)} training images with {len(train.all_objects())} objects of {len(train.classes)} "
+        f"classes, and {len(whole_val)} validation images."
     )
     spec = _fitted_spec(preset, changes, train, budget, runtime)
     torch.manual_seed(seed)
@@ -55,12 +56,15 @@ def run_training(
 
     folder.create()
     with closing(FeatureCache(recipe.cache, out)) as cache:
-        samples = train.samples + val.samples
+        val, samples = whole_val, train.samples + whole_val.samples
         if recipe.trained_stages:
             batches = Batches(network, runtime, samples, recipe.augmentation, seed)
         else:
             batches = CachedBatches(network, runtime, samples, recipe.augmentation, seed, cache)
             train, val = warm_cache(batches, train, val, recipe.cache, budget, seed)
+        val, val_seconds = affordable_validation(network, runtime, batches, val, budget)
+        if len(val) < len(whole_val):
+            note(f"To save time, validation uses {len(val)} of its {len(whole_val)} images.")
         folder.write_settings(
             {
                 "data": str(dataset.path),
@@ -78,7 +82,7 @@ def run_training(
                 "validation_images": [str(sample.path) for sample in val.samples],
             }
         )
-        Loop(network, runtime, recipe, batches, folder, budget, seed).run(train, val)
+        Loop(network, runtime, recipe, batches, folder, budget, seed).run(train, val, val_seconds)
     return folder.model_path
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from frcnn.core.errors import SettingError
 
 DEFAULT_MINUTES = 10.0
+LEAST_IMAGES = 16
+"""So many images are trained and validated on, however short the time."""
 # A few images are learned long before the time is up.
 _MOST_TIMED_EPOCHS = 200
 
@@ -40,10 +42,10 @@ class Budget:
 class Clock:
     """Tells the loop's progress, from 0 to 1, by whichever of the time and the epochs runs out first."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, reserve: float) -> None:
         self._budget = budget
         self._start = time.monotonic()
-        self.reserve = 0.0
+        self.reserve = reserve
         """Seconds to leave for the work after the last step."""
 
     def seconds(self) -> float:

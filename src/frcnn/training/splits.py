@@ -20,7 +20,7 @@ def choose_splits(
     elif "train" in dataset.splits and not unvalidated:
         train = dataset.split("train")
     else:
-        train = dataset.holding(sample for sample in dataset.samples if "test" not in sample.splits)
+        train = dataset.holding(s for s in dataset.samples if "train" in s.splits or "test" not in s.splits)
 
     val = dataset.holding(())
     if val_split is not None and not unvalidated:
@@ -36,16 +36,16 @@ def choose_splits(
             log.warning("%d validation images are trained on too, so the scores will flatter", len(shared))
 
     train, val = _cleaned(train), _cleaned(val)
-    if not unvalidated and not len(val):
-        train, val = _hold_out(train, held_out_share)
     if not _has_objects(train):
         raise DatasetError(
             f"{dataset.path} has no objects to learn from in its {len(train)} readable training images"
         )
+    if not unvalidated and not len(val):
+        train, val = _hold_out(train, held_out_share)
     if len(val) and not _has_objects(val):
         log.warning("the validation images hold no objects, so the last weights will be kept")
         val = val.holding(())
-    return train, val
+    return train, val.shuffled(0)  # so that its first few stand for all
 
 
 def _cleaned(dataset: Dataset) -> Dataset:
@@ -62,17 +62,14 @@ def _has_objects(dataset: Dataset) -> bool:
 def _hold_out(dataset: Dataset, share: float) -> tuple[Dataset, Dataset]:
     """Set a share of the images aside, but never the last one of a class."""
     present = {sample: np.unique(sample.objects["label"]) for sample in dataset.samples}
-    left = np.bincount(np.concatenate([[0], *present.values()])[1:], minlength=len(dataset.classes))
+    left = np.bincount(np.concatenate(list(present.values())))
     held = set()
     # The seed is fixed, so that runs with different seeds are scored on the same images.
-    for index in np.random.default_rng(0).permutation(len(dataset)):
-        sample = dataset.samples[index]
+    for sample in dataset.shuffled(0).samples:
         if len(held) < share * len(dataset) and (left[present[sample]] > 1).all():
             held.add(sample)
             left[present[sample]] -= 1
-    note(
-        f"There is no separate validation split, so {len(held)} of the {len(dataset)} images are held out as one."
-    )
+    note(f"There is no separate validation split, so {len(held)} of the {len(dataset)} images are held out.")
     return (
         dataset.holding(sample for sample in dataset.samples if sample not in held),
         dataset.holding(sample for sample in dataset.samples if sample in held),

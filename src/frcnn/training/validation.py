@@ -1,5 +1,6 @@
 """Scoring the network while it trains."""
 
+import time
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,9 @@ from frcnn.inference.detector import to_detections
 from frcnn.model.network import FasterRcnn
 from frcnn.model.runtime import Runtime
 from frcnn.training.batches import Batches, ViewKey
+from frcnn.training.schedule import LEAST_IMAGES, Budget
+
+_MOST_SHARE = 0.05  # of a timed run, for one evaluation
 
 
 @dataclass(frozen=True)
@@ -38,3 +42,20 @@ def validate(network: FasterRcnn, runtime: Runtime, batches: Batches, dataset: D
     return Validation(
         {"val_loss": loss / len(dataset), "AP50": summary["AP50"], "AP": summary["AP"]}, detections
     )
+
+
+def affordable_validation(
+    network: FasterRcnn, runtime: Runtime, batches: Batches, dataset: Dataset, budget: Budget
+) -> tuple[Dataset, float]:
+    """The first images of `dataset` that a run has time to evaluate on, and the seconds that they take."""
+    if not budget.timed or not len(dataset):
+        return dataset, 0
+
+    def timed(sample: Sample) -> float:
+        started = time.monotonic()
+        validate(network, runtime, batches, dataset.holding([sample]))
+        return time.monotonic() - started
+
+    each = min(map(timed, dataset.samples[:3]))  # the first pays for warming up
+    count = max(int(_MOST_SHARE * budget.seconds_left() / each), LEAST_IMAGES)
+    return dataset.holding(dataset.samples[:count]), each * min(count, len(dataset))

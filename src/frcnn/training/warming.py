@@ -3,17 +3,14 @@
 import time
 from collections.abc import Sequence
 
-import numpy as np
-
 from frcnn.core.console import log, note, progress_bar
 from frcnn.core.recipe import Caching
 from frcnn.data.dataset import Dataset
 from frcnn.training.batches import CachedBatches, ViewKey
-from frcnn.training.schedule import Budget
+from frcnn.training.schedule import LEAST_IMAGES, Budget
 
 VALIDATION_SHARE = 0.14
 """The most of the caching time that goes to validation images."""
-_LEAST_IMAGES = 16  # are used, however short the time
 _LEAST_EPOCHS_PER_VIEW = 2
 _OVERRUN = 1.25
 
@@ -23,14 +20,13 @@ def warm_cache(
 ) -> tuple[Dataset, Dataset]:
     """Cache views, and return the training and validation images that there is time to use."""
     seconds, started = rule.time_share * budget.seconds_left(), time.monotonic()
-    val_keys = [ViewKey(val.samples[index]) for index in np.random.default_rng(0).permutation(len(val))]
+    val_keys = [ViewKey(sample) for sample in val.samples]
     done, late = _prepare(batches, val_keys, started + VALIDATION_SHARE * seconds, "Validation features")
     if late:
-        note(f"To save time, validation uses {done} of its {len(val)} images.")
-        val = val.holding(key.sample for key in val_keys[:done])
+        val = val.holding(val.samples[:done])
 
     views = min(rule.views, max(budget.epochs // _LEAST_EPOCHS_PER_VIEW, 1)) if budget.epochs else rule.views
-    shuffled = [train.samples[index] for index in np.random.default_rng(seed).permutation(len(train))]
+    shuffled = train.shuffled(seed).samples
     keys = [ViewKey(sample, number) for number in range(views) for sample in shuffled]
     # Whatever the estimate was, a little extra time is better spent than an image left out.
     first, late = _prepare(batches, keys[: len(train)], started + _OVERRUN * seconds, "Features")
@@ -56,7 +52,7 @@ def _prepare(batches: CachedBatches, keys: Sequence[ViewKey], deadline: float, w
         task = bar.add_task(what, total=1)
         for done, key in enumerate(keys):
             now = time.monotonic()
-            if now > deadline and done >= _LEAST_IMAGES:
+            if now > deadline and done >= LEAST_IMAGES:
                 return done, True
             if not batches.prepare(key):
                 return done, False

@@ -161,8 +161,8 @@ def _named(
     for sample, rows in entries:
         if unnamed := {label for label, _ in rows} - names.keys():
             raise DatasetError(
-                f"{sample.source} uses class {min(unnamed)}, but {names_path} names only {len(names)} classes, "
-                "counted from 0; add the missing names to it"
+                f"{sample.source} uses class {min(unnamed)}, but {names_path} names only {len(names)} "
+                "classes, counted from 0; add the missing names to it"
             )
         assert sample.size is not None
         scale = [*sample.size, *sample.size]
@@ -172,7 +172,7 @@ def _named(
 
 
 def _with_listed_splits(dataset: Dataset, folder: Folder, config: dict[str, Any]) -> Dataset:
-    """Apply the splits that the YAML file or lists such as `train.txt` define. These overrule folder names."""
+    """Apply the splits that the YAML file or lists such as `train.txt` define, over folder names."""
     entries = [(canonical_split(key), value) for key, value in config.items() if splits_named_in(key)]
     entries = entries or [
         (canonical_split(path.stem), path.name)
