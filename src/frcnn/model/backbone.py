@@ -1,10 +1,11 @@
 """timm's networks, cut off after the last layer that is read."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.models import ResNet, VisionTransformer, create_model, is_model_in_modules
+from timm.models import create_model, is_model_in_modules
 from torch import Tensor, nn
 
 from frcnn.core.errors import SettingError
@@ -14,8 +15,8 @@ from frcnn.core.spec import BackboneSpec
 class Backbone(nn.Module):
     """Maps normalised pixels to a list of feature maps, finest first."""
 
-    body: nn.Module
-    """Keeps timm's parameter names."""
+    body: Any
+    """timm's network, under timm's parameter names."""
     channels: list[int]
     strides: list[int]
     stages: list[nn.Module]
@@ -49,7 +50,7 @@ class FoldedConv(nn.Module):
 
 
 class ResNetBackbone(Backbone):
-    def __init__(self, body: ResNet, layers: tuple[int, ...]) -> None:
+    def __init__(self, body: Any, layers: tuple[int, ...]) -> None:
         super().__init__()
         self.body, self.indices = body, list(layers)
         self.channels = [body.feature_info[layer]["num_chs"] for layer in layers]
@@ -63,16 +64,13 @@ class ResNetBackbone(Backbone):
                     parent.add_module(norm_name, nn.Identity())
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        assert isinstance(self.body, ResNet)
-        return list(
-            self.body.forward_intermediates(x, self.indices, stop_early=True, intermediates_only=True)
-        )
+        return self.body.forward_intermediates(x, self.indices, stop_early=True, intermediates_only=True)
 
 
 class TransformerBackbone(Backbone):
     """Gives one map: the chosen blocks' outputs side by side, each normalised."""
 
-    def __init__(self, body: VisionTransformer, layers: tuple[int, ...]) -> None:
+    def __init__(self, body: Any, layers: tuple[int, ...]) -> None:
         super().__init__()
         self.body, self.indices = body, [layer - 1 for layer in layers]
         self.channels = [body.embed_dim * len(layers)]
@@ -81,7 +79,6 @@ class TransformerBackbone(Backbone):
         self.stages = list(body.blocks)
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        assert isinstance(self.body, VisionTransformer)
         blocks = self.body.forward_intermediates(x, self.indices, output_fmt="NLC", intermediates_only=True)
         tokens = torch.cat([F.layer_norm(block, block.shape[-1:]) for block in blocks], dim=-1)
         grid = [side // self.strides[0] for side in x.shape[2:]]

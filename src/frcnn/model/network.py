@@ -37,7 +37,7 @@ class FasterRcnn(nn.Module):
         self.neck = build_neck(spec.neck, self.backbone.channels, self.backbone.strides)
         self.rpn = Rpn(spec.rpn, spec.anchors, self.neck.channels, self.neck.strides)
         self.head = Head(spec.head, spec.pooler, self.neck.channels, self.backbone.channels[-1], len(classes))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
         self.eval()  # for good: no layer behaves differently in training
 
     def features(self, pixels: Tensor) -> list[Tensor]:

@@ -5,7 +5,7 @@ import numpy as np
 from frcnn.core.console import log, note, warn_all
 from frcnn.core.errors import DatasetError
 from frcnn.data.cleaning import clean
-from frcnn.data.dataset import Dataset
+from frcnn.data.dataset import Dataset, Sample
 
 NO_VALIDATION = "none"
 
@@ -22,12 +22,16 @@ def choose_splits(
     else:
         train = dataset.holding(s for s in dataset.samples if "train" in s.splits or "test" not in s.splits)
 
+    chosen = set(train.samples)
+    if unused := [sample for sample in dataset.samples if not sample.splits and sample not in chosen]:
+        log.warning("%d images, such as %s, are in no split and were left out", len(unused), unused[0].path)
+
     val = dataset.holding(())
     if val_split is not None and not unvalidated:
         val = dataset.split(val_split)
     elif val_split is None and "val" in dataset.splits:
         val = dataset.split("val")
-    if shared := set(train.samples) & set(val.samples):
+    if shared := chosen & set(val.samples):
         if train_split is None and len(shared) < len(train):
             train = train.holding(sample for sample in train.samples if sample not in shared)
         elif val_split is None:
@@ -63,7 +67,7 @@ def _hold_out(dataset: Dataset, share: float) -> tuple[Dataset, Dataset]:
     """Set a share of the images aside, but never the last one of a class."""
     present = {sample: np.unique(sample.objects["label"]) for sample in dataset.samples}
     left = np.bincount(np.concatenate(list(present.values())))
-    held = set()
+    held: set[Sample] = set()
     # The seed is fixed, so that runs with different seeds are scored on the same images.
     for sample in dataset.shuffled(0).samples:
         if len(held) < share * len(dataset) and (left[present[sample]] > 1).all():

@@ -69,7 +69,8 @@ def _nearest(name_lists: list[Path], label_file: Path) -> Path | None:
 
 def _has_a_row(path: Path) -> bool:
     data = path.read_bytes().replace(b"\0", b"")
-    return re.search(rb"(?m)^[^\w\n]*\d[\d.e+]*([ \t,;]+[-\d.,eE+]+){4}", data) is not None and b"." in data
+    five_numbers, a_fraction = rb"(?m)^[^\w\n]*\d[\d.e+]*([ \t,;]+[-\d.,eE+]+){4}", rb"\.|,\d+[ \t;]"
+    return bool(re.search(five_numbers, data) and re.search(a_fraction, data))
 
 
 def _parse_row(line: str) -> _Row:

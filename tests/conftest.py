@@ -1,0 +1,60 @@
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+import frcnn
+from frcnn.cli import main
+from shapes import SMALL_MODEL, write_shapes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The reference cases that may lie beside the checkout."""
+    path = Path(__file__).parents[2] / "shared"
+    if not (path / "conformance").is_dir():
+        pytest.skip("the reference cases in ../shared are not here")
+    return path
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    return write_shapes(tmp_path_factory.mktemp("shapes"), train=96, val=12, test=24)
+
+
+@pytest.fixture(scope="session")
+def few_shapes(tmp_path_factory):
+    return write_shapes(tmp_path_factory.mktemp("few"), train=8, val=3, test=2)
+
+
+@pytest.fixture(scope="session")
+def run(shapes, tmp_path_factory):
+    """The folder of a small model that was trained on the shapes from random weights."""
+    out = tmp_path_factory.mktemp("run")
+    frcnn.train(shapes, out, preset="resnet18-fpn", epochs=14, settings=SMALL_MODEL, precision="float32")
+    return out
+
+
+@pytest.fixture(scope="session")
+def detector(run):
+    return frcnn.load(run, device="cpu", precision="float32")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command in this process. An exception that would be a traceback fails the test."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["frcnn", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=stop.value.code, out=out, err=err)
+
+    return call

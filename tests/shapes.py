@@ -1,0 +1,66 @@
+"""A generated dataset, and models small enough to learn it in seconds."""
+
+import json
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+CLASSES = ("disc", "block", "wedge")
+SMALL_MODEL = {
+    "backbone": {"architecture": "test_resnet", "weights": "", "layers": [2, 3]},
+    "anchors.sizes": [[20, 28], [36, 48]],
+    "input.long_side": 128,
+    "neck.channels": 32,
+    "head.width": 64,
+    "rpn.candidates": 200,
+    "rpn.proposals": 40,
+    "rpn.training_proposals": 40,
+    "trained_stages": 9,
+    "backbone_learning_rate": 2e-3,
+    "learning_rate": 4e-3,
+}
+SMALL_FROZEN_MODEL = {
+    "backbone": {"architecture": "test_vit", "weights": "", "layers": [1, 2]},
+    "input": {"long_side": 128, "step": 16},
+    "neck.channels": 16,
+    "neck.inner_channels": 32,
+    "head.width": 32,
+}
+
+
+def draw_shapes(rng):
+    """An image, and each shape's label and corners. Colour says nothing of the class."""
+    width, height = (160, 120) if rng.random() < 0.7 else (120, 160)
+    image = Image.fromarray(rng.integers(0, 70, (height, width, 3), np.uint8))
+    pen, objects = ImageDraw.Draw(image), []
+    for quarter in rng.permutation(4)[: rng.integers(4)]:
+        w, h = rng.integers(28, 56, 2)
+        x = quarter % 2 * width // 2 + rng.integers(width // 2 - w)
+        y = quarter // 2 * height // 2 + rng.integers(height // 2 - h)
+        label, colour = rng.integers(3), tuple(rng.integers(130, 256, 3))
+        if label == 2:
+            pen.polygon([(x, y + h - 1), (x + w - 1, y + h - 1), (x + w / 2, y)], colour)
+        else:
+            (pen.ellipse, pen.rectangle)[label]((x, y, x + w - 1, y + h - 1), colour)
+        objects.append(tuple(map(int, (label, x, y, x + w, y + h))))
+    return image, objects
+
+
+def write_shapes(root, **counts):
+    """Write a COCO dataset with a folder for each split."""
+    rng = np.random.default_rng(0)
+    categories = [{"id": label + 1, "name": name} for label, name in enumerate(CLASSES)]
+    for split, count in counts.items():
+        (root / split).mkdir(parents=True)
+        images, annotations = [], []
+        for number in range(count):
+            image, objects = draw_shapes(rng)
+            name = f"{split}{number}.png"
+            image.save(root / split / name)
+            images.append({"id": number, "file_name": name, "width": image.width, "height": image.height})
+            for label, x1, y1, x2, y2 in objects:
+                box = [x1, y1, x2 - x1, y2 - y1]
+                annotations.append({"image_id": number, "category_id": label + 1, "bbox": box})
+        content = {"images": images, "annotations": annotations, "categories": categories}
+        (root / split / "labels.json").write_text(json.dumps(content))
+    return root

@@ -1,0 +1,96 @@
+"""The detector's operations against torchvision's."""
+
+import pytest
+import torch
+import torchvision.ops
+from hypothesis import example, given
+from hypothesis import strategies as st
+from torchvision.models.detection._utils import BoxCoder
+
+from frcnn.core.spec import PoolerSpec
+from frcnn.model.boxes import decode, encode, giou_loss, iou, nms
+from frcnn.model.pooler import pool, roi_align
+
+seeds = st.integers(0, 2**31)
+
+
+def random_boxes(count, extent, *, degenerate=False):
+    """Boxes that may leave the extent. If `degenerate`, some are lines, points or copies of others."""
+    corners = (1.4 * torch.rand(count, 2) - 0.3) * extent
+    sides = (0.02 + torch.rand(count, 2) ** 2) * extent
+    if degenerate:
+        sides *= torch.rand(count, 2) > 0.15
+    boxes = torch.cat([corners, corners + sides], dim=1)
+    return boxes[torch.randint(count, (count,))] if degenerate and count else boxes
+
+
+@given(
+    seeds, st.integers(0, 30), st.integers(1, 12), st.integers(1, 12), st.integers(1, 7), st.integers(1, 3)
+)
+@example(0, 0, 5, 5, 7, 2)
+@example(0, 9, 1, 1, 7, 2)
+def test_roi_align_and_its_gradient(seed, count, height, width, bins, samples):
+    torch.manual_seed(seed)
+    features = torch.randn(2, 3, height, width, requires_grad=True)
+    boxes, images = random_boxes(count, max(height, width), degenerate=True), torch.randint(2, (count,))
+    ours = roi_align(features, boxes, images, bins, samples).permute(0, 3, 1, 2)
+    regions = torch.cat([images[:, None], boxes], dim=1)
+    theirs = torchvision.ops.roi_align(features, regions, bins, 1, samples, aligned=True)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+    upstream = torch.randn_like(theirs)
+    gradients = [torch.autograd.grad(pooled, features, upstream) for pooled in (ours, theirs)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_each_box_is_pooled_from_the_level_of_its_size():
+    # By the FPN paper's rule, sides of 224 and 448 begin the levels of stride 16 and 32.
+    strides, sides = [8, 16, 32], torch.tensor([460.0, 10, 230, 220, 440, 900])
+    maps = [torch.full((1, 1, 1024 // stride, 1024 // stride), float(stride)) for stride in strides]
+    boxes = 50 + sides[:, None] * torch.tensor([0, 0, 1, 1])
+    pooled = pool(maps, strides, boxes, torch.zeros(6, dtype=torch.long), PoolerSpec(1, 1))
+    assert pooled.flatten().tolist() == pytest.approx([32, 8, 16, 8, 16, 32])
+
+
+@given(seeds, st.integers(0, 700), st.sampled_from([0, 0.3, 0.5, 0.7]), st.integers(1, 800), st.booleans())
+@example(0, 0, 0.5, 10, False)
+@example(0, 0, 0.5, 10, True)
+@example(0, 700, 0.7, 800, True)
+def test_nms(seed, count, threshold, limit, grouped):
+    torch.manual_seed(seed)
+    boxes, scores = random_boxes(count, 100, degenerate=True), torch.randperm(count).float()
+    groups = torch.randint(3 if grouped else 1, (count,))
+    kept = torch.zeros(count, dtype=torch.bool)
+    for group in groups.unique():
+        own = (groups == group).nonzero()[:, 0]
+        kept[own[torchvision.ops.nms(boxes[own], scores[own], threshold)]] = True
+    expected = [index for index in scores.argsort(descending=True).tolist() if kept[index]][:limit]
+    assert nms(boxes, scores, threshold, limit, groups if grouped else None).tolist() == expected
+
+
+def test_nms_keeps_an_overlap_of_exactly_the_threshold_and_the_first_of_two_ties():
+    boxes = torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 10], [0, 0, 10, 5]])
+    assert nms(boxes, torch.ones(3), 0.5, 10).tolist() == [0, 2]
+
+
+@given(seeds, st.integers(0, 50), st.sampled_from([(1, 1), (10, 5)]), st.booleans())
+@example(0, 0, (1, 1), False)
+def test_box_coding(seed, count, weights, degenerate):
+    torch.manual_seed(seed)
+    boxes, references = (random_boxes(count, 100, degenerate=degenerate) for _ in range(2))
+    coder = BoxCoder((weights[0], weights[0], weights[1], weights[1]))
+    close = {"atol": 1e-3, "rtol": 1e-4, "equal_nan": True}
+    torch.testing.assert_close(
+        encode(boxes, references, weights), coder.encode_single(boxes, references), **close
+    )
+    offsets = 2 * weights[1] * torch.randn(count, 4)  # some are large enough to be capped
+    torch.testing.assert_close(
+        decode(offsets, references, weights), coder.decode_single(offsets, references).view(-1, 4), **close
+    )
+
+
+@given(seeds, st.integers(0, 20))
+def test_iou_and_the_giou_loss(seed, count):
+    torch.manual_seed(seed)
+    a, b = random_boxes(count, 100), random_boxes(count, 100)
+    torch.testing.assert_close(iou(a[:, None], b), torchvision.ops.box_iou(a, b))
+    torch.testing.assert_close(giou_loss(a, b), torchvision.ops.generalized_box_iou_loss(a, b))

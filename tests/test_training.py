@@ -1,0 +1,124 @@
+import json
+import time
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import frcnn
+from frcnn.model.network import FasterRcnn
+from shapes import CLASSES, SMALL_FROZEN_MODEL, SMALL_MODEL
+
+
+def train_frozen(data, out, changes=None, **options):
+    options = {"epochs": 4, "device": "cpu", "precision": "float32"} | options
+    frcnn.train(data, out, preset="dinov2-small", settings=SMALL_FROZEN_MODEL | (changes or {}), **options)
+    return load_file(out / "model.safetensors")
+
+
+def same(a, b):
+    return all(torch.equal(a[name], b[name]) for name in a)
+
+
+def log_of(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_a_small_model_learns_the_shapes(shapes, detector):
+    scores = frcnn.evaluate(shapes, detector, split="test")
+    assert detector.classes == CLASSES
+    assert scores.summary["AP50"] > 0.85
+    assert scores.summary["AP"] > 0.5
+
+
+def test_the_model_file_holds_the_best_weights(shapes, run, detector):
+    best = max(record["AP"] for record in log_of(run))
+    assert frcnn.evaluate(shapes, detector, split="val").summary["AP"] == pytest.approx(best, abs=1e-4)
+
+
+def test_a_run_leaves_its_settings_log_and_pictures(run):
+    names = {"model.safetensors", "settings.json", "metrics.jsonl", "curves.png", "predictions"}
+    assert {path.name for path in run.iterdir()} == names
+    settings = json.loads((run / "settings.json").read_text())
+    assert (settings["format_version"], settings["model"]["input"]["long_side"]) == (1, 128)
+    assert [record["epoch"] for record in log_of(run)] == list(range(1, 15))
+    assert all({"loss", "val_loss", "AP50"} <= record.keys() for record in log_of(run))
+    pictures = [Image.open(path) for path in (run / "predictions").iterdir()]
+    assert len(pictures) == 8
+    assert all(picture.width > picture.height for picture in pictures)
+
+
+def test_a_run_never_overwrites_a_model(shapes, run):
+    with pytest.raises(frcnn.FrcnnError, match="holds a trained model already"):
+        frcnn.train(shapes, run)
+
+
+def test_the_seed_decides_the_weights_and_the_place_of_the_cache_does_not(few_shapes, tmp_path):
+    in_memory = train_frozen(few_shapes, tmp_path / "memory")
+    assert same(in_memory, train_frozen(few_shapes, tmp_path / "disk", {"cache.memory_gb": 0}))
+    assert not same(in_memory, train_frozen(few_shapes, tmp_path / "other", seed=1))
+
+
+@pytest.mark.parametrize(("gigabytes", "passes"), [(1, 2 * 8 + 3), (0, 1 + 1 + 4 * (8 + 3))])
+def test_a_frozen_backbone_runs_again_only_on_what_was_not_cached(
+    gigabytes, passes, few_shapes, tmp_path, monkeypatch
+):
+    # Four epochs have two views of 8 images, and 3 are validated on. With no room, one of each is tried.
+    calls, features = count(), FasterRcnn.features
+    monkeypatch.setattr(FasterRcnn, "features", lambda *given: (next(calls), features(*given))[1])
+    changes = {"cache.memory_gb": gigabytes, "cache.disk_gb": 0, "rare_class_share": 0}
+    train_frozen(few_shapes, tmp_path, changes)
+    assert next(calls) == passes
+
+
+@pytest.mark.parametrize("settings", [SMALL_MODEL, SMALL_FROZEN_MODEL])
+def test_a_timed_run_uses_its_time_and_no_more(settings, shapes, tmp_path, monkeypatch):
+    # A made-up clock, on which each pass of the neck takes a quarter of a second.
+    start, maps = time.monotonic(), FasterRcnn.maps
+    now = [start]
+
+    def slow_maps(network, features):
+        now[0] += 0.25
+        return maps(network, features)
+
+    monkeypatch.setattr(FasterRcnn, "maps", slow_maps)
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    preset = "resnet18-fpn" if settings is SMALL_MODEL else "dinov2-small"
+    frcnn.train(shapes, tmp_path, preset=preset, settings=settings, minutes=0.5)
+    assert 25 < now[0] - start <= 30
+
+
+@pytest.mark.parametrize("good_steps", [0, 5])
+def test_a_loss_that_stays_non_finite_stops_the_run(good_steps, few_shapes, tmp_path, monkeypatch):
+    steps, losses = count(), FasterRcnn.losses
+
+    def failing(*given):
+        factor = np.nan if torch.is_grad_enabled() and next(steps) >= good_steps else 1
+        return {name: factor * loss for name, loss in losses(*given).items()}
+
+    monkeypatch.setattr(FasterRcnn, "losses", failing)
+    with pytest.raises(frcnn.FrcnnError, match=r"not finite.*train\d\.png") as error:
+        train_frozen(few_shapes, tmp_path, epochs=20)
+    if good_steps:
+        assert str(tmp_path / "model.safetensors") in str(error.value)
+        assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "model.safetensors").values())
+
+
+def test_one_bad_step_is_skipped(few_shapes, tmp_path, monkeypatch):
+    steps, losses = count(), FasterRcnn.losses
+
+    def failing_once(*given):
+        factor = np.inf if next(steps) == 0 else 1
+        return {name: factor * loss for name, loss in losses(*given).items()}
+
+    monkeypatch.setattr(FasterRcnn, "losses", failing_once)
+    assert all(tensor.isfinite().all() for tensor in train_frozen(few_shapes, tmp_path).values())
+
+
+def test_without_validation_all_but_the_test_images_are_learned(few_shapes, tmp_path):
+    train_frozen(few_shapes, tmp_path, val_split="none", epochs=1)
+    assert json.loads((tmp_path / "settings.json").read_text())["training_images"] == 8 + 3
+    assert "AP" not in log_of(tmp_path)[0]

@@ -1,0 +1,129 @@
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import frcnn
+from frcnn.core.presets import PRESETS, with_changes
+from frcnn.core.recipe import Augmentation, Caching
+from frcnn.core.spec import InputSpec
+from frcnn.data.cleaning import clean
+from frcnn.data.dataset import Sample, make_objects
+from frcnn.training.cache import FeatureCache
+from frcnn.training.fitting import fit_to_objects, wanted_input
+from frcnn.training.optimiser import orthogonalise, rate_at
+from frcnn.training.order import epoch_order, repeat_factors
+from frcnn.training.splits import choose_splits
+from frcnn.training.views import augmented_view, plain_view
+from layouts import write_voc
+
+CAT, DOG = ("cat", 10, 10, 50, 50), ("dog", 10, 10, 50, 50)
+
+
+def dataset_of(root, images):
+    write_voc(root, images)
+    return clean(frcnn.read_dataset(root))
+
+
+@pytest.fixture(scope="module")
+def white_box(tmp_path_factory):
+    path, box = tmp_path_factory.mktemp("view") / "box.png", (70, 40, 110, 90)
+    image = Image.new("RGB", (200, 130))
+    image.paste("white", box)
+    image.save(path)
+    return Sample("box", path, path, make_objects([box], [0]))
+
+
+@given(seed=st.integers(0, 2**31), mirrored=st.booleans())
+def test_a_box_follows_its_pixels_through_augmentation(seed, mirrored, white_box):
+    rng = np.random.default_rng(seed)
+    pixels, view = augmented_view(white_box, InputSpec(160, 16), Augmentation(), rng, mirrored=mirrored)
+    white = Image.fromarray(pixels.numpy()[..., 0] > 128).getbbox()
+    assert view.target.boxes[0].tolist() == pytest.approx(white, abs=1)
+    assert pixels.shape == (view.size.height, view.size.width, 3)
+
+
+def test_a_difficult_object_is_neither_object_nor_background(tmp_path):
+    (sample,) = dataset_of(tmp_path, {"a": [CAT, ("cat", 60, 0, 80, 20, "difficult")]}).samples
+    target = plain_view(sample, InputSpec(200, 20))[1].target
+    assert (target.boxes.tolist(), target.ignored.tolist()) == ([[20, 20, 100, 100]], [[120, 0, 160, 40]])
+
+
+def test_the_cache_fills_memory_then_disk_then_declines(tmp_path):
+    entries = [[torch.randn(10, 5, 8).half(), torch.randn(10, 5, 2).half()] for _ in range(6)]  # 1,000 bytes
+    with closing(FeatureCache(Caching(memory_gb=2.5e-6, disk_gb=3.5e-6), tmp_path)) as cache:
+        assert [cache.put(key, maps) for key, maps in enumerate(entries)] == [True] * 5 + [False]
+        for key in (4, 0, 2, 3, 1):
+            torch.testing.assert_close(cache.get(key), entries[key], atol=0, rtol=0)
+        assert cache.get(5) is None
+    assert not list(tmp_path.iterdir())
+
+
+def test_rare_classes_come_up_more_often_and_empty_images_stay(tmp_path):
+    images = {f"cat{number}": [CAT] for number in range(14)} | {"dog": [CAT, DOG], "empty": []}
+    samples = dataset_of(tmp_path, images).samples
+    repeats = repeat_factors(samples, rare_share=0.25)  # the dog's is sqrt(0.25 / (1 / 16))
+    drawn = [
+        sample.id for batch in epoch_order(samples, repeats, 4, np.random.default_rng(0)) for sample in batch
+    ]
+    assert sorted(drawn) == sorted([*images, "dog"])
+    assert repeat_factors(samples, rare_share=0).tolist() == [1] * 16
+
+
+def test_holding_out_is_announced_and_spares_the_last_image_of_a_class(tmp_path, capsys):
+    dataset = dataset_of(tmp_path, {f"cat{number}": [CAT] for number in range(9)} | {"dog": [DOG]})
+    train, val = choose_splits(dataset, None, None, held_out_share=0.8)
+    assert (len(train), len(val)) == (2, 8)
+    assert "dog" in {sample.id for sample in train.samples} - {sample.id for sample in val.samples}
+    assert "8 of the 10 images are held out" in capsys.readouterr().err
+
+
+def test_images_in_no_split_are_not_left_out_in_silence(tmp_path, caplog):
+    write_voc(tmp_path / "train", {"a": [CAT], "b": [CAT]})
+    write_voc(tmp_path / "later", {"c": [CAT]})
+    choose_splits(frcnn.read_dataset(tmp_path), None, None, 0.5)
+    assert "c.jpg, are in no split" in caplog.text
+
+
+def test_a_dataset_without_objects_is_refused(tmp_path):
+    with pytest.raises(frcnn.FrcnnError, match="no objects to learn from"):
+        choose_splits(dataset_of(tmp_path, {"a": [], "b": []}), None, None, 0.5)
+
+
+def test_small_objects_get_a_larger_input_and_crowds_more_proposals(tmp_path):
+    crowd = dataset_of(tmp_path / "crowd", {"a": [("ant", x, 0, x + 2, 2) for x in range(90)]})
+    sparse = dataset_of(tmp_path / "sparse", {"a": [CAT]})
+    preset = InputSpec(100, step=10)
+    assert (wanted_input(preset, sparse).long_side, wanted_input(preset, crowd).long_side) == (80, 200)
+    spec = PRESETS["dinov2-small"].model
+    assert fit_to_objects(spec, sparse).rpn == spec.rpn
+    assert fit_to_objects(spec, crowd).rpn.proposals == 3 * 90
+
+
+@pytest.mark.parametrize("shape", [(16, 64), (64, 16)])
+def test_an_orthogonalised_update_is_near_the_polar_factor(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    assert torch.linalg.matrix_norm(orthogonalise(matrix) - left @ right, 2) < 0.35
+
+
+def test_the_learning_rate_rises_and_then_falls_to_nothing():
+    assert [rate_at(progress, 0.2) for progress in (0, 0.2, 0.6, 1)] == pytest.approx([0.1, 1, 0.5, 0])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"long_side": 640}, "did you mean input.long_side"),
+        ({"learning_rat": 1}, "did you mean learning_rate"),
+        ({"batch_size": 0}, ">= 1.*batch_size"),
+        ({"anchors.sizes": [[32]]}, "one for each level"),
+    ],
+)
+def test_a_wrong_setting_is_named(changes, message):
+    with pytest.raises(frcnn.FrcnnError, match=message):
+        with_changes(PRESETS["dinov2-small"], changes)
