@@ -30,7 +30,7 @@ class Caching(Settings, frozen=True):
 
 class Recipe(Settings, frozen=True):
     batch_size: Count = 4
-    learning_rate: Positive = 2e-3
+    learning_rate: Positive = 3e-3
     backbone_learning_rate: Positive = 2e-4
     weight_decay: Amount = 0.05
     warm_up: Annotated[float, Meta(gt=0, lt=1)] = 0.03
