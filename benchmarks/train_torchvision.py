@@ -20,13 +20,9 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.transforms.functional import to_tensor
 
-from frcnn.core.detections import Detections
+from frcnn import Detections, evaluate, read_dataset
 from frcnn.data.cleaning import clean
-from frcnn.data.formats import read_dataset
 from frcnn.data.images import read_image
-from frcnn.evaluation.protocols import COCO
-from frcnn.evaluation.results import collect
-from frcnn.evaluation.scoring import score
 
 BATCH_SIZE = 2
 LEARNING_RATE = 0.01
@@ -94,11 +90,11 @@ def main():
     torch.manual_seed(0)
     data = read_dataset(options.data)
     model = build(len(data.classes), options.stock)
-    seen = train(model, clean(data.split("train")).samples, options.minutes * 60)
+    seen = train(model, clean(data.split("train"))[0].samples, options.minutes * 60)
     model.eval()
     test = data.split("test")
-    results = collect(test, (detect(model, sample, data.classes) for sample in test.samples))
-    print(json.dumps({**vars(options), "images_seen": seen, **score(test, results, COCO).summary}))
+    scores = evaluate(test, (detect(model, sample, data.classes) for sample in test.samples))
+    print(json.dumps({**vars(options), "images_seen": seen, **scores.summary}))
 
 
 if __name__ == "__main__":

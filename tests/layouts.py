@@ -54,3 +54,13 @@ def write_yolo(root, images):
         )
         (root / f"{stem}.txt").write_text("".join(rows))
     (root / "classes.txt").write_text("\n".join(names), "utf-8")
+
+
+def objects_in(dataset, sample, digits=6):
+    rows = zip(sample.objects["label"], sample.objects["box"].round(digits).tolist(), strict=True)
+    return [(dataset.classes[label], *box) for label, box in rows]
+
+
+def contents(dataset, digits=6):
+    """A dataset as the writers above take it."""
+    return {sample.path.stem: objects_in(dataset, sample, digits) for sample in dataset.samples}

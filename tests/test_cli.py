@@ -13,7 +13,7 @@ from shapes import CLASSES, SMALL_FROZEN_MODEL
 def test_help_and_scoring_files_do_not_import_torch(tmp_path):
     write_voc(tmp_path / "data", {"a": [("cat", 0, 0, 10, 10)]})
     (tmp_path / "cat.txt").write_text("a 0.9 1 1 10 10\n")
-    for arguments in (["--help"], ["train", "--help"], ["evaluate", "data", "--detections", "cat.txt"]):
+    for arguments in (["--help"], ["data", "check", "data"], ["evaluate", "data", "--detections", "cat.txt"]):
         command = [sys.executable, "-X", "importtime", "-m", "frcnn", *arguments]
         imports = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
         assert "frcnn.api" in imports
@@ -26,7 +26,7 @@ def test_train_takes_settings_and_prints_only_the_model_path(cli, few_shapes, tm
         "train", few_shapes / "train", "--out", tmp_path, "--epochs", 1, *settings, "--set", "head.passes=3"
     )
     assert (done.status, done.out) == (0, f"{tmp_path / 'model.safetensors'}\n")
-    assert all(text in done.err for text in ("held out", "val loss", "mAP50"))
+    assert all(text in done.err for text in ("held out", "Data check: ", "val loss", "mAP50"))
     assert json.loads((tmp_path / "settings.json").read_text())["model"]["head"]["passes"] == 3
 
 
@@ -69,6 +69,12 @@ def test_detect_draws_every_readable_image_and_names_the_others(cli, shapes, run
         ("detect {data}/test --model {run} --precision int4", "no precision 'int4'"),
         ("evaluate {data} --model {run} --protocol voc", "choose from coco"),
         ("evaluate {data} --model {run} --split dev", "no split called 'dev'"),
+        ("evaluate {data} --model {run} --iou 50", "above 0 and at most 1"),
+        ("evaluate {data} --model {run} --report {out}", "must end in .html"),
+        ("detect {data}/test --model {run} --format coco", "needs --out"),
+        ("detect {data}/test --model {run} --format coco-results --out {out}", "--benchmark"),
+        ("data convert {data} --to pascal --out {out}", "choose from coco"),
+        ("data stats {data} --format yolo", "no labels in the yolo format"),
         ("train {data} --out {out} --preset yolo", "choose from dinov2-small"),
         ("train {data} --out {out} --epochs 1 --minutes 1", "not both"),
         ("train {data} --out {out} --minutes 0", "more than 0"),

@@ -7,7 +7,7 @@ from PIL import ExifTags, Image
 import frcnn
 from frcnn.data.cleaning import clean
 from frcnn.data.images import read_image
-from layouts import write_coco, write_image, write_voc, write_yolo
+from layouts import contents, write_coco, write_image, write_voc, write_yolo
 
 IMAGES = {
     "a": [("cat", 10, 20, 50, 60), ("café cup", 0, 0, 100, 80)],
@@ -17,20 +17,12 @@ IMAGES = {
 every_layout = pytest.mark.parametrize("write", [write_voc, write_coco, write_yolo])
 
 
-def objects_in(dataset, sample):
-    rows = zip(sample.objects["label"], sample.objects["box"].round(6).tolist(), strict=True)
-    return [(dataset.classes[label], *box) for label, box in rows]
-
-
-def contents(dataset):
-    return {sample.path.stem: objects_in(dataset, sample) for sample in dataset.samples}
-
-
 @every_layout
 def test_a_layout_is_recognised_and_read(write, tmp_path):
     write(tmp_path, IMAGES)
-    dataset = clean(frcnn.read_dataset(tmp_path))
+    dataset, problems = clean(frcnn.read_dataset(tmp_path))
     assert contents(dataset) == IMAGES
+    assert not problems
     assert not dataset.warnings
 
 
@@ -81,9 +73,9 @@ def test_a_damaged_label_file_costs_only_its_image(write, name, tmp_path):
 
 def test_boxes_are_clipped_or_dropped_with_a_warning(tmp_path):
     write_coco(tmp_path, {"a": [("cat", -20, 10, 50, 200), ("cat", 7, 7, 7, 30)]})
-    dataset = clean(frcnn.read_dataset(tmp_path))
+    dataset, problems = clean(frcnn.read_dataset(tmp_path))
     assert contents(dataset) == {"a": [("cat", 0, 10, 50, 80)]}
-    assert [("a.jpg" in warning) for warning in dataset.warnings] == [True, True]
+    assert ["a.jpg" in problem.message for problem in problems] == [True, True]
 
 
 def test_a_folder_without_labels_or_with_two_kinds_is_refused(tmp_path):
@@ -92,9 +84,10 @@ def test_a_folder_without_labels_or_with_two_kinds_is_refused(tmp_path):
         frcnn.read_dataset(tmp_path)
     write_voc(tmp_path, IMAGES)
     write_coco(tmp_path, IMAGES)
-    with pytest.raises(frcnn.FrcnnError, match=r"more than one format: VOC .* and COCO"):
+    with pytest.raises(frcnn.FrcnnError, match=r"more than one format: voc .* and coco .*--format"):
         frcnn.read_dataset(tmp_path)
     assert contents(frcnn.read_dataset(tmp_path / "labels.json")) == IMAGES
+    assert frcnn.read_dataset(tmp_path, format="voc").format == "voc"
 
 
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
@@ -107,7 +100,7 @@ def test_boxes_drawn_sideways_turn_with_the_pixels(orientation, tmp_path):
     image.paste("white", (8, 16, 24, 48))
     exif[ExifTags.Base.Orientation] = orientation
     image.save(tmp_path / "a.jpg", exif=exif)
-    (sample,) = clean(frcnn.read_dataset(tmp_path)).samples
+    (sample,) = clean(frcnn.read_dataset(tmp_path))[0].samples
     white = read_image(sample.path).convert("L").point(lambda value: 255 * (value > 128)).getbbox()
     assert sample.objects["box"].tolist() == [list(white)]
 
@@ -126,31 +119,39 @@ def test_the_reference_images(shared):
             assert abs(np.asarray(image) - reference).mean() <= expected["pixel_tolerance"], name
 
 
-def test_the_reference_exports(shared, subtests):
+def test_the_reference_exports(shared, subtests, cli, tmp_path):
     expected = json.loads((shared / "inputs/expected.json").read_text())
     for name, case in expected["datasets"].items():
-        if case["format"] in ("voc", "coco", "yolo"):
-            with subtests.test(name):
-                check_export(shared / "inputs/datasets" / name, case, expected["box_tolerance_px"])
+        with subtests.test(name):
+            root, out = shared / "inputs/datasets" / name, tmp_path / f"{name}.json"
+            done = cli("data", "convert", root, "--to", "coco", "--out", out)
+            for message in [case["refusal"]] if "refusal" in case else case.get("warnings", []):
+                assert any(
+                    all(text in line for text in message["mentions"]) for line in done.err.splitlines()
+                )
+            assert done.status == (case["outcome"] == "refuse")
+            assert case["outcome"] != "clean" or "warning" not in done.err
+            if not done.status:
+                assert frcnn.read_dataset(root).format == case["format"]
+                check_export(json.loads(out.read_text()), case, expected["box_tolerance_px"])
 
 
-def check_export(root, case, tolerance):
-    if case["outcome"] == "refuse":
-        with pytest.raises(frcnn.FrcnnError) as refusal:
-            frcnn.read_dataset(root)
-        assert all(text in str(refusal.value) for text in case["refusal"]["mentions"])
-        return
-    dataset = clean(frcnn.read_dataset(root))
-    samples = {sample.path.relative_to(root).as_posix(): sample for sample in dataset.samples}
-    assert set(dataset.classes) == set(case["classes"])
-    assert samples.keys() == case["boxes"].keys()
-    for name, sample in samples.items():
-        for found, row in zip(sorted(objects_in(dataset, sample)), sorted(case["boxes"][name]), strict=True):
-            assert found == pytest.approx(row, abs=tolerance)
-        ignored = sample.objects["crowd"] | sample.objects["difficult"]
-        assert ignored.sum() == len(case.get("ignore", {}).get(name, []))
-    for split, names in case.get("splits", {}).items():
-        assert {name for name, sample in samples.items() if split in sample.splits} == set(names)
-    assert case["outcome"] != "clean" or not dataset.warnings
-    for warning in case.get("warnings", []):
-        assert any(all(text in given for text in warning["mentions"]) for given in dataset.warnings)
+def check_export(coco, case, tolerance):
+    names = {category["id"]: category["name"] for category in coco["categories"]}
+    assert set(names.values()) == set(case["classes"])
+    assert {image["file_name"] for image in coco["images"]} == case["boxes"].keys()
+    for image in coco["images"]:
+        own = [entry for entry in coco["annotations"] if entry["image_id"] == image["id"]]
+        for entries, rows in (
+            (own, case["boxes"]),
+            ([e for e in own if e["iscrowd"]], case.get("ignore", {})),
+        ):
+            found = [
+                (names[e["category_id"]], x, y, x + w, y + h) for e in entries for x, y, w, h in [e["bbox"]]
+            ]
+            wanted = sorted(rows.get(image["file_name"], []))
+            assert sorted(found) == [pytest.approx(tuple(row), abs=tolerance) for row in wanted]
+    for split, files in case.get("splits", {}).items():
+        assert {image["file_name"] for image in coco["images"] if split in image["split"].split()} == set(
+            files
+        )

@@ -8,7 +8,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import frcnn
-from layouts import write_voc
+from frcnn.evaluation.protocols import PROTOCOLS
+from layouts import write_coco, write_voc
 
 
 def random_coco(rng):
@@ -36,18 +37,23 @@ def random_coco(rng):
     return truth, [found | {"score": round(rng.random(), 1)} for found in detections]
 
 
-@given(seed=st.integers(0, 2**31))
-def test_coco_agrees_with_pycocotools(seed, tmp_path_factory):
+@given(seed=st.integers(0, 2**31), cap=st.sampled_from([100, 100, 15, 300]))
+def test_coco_agrees_with_pycocotools(seed, cap, tmp_path_factory):
     folder = tmp_path_factory.mktemp("coco")
     paths = folder / "truth.json", folder / "detections.json"
     for path, content in zip(paths, random_coco(np.random.default_rng(seed)), strict=True):
         path.write_text(json.dumps(content))
     truth = COCO(paths[0])
     oracle = COCOeval(truth, truth.loadRes(str(paths[1])), "bbox")
+    oracle.params.maxDets = [1, 10, cap]
     oracle.evaluate()
     oracle.accumulate()
     oracle.summarize()
-    assert list(frcnn.evaluate(*paths).summary.values()) == pytest.approx(oracle.stats, abs=1e-12)
+    precision = oracle.eval["precision"][:, :, :, 0, 2]  # its own summary looks only for a cap of 100
+    oracle.stats[0] = precision[precision >= 0].mean() if (precision >= 0).any() else -1
+    assert list(frcnn.evaluate(*paths, max_detections=cap).summary.values()) == pytest.approx(
+        oracle.stats, abs=1e-12
+    )
 
 
 @pytest.fixture
@@ -78,7 +84,7 @@ def test_no_detections_score_zero(few_shapes, tmp_path):
     ("line", "cause"),
     [
         ("b 0.9 1 1 10 10", "'b' is not among"),
-        ("a nan 1 1 10 10", "is not `image"),
+        ("a nan 1 1 10 10", "score is 'nan', not a finite"),
         ("a 0.9 1 1", "is not `image"),
     ],
 )
@@ -88,23 +94,108 @@ def test_a_bad_result_is_refused_with_its_file_and_line(line, cause, three_cats,
         frcnn.evaluate(three_cats, tmp_path / "cat.txt", protocol="voc2007")
 
 
-@pytest.mark.parametrize("case", [".", "edge"])
-@pytest.mark.parametrize("protocol", ["coco", "voc2007", "voc2010"])
-def test_the_cases_that_the_official_tools_scored(protocol, case, shared, cli, monkeypatch):
-    is_coco = protocol == "coco"
-    folder = shared / "conformance" / ("coco" if is_coco else "voc") / case
-    monkeypatch.chdir(folder)
-    truth, detections = ("instances.json", "detections.json") if is_coco else (".", "results")
-    printed = json.loads(
-        cli("evaluate", truth, "--detections", detections, "--protocol", protocol, "--json").out
+@pytest.fixture
+def pets(tmp_path):
+    """A COCO file with string image ids, category ids from 0, and no `area`, `iscrowd` or annotation id."""
+    write_coco(tmp_path, {"a": [("cat", 10, 10, 35, 70), ("dog", 50, 10, 75, 70)], "b": []})
+    return tmp_path / "labels.json"
+
+
+def results_file(folder, content):
+    (folder / "found.json").write_text(json.dumps(content))
+    return folder / "found.json"
+
+
+def entries(cat=0, dog=1, **changes):
+    return [
+        {"image_id": "a", "category_id": number, "bbox": [left, 10, 25, 60], "score": 0.9, **changes}
+        for number, left in ((cat, 10), (dog, 50))
+    ]
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_any_protocol_scores_any_dataset(protocol, pets, tmp_path):
+    for found, ap in ((entries(), 1), ([], 0)):
+        scores = frcnn.evaluate(pets, results_file(tmp_path, found), protocol=protocol)
+        assert next(iter(scores.summary.values())) == (1 - ap if scores.subsets else ap)
+
+
+def test_an_annotation_with_the_id_zero_can_be_found(pets, tmp_path):
+    truth = json.loads(pets.read_text())
+    truth["annotations"] = [own | {"id": number} for number, own in enumerate(truth["annotations"])]
+    pets.write_text(json.dumps(truth))
+    assert frcnn.evaluate(pets, results_file(tmp_path, entries())).summary["AP"] == 1
+
+
+def test_class_names_are_trusted_over_numbers(pets, tmp_path):
+    categories = [{"id": 1, "name": "cat"}, {"id": 0, "name": "dog"}]
+    assert frcnn.evaluate(pets, results_file(tmp_path, entries(1, 0))).summary["AP"] == 0
+    named = results_file(tmp_path, {"annotations": entries(1, 0), "categories": categories})
+    assert frcnn.evaluate(pets, named).summary["AP"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("map.csv", "old;new\r\nkitten;cat\r\n"),
+        ("map.json", '{"kitten": "cat"}'),
+        ("map.yaml", "kitten: cat"),
+    ],
+)
+def test_a_class_map_renames_the_detectors_classes(name, text, three_cats, cli, tmp_path):
+    (tmp_path / name).write_text(text)
+    (tmp_path / "kitten.txt").write_text("a 0.9 1 1 10 10\n")
+    command = (
+        "evaluate",
+        three_cats,
+        "--detections",
+        tmp_path / "kitten.txt",
+        "--protocol",
+        "voc2010",
+        "--json",
     )
-    expected = json.loads((folder / "expected.json").read_text())["results"]
-    assert_holds(printed, expected if is_coco else expected[protocol])
+    assert "classes that the dataset lacks; they were not scored: kitten" in cli(*command).err
+    assert json.loads(cli(*command, "--class-map", tmp_path / name).out)["mAP"] == pytest.approx(1 / 3)
 
 
-def assert_holds(actual, expected):
-    if isinstance(expected, dict):
-        for key, value in expected.items():
-            assert_holds(actual[key], value)
-    else:
-        assert actual == pytest.approx(expected, abs=1e-9)
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"image_id": "z"}, "entry 2: the image 'z' is not among"),
+        ({"score": float("nan")}, "entry 2 holds a number that is not finite"),
+        ({"bbox": [1, 2, float("inf"), 4]}, "entry 2 holds a number that is not finite"),
+        ({"bbox": [1, 2, 3]}, r"\[2\]\.bbox"),
+    ],
+)
+def test_a_bad_coco_result_is_refused_with_its_entry(change, cause, pets, tmp_path):
+    with pytest.raises(frcnn.FrcnnError, match=rf"found\.json.*{cause}"):
+        frcnn.evaluate(pets, results_file(tmp_path, entries() + entries(**change)))
+
+
+def test_the_iou_and_the_threshold_can_be_chosen():
+    truth = [{"boxes": [[0, 0, 10, 10], [20, 0, 30, 10]], "labels": ["cat", "cat"]}]
+    found = [{"boxes": [[0, 0, 10, 6], [20, 0, 30, 10]], "labels": ["cat", "cat"], "scores": [0.4, 0.8]}]
+    for options, ap in (
+        ({"iou": 0.6}, 1),
+        ({"iou": 0.61}, 0.5),
+        ({"threshold": 0.4}, 1),
+        ({"threshold": 0.5}, 0.5),
+    ):
+        assert frcnn.evaluate_arrays(truth, found, protocol="voc2010", **options).summary["mAP"] == ap
+
+
+def test_more_objects_than_the_cap_get_a_warning(caplog):
+    crowd = {"boxes": np.arange(150)[:, None] * [9, 0, 9, 0] + [0, 0, 6, 6], "labels": np.zeros(150, int)}
+    found = [crowd | {"scores": np.ones(150)}]
+    assert frcnn.evaluate_arrays([crowd], found, max_detections=150).summary["AR150"] == 1
+    assert not caplog.text
+    assert frcnn.evaluate_arrays([crowd], found).summary["AR100"] == pytest.approx(100 / 150)
+    assert "150 objects of one class" in caplog.text
+
+
+def test_windows_by_hand(cli, tmp_path):
+    rows = [(1, 9), (1, 7), (1, 5), (1, 1), (0, 7), (0, 3), *[(0, 0)] * 8]
+    (tmp_path / "windows.csv").write_text("label,score\n" + "".join(f"{a},{b}\n" for a, b in rows))
+    printed = json.loads(cli("evaluate", tmp_path / "windows.csv", "--protocol", "fppw", "--json").out)
+    assert (printed["miss_rate_at_fppw"]["1e-04"], printed["miss_rate_at_fppw"]["1e-01"]) == (3 / 4, 1 / 4)
+    assert printed["curve"]["false_positives_per_window"] == [0, 0.1, 0.1, 0.2, 0.2, 1]

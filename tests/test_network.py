@@ -8,10 +8,12 @@ from safetensors.torch import save_file
 from torchvision.models.detection._utils import Matcher
 from torchvision.ops import box_iou
 
+import frcnn
 from frcnn.core.anchors import anchor_shapes, fit_anchors
 from frcnn.core.boxes import Size
 from frcnn.core.errors import ModelError, SettingError
 from frcnn.core.presets import PRESETS, with_changes
+from frcnn.core.recipe import Augmentation
 from frcnn.core.spec import AnchorSpec, BackboneSpec, Labelling, Sampling
 from frcnn.inference.backend import Selection
 from frcnn.model import targets
@@ -20,7 +22,9 @@ from frcnn.model.network import FasterRcnn
 from frcnn.model.rpn import anchor_grid
 from frcnn.model.runtime import Runtime
 from frcnn.model.targets import BACKGROUND, IGNORED, Target, assign, sample
+from frcnn.training.batches import Batches, ViewKey
 from frcnn.weights.pretrained import load_pretrained
+from layouts import write_image
 
 VARIANTS = {
     **PRESETS,
@@ -96,6 +100,27 @@ def test_a_sample_caps_its_positives_and_fills_up_with_background(positives, dra
     assigned = torch.tensor([0] * positives + [IGNORED] * 40 + [BACKGROUND] * 40)
     chosen = assigned[sample(assigned, Sampling(32, 0.25), torch.Generator())]
     assert chosen.tolist() == [0] * drawn + [BACKGROUND] * (32 - drawn)
+
+
+def test_a_class_that_was_not_verified_is_not_punished(tmp_path):
+    write_image(tmp_path / "i.jpg")
+    (tmp_path / "boxes.csv").write_text(
+        "ImageID,LabelName,XMin,XMax,YMin,YMax,IsGroupOf\ni,a,.1,.5,.1,.5,0\nj,c,0,1,0,1,0\nj,b,0,1,0,1,0"
+    )
+    (tmp_path / "labels.csv").write_text("ImageID,LabelName,Confidence\ni,b,0")
+    dataset = frcnn.read_dataset(tmp_path)
+    network = FasterRcnn(
+        with_changes(PRESETS["resnet18-fpn"], {"input.long_side": 96}).model, dataset.classes
+    )
+    batches = Batches(network, Runtime.choose("cpu", "float32"), dataset.samples, Augmentation(), seed=0)
+    batch = batches.make([ViewKey(dataset.samples[0])])
+    network.losses(network.maps(batch.features), batch.sizes, batch.targets, torch.Generator())[
+        "head_class"
+    ].backward()
+    present, absent, unknown = network.head.output.bias.grad[-3:]
+    assert present != 0
+    assert absent > 0
+    assert unknown == 0
 
 
 def test_a_head_that_knows_nothing_has_the_loss_of_a_uniform_guess():

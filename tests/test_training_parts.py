@@ -13,20 +13,20 @@ from frcnn.core.recipe import Augmentation, Caching
 from frcnn.core.spec import InputSpec
 from frcnn.data.cleaning import clean
 from frcnn.data.dataset import Sample, make_objects
+from frcnn.data.fitting import fit_to_objects, wanted_input
 from frcnn.training.cache import FeatureCache
-from frcnn.training.fitting import fit_to_objects, wanted_input
 from frcnn.training.optimiser import orthogonalise, rate_at
 from frcnn.training.order import epoch_order, repeat_factors
 from frcnn.training.splits import choose_splits
 from frcnn.training.views import augmented_view, plain_view
-from layouts import write_voc
+from layouts import write_image, write_voc
 
 CAT, DOG = ("cat", 10, 10, 50, 50), ("dog", 10, 10, 50, 50)
 
 
 def dataset_of(root, images):
     write_voc(root, images)
-    return clean(frcnn.read_dataset(root))
+    return clean(frcnn.read_dataset(root))[0]
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +53,15 @@ def test_a_difficult_object_is_neither_object_nor_background(tmp_path):
     assert (target.boxes.tolist(), target.ignored.tolist()) == ([[20, 20, 100, 100]], [[120, 0, 160, 40]])
 
 
+def test_a_drones_ignored_regions_are_neither_objects_nor_background(tmp_path):
+    write_image(tmp_path / "images/a.jpg")
+    (tmp_path / "annotations").mkdir()
+    (tmp_path / "annotations/a.txt").write_text("10,10,20,20,1,4,0,0\n50,40,30,30,0,0,0,0\n")
+    (sample,) = clean(frcnn.read_dataset(tmp_path))[0].samples
+    target = plain_view(sample, InputSpec(100, 20))[1].target
+    assert (target.boxes.tolist(), target.ignored.tolist()) == ([[10, 10, 30, 30]], [[50, 40, 80, 70]])
+
+
 def test_the_cache_fills_memory_then_disk_then_declines(tmp_path):
     entries = [[torch.randn(10, 5, 8).half(), torch.randn(10, 5, 2).half()] for _ in range(6)]  # 1,000 bytes
     with closing(FeatureCache(Caching(memory_gb=2.5e-6, disk_gb=3.5e-6), tmp_path)) as cache:
@@ -76,7 +85,7 @@ def test_rare_classes_come_up_more_often_and_empty_images_stay(tmp_path):
 
 def test_holding_out_is_announced_and_spares_the_last_image_of_a_class(tmp_path, capsys):
     dataset = dataset_of(tmp_path, {f"cat{number}": [CAT] for number in range(9)} | {"dog": [DOG]})
-    train, val = choose_splits(dataset, None, None, held_out_share=0.8)
+    train, val, _ = choose_splits(dataset, None, None, held_out_share=0.8)
     assert (len(train), len(val)) == (2, 8)
     assert "dog" in {sample.id for sample in train.samples} - {sample.id for sample in val.samples}
     assert "8 of the 10 images are held out" in capsys.readouterr().err

@@ -1,10 +1,14 @@
 """Faster R-CNN. The names here are the public interface; the modules beneath them may change."""
 
-from frcnn.api import evaluate, load, read_dataset, train
+from frcnn.api.datasets import check_dataset, describe_dataset, draw_dataset, read_dataset, write_dataset
+from frcnn.api.detections import write_detections
+from frcnn.api.evaluation import evaluate, evaluate_arrays
+from frcnn.api.models import load, train
 from frcnn.core.detections import Detections
 from frcnn.core.errors import FrcnnError
 from frcnn.data.dataset import Dataset
-from frcnn.evaluation.scoring import Scores
+from frcnn.evaluation.scores import Scores
+from frcnn.evaluation.windows import evaluate_windows
 from frcnn.inference.detector import Detector
 from frcnn.report.drawing import draw
 
@@ -14,9 +18,16 @@ __all__ = [
     "Detector",
     "FrcnnError",
     "Scores",
+    "check_dataset",
+    "describe_dataset",
     "draw",
+    "draw_dataset",
     "evaluate",
+    "evaluate_arrays",
+    "evaluate_windows",
     "load",
     "read_dataset",
     "train",
+    "write_dataset",
+    "write_detections",
 ]

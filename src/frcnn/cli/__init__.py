@@ -2,11 +2,13 @@
 
 import logging
 import sys
-from importlib.metadata import version
+import warnings
 from typing import Annotated
 
 import typer
+from PIL.Image import DecompressionBombWarning
 
+from frcnn.cli import data
 from frcnn.cli.detect import detect
 from frcnn.cli.evaluate import evaluate
 from frcnn.cli.train import train
@@ -16,10 +18,13 @@ from frcnn.core.errors import FrcnnError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (train, detect, evaluate):
     app.command()(command)
+app.add_typer(data.app, name="data")
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version  # which takes a while to import
+
         print(f"frcnn {version('frcnn')}")
         raise typer.Exit
 
@@ -41,6 +46,7 @@ class _ConsoleHandler(logging.Handler):
 
 def main() -> None:
     log.handlers = [_ConsoleHandler()]
+    warnings.simplefilter("ignore", DecompressionBombWarning)  # such an image gets our own error
     try:
         app(prog_name="frcnn")
     except (FrcnnError, OSError) as error:

@@ -2,17 +2,20 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from frcnn import api
-from frcnn.cli.options import Device, Model, Precision
-from frcnn.core.console import log, note
+from frcnn.api.detections import SUFFIXES, write_detections
+from frcnn.api.models import load
+from frcnn.cli.options import ClassMap, Device, Model, Precision
+from frcnn.core.console import log, note, track
 from frcnn.core.detections import Detections
-from frcnn.core.errors import ImageError
-from frcnn.inference.backend import DEFAULT_MAX_DETECTIONS, DEFAULT_THRESHOLD
+from frcnn.core.errors import ImageError, SettingError
+from frcnn.evaluation.submissions import SUBMISSIONS
+from frcnn.inference.backend import DEFAULT_MAX_DETECTIONS, DEFAULT_THRESHOLD, SCORING_THRESHOLD
 from frcnn.inference.sources import find_images, picture_paths
 from frcnn.report.drawing import draw
 
@@ -20,20 +23,45 @@ from frcnn.report.drawing import draw
 def detect(
     sources: Annotated[list[Path], Argument(help="Images, or folders of them.")],
     model: Model = None,
-    threshold: Annotated[float, Option(help="The least score to report.")] = DEFAULT_THRESHOLD,
+    threshold: Annotated[
+        float | None,
+        Option(
+            help="The least score to report.",
+            show_default=f"{DEFAULT_THRESHOLD}, or {SCORING_THRESHOLD} for a submission",
+        ),
+    ] = None,
     classes: Annotated[
         str | None, Option(metavar="NAME,...", help="Report only these classes.", show_default="all")
     ] = None,
     max_detections: Annotated[int, Option(help="The most to report in an image.")] = DEFAULT_MAX_DETECTIONS,
-    out: Annotated[Path | None, Option(help="A folder for pictures with the boxes drawn.")] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="A folder for drawn pictures, or for what --format writes.", show_default=False),
+    ] = None,
+    out_format: Annotated[
+        str | None,
+        Option("--format", help=f"Write labels or a submission: {', '.join(SUFFIXES)}.", show_default=False),
+    ] = None,
+    benchmark: Annotated[
+        Path | None,
+        Option(help="The dataset whose image and class ids a submission uses.", show_default=False),
+    ] = None,
+    class_map: ClassMap = None,
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each image.")] = False,
     device: Device = "auto",
     precision: Precision = "auto",
 ) -> None:
     """Find objects in images."""
+    if out_format and not out:
+        raise SettingError("--format needs --out, the folder to write to")
+    if (benchmark or class_map) and not out_format:
+        raise SettingError("--benchmark and --class-map apply only to what --format writes")
+    submitting = (out_format or "").lower() in SUBMISSIONS
+    if threshold is None:
+        threshold = SCORING_THRESHOLD if submitting else DEFAULT_THRESHOLD
     images = find_images(sources, without=out)
-    pictures = picture_paths(images, out) if out else {}
-    detector = api.load(model, device=device, precision=precision)
+    pictures = picture_paths(images, out) if out and not out_format else {}
+    detector = load(model, device=device, precision=precision)
     unreadable = []
 
     def skip(error: ImageError) -> None:
@@ -44,13 +72,18 @@ def detect(
     results = detector.detect_many(
         images, threshold, classes=names, max_detections=max_detections, on_error=skip
     )
+    # A submission has hundreds of unlikely boxes an image, which nobody wants to read.
+    results = (
+        track(results, "Detecting", len(images)) if submitting and not as_json else _printed(results, as_json)
+    )
+    if out and out_format:
+        write_detections(results, out, out_format, benchmark=benchmark, class_map=class_map)
     for found in results:
-        print(json.dumps(found.to_dict()) if as_json else _summary(found), flush=True)
         if found.image in pictures:
             pictures[found.image].parent.mkdir(parents=True, exist_ok=True)
             draw(found.image, found).save(pictures[found.image], quality=92)
     if out and len(unreadable) < len(images):
-        note(f"The pictures are in {out}.")
+        note(f"The {'files' if out_format else 'pictures'} are in {out}.")
     if unreadable:
         raise Exit(1)
 
@@ -59,6 +92,12 @@ def _class_names(text: str, known: tuple[str, ...]) -> list[str]:
     if text in known:  # a name may hold a comma itself
         return [text]
     return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _printed(results: Iterable[Detections], as_json: bool) -> Iterator[Detections]:
+    for found in results:
+        print(json.dumps(found.to_dict()) if as_json else _summary(found), flush=True)
+        yield found
 
 
 def _summary(found: Detections) -> str:

@@ -1,21 +1,25 @@
 """`frcnn evaluate`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
 from typer import Argument, Option
 
-from frcnn import api
-from frcnn.cli.options import Device, Model, Precision
+from frcnn.api import evaluation
+from frcnn.api.models import load
+from frcnn.cli.options import ClassMap, DataFormat, Device, Model, Precision
+from frcnn.cli.tables import print_table
+from frcnn.core.console import note, warn_all
 from frcnn.core.errors import SettingError
+from frcnn.data.formats import read_dataset
 from frcnn.evaluation.protocols import PROTOCOLS
-from frcnn.evaluation.scoring import UNDEFINED, Scores
+from frcnn.evaluation.scores import UNDEFINED, Scores
+from frcnn.evaluation.windows import USUAL_RATE, WindowCurve, evaluate_window_file
 
+_WINDOWS = "fppw"
+_WINDOW_RATES = (1e-6, 1e-5, USUAL_RATE, 1e-3, 1e-2, 1e-1)
 # More columns than these would not fit a terminal. The rest are given for the mean alone.
 _MOST_COLUMNS = 6
 
@@ -25,43 +29,99 @@ def evaluate(
     model: Model = None,
     detections: Annotated[
         Path | None,
-        Option(help="Results to score: COCO's JSON, VOC's folder, or the output of detect --json."),
+        Option(help="Results in a benchmark's format, or the output of detect --json.", show_default=False),
     ] = None,
     split: Annotated[
         str | None, Option(help="The split to score.", show_default="test, else val, else all")
     ] = None,
-    protocol: Annotated[str, Option(help=f"{', '.join(PROTOCOLS)}.")] = "coco",
+    protocol: Annotated[
+        str, Option(help=f"{', '.join(PROTOCOLS)}; or {_WINDOWS} for window scores.")
+    ] = "coco",
+    iou: Annotated[
+        float | None, Option(help="The overlap of a match.", show_default="the protocol's")
+    ] = None,
+    threshold: Annotated[
+        float | None, Option(help="Drop detections that score less.", show_default="keep all")
+    ] = None,
+    max_detections: Annotated[
+        int | None, Option(help="The cap on detections.", show_default="the protocol's")
+    ] = None,
+    class_map: ClassMap = None,
+    report: Annotated[
+        Path | None,
+        Option(metavar="FILE.html", help="Write a page that shows what to fix.", show_default=False),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
+    data_format: DataFormat = None,
     device: Device = "auto",
     precision: Precision = "auto",
 ) -> None:
     """Score a model, or any detector's results, by a benchmark's rules."""
+    if protocol.lower() == _WINDOWS:
+        if any(given is not None for given in (model, detections, split, iou, threshold, class_map, report)):
+            raise SettingError(
+                f"{_WINDOWS} takes only a CSV file of each window's label and score, and --json"
+            )
+        _print_windows(evaluate_window_file(truth), as_json)
+        return
     if model and detections:
         raise SettingError("give --model or --detections, not both")
-    dataset = api.read_dataset(truth)
-    scored = detections or api.load(model, device=device, precision=precision)
-    scores = api.evaluate(dataset, scored, split=split, protocol=protocol)
+    dataset = read_dataset(truth, format=data_format, find_images=bool(report or not detections))
+    warn_all(dataset.warnings)
+    scores = evaluation.evaluate(
+        dataset,
+        detections or load(model, device=device, precision=precision),
+        split=split,
+        protocol=protocol,
+        iou=iou,
+        threshold=threshold,
+        max_detections=max_detections,
+        class_map=class_map,
+        report=report,
+    )
     if as_json:
         print(json.dumps(scores.to_dict()))
     else:
-        _print_table(scores)
+        _print_scores(scores)
+    if report:
+        note(f"The report is in {report}.")
 
 
-def _print_table(scores: Scores) -> None:
-    metrics = list(scores.summary)
-    shown, rest = metrics[:_MOST_COLUMNS], metrics[_MOST_COLUMNS:]
+def _cells(values: Iterable[float]) -> list[str]:
+    return ["-" if value == UNDEFINED else f"{value:.3f}" for value in values]
 
-    def cells(figures: Mapping[str, float], names: list[str]) -> list[str]:
-        return ["-" if figures[name] == UNDEFINED else f"{figures[name]:.3f}" for name in names]
 
-    numbers = (Column(name, justify="right") for name in ("objects", *shown))
-    table = Table(Column("class", overflow="fold"), *numbers, box=box.HORIZONTALS, show_edge=False)
-    for name, figures in scores.per_class.items():
-        table.add_row(name, str(scores.objects[name]), *cells(figures, shown))
-    table.add_section()
-    table.add_row("all", str(sum(scores.objects.values())), *cells(scores.summary, shown), style="bold")
-    output = Console(markup=False, emoji=False, highlight=False)
-    output.print(f"{scores.images} images, by the {scores.protocol} protocol\n")
-    output.print(table)
-    if rest:
-        output.print("\n" + "  ".join(map(" ".join, zip(rest, cells(scores.summary, rest), strict=True))))
+def _print_scores(scores: Scores) -> None:
+    print(f"{scores.images} images, by the {scores.protocol} protocol")
+    names, objects = list(scores.summary)[: 1 if scores.subsets else _MOST_COLUMNS], scores.objects
+
+    def row(figures: Mapping[str, float]) -> list[str]:
+        return _cells(figures[name] for name in names)
+
+    rows = ([name, str(objects[name]), *row(figures)] for name, figures in scores.per_class.items())
+    print_table(["class", "objects", *names], rows, ["all", str(sum(objects.values())), *row(scores.summary)])
+    if scores.subsets:
+        rows = (
+            [name, str(own.counted_boxes), *_cells([own.log_average_miss_rate])]
+            for name, own in scores.subsets.items()
+        )
+        print_table(["subset", "objects", "log-average miss rate"], rows)
+    elif rest := list(scores.summary.items())[len(names) :]:
+        print("\n" + "  ".join(f"{name} {_cells([value])[0]}" for name, value in rest))
+    for title, groups in (("superclass", scores.per_superclass), ("relabelled to", scores.relabelled)):
+        if groups:
+            print_table([title, *names], ([name, *row(figures)] for name, figures in groups.items()))
+    if (threshold := scores.threshold) is not None:
+        rows = ([name, *_cells(curve.at(threshold)[1:])] for name, curve in scores.curves.items())
+        print_table([f"at a score of {threshold:g}", "precision", "recall", "F1"], rows)
+
+
+def _print_windows(curve: WindowCurve, as_json: bool) -> None:
+    rates = {f"{rate:.0e}": curve.miss_rate_at(rate) for rate in _WINDOW_RATES}
+    if as_json:
+        points = {name: values.tolist() for name, values in vars(curve).items()}
+        print(json.dumps({"protocol": _WINDOWS, "miss_rate_at_fppw": rates, "curve": points}))
+    else:
+        print_table(
+            ["false positives per window", "miss rate"], zip(rates, _cells(rates.values()), strict=True)
+        )

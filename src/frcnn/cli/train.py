@@ -6,16 +6,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from frcnn import api
-from frcnn.cli.options import Device, Precision
+from frcnn.api import models
+from frcnn.cli.options import DataFormat, Device, Precision, Preset
 from frcnn.core.errors import SettingError
-from frcnn.core.presets import DEFAULT_PRESET, PRESETS
+from frcnn.core.presets import DEFAULT_PRESET
 
 
 def train(
-    data: Annotated[list[Path], Argument(help="Labelled images in VOC, COCO or YOLO layout.")],
+    data: Annotated[
+        list[Path], Argument(help="A dataset's folder or annotation file. Several join by class name.")
+    ],
     out: Annotated[Path, Option(help="The folder for the model, its log and its pictures.")],
-    preset: Annotated[str, Option(help=f"{', '.join(PRESETS)}.")] = DEFAULT_PRESET,
+    preset: Preset = DEFAULT_PRESET,
     train_split: Annotated[str | None, Option(help="The split to learn from.", show_default="train")] = None,
     val_split: Annotated[
         str | None,
@@ -32,11 +34,12 @@ def train(
             "--set", metavar="KEY=VALUE", help="Change a field of the model or recipe: input.long_side=640."
         ),
     ] = None,
+    data_format: DataFormat = None,
     device: Device = "auto",
     precision: Precision = "auto",
 ) -> None:
     """Train a detector on labelled images."""
-    api.train(
+    models.train(
         data,
         out,
         preset=preset,
@@ -46,6 +49,7 @@ def train(
         minutes=minutes,
         seed=seed,
         settings=dict(map(_parse_setting, settings or [])),
+        format=data_format,
         device=device,
         precision=precision,
     )

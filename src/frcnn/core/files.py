@@ -1,16 +1,44 @@
-"""Writing files so that a failure leaves the old one whole."""
+"""Writing files so that nothing is lost."""
 
-from collections.abc import Iterator
+import filecmp
+import os
+import shutil
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+
+from frcnn.core.errors import SettingError
+
+PathLike = str | os.PathLike[str]
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which takes the place of `path` only if the writing succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}")
     try:
         yield draft
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        # A file name that is not valid Unicode is shown escaped.
+        draft.write_text(text, "utf-8", "backslashreplace", newline="\n")
+
+
+def write_new(folder: Path, contents: Mapping[str, str | Path]) -> None:
+    """Write texts and copy files into a folder, or do neither if that would change a file that is there."""
+    for name, content in contents.items():
+        path = folder / name
+        if path.exists() and not (isinstance(content, Path) and filecmp.cmp(path, content, shallow=False)):
+            raise SettingError(f"{path} exists already and will not be overwritten; choose another folder")
+    for name, content in contents.items():
+        if isinstance(content, str):
+            write_text(folder / name, content)
+        elif not (folder / name).exists():
+            with replacing(folder / name) as draft:
+                shutil.copyfile(content, draft)

@@ -1,66 +1,96 @@
-"""Holding annotations against their images. Each step adds what it changed to the dataset's warnings."""
+"""Holding annotations against their images. Each step gives the dataset as mended, and what was wrong."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from frcnn.core.boxes import Floats, Size, clip, sides
+from frcnn.core.boxes import Floats, Size, sides
 from frcnn.core.errors import ImageError
-from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.dataset import Dataset, Objects, Sample, by_image
 from frcnn.data.images import QUARTER_TURNS, inspect_image
+from frcnn.data.problems import Fault, Problem
 
 # Tools that count from 0 in a format that counts from 1 overhang by a pixel; that is worth no warning.
 _QUIET_OVERHANG = 1.001
 
 
-def check_images(dataset: Dataset) -> Dataset:
+def clean(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
+    readable, of_images = check_images(dataset)
+    cleaned, of_boxes = clean_boxes(readable)
+    return cleaned, of_images + of_boxes
+
+
+def check_images(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
     """Leave out the images that cannot be read, and give the others their true size and upright boxes."""
     with ThreadPoolExecutor() as pool:
         checked = list(pool.map(_check_image, dataset.samples))
-    samples = tuple(sample for sample, _ in checked if sample)
-    return replace(dataset, samples=samples, warnings=(*dataset.warnings, *(w for _, w in checked if w)))
+    return dataset.holding(s for s, _ in checked if s), [problem for _, problem in checked if problem]
 
 
-def clean(dataset: Dataset) -> Dataset:
-    """Check the images, clip the boxes to them, and drop the boxes that have no area."""
-    dataset = check_images(dataset)
-    samples, warnings = [], list(dataset.warnings)
-    for sample in dataset.samples:
-        assert sample.size is not None
-        objects = sample.objects.copy()
-        objects["box"] = clip(objects["box"], sample.size)
-        usable = (sides(objects["box"]) > 0).all(axis=1)
-        overhanging = (abs(objects["box"] - sample.objects["box"]) > _QUIET_OVERHANG).any(axis=1)
-        where = f"{sample.source}: of the boxes in {sample.path.name},"
-        if dropped := (~usable).sum():
-            warnings.append(f"{where} {dropped} had no area inside the image and got dropped")
-        if clipped := (usable & overhanging).sum():
-            warnings.append(f"{where} {clipped} left the image and got clipped")
-        samples.append(replace(sample, objects=objects[usable]))
-    return replace(dataset, samples=tuple(samples), warnings=tuple(warnings))
+def with_sizes(dataset: Dataset) -> Dataset:
+    """Look up the sizes that the labels do not give, where the images are at hand."""
+
+    def sized(sample: Sample) -> Sample:
+        if not (sample.size and min(sample.size) > 0):
+            with suppress(ImageError):
+                return replace(sample, size=inspect_image(sample.path)[0])
+            return replace(sample, size=None)
+        return sample
+
+    return dataset.holding(map(sized, dataset.samples))
 
 
-def _check_image(sample: Sample) -> tuple[Sample | None, str | None]:
+def clean_boxes(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
+    """Clip the boxes to their images, and drop those that have no area."""
+    written = dataset.all_objects()
+    limits = np.tile(np.nan_to_num(dataset.sizes(), nan=np.inf), 2)[written["image"]]
+    objects = _moved(written, written["box"].clip(0, limits))
+    usable = sides(objects["box"]).min(axis=1) > 0
+    overhanging = (abs(objects["box"] - written["box"]) > _QUIET_OVERHANG).any(axis=1)
+    problems = []
+    for index in np.flatnonzero(~usable | overhanging):
+        own = written[index]
+        sample, corners = dataset.samples[own["image"]], ", ".join(f"{value:g}" for value in own["box"])
+        box = f"{sample.source}: the {dataset.classes[own['label']]} at {corners} in {sample.path.name}"
+        if usable[index]:
+            problems.append(Problem(Fault.OUTSIDE, f"{box} leaves the image; it was clipped"))
+        elif (own["sides"] > 0).all():
+            problems.append(Problem(Fault.OUTSIDE, f"{box} lies outside the image; it was dropped"))
+        else:
+            problems.append(Problem(Fault.NO_AREA, f"{box} has no area; it was dropped"))
+    dealt = by_image(objects[usable], objects["image"][usable], len(dataset))
+    return dataset.holding(
+        replace(s, objects=own) for s, own in zip(dataset.samples, dealt, strict=True)
+    ), problems
+
+
+def _check_image(sample: Sample) -> tuple[Sample | None, Problem | None]:
     try:
         size, orientation = inspect_image(sample.path, decode=True)
     except ImageError as error:
-        return None, f"{error}; it was left out"
-    if sample.size in (None, size):
+        return None, Problem(Fault.IMAGE, f"{error}; it was left out")
+    if sample.size is None or sample.size == size:
         return replace(sample, size=size), None
     if orientation in QUARTER_TURNS and sample.size == size[::-1]:
-        objects = sample.objects.copy()
-        objects["box"] = _turn_upright(objects["box"], orientation, size)
-        warning = (
-            f"{sample.source}: the boxes of {sample.path.name} were drawn sideways and were turned upright"
+        objects = _moved(sample.objects, _turn_upright(sample.objects["box"], orientation, size))
+        message = (
+            f"{sample.source}: the boxes of {sample.path.name} were drawn sideways; they were turned upright"
         )
-        return replace(sample, size=size, objects=objects), warning
-    assert sample.size is not None
-    warning = (
+        return replace(sample, size=size, objects=objects), Problem(Fault.SIZE, message)
+    message = (
         f"{sample.source} gives {sample.path.name} the size {sample.size.width}x{sample.size.height}, "
         f"but it is {size.width}x{size.height}; the boxes were taken as they stand"
     )
-    return replace(sample, size=size), warning
+    return replace(sample, size=size), Problem(Fault.SIZE, message)
+
+
+def _moved(objects: Objects, boxes: Floats) -> Objects:
+    changed = (boxes != objects["box"]).any(axis=1)
+    moved = objects.copy()
+    moved["box"], moved["sides"][changed] = boxes, sides(boxes[changed])
+    return moved
 
 
 def _turn_upright(boxes: Floats, orientation: int, upright: Size) -> Floats:

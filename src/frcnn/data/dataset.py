@@ -8,36 +8,73 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from frcnn.core.boxes import Size, area
+from frcnn.core.boxes import Floats, Ints, Size, sides
 from frcnn.core.errors import DatasetError
 
+BOX_FIELDS = [
+    ("box", np.float64, 4),
+    # Kept beside the corners because (x + w) - x is not always w, and a benchmark's score can turn on it.
+    ("sides", np.float64, 2),
+    ("image", np.int64),  # an index into the dataset's samples, once boxes of several images are together
+    ("label", np.int64),  # and into its classes
+]
 OBJECT = np.dtype(
     [
-        ("box", np.float64, 4),
-        ("label", np.int64),
+        *BOX_FIELDS,
+        ("area", np.float64),  # of the mask, where the format has one
+        ("height", np.float64),  # as the pedestrian benchmarks state it
+        ("visible", np.float64),  # the share that is not hidden; infinite where nothing says so
         ("crowd", np.bool_),
         ("difficult", np.bool_),
-        # Kept beside the corners because (x + w) - x is not always w, and a benchmark's score can turn on it.
-        ("box_area", np.float64),
-        ("area", np.float64),  # of the mask, where the format has one
-    ]
+    ],
+    align=True,
 )
 Objects = NDArray[np.void]
 """An array of `OBJECT` records."""
 
+FRACTIONS = Size(1, 1)
+"""The size given to a missing image whose boxes are written as fractions of it."""
+
 _SPLIT_SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 
 
-def make_objects(boxes: ArrayLike = (), labels: ArrayLike = (), difficult: ArrayLike = False) -> Objects:
-    corners = np.asarray(boxes, np.float64).reshape(-1, 4)
-    objects = np.zeros(len(corners), OBJECT)
-    objects["box"], objects["label"], objects["difficult"] = corners, labels, difficult
-    objects["box_area"] = objects["area"] = area(corners)
+def box_records(dtype: np.dtype[np.void], boxes: ArrayLike, *, xywh: bool = False) -> NDArray[np.void]:
+    """Records that hold these corners, or these x, y, width and height, and zeros besides."""
+    values = np.asarray(boxes, np.float64).reshape(-1, 4)
+    records = np.zeros(len(values), dtype)
+    records["box"], records["sides"] = values, values[:, 2:] if xywh else sides(values)
+    if xywh:
+        records["box"][:, 2:] += values[:, :2]
+    return records
+
+
+def box_areas(records: NDArray[np.void]) -> NDArray[np.float64]:
+    with np.errstate(over="ignore"):  # a damaged file can hold any number
+        return records["sides"][:, 0] * records["sides"][:, 1]
+
+
+def make_objects(
+    boxes: ArrayLike = (), labels: ArrayLike = (), *, xywh: bool = False, **fields: ArrayLike
+) -> Objects:
+    objects = box_records(OBJECT, boxes, xywh=xywh)
+    usual = {"area": box_areas(objects), "height": objects["sides"][:, 1], "visible": np.inf}
+    for name, values in {"label": labels, **usual, **fields}.items():
+        objects[name] = values
     return objects
+
+
+def by_image(objects: Objects, images: Ints, count: int) -> list[Objects]:
+    """Deal objects out to `count` images, keeping their order."""
+    ends = np.bincount(images, minlength=count).cumsum().tolist()
+    objects = objects[np.argsort(images, kind="stable")]
+    return [objects[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
 def canonical_split(name: str) -> str:
     return _SPLIT_SYNONYMS.get(name.lower(), name.lower())
+
+
+_NO_OBJECTS = make_objects()
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -50,9 +87,13 @@ class Sample:
     """The image file, which need not exist."""
     source: Path
     """The file that describes it."""
-    objects: Objects = field(default_factory=make_objects)
+    objects: Objects = field(default_factory=lambda: _NO_OBJECTS)
     size: Size | None = None
     splits: frozenset[str] = frozenset()
+    regions: Objects = field(default_factory=lambda: _NO_OBJECTS)
+    """Boxes of no class, which are not background. Scoring skips what lies in those marked as crowds."""
+    verified: frozenset[str] | None = None
+    """The only classes that were looked for in this image, if not all were."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,8 +104,15 @@ class Dataset:
     classes: tuple[str, ...]
     samples: tuple[Sample, ...]
     warnings: tuple[str, ...] = ()
+    format: str = ""
     category_ids: Mapping[Path, Mapping[int | str, str]] = field(default_factory=dict)
     """For each annotation file that numbers its classes, their names by number."""
+    codes: Mapping[str, str] = field(default_factory=dict)
+    """What the benchmark calls each class, such as a WordNet id."""
+    superclasses: Mapping[str, str] = field(default_factory=dict)
+    """The group under which each class is reported."""
+    ancestors: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """The broader classes of which each class's objects are objects too."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -91,12 +139,24 @@ class Dataset:
     def shuffled(self, seed: int) -> Self:
         return self.holding(self.samples[i] for i in np.random.default_rng(seed).permutation(len(self)))
 
+    def sizes(self) -> Floats:
+        """The images' [N, 2] widths and heights, NaN where they are unknown."""
+        return np.array(
+            [s.size if s.size and min(s.size) > 0 else (np.nan,) * 2 for s in self.samples], float
+        ).reshape(-1, 2)
+
     def all_objects(self) -> Objects:
-        return np.concatenate([make_objects(), *(sample.objects for sample in self.samples)], dtype=OBJECT)
+        """A copy of every image's objects, with their `image` set."""
+        # NumPy's own concatenation compares the fields of every piece, which takes far longer.
+        objects = np.frombuffer(bytearray().join(sample.objects.tobytes() for sample in self.samples), OBJECT)
+        objects["image"] = np.repeat(np.arange(len(self)), [len(sample.objects) for sample in self.samples])
+        return objects
 
 
 def join(path: Path, parts: Sequence[Dataset]) -> Dataset:
     """Merge datasets, matching classes by name. An image that several list is kept once."""
+    if len(parts) == 1:
+        return replace(parts[0], path=path)
     classes = tuple(dict.fromkeys(name for part in parts for name in part.classes))
     index_of = {name: index for index, name in enumerate(classes)}
     warnings = [warning for part in parts for warning in part.warnings]
@@ -108,12 +168,16 @@ def join(path: Path, parts: Sequence[Dataset]) -> Dataset:
             objects["label"] = new_label[objects["label"]]
             if first := samples.get(sample.path):
                 samples[sample.path] = replace(first, splits=first.splits | sample.splits)
-                if not np.array_equal(first.objects, objects):
+                if not all(np.array_equal(first.objects[name], objects[name]) for name in ("box", "label")):
                     warnings.append(
                         f"{sample.source} labels {sample.path.name} differently from {first.source}; "
                         "the latter was kept"
                     )
             else:
                 samples[sample.path] = replace(sample, objects=objects)
-    category_ids = {source: ids for part in parts for source, ids in part.category_ids.items()}
-    return Dataset(path, classes, tuple(samples.values()), tuple(warnings), category_ids)
+    facts = {
+        name: {key: value for part in parts for key, value in getattr(part, name).items()}
+        for name in ("category_ids", "codes", "superclasses", "ancestors")
+    }
+    formats = " and ".join(dict.fromkeys(part.format for part in parts))
+    return Dataset(path, classes, tuple(samples.values()), tuple(warnings), formats, **facts)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,9 +21,12 @@ IMAGE_SUFFIXES = frozenset(
 )
 QUARTER_TURNS = frozenset({5, 6, 7, 8})
 """The EXIF orientations that swap width and height."""
+MOST_PIXELS = 500_000_000
+# Pillow's own guard stops short of what phones and satellites take.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
 
 
-def is_image(path: Path) -> bool:
+def is_image(path: PurePath) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
@@ -67,12 +70,18 @@ def inspect_image(path: Path, *, decode: bool = False) -> tuple[Size, int]:
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
             yield image
+    except Image.DecompressionBombError:
+        raise ImageError(
+            f"{path} has more than the limit of {MOST_PIXELS:,} pixels; cut it into tiles"
+        ) from None
     except FileNotFoundError:
         raise ImageError(f"{path} does not exist") from None
     except UnidentifiedImageError:
         raise ImageError(f"{path} is {'not an image' if path.stat().st_size else 'empty'}") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError) as error:
         raise ImageError(f"{path} cannot be read: {error}") from error
 
 

@@ -6,22 +6,32 @@ each an IoU threshold with its own set of ignored objects.
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from frcnn.core.boxes import Flags, Floats, Ints, intersection, share
+from frcnn.data.dataset import box_areas
 
-_PAIRS_AT_ONCE = 1 << 20
+NO_MATCH = -1
+_PAIRS_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """Detections and the objects that they might match, sorted by detection and then by preference."""
+    """Detections and objects that overlap, sorted by detection."""
 
     detection: Ints
     truth: Ints
     overlap: Floats
+
+    def __getitem__(self, which: Ints | Flags) -> Self:
+        return type(self)(self.detection[which], self.truth[which], self.overlap[which])
+
+    def by_preference(self, *, last_of_equals: bool) -> Self:
+        """With each detection's closest object last."""
+        return self[np.lexsort((self.truth if last_of_equals else -self.truth, self.overlap, self.detection))]
 
 
 def run_starts(keys: Ints) -> Ints:
@@ -35,63 +45,66 @@ def places_in_runs(keys: Ints) -> Ints:
     return np.arange(len(keys)) - np.repeat(starts, np.diff(starts, append=len(keys)))
 
 
+def stable_order(keys: Ints) -> Ints:
+    """A stable argsort of keys from 0 up. NumPy sorts the narrow integer types in linear time."""
+    return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
+
+
 def overlapping_pairs(
-    found: NDArray[np.void],
-    found_groups: Ints,
-    truth: NDArray[np.void],
-    truth_groups: Ints,
-    least: float,
-    *,
-    second_choice: bool,
+    found: NDArray[np.void], found_groups: Ints, truth: NDArray[np.void], truth_groups: Ints, least: Floats
 ) -> Pairs:
-    """The pairs within a group that overlap by `least` or more. The objects must be sorted by group."""
-    first = np.searchsorted(truth_groups, found_groups)
-    counts = np.searchsorted(truth_groups, found_groups, "right") - first
+    """The pairs within a group that overlap by the object's `least` or more. A crowd's overlap is the IoD."""
+    by_group = np.argsort(truth_groups, kind="stable")
+    starts = run_starts(truth_groups[by_group])
+    groups = np.append(truth_groups[by_group[starts]], np.iinfo(np.int64).max)
+    group = np.searchsorted(groups, found_groups)
+    counts = np.diff(starts, append=[len(truth)] * 2)[group] * (groups[group] == found_groups)
+    found_areas, truth_areas = box_areas(found), box_areas(truth)
     # Crowded images have far more pairs than boxes, and few that overlap, so pairs are sifted in pieces.
     cuts = [0, *run_starts(counts.cumsum() // _PAIRS_AT_ONCE)[1:], len(found)]
+    found_boxes, truth_boxes = np.ascontiguousarray(found["box"]), np.ascontiguousarray(truth["box"])
     pieces = []
     for start, stop in pairwise(cuts):
         d = np.repeat(np.arange(start, stop), counts[start:stop])
-        g = first[d] + places_in_runs(d)
-        shared, own = intersection(found["box"][d], truth["box"][g]), found["box_area"][d]
-        overlap = share(shared, np.where(truth["crowd"][g], own, own + truth["box_area"][g] - shared))
-        near = overlap >= least
+        g = by_group[starts[group[d]] + places_in_runs(d)]
+        shared, own = intersection(found_boxes.take(d, 0), truth_boxes.take(g, 0)), found_areas[d]
+        overlap = share(shared, np.where(truth["crowd"][g], own, own + truth_areas[g] - shared))
+        near = overlap >= least[g]
         pieces.append((d[near], g[near], overlap[near]))
-    d, g, overlap = map(np.concatenate, zip(*pieces, strict=True))
-    if second_choice:
-        order = np.lexsort((g, overlap, d))  # the best comes last, and so does the later of two equals
-    else:
-        order = np.lexsort((g, -overlap, d))
-        order = order[run_starts(d[order])]  # only the best, and the earlier of two equals
-    return Pairs(d[order], g[order], overlap[order])
+    return Pairs(*map(np.concatenate, zip(*pieces, strict=True)))
 
 
-def match(
-    pairs: Pairs, groups: Ints, thresholds: Floats, ignored: Flags, absorbs: Flags
-) -> tuple[Flags, Flags]:
-    """Which [D, K] detections found a counted object, and which an ignored one.
+def match(pairs: Pairs, groups: Ints, bars: Floats, ignored: Flags, absorbs: Flags) -> tuple[Ints, Ints]:
+    """The C detections that overlap anything, and the [C, A, T] object that each takes, or `NO_MATCH`.
 
-    `groups` is each detection's group; detections are sorted by it and then best first. `thresholds` is
-    [K] and `ignored` [G, K]. An object that `absorbs` can be matched any number of times.
+    The pairs are in order of preference, and `groups` is each detection's group; within one, the best
+    detection comes first. `bars` is each object's [G, T] thresholds, and `ignored` is [G, A]. An object that
+    `absorbs` can be taken any number of times.
 
     Only detections of one group compete, so turn n settles the n-th contender of every group together.
     """
-    hit = np.zeros((len(groups), len(thresholds)), bool)
-    excused = np.zeros_like(hit)
-    taken = np.zeros_like(ignored)
-    contenders, contender_of_pair = np.unique(pairs.detection, return_inverse=True)
-    turns = places_in_runs(groups[contenders])[contender_of_pair]
-    by_turn = np.argsort(turns, kind="stable")
-    for start, stop in pairwise([*run_starts(turns[by_turn]), len(turns)]):
-        now = by_turn[start:stop]
-        d, g, count = pairs.detection[now], pairs.truth[now], len(now)
-        available = (pairs.overlap[now, None] >= thresholds) & ~taken[g]
-        # Any counted object outranks every ignored one; among each kind the pairs' order decides.
-        rank = np.where(available, np.arange(count)[:, None] + count * ~ignored[g], -1)
-        best = np.maximum.reduceat(rank, run_starts(d))
-        row, setting = np.nonzero(best >= 0)
-        counted, pair = np.divmod(best[row, setting], count)
-        hit[d[pair], setting] = counted == 1
-        excused[d[pair], setting] = counted == 0
-        taken[g[pair], setting] = ~absorbs[g[pair]]
-    return hit, excused
+    starts = run_starts(pairs.detection)
+    contenders, counts = pairs.detection[starts], np.diff(starts, append=len(pairs.detection))
+    by_group = np.argsort(groups[contenders], kind="stable")
+    turns = np.empty_like(contenders)
+    turns[by_group] = places_in_runs(groups[contenders[by_group]])
+    # Within a turn, those with the most choices come first, so that each later choice needs only a prefix.
+    order = np.lexsort((-counts, turns))
+    free = np.ones((*ignored.shape, bars.shape[1]), bool)
+    winners = np.empty((len(contenders), *free.shape[1:]), np.int32)
+    for start, stop in pairwise([*run_starts(turns[order]), len(order)]):
+        now = order[start:stop]
+        won = np.full((len(now), *free.shape[1:]), NO_MATCH, np.int32)
+        counted = np.zeros(won.shape, bool)
+        choices = [starts[now[counts[now] > choice]] + choice for choice in range(counts[now[0]])]
+        for pair in choices:
+            g, some = pairs.truth[pair], slice(len(pair))
+            available = free[g] & (pairs.overlap[pair, None] >= bars[g])[:, None]
+            # A later choice is closer and so wins, but an ignored object never beats a counted one.
+            np.copyto(won[some], g[:, None, None], where=available & ~(counted[some] & ignored[g, :, None]))
+            counted[some] |= available & ~ignored[g, :, None]
+        for pair in choices:
+            g = pairs.truth[pair]
+            free[g] &= (won[: len(pair)] != g[:, None, None]) | absorbs[g, None, None]
+        winners[now] = won
+    return contenders, winners

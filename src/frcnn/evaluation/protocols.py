@@ -1,82 +1,106 @@
-"""Each benchmark's rules, as a value."""
+"""Each benchmark's rules, as a value. The floats are the official tools' own: 3/10 is less than 3 * 0.1."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
+from math import inf
 
 import numpy as np
 
+from frcnn.core.boxes import SIZES
 from frcnn.core.errors import SettingError
+from frcnn.evaluation.case import Case
+from frcnn.evaluation.pedestrians import CaltechSubset, CityPersonsSubset
+from frcnn.evaluation.rules import Metric, Protocol
 
-
-@dataclass(frozen=True)
-class Metric:
-    """One reported figure."""
-
-    kind: Literal["precision", "recall"] = "precision"
-    iou: float | None = None
-    """One of the protocol's thresholds, or None for the mean over them."""
-    areas: tuple[float, float] = (-math.inf, math.inf)
-    """Objects outside this closed range are ignored."""
-    limit: float = math.inf
-    """How many detections count in each image and class."""
-
-
-@dataclass(frozen=True)
-class Protocol:
-    name: str
-    metrics: Mapping[str, Metric]
-    """The first is the headline."""
-    iou_thresholds: tuple[float, ...]
-    recall_points: tuple[float, ...] | None
-    """Where precision is sampled; None takes the whole area under the curve."""
-    second_choice: bool
-    """Whether a detection whose best object is taken may match the next best."""
-    difficult_absorbs: bool
-    """Whether a difficult object excuses any number of detections, as a crowd does, or only one."""
-    ties_by_image: bool
-    """Whether equal scores rank by image id first, or only by their order in the results."""
-
-
-_ALL, _SMALL, _MEDIUM, _LARGE = (0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)
-_AP, _AR = Metric("precision", areas=_ALL, limit=100), Metric("recall", areas=_ALL, limit=100)
-
+_AP, _AR = Metric("precision", areas=(0, 1e10), limit=100), Metric("recall", areas=(0, 1e10), limit=100)
 COCO = Protocol(
-    name="coco",
-    metrics={
+    "coco",
+    {
         "AP": _AP,
         "AP50": replace(_AP, iou=0.5),
         "AP75": replace(_AP, iou=0.75),
-        "APs": replace(_AP, areas=_SMALL),
-        "APm": replace(_AP, areas=_MEDIUM),
-        "APl": replace(_AP, areas=_LARGE),
-        "AR1": replace(_AR, limit=1),
-        "AR10": replace(_AR, limit=10),
-        "AR100": _AR,
-        "ARs": replace(_AR, areas=_SMALL),
-        "ARm": replace(_AR, areas=_MEDIUM),
-        "ARl": replace(_AR, areas=_LARGE),
+        **{f"AP{size[0]}": replace(_AP, areas=areas) for size, areas in SIZES.items()},
+        **{f"AR{limit}": replace(_AR, limit=limit) for limit in (1, 10, 100)},
+        **{f"AR{size[0]}": replace(_AR, areas=areas) for size, areas in SIZES.items()},
     },
-    # The official tools' own floats: a recall of exactly 3/10 misses the point 3 * 0.1.
-    iou_thresholds=tuple(np.linspace(0.5, 0.95, 10)),
-    recall_points=tuple(np.linspace(0, 1, 101)),
-    second_choice=True,
+    iou_thresholds=tuple(np.linspace(0.5, 0.95, 10).tolist()),
+    points=tuple(np.linspace(0, 1, 101).tolist()),
     difficult_absorbs=False,
-    ties_by_image=True,
 )
-VOC2007 = Protocol(
-    name="voc2007",
-    metrics={"mAP": Metric()},
-    iou_thresholds=(0.5,),
-    recall_points=tuple(step * 0.1 for step in range(11)),
-    second_choice=False,
-    difficult_absorbs=True,
-    ties_by_image=False,
-)
-VOC2010 = replace(VOC2007, name="voc2010", recall_points=None)
+INAT = replace(COCO, name="inat", reports_superclasses=True)
 
-PROTOCOLS = {protocol.name: protocol for protocol in (COCO, VOC2007, VOC2010)}
+VOC2010 = Protocol("voc2010", {"mAP": Metric()}, second_choice=False, last_of_equals=False, ties="line order")
+VOC2007 = replace(VOC2010, name="voc2007", points=tuple(step * 0.1 for step in range(11)))
+ILSVRC = Protocol("ilsvrc", {"mAP": Metric()}, last_of_equals=False, slack=10)
+
+
+def _without_empty_detections(case: Case) -> Case:
+    return case.keeping(case.found["sides"].min(axis=1) > 0)
+
+
+OPENIMAGES = replace(
+    VOC2010,
+    name="openimages",
+    metrics={"mAP": Metric(limit=10_000, prepare=_without_empty_detections)},
+    crowds="found once",
+    drops_unknown_images=True,
+)
+
+VISDRONE = Protocol(
+    "visdrone",
+    {
+        "AP": Metric(limit=500),
+        "AP50": Metric(iou=0.5, limit=500),
+        "AP75": Metric(iou=0.75, limit=500),
+        **{f"AR{limit}": Metric("recall", limit=limit) for limit in (1, 10, 100, 500)},
+    },
+    iou_thresholds=tuple(0.5 + step * 0.05 for step in range(10)),
+    crowds="missed",
+    ties="image order",
+    limit_takes="first of image",
+    weighs_by_images=True,
+)
+
+_REASONABLE = CaltechSubset(visible=(0.65, inf))
+_CALTECH_SUBSETS = {
+    "Reasonable": _REASONABLE,
+    "All": CaltechSubset((20, inf), (0.2, inf)),
+    "Scale=large": CaltechSubset((100, inf)),
+    "Scale=near": CaltechSubset((80, inf)),
+    "Scale=medium": CaltechSubset((30, 80)),
+    "Scale=far": CaltechSubset((20, 30)),
+    "Occ=none": CaltechSubset(),
+    "Occ=partial": CaltechSubset(visible=(0.65, 1)),
+    "Occ=heavy": CaltechSubset(visible=(0.2, 0.65)),
+    "Ar=all": CaltechSubset(),
+    "Ar=typical": CaltechSubset(typical_aspect=True),
+    "Ar=atypical": CaltechSubset(typical_aspect=False),
+    **{f"Expand={percent}": replace(_REASONABLE, expansion=percent / 100) for percent in (100, 125, 150)},
+}
+CALTECH = Protocol(
+    "caltech",
+    {
+        **{name: Metric("miss rate", prepare=subset) for name, subset in _CALTECH_SUBSETS.items()},
+        **{f"Overlap={iou}": Metric("miss rate", iou / 100, prepare=_REASONABLE) for iou in (25, 50, 75)},
+    },
+    points=tuple(10 ** (-2 + step / 4) for step in range(9)),
+)
+
+_CITYPERSONS_SUBSETS = {
+    "Reasonable": CityPersonsSubset(),
+    "Reasonable_small": CityPersonsSubset((50, 75)),
+    "Reasonable_occ=heavy": CityPersonsSubset(visible=(0.2, 0.65)),
+    "All": CityPersonsSubset((20, inf), (0.2, inf)),
+}
+CITYPERSONS = Protocol(
+    "citypersons",
+    {name: Metric("miss rate", prepare=subset) for name, subset in _CITYPERSONS_SUBSETS.items()},
+    points=(0.01, 0.0178, 0.0316, 0.0562, 0.1, 0.1778, 0.3162, 0.5623, 1),
+)
+
+PROTOCOLS = {
+    protocol.name: protocol
+    for protocol in (COCO, VOC2007, VOC2010, INAT, OPENIMAGES, ILSVRC, CALTECH, CITYPERSONS, VISDRONE)
+}
 
 
 def protocol_named(name: str) -> Protocol:

@@ -30,6 +30,15 @@ class Maps:
     backbone_stride: int
 
 
+def _verified_only(logits: Tensor, target: Target) -> Tensor:
+    """Take the classes that may be there unlabelled out of the softmax, so that they are not punished."""
+    return (
+        logits
+        if target.unverified is None
+        else logits.masked_fill(F.pad(target.unverified, (1, 0)), -torch.inf)
+    )
+
+
 class Head(nn.Module):
     def __init__(
         self, spec: HeadSpec, pooler: PoolerSpec, channels: int, backbone_channels: int, classes: int
@@ -76,6 +85,7 @@ class Head(nn.Module):
             classes.append(F.pad(target.labels + 1, (1, 0))[objects + 1])  # background is -1, and class 0
             true_boxes.append(target.boxes[objects[objects >= 0]])
         logits, refined = self(maps, regions)
+        logits = torch.cat(list(map(_verified_only, logits.split([len(own) for own in regions]), targets)))
         wanted, true = torch.cat(classes), torch.cat(true_boxes)
         return {
             "head_class": F.cross_entropy(logits, wanted, reduction="sum") / max(len(wanted), 1),

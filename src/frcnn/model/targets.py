@@ -21,9 +21,11 @@ class Target:
     boxes: Tensor  # [G, 4]
     labels: Tensor  # [G], from 0
     ignored: Tensor  # [I, 4] regions that are neither objects nor background
+    unverified: Tensor | None = None  # [K], true for the classes that nobody looked for in this image
 
     def to(self, device: torch.device) -> "Target":
-        return Target(self.boxes.to(device), self.labels.to(device), self.ignored.to(device))
+        unverified = None if self.unverified is None else self.unverified.to(device)
+        return Target(self.boxes.to(device), self.labels.to(device), self.ignored.to(device), unverified)
 
 
 def assign(boxes: Tensor, target: Target, rule: Labelling) -> Tensor:

@@ -17,7 +17,7 @@ Colour = tuple[int, int, int]
 Rectangle = tuple[float, float, float, float]
 
 _GOLDEN_TURN = 0.381966  # steps of this share of the colour wheel never come back to the same hue
-_COMPARISON_SIDE = 720
+_COMPARISON_SIDE, _LABELS_SIDE = 720, 1000
 
 
 def draw(image: ImageSource, found: Detections) -> Image.Image:
@@ -29,15 +29,28 @@ def draw(image: ImageSource, found: Detections) -> Image.Image:
     return picture
 
 
+def draw_labels(sample: Sample, classes: Sequence[str], long_side: int = _LABELS_SIDE) -> Image.Image:
+    """An image with its true boxes on it. Those that training ignores say so, and regions are grey."""
+    image, objects = read_image(sample.path), sample.objects
+    scale = long_side / max(image.size)
+    size = Size(*(max(round(side * scale), 1) for side in image.size))
+    picture = image.resize(size)
+    for box in rescale(sample.regions["box"], Size(*image.size), size).tolist():
+        if box[0] < box[2] and box[1] < box[3]:
+            ImageDraw.Draw(picture, "RGBA").rectangle(box, fill="#80808090")
+    captions = [
+        classes[own["label"]] + "".join(f" ({mark})" for mark in ("crowd", "difficult") if own[mark])
+        for own in objects
+    ]
+    _draw_boxes(picture, rescale(objects["box"], Size(*image.size), size), objects["label"], captions)
+    return picture
+
+
 def beside_truth(sample: Sample, found: Detections) -> Image.Image:
     """An image twice: with its labels on the left, and with the detections on the right."""
-    image = read_image(sample.path)
-    scale = _COMPARISON_SIDE / max(image.size)
-    size = Size(*(max(round(side * scale), 1) for side in image.size))
-    truth, labels = image.resize(size), sample.objects["label"]
-    predicted = draw(truth, found)
-    boxes = rescale(sample.objects["box"], Size(*image.size), size)
-    _draw_boxes(truth, boxes, labels, [found.classes[label] for label in labels])
+    truth = draw_labels(sample, found.classes, _COMPARISON_SIDE)
+    size = Size(*truth.size)
+    predicted = draw(read_image(sample.path).resize(size), found)
     gap, banner = 8, 30
     sheet = Image.new("RGB", (2 * size.width + gap, size.height + banner), "white")
     for left, title, picture in ((0, "Truth", truth), (size.width + gap, "Predicted", predicted)):

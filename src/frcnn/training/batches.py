@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -60,13 +60,19 @@ class Batches:
         return Batch(self._features(_stack(pixels, torch.uint8)), views)
 
     def _render(self, key: ViewKey) -> tuple[Tensor, View]:
-        spec = self._network.spec.input
-        if key.number == 0:
-            return plain_view(key.sample, spec)
-        rng = np.random.default_rng([self._seed, self._index_of[key.sample], key.number])
-        return augmented_view(
-            key.sample, spec, self._rule, rng, mirrored=self._rule.mirror and key.number % 2 == 1
-        )
+        (sample, number), spec = key, self._network.spec.input
+        if number == 0:
+            pixels, view = plain_view(sample, spec)
+        else:
+            rng = np.random.default_rng([self._seed, self._index_of[sample], number])
+            pixels, view = augmented_view(
+                sample, spec, self._rule, rng, mirrored=self._rule.mirror and number % 2 == 1
+            )
+        if sample.verified is not None:
+            unverified = torch.tensor([name not in sample.verified for name in self._network.classes])
+            unverified[view.target.labels] = False
+            view = replace(view, target=replace(view.target, unverified=unverified))
+        return pixels, view
 
     def _features(self, pixels: Tensor) -> list[Tensor]:
         with self._runtime.autocast():

@@ -10,16 +10,19 @@ from msgspec.structs import replace
 from frcnn.core.console import note
 from frcnn.core.presets import Preset, preset_named, with_changes
 from frcnn.core.spec import ModelSpec
+from frcnn.data.audit import audit
 from frcnn.data.dataset import Dataset
+from frcnn.data.fitting import fit_to_objects, wanted_input
+from frcnn.data.problems import summarise
 from frcnn.model.network import FasterRcnn
 from frcnn.model.runtime import Runtime
 from frcnn.training.batches import Batches, CachedBatches
 from frcnn.training.cache import FeatureCache
-from frcnn.training.fitting import affordable_input, fit_to_objects, wanted_input
 from frcnn.training.loop import Loop
+from frcnn.training.pacing import affordable_input
 from frcnn.training.run_folder import RunFolder
 from frcnn.training.schedule import Budget
-from frcnn.training.splits import choose_splits
+from frcnn.training.splits import as_used, choose_splits
 from frcnn.training.validation import affordable_validation
 from frcnn.training.warming import VALIDATION_SHARE, warm_cache
 from frcnn.weights.pretrained import load_pretrained
@@ -40,12 +43,19 @@ def run_training(
     """Train a detector into the folder `out`, and return the path of its model file."""
     preset = with_changes(preset_named(preset_name), changes)
     recipe, folder = preset.recipe, RunFolder(out)
-    train, whole_val = choose_splits(dataset, train_split, val_split, recipe.held_out_share)
+    train, whole_val, mended = choose_splits(dataset, train_split, val_split, recipe.held_out_share)
     note(
         f"{len(train)} training images with {len(train.all_objects())} objects of {len(train.classes)} "
         f"classes, and {len(whole_val)} validation images."
     )
     spec = _fitted_spec(preset, changes, train, budget, runtime)
+    summarise(problems := audit(as_used(train, whole_val), spec.input))
+    count = len(dataset.warnings) + mended + len(problems)
+    note(
+        f"Data check: {count} to look at; `frcnn data check` says how to mend them."
+        if count
+        else "Data check: no problems."
+    )
     torch.manual_seed(seed)
     network = FasterRcnn(spec, train.classes)
     if spec.backbone.weights:

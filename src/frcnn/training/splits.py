@@ -1,19 +1,22 @@
 """Choosing the images to learn from and those to validate on."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from frcnn.core.console import log, note, warn_all
+from frcnn.core.console import log, note
 from frcnn.core.errors import DatasetError
 from frcnn.data.cleaning import clean
 from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.problems import summarise
 
 NO_VALIDATION = "none"
 
 
 def choose_splits(
     dataset: Dataset, train_split: str | None, val_split: str | None, held_out_share: float
-) -> tuple[Dataset, Dataset]:
-    """The cleaned training and validation images. The latter are none if `val_split` is `none`."""
+) -> tuple[Dataset, Dataset, int]:
+    """The cleaned training and validation images, and how many problems the cleaning met."""
     unvalidated = val_split is not None and val_split.lower() == NO_VALIDATION
     if train_split is not None:
         train = dataset.split(train_split)
@@ -39,7 +42,8 @@ def choose_splits(
         else:
             log.warning("%d validation images are trained on too, so the scores will flatter", len(shared))
 
-    train, val = _cleaned(train), _cleaned(val)
+    (train, of_train), (val, of_val) = clean(train), clean(val)
+    summarise(of_train + of_val)
     if not _has_objects(train):
         raise DatasetError(
             f"{dataset.path} has no objects to learn from in its {len(train)} readable training images"
@@ -49,13 +53,14 @@ def choose_splits(
     if len(val) and not _has_objects(val):
         log.warning("the validation images hold no objects, so the last weights will be kept")
         val = val.holding(())
-    return train, val.shuffled(0)  # so that its first few stand for all
+    # Validation is shuffled so that its first few images stand for all.
+    return train, val.shuffled(0), len(of_train + of_val)
 
 
-def _cleaned(dataset: Dataset) -> Dataset:
-    cleaned = clean(dataset)
-    warn_all(cleaned.warnings[len(dataset.warnings) :])
-    return cleaned
+def as_used(train: Dataset, val: Dataset) -> Dataset:
+    """Both together, each image in the split that it is used as."""
+    parts = (("train", train), ("val", val))
+    return train.holding(replace(s, splits=frozenset([name])) for name, part in parts for s in part.samples)
 
 
 def _has_objects(dataset: Dataset) -> bool:

@@ -7,8 +7,9 @@ import torch
 
 from frcnn.core.detections import Detections
 from frcnn.data.dataset import Dataset, Sample
+from frcnn.evaluation.case import make_case
 from frcnn.evaluation.protocols import COCO
-from frcnn.evaluation.results import collect
+from frcnn.evaluation.results import Naming, collect
 from frcnn.evaluation.scoring import score
 from frcnn.inference.backend import SCORING_THRESHOLD, Selection
 from frcnn.inference.detector import to_detections
@@ -38,7 +39,7 @@ def validate(network: FasterRcnn, runtime: Runtime, batches: Batches, dataset: D
             (found,) = network.detect(maps, batch.sizes, Selection(SCORING_THRESHOLD))
         assert sample.size is not None
         detections[sample] = to_detections(found, network.classes, batch.sizes[0], sample.size, sample.path)
-    summary = score(dataset, collect(dataset, detections.values()), COCO).summary
+    summary = score(make_case(dataset, collect(Naming(dataset), detections.values())), COCO).summary
     return Validation(
         {"val_loss": loss / len(dataset), "AP50": summary["AP50"], "AP": summary["AP"]}, detections
     )

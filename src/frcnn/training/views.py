@@ -31,7 +31,7 @@ def plain_view(sample: Sample, spec: InputSpec) -> tuple[Tensor, View]:
     """The [H, W, 3] pixels as detection would see them, and their truth."""
     image = read_image(sample.path)
     size = spec.size_for(Size(*image.size))
-    boxes = rescale(sample.objects["box"], Size(*image.size), size)
+    boxes = rescale(_all_boxes(sample), Size(*image.size), size)
     return torch.from_numpy(resized_pixels(image, size)), _view(sample, boxes, size)
 
 
@@ -46,7 +46,7 @@ def augmented_view(
     left, top = (rng.integers(whole - part + 1) for whole, part in zip(zoomed, size, strict=True))
     crop = np.array([left, top, left + size.width, top + size.height], float)
     pixels = resized_pixels(image, size, tuple(clip(rescale(crop, zoomed, original), original)))
-    boxes = rescale(sample.objects["box"], original, zoomed) - crop[[0, 1, 0, 1]]
+    boxes = rescale(_all_boxes(sample), original, zoomed) - crop[[0, 1, 0, 1]]
     if mirrored:
         pixels = pixels[:, ::-1]
         boxes[:, [0, 2]] = size.width - boxes[:, [2, 0]]
@@ -56,10 +56,16 @@ def augmented_view(
     return torch.from_numpy(np.array(image)), _view(sample, boxes, size)
 
 
+def _all_boxes(sample: Sample) -> Floats:
+    """The objects' boxes, and then those of the regions."""
+    return np.concatenate([sample.objects["box"], sample.regions["box"]])
+
+
 def _view(sample: Sample, boxes: Floats, size: Size) -> View:
     inside = clip(boxes, size)
     visible = share(area(inside), area(boxes))
-    learned = (visible >= _LEAST_VISIBLE) & ~sample.objects["crowd"] & ~sample.objects["difficult"]
+    ordinary = ~sample.objects["crowd"] & ~sample.objects["difficult"]
+    learned = (visible >= _LEAST_VISIBLE) & np.pad(ordinary, (0, len(sample.regions)))
     corners = torch.from_numpy(inside).float()
-    labels = torch.from_numpy(sample.objects["label"][learned])
+    labels = torch.from_numpy(sample.objects["label"][learned[: len(ordinary)]])
     return View(sample.path, size, Target(corners[learned], labels, corners[~learned & (visible > 0)]))

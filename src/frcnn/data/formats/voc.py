@@ -1,135 +1,106 @@
 """PASCAL VOC: an XML file for each image, in the devkit's folders or beside the images."""
 
-import math
+import re
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
-from xml.etree.ElementTree import Element, ParseError
-
-from defusedxml import ElementTree
+from xml.etree.ElementTree import Element
 
 from frcnn.core.boxes import Size
 from frcnn.core.errors import DatasetError
-from frcnn.data.dataset import Dataset, Sample, canonical_split, make_objects
-from frcnn.data.files import Folder, read_lines, written_path
+from frcnn.data.dataset import Dataset, Sample, canonical_split
+from frcnn.data.files import Folder, opening, read_lines, written_path
+from frcnn.data.gathering import Gathering, Named
 from frcnn.data.images import is_image
+from frcnn.data.markup import is_true, number, read_xml
 
-_Object = tuple[str, list[float], bool]  # name, box, difficult
+ONE_BASED = (1, 1, 0, 0)
+"""What VOC adds to the corners: it counts pixels from 1 and includes both ends."""
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_ROOT = re.compile(rb"<(\w+:)?annotation[\s/>]", re.IGNORECASE)
 
 
 def find(folder: Folder) -> list[Path]:
     files = folder.with_suffix(".xml")
-    if any(path.relative_to(folder.root).parts[0].lower() == "imagesets" for path in folder.files):
+    if any(path.name.lower() == "imagesets" for path in folder.root.iterdir()):
         # The folder is a devkit itself, so another one nested in it is not part of it.
         files = [path for path in files if path.parent.parent == folder.root] or files
-    return files if any(map(_is_annotation, files)) else []
+    return files if any(_ROOT.search(opening(path)) for path in files) else []
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
-    warnings: list[str] = []
-    entries: list[tuple[Sample, list[_Object]]] = []
-    described = []
+    gathering, unread = Gathering(folder), []
     for path in files:
         splits = folder.splits_of(path)
-        image = folder.find_image(path.stem, path.parent, splits)
+        image = folder.image_of(path)
         try:
-            root = _parse(path)
+            root = read_xml(path)
         except DatasetError as error:
-            warnings.append(f"{error}; its image was left out")
-            described.append(image or path)
+            gathering.warnings.append(f"{error}; its image was left out")
+            unread.append(image or path)
             continue
         if root.tag != "annotation":
             continue
         written = written_path(root.findtext("filename") or path.stem)
         if image and path.stem.casefold() not in (written.stem.casefold(), written.name.casefold()):
-            warnings.append(f"{path} says that it describes {written.name}; it was paired with {image.name}")
+            gathering.warnings.append(
+                f"{path} says that it describes {written.name}; it was paired with {image.name}"
+            )
         image = image or folder.find_image(str(written), path.parent, splits) or path.with_suffix(".jpg")
-        described.append(image)
-        sample = Sample(path.stem, image, path, size=_size(root), splits=splits or folder.splits_of(image))
-        entries.append((sample, _objects(root, path, warnings)))
-
-    classes = tuple(sorted({name for _, objects in entries for name, _, _ in objects}))
-    label_of = {name: label for label, name in enumerate(classes)}
-    samples = []
-    for sample, objects in entries:
-        names, boxes, difficult = zip(*objects, strict=True) if objects else ((), (), ())
-        samples.append(replace(sample, objects=make_objects(boxes, [label_of[n] for n in names], difficult)))
-    samples = _with_listed_splits(folder, samples + folder.backgrounds(described), warnings)
-    return Dataset(folder.root, classes, tuple(samples), tuple(warnings))
+        gathering.add(image, path, objects_in(root, path, gathering.warnings), size_in(root), splits)
+    dataset, warnings = gathering.dataset(backgrounds_besides=unread), gathering.warnings
+    # Lists and result files call an image by its XML file's name.
+    samples = _with_listed_splits(folder, [replace(s, id=s.source.stem) for s in dataset.samples], warnings)
+    return replace(dataset.holding(samples), warnings=tuple(warnings))
 
 
-def _parse(path: Path) -> Element:
+def size_in(root: Element) -> Size | None:
     try:
-        root: Element = ElementTree.fromstring(path.read_bytes().lstrip())
-    except (ParseError, ValueError, LookupError, OSError) as error:
-        raise DatasetError(f"{path} cannot be read as XML: {error}") from error
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2].lower()  # without any namespace
-    return root
-
-
-def _is_annotation(path: Path) -> bool:
-    try:
-        return _parse(path).tag == "annotation"
-    except DatasetError:
-        return True  # so that `read` names the damaged file
-
-
-def _number(parent: Element, tag: str) -> float:
-    text = parent.findtext(tag, "").strip()
-    try:
-        value = float(text)
+        return Size(*(int(number(root.findtext(f"size/{tag}"), tag)) for tag in ("width", "height")))
     except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise DatasetError(f"<{tag}> is {text!r}, not a number" if text else f"<{tag}> is missing")
-    return value
-
-
-def _size(root: Element) -> Size | None:
-    try:
-        return Size(int(_number(root, "size/width")), int(_number(root, "size/height")))
-    except DatasetError:
         return None
 
 
-def _objects(root: Element, path: Path, warnings: list[str]) -> list[_Object]:
+def objects_in(root: Element, path: Path, warnings: list[str]) -> list[Named]:
     objects = []
     # Only direct children count: a person's <part> has a name and a box of its own.
-    for number, element in enumerate(root.findall("object"), 1):
+    for place, element in enumerate(root.findall("object"), 1):
         try:
             if not (name := element.findtext("name", "").strip()):
-                raise DatasetError("<name> is missing")
-            x1, y1, x2, y2 = (_number(element, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax"))
-        except DatasetError as error:
-            warnings.append(f"{path}, object {number}: {error}; the object was left out")
+                raise ValueError("<name> is missing")
+            if (box := element.find("bndbox")) is None:
+                raise ValueError("<bndbox> is missing")
+            x1, y1, x2, y2 = (number(box.findtext(tag), f"<{tag}>") for tag in CORNERS)
+        except ValueError as error:
+            warnings.append(f"{path}, object {place}: {error}; the object was left out")
             continue
-        difficult = element.findtext("difficult", "").strip().lower() in ("1", "1.0", "true", "yes")
-        objects.append((name, [x1 - 1, y1 - 1, x2, y2], difficult))  # VOC counts from 1, both ends included
+        objects.append(
+            Named(name, (x1 - 1, y1 - 1, x2, y2), difficult=is_true(element.findtext("difficult")))
+        )
     return objects
 
 
 def _with_listed_splits(folder: Folder, samples: list[Sample], warnings: list[str]) -> list[Sample]:
     """Apply the lists in `ImageSets/Main`, each to the images of its own devkit year."""
-    with_id = defaultdict(list)
-    for sample in samples:
-        with_id[sample.id].append(sample)
-    listed = defaultdict(set)
+    lists = defaultdict(list)
     for path in folder.with_suffix(".txt"):
-        if [part.lower() for part in path.parts[-3:-1]] != ["imagesets", "main"]:
-            continue
-        devkit = path.parents[2]
-        if not any(sample.source.is_relative_to(devkit) for sample in samples):
-            continue
-        lines = [line for _, line in read_lines(path)]
-        if all(line not in with_id and line.split()[1:] in (["-1"], ["0"], ["1"]) for line in lines):
-            continue  # one class's list, not a split
-        for line in lines:
-            name = Path(written_path(line))
-            candidates = with_id.get(line) or with_id.get(name.stem if is_image(name) else name.name, [])
-            members = [sample for sample in candidates if sample.source.is_relative_to(devkit)]
-            if not members:
-                warnings.append(f"{path} lists {line}, which has no readable annotation; it was left out")
-            for sample in members:
-                listed[sample].add(canonical_split(path.stem))
+        if [part.lower() for part in path.parts[-3:-1]] == ["imagesets", "main"]:
+            lists[path.parents[2]].append(path)
+    listed = defaultdict(set)
+    for devkit, paths in lists.items():
+        with_id = defaultdict(list)
+        for sample in samples:
+            if sample.source.parts[: len(devkit.parts)] == devkit.parts:
+                with_id[sample.id].append(sample)
+        for path in paths if with_id else ():
+            lines = read_lines(path)
+            if all(line not in with_id and line.split()[1:] in (["-1"], ["0"], ["1"]) for line in lines):
+                continue  # one class's list, not a split
+            for line in lines:
+                name = written_path(line)
+                members = with_id.get(line) or with_id.get(name.stem if is_image(name) else name.name, [])
+                if not members:
+                    warnings.append(f"{path} lists {line}, which has no readable annotation; it was left out")
+                for sample in members:
+                    listed[sample].add(canonical_split(path.stem))
     return [replace(s, splits=frozenset(listed[s])) if s in listed else s for s in samples]

@@ -7,12 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from frcnn.core.errors import DatasetError, ImageError
 from frcnn.data.dataset import Dataset, Sample, canonical_split, join, make_objects
-from frcnn.data.files import Folder, read_lines, read_text, splits_named_in, written_path
+from frcnn.data.files import (
+    Folder,
+    numbered_lines,
+    opening,
+    read_lines,
+    read_yaml,
+    splits_named_in,
+    written_path,
+)
 from frcnn.data.images import inspect_image, is_image
+from frcnn.data.tables import split_fields
 
 CONFIG_SUFFIXES = (".yaml", ".yml")
 _NAME_LISTS = ("classes.txt", "labels.txt", "_darknet.labels")
@@ -23,8 +30,10 @@ _Row = tuple[int, list[float]]  # class, and corners as fractions of the image
 def find(folder: Folder) -> list[Path]:
     """The label files, provided that at least one belongs to an image and has a YOLO row."""
     files = [path for path in folder.with_suffix(".txt") if not _is_name_list(path)]
-    paired = (path for path in files if folder.find_image(path.stem, path.parent, folder.splits_of(path)))
-    return files if any(map(_has_a_row, paired)) else []
+    paired = (path for path in files if folder.image_of(path))
+    # Empty label files show the format only beside a list of names.
+    named = any(_is_name_list(path) or path.name.lower() == "data.yaml" for path in folder.files)
+    return files if any(_has_a_row(path) or (named and not path.stat().st_size) for path in paired) else []
 
 
 def read(folder: Folder, files: list[Path], config_path: Path | None = None) -> Dataset:
@@ -33,7 +42,7 @@ def read(folder: Folder, files: list[Path], config_path: Path | None = None) -> 
     labelled: list[tuple[Sample, list[_Row]]] = []
     described = []
     for path in files:
-        image = folder.find_image(path.stem, path.parent, folder.splits_of(path))
+        image = folder.image_of(path)
         if image is None:
             if _has_a_row(path):
                 warnings.append(f"{path} has no image of the same name; it was left out")
@@ -68,17 +77,13 @@ def _nearest(name_lists: list[Path], label_file: Path) -> Path | None:
 
 
 def _has_a_row(path: Path) -> bool:
-    data = path.read_bytes().replace(b"\0", b"")
+    data = opening(path)
     five_numbers, a_fraction = rb"(?m)^[^\w\n]*\d[\d.e+]*([ \t,;]+[-\d.,eE+]+){4}", rb"\.|,\d+[ \t;]"
     return bool(re.search(five_numbers, data) and re.search(a_fraction, data))
 
 
 def _parse_row(line: str) -> _Row:
-    # Between spaces or semicolons a comma can only be a decimal mark.
-    fields = re.split(r"[\s;]+", line.strip(";"))
-    if len(fields) < 5 or fields[0].endswith(","):
-        fields = line.replace(",", " ").split()
-    label, *values = (float(field.replace(",", ".")) for field in fields)
+    label, *values = (float(field.replace(",", ".")) for field in split_fields(line, 5))
     if not (label.is_integer() and label >= 0 and all(map(math.isfinite, values))):
         raise ValueError
     if len(values) in (4, 5):  # a fifth is a score
@@ -93,7 +98,7 @@ def _parse_row(line: str) -> _Row:
 def _rows(path: Path, warnings: list[str]) -> list[_Row] | None:
     """A label file's rows, or None if none can be read, so that its image does not pass for background."""
     try:
-        lines = [(number, line) for number, line in read_lines(path) if not line.startswith("#")]
+        lines = [(number, line) for number, line in numbered_lines(path) if not line.startswith("#")]
     except DatasetError as error:
         warnings.append(f"{error}; its image was left out")
         return None
@@ -119,11 +124,7 @@ def _find_config(folder: Folder, given: Path | None) -> tuple[Path | None, dict[
     """The outermost YAML file that names the classes."""
     found = sorted(folder.with_suffix(*CONFIG_SUFFIXES), key=lambda p: (len(p.parts), p.stem != "data"))
     for path in [given] if given else found:
-        try:
-            # The base loader leaves every value as text, so a class may be called `no` or `010`.
-            loaded = yaml.load(read_text(path), yaml.BaseLoader)
-        except (yaml.YAMLError, RecursionError) as error:
-            raise DatasetError(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from error
+        loaded = read_yaml(path)
         config = {key.lower(): value for key, value in loaded.items()} if isinstance(loaded, dict) else {}
         if "names" in config:
             return path, config
@@ -134,7 +135,7 @@ def _find_config(folder: Folder, given: Path | None) -> tuple[Path | None, dict[
 
 def _class_names(path: Path, config: dict[str, Any]) -> dict[int, str]:
     if not config:
-        return dict(enumerate(line for _, line in read_lines(path)))
+        return dict(enumerate(read_lines(path)))
     names = config["names"]
     if isinstance(names, list):
         names = {str(label): name for label, name in enumerate(names)}
@@ -183,7 +184,7 @@ def _with_listed_splits(dataset: Dataset, folder: Folder, config: dict[str, Any]
     listed = defaultdict(set)
     for split, value in entries:
         for written in value if isinstance(value, list) else [value]:
-            for image in _images_at(str(written), folder):
+            for image in _images_at(written, folder) if isinstance(written, str) else ():
                 listed[image].add(split)
     return dataset.holding(
         replace(sample, splits=frozenset(listed[sample.path])) if sample.path in listed else sample
@@ -201,5 +202,5 @@ def _images_at(written: str, folder: Folder) -> list[Path]:
         return []
     if path.is_dir():
         return [image for image in folder.images if image.is_relative_to(path)]
-    lines = [line for _, line in read_lines(path) if is_image(Path(line))]
+    lines = [line for line in read_lines(path) if is_image(Path(line))]
     return [image for line in lines if (image := folder.find_image(line, folder.root))]

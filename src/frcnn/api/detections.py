@@ -1,0 +1,72 @@
+"""Writing a detector's output as labels, or as a benchmark's submission."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from frcnn.api.datasets import as_dataset
+from frcnn.core.boxes import Size
+from frcnn.core.detections import Detections
+from frcnn.core.errors import SettingError
+from frcnn.core.files import PathLike, write_new
+from frcnn.data.dataset import Dataset, Sample, by_image, make_objects
+from frcnn.data.export import export
+from frcnn.data.files import walk
+from frcnn.data.writers import WRITERS
+from frcnn.evaluation.results import Naming, collect, read_class_map
+from frcnn.evaluation.submissions import SUBMISSIONS
+
+SUFFIXES = {name: writer.suffix for name, writer in WRITERS.items()} | {
+    name: module.SUFFIX for name, module in SUBMISSIONS.items()
+}
+"""Each format that detections can be written in, with the ending of its files."""
+
+
+def write_detections(
+    detections: Iterable[Detections],
+    out: PathLike,
+    format: str,
+    *,
+    benchmark: Dataset | PathLike | None = None,
+    class_map: Mapping[str, str] | PathLike | None = None,
+) -> None:
+    """Write the detections of image files into the folder `out`. No file is ever replaced.
+
+    `coco`, `voc`, `yolo` and `csv` give a dataset to correct in an annotation tool. `coco-results` and its
+    like give a submission, whose images and classes are named as in `benchmark`.
+    """
+    # All that can be refused is refused first, since the detections may be lazy and take hours.
+    format, folder = format.lower(), Path(out)
+    if format not in SUFFIXES:
+        raise SettingError(f"there is no format {format!r}; choose from {', '.join(SUFFIXES)}")
+    for path in (path for path in walk(folder) if path.suffix == SUFFIXES[format]):
+        raise SettingError(f"{folder} holds such files already, like {path.name}; choose another folder")
+    if benchmark is None and format in ("coco-results", "ilsvrc-results"):
+        raise SettingError(f"{format} numbers its images and classes; give their list with --benchmark")
+    if benchmark is not None and format in WRITERS:
+        raise SettingError(f"--benchmark is for a submission, such as coco-results, and not for {format}")
+    dataset, renaming = None if benchmark is None else as_dataset(benchmark), read_class_map(class_map)
+
+    found = list(detections)
+    dataset = dataset or _unlabelled(found, renaming)
+    results = collect(Naming(dataset, renaming), found, whole=False)
+    results = results[results["label"] >= 0]
+    if format in SUBMISSIONS:
+        write_new(folder, SUBMISSIONS[format].write(dataset, results))
+        return
+    objects = by_image(make_objects(results["box"], results["label"]), results["image"], len(dataset))
+    labelled = (replace(sample, objects=own) for sample, own in zip(dataset.samples, objects, strict=True))
+    export(dataset.holding(labelled), folder, WRITERS[format])
+
+
+def _unlabelled(detections: Sequence[Detections], renaming: Mapping[str, str]) -> Dataset:
+    """The images that were looked at, under the detector's classes."""
+    samples = []
+    for found in detections:
+        if found.image is None:
+            raise SettingError("only detections that were made in image files can be written")
+        samples.append(
+            Sample(found.image.stem, found.image, found.image, size=Size(found.width, found.height))
+        )
+    names = (renaming.get(name, name) for found in detections[:1] for name in found.classes)
+    return Dataset(Path("the detections"), tuple(dict.fromkeys(filter(None, names))), tuple(samples))

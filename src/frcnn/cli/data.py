@@ -1,0 +1,132 @@
+"""`frcnn data`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from frcnn.api.datasets import check_dataset, describe_dataset, draw_dataset, write_dataset
+from frcnn.cli.options import DataFormat, Preset
+from frcnn.cli.tables import print_table
+from frcnn.core.console import log, note
+from frcnn.core.presets import DEFAULT_PRESET
+from frcnn.data.dataset import Dataset
+from frcnn.data.formats import read_dataset
+from frcnn.data.problems import by_fault
+from frcnn.data.statistics import Statistics
+from frcnn.data.writers import WRITERS
+
+app = Typer(no_args_is_help=True, help="Check, describe, draw and convert datasets.")
+
+Data = Annotated[
+    list[Path], Argument(help="A dataset's folder or annotation file. Several join by class name.")
+]
+Split = Annotated[str | None, Option(help="Take only this split.", show_default="all")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def check(
+    data: Data,
+    split: Split = None,
+    preset: Preset = DEFAULT_PRESET,
+    strict: Annotated[bool, Option("--strict", help="Exit with status 1 if there is a problem.")] = False,
+    as_json: Json = False,
+    data_format: DataFormat = None,
+) -> None:
+    """List every problem with the labels and the images, and how to mend it."""
+    dataset = _read(data, split, data_format, warn=False)
+    problems = check_dataset(dataset, preset=preset)
+    if as_json:
+        listed = [
+            {"fault": p.fault.name.lower(), "message": p.message, "remedy": p.fault.remedy} for p in problems
+        ]
+        print(json.dumps({"format": dataset.format, "images": len(dataset), "problems": listed}))
+    else:
+        print(f"{len(dataset)} images in the {dataset.format} format. Problems: {len(problems) or 'none'}.")
+        for fault, messages in by_fault(problems).items():
+            print(f"\n{fault.title} ({len(messages)}). {fault.remedy}", *messages, sep="\n  ")
+    if strict and problems:
+        raise Exit(1)
+
+
+@app.command()
+def stats(
+    data: Data,
+    split: Split = None,
+    preset: Preset = DEFAULT_PRESET,
+    out: Annotated[
+        Path | None, Option(help="A .png, .svg or .pdf file, or a folder, for plots.", show_default=False)
+    ] = None,
+    as_json: Json = False,
+    data_format: DataFormat = None,
+) -> None:
+    """Count the images, objects, classes and sizes, and see how well anchors cover the boxes."""
+    statistics = describe_dataset(_read(data, split, data_format), preset=preset)
+    if as_json:
+        print(json.dumps(asdict(statistics)))
+    else:
+        _print_statistics(statistics)
+    if out:
+        from frcnn.report.statistics import plot_statistics  # Matplotlib takes a while to import
+
+        note(f"The plots are in {plot_statistics(statistics, out)}.")
+
+
+@app.command()
+def show(
+    data: Data,
+    split: Split = None,
+    out: Annotated[Path, Option(help="The folder for the pictures.")] = Path("runs/labels"),
+    count: Annotated[int, Option(help="How many images to draw, chosen at random.")] = 24,
+    data_format: DataFormat = None,
+) -> None:
+    """Draw the labels on their images, as training will see them."""
+    print(*draw_dataset(_read(data, split, data_format), out, count=count), sep="\n")
+
+
+@app.command()
+def convert(
+    data: Data,
+    to: Annotated[str, Option(help=f"{', '.join(WRITERS)}.")],
+    out: Annotated[
+        Path, Option(help="A .json or .csv file for the labels alone, or a folder for images too.")
+    ],
+    split: Split = None,
+    data_format: DataFormat = None,
+) -> None:
+    """Write a dataset in another format."""
+    write_dataset(_read(data, split, data_format), out, to)
+    print(out)
+
+
+def _read(data: list[Path], split: str | None, data_format: str | None, *, warn: bool = True) -> Dataset:
+    dataset = read_dataset(*data, format=data_format)
+    for warning in dataset.warnings if warn else ():
+        log.warning("%s", warning)
+    return dataset if split is None else dataset.split(split)
+
+
+def _print_statistics(own: Statistics) -> None:
+    splits = ", ".join(f"{name} {count}" for name, count in own.splits.items())
+    print(
+        f"{own.images} images{f' ({splits})' if splits else ''}, of which {own.empty_images} hold no objects"
+    )
+    print(f"{own.objects} objects, and {own.ignored} crowded, difficult or ignored boxes")
+    print(f"{own.objects_per_image:.1f} objects and {own.classes_per_image:.1f} classes an image")
+    rows = (
+        [name, str(c.images), str(c.objects), f"{c.objects / max(own.objects, 1):.1%}"]
+        for name, c in own.classes.items()
+    )
+    print_table(["class", "images", "objects", "share"], rows)
+    if own.sizes:
+        print_table(["size", "share"], ([size, f"{share:.1%}"] for size, share in own.sizes.items()))
+        print_table(
+            ["anchors", "mean best IoU", "boxes at 0.5", "boxes at 0.7"],
+            (
+                [name, f"{c.mean_iou:.2f}", f"{c.over_50:.1%}", f"{c.over_70:.1%}"]
+                for name, c in own.anchors.items()
+            ),
+        )

@@ -1,0 +1,113 @@
+"""Problems that cleaning cannot mend, since only the dataset's owner knows what was meant."""
+
+import hashlib
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from frcnn.core.spec import InputSpec
+from frcnn.data.dataset import Dataset, Objects, Sample
+from frcnn.data.fitting import relative_sides
+from frcnn.data.problems import Fault, Problem
+
+T = TypeVar("T")
+
+LEAST_SIZE = 8
+"""Input pixels: about one cell of the finest feature map."""
+_SPLITS = ("train", "val", "test")
+
+
+def audit(dataset: Dataset, size: InputSpec) -> list[Problem]:
+    """What is amiss in a cleaned dataset that is to be learned at this input size."""
+    objects = dataset.all_objects()
+    objects = objects[~objects["crowd"] & ~objects["difficult"]]
+    return [
+        *_repeated_boxes(dataset, objects),
+        *_repeated_images(dataset),
+        *_absent_classes(dataset, objects),
+        *_twin_classes(dataset),
+        *_small_objects(dataset, objects, size),
+    ]
+
+
+def _repeated_boxes(dataset: Dataset, objects: Objects) -> Iterator[Problem]:
+    rows = np.column_stack([objects["image"], objects["label"], objects["box"].round()]).astype(int)
+    distinct, counts = np.unique(rows, axis=0, return_counts=True)
+    for (image, label, *box), count in zip(distinct[counts > 1].tolist(), counts[counts > 1], strict=True):
+        sample = dataset.samples[image]
+        yield Problem(
+            Fault.REPEATED_BOX,
+            f"{sample.source}: the {dataset.classes[label]} at {', '.join(map(str, box))} "
+            f"in {sample.path.name} is labelled {count} times; all were kept",
+        )
+
+
+def _repeated_images(dataset: Dataset) -> Iterator[Problem]:
+    for sample in dataset.samples:
+        if len(shared := _exclusive_splits([sample])) > 1:
+            yield Problem(Fault.LEAK, f"{sample.path} is listed in {' and '.join(shared)}; it stays in each")
+    # Only files of equal length need to be read.
+    for suspects in _repeats(dataset.samples, lambda sample: sample.path.stat().st_size):
+        for copies in _repeats(suspects, lambda sample: hashlib.sha256(sample.path.read_bytes()).digest()):
+            splits, paths = _exclusive_splits(copies), " and ".join(str(sample.path) for sample in copies)
+            if len(splits) > 1:
+                yield Problem(
+                    Fault.LEAK, f"{paths} are the same image, in {' and '.join(splits)}; all were kept"
+                )
+            else:
+                yield Problem(Fault.REPEATED_IMAGE, f"{paths} are the same image; all were kept")
+
+
+def _exclusive_splits(samples: Iterable[Sample]) -> list[str]:
+    """Those of the images' splits that should share nothing. `trainval` holds `train` and `val`."""
+    names = {name for sample in samples for name in sample.splits}
+    if not names & {"train", "val"} and "trainval" in names:
+        return sorted(names & {"trainval", "test"})
+    return [name for name in _SPLITS if name in names]
+
+
+def _absent_classes(dataset: Dataset, objects: Objects) -> Iterator[Problem]:
+    used = set(objects["label"].tolist())
+    for label, name in enumerate(dataset.classes):
+        if label not in used and not any(name in above for above in dataset.ancestors.values()):
+            yield Problem(Fault.ABSENT_CLASS, f"{dataset.path} has no {name} at all; the class was kept")
+    for split in _SPLITS:
+        members = np.array([split in sample.splits for sample in dataset.samples], bool)
+        if members.any():
+            effect = "learned" if split == "train" else "scored there"
+            absent = used - set(objects["label"][members[objects["image"]]].tolist())
+            for name in (dataset.classes[label] for label in sorted(absent)):
+                message = (
+                    f"{dataset.path} has no {name} in {split}; the class was kept, but cannot be {effect}"
+                )
+                yield Problem(Fault.ABSENT_CLASS, message)
+
+
+def _twin_classes(dataset: Dataset) -> Iterator[Problem]:
+    def plain(name: str) -> str:
+        return unicodedata.normalize("NFKC", " ".join(name.replace("_", " ").casefold().split()))
+
+    for twins in _repeats(dataset.classes, plain):
+        names = " and ".join(map(repr, twins))
+        yield Problem(Fault.TWIN_CLASSES, f"{dataset.path} has the classes {names}; they were kept apart")
+
+
+def _small_objects(dataset: Dataset, objects: Objects, size: InputSpec) -> Iterator[Problem]:
+    small = np.sqrt(relative_sides(dataset, objects).prod(axis=1)) * size.long_side < LEAST_SIZE
+    for image, count in zip(*np.unique(objects["image"][small], return_counts=True), strict=True):
+        yield Problem(
+            Fault.SMALL,
+            f"{dataset.samples[image].path}: at an input of {size.long_side} pixels, {count} of its objects "
+            f"will measure under {LEAST_SIZE}; they were kept",
+        )
+
+
+def _repeats(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """The groups of several items that have the same key."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return [group for group in groups.values() if len(group) > 1]

@@ -1,0 +1,96 @@
+"""Writing a dataset: where its files go, and what the format cannot hold."""
+
+import os
+from collections.abc import Callable, Iterator
+from itertools import count
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from frcnn.core.console import log
+from frcnn.core.errors import DatasetError, SettingError
+from frcnn.core.files import write_new, write_text
+from frcnn.data.dataset import FRACTIONS, Dataset, Objects, box_areas
+from frcnn.data.files import as_file_name, folder_of
+from frcnn.data.writers import Writer
+
+# Each loss's warning, and how many things it touches.
+LOSSES: dict[str, tuple[str, Callable[[Dataset, Objects], int]]] = {
+    "crowd as difficult": ("crowds were written as difficult objects", lambda _, o: o["crowd"].sum()),
+    "marks": (
+        "crowds and difficult objects were written as ordinary ones",
+        lambda _, o: (o["crowd"] | o["difficult"]).sum(),
+    ),
+    "areas": (
+        "masks' areas were left out",
+        lambda _, o: (abs(o["area"] - box_areas(o)) > 0.1 * o["area"]).sum(),
+    ),
+    "unused classes": (
+        "classes without objects were left out",
+        lambda d, o: len(d.classes) - len(set(o["label"])),
+    ),
+    "several splits": (
+        "images in several splits went into one",
+        lambda d, _: sum(len(s.splits) > 1 for s in d.samples),
+    ),
+    "regions": (
+        "ignored regions of no class were left out",
+        lambda d, _: sum(len(s.regions) for s in d.samples),
+    ),
+    "verified": (
+        "images' lists of verified classes were left out",
+        lambda d, _: sum(s.verified is not None for s in d.samples),
+    ),
+    "visible": ("objects' visible shares were left out", lambda _, o: np.isfinite(o["visible"]).sum()),
+    "hierarchy": ("classes' parents were left out", lambda d, _: sum(map(bool, d.ancestors.values()))),
+}
+_LOST_BY_ALL = ("regions", "verified", "visible", "hierarchy")
+
+
+def export(dataset: Dataset, out: Path, writer: Writer) -> None:
+    """Write one label file that points at the images where they are, or a folder with copies of them."""
+    for sample in (
+        sample for sample in dataset.samples if sample.size == FRACTIONS and not sample.path.exists()
+    ):
+        raise DatasetError(f"{sample.source} gives boxes as fractions of {sample.path}, which is missing")
+    if writer.one_file and out.suffix.lower() == writer.suffix:
+        _refuse_to_replace_input(dataset, out)
+        root = folder_of(dataset.path)
+        places = [PurePosixPath(Path(os.path.relpath(s.path, root)).as_posix()) for s in dataset.samples]
+        (text,) = writer.files(dataset, places).values()
+        write_text(out, text)
+    elif out.is_file() or out.suffix.lower() in (".json", ".csv", ".xml", ".yaml", ".txt"):
+        choices = f"a {writer.suffix} file or a folder" if writer.one_file else "a folder"
+        raise SettingError(f"{writer.name} is written as {choices}, and {out} is not that")
+    else:
+        places = list(_new_places(dataset, writer))
+        images = {
+            str(place): s.path for place, s in zip(places, dataset.samples, strict=True) if s.path.exists()
+        }
+        write_new(out, {**images, **writer.files(dataset, places)})
+    objects = dataset.all_objects()
+    for warning, counted in map(LOSSES.__getitem__, (*writer.loses, *_LOST_BY_ALL)):
+        if number := counted(dataset, objects):
+            log.warning("%s cannot hold everything: %d %s", writer.name, number, warning)
+
+
+def _refuse_to_replace_input(dataset: Dataset, out: Path) -> None:
+    if not out.exists():
+        return
+    sources = {dataset.path, *(sample.source for sample in dataset.samples)}
+    if out.resolve().is_relative_to(dataset.path.resolve()) or any(
+        s.exists() and s.samefile(out) for s in sources
+    ):
+        raise SettingError(f"{out} is part of the dataset and will not be overwritten; choose another name")
+
+
+def _new_places(dataset: Dataset, writer: Writer) -> Iterator[PurePosixPath]:
+    """A place for each image's copy. Labels go by the stem, so no two share one, even in another case."""
+    taken = {"classes", "labels"}  # which would pass for YOLO's lists of names
+    numbers = count(2)
+    for sample in dataset.samples:
+        stem = own = as_file_name(sample.path.stem.strip()) or "image"
+        while stem.casefold() in taken:
+            stem = f"{own}-{next(numbers)}"
+        taken.add(stem.casefold())
+        yield PurePosixPath(writer.image_folder(sample), as_file_name(stem + (sample.path.suffix or ".jpg")))

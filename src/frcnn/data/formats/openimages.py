@@ -1,0 +1,150 @@
+"""Open Images: CSV files of boxes and of verified labels, with the classes' names and their hierarchy."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+
+from frcnn.core.errors import DatasetError, ImageError
+from frcnn.data.dataset import FRACTIONS, Dataset, Objects, Sample, by_image, join, make_objects
+from frcnn.data.files import Folder, opening, outermost, read_json, splits_named_in
+from frcnn.data.formats.coco import looked_up
+from frcnn.data.images import inspect_image
+from frcnn.data.tables import Table, find_header, read_csv, read_pairs
+
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_KEYS = ("imageid", "labelname")
+
+
+class _Node(msgspec.Struct, rename={"code": "LabelName", "children": "Subcategory"}):
+    code: str
+    children: list["_Node"] = []
+
+
+def _holds_boxes(names: set[str]) -> bool:
+    return names >= {*_KEYS, *CORNERS} and "score" not in names
+
+
+def _holds_labels(names: set[str]) -> bool:
+    return names >= {*_KEYS, "confidence"} and "xmin" not in names
+
+
+def recognises(path: Path) -> bool:
+    if path.suffix.lower() != ".csv" or not (header := find_header(path, _holds_boxes)):
+        return False
+    # Anyone's CSV may have the other names, with corners in pixels.
+    return "isgroupof" in header.names or b"/m/" in opening(path)
+
+
+def find(folder: Folder) -> list[Path]:
+    return outermost(filter(recognises, folder.files))
+
+
+def read(folder: Folder, files: list[Path]) -> Dataset:
+    tables = folder.with_suffix(".csv")
+    label_files = outermost(path for path in tables if find_header(path, _holds_labels))
+    listing = [
+        path for path in tables if path.stem.lower() == "classes" or "description" in path.stem.lower()
+    ]
+    names = {code: name for path in outermost(listing) for code, name in read_pairs(path)}
+    ancestors = _ancestors(folder)
+    parts = []
+    for path in files:
+        splits = _splits(folder, path)
+        if not (header := find_header(path, _holds_boxes)):
+            raise DatasetError(
+                f"{path} lacks Open Images' columns ImageID, LabelName, XMin, XMax, YMin and YMax"
+            )
+        labels = [
+            read_csv(own, label_header, (*_KEYS, "confidence"))
+            for own in label_files
+            if _splits(folder, own) in (splits, frozenset())
+            and (label_header := find_header(own, _holds_labels))
+        ]
+        boxes = read_csv(path, header, (*_KEYS, *CORNERS, "isgroupof"))
+        parts.append(_assemble(folder, boxes, labels, names, ancestors))
+    return join(folder.root, parts)
+
+
+def _splits(folder: Folder, path: Path) -> frozenset[str]:
+    return splits_named_in(path.stem) or folder.splits_of(path)
+
+
+def _ancestors(folder: Folder) -> dict[str, set[str]]:
+    """Each class's ancestors, on the path to any of the places where it appears."""
+    ancestors: dict[str, set[str]] = defaultdict(set)
+    for path in outermost(path for path in folder.with_suffix(".json") if b'"Subcategory"' in opening(path))[
+        :1
+    ]:
+        root = read_json(path, _Node, "an Open Images hierarchy")
+        waiting: list[tuple[_Node, set[str]]] = [(child, set()) for child in root.children]
+        while waiting:
+            node, above = waiting.pop()
+            ancestors[node.code] |= above - {node.code}
+            waiting += [(child, above | {node.code}) for child in node.children]
+    return dict(ancestors)
+
+
+def _assemble(
+    folder: Folder, boxes: Table, labels: list[Table], names: dict[str, str], ancestors: dict[str, set[str]]
+) -> Dataset:
+    name_of = _unique_names(chain(ancestors, boxes.columns["labelname"]), names)
+    verified = _verified(boxes, labels, ancestors)
+    label_of, place_of = ({key: index for index, key in enumerate(keys)} for keys in (name_of, verified))
+    objects = make_objects(
+        boxes.numbers(*CORNERS),
+        looked_up(lambda code: label_of[str(code)], boxes.columns["labelname"]),
+        crowd=boxes.numbers("isgroupof")[:, 0] == 1 if "isgroupof" in boxes.columns else False,
+    )
+    places = looked_up(lambda image: place_of[str(image)], boxes.columns["imageid"])
+    samples, splits = [], _splits(folder, boxes.path)
+    for (key, codes), own in zip(verified.items(), by_image(objects, places, len(verified)), strict=True):
+        image, size = folder.find_image(key, boxes.path.parent, splits), FRACTIONS
+        with suppress(ImageError):  # which is reported when the image is needed
+            size = inspect_image(image)[0] if image else size
+        known = frozenset(name_of[code] for code in codes if code in name_of)
+        path = image or boxes.path.with_name("images") / f"{key}.jpg"
+        own = own if size == FRACTIONS else _in_pixels(own, *size)
+        samples.append(Sample(key, path, boxes.path, own, size, splits, verified=known))
+    missing = (
+        f"{boxes.path} has no file of image-level labels beside it, so only classes with a box are verified"
+    )
+    return Dataset(
+        boxes.path,
+        tuple(name_of.values()),
+        tuple(samples),
+        () if labels else (missing,),
+        codes={name: code for code, name in name_of.items()},
+        ancestors={
+            name_of[code]: frozenset(map(name_of.__getitem__, above)) for code, above in ancestors.items()
+        },
+    )
+
+
+def _unique_names(codes: Iterable[str], names: dict[str, str]) -> dict[str, str]:
+    plain = {code: names.get(code) or code for code in sorted(set(codes))}
+    uses = Counter(plain.values())
+    return {code: name if uses[name] == 1 else f"{name} ({code})" for code, name in plain.items()}
+
+
+def _verified(boxes: Table, labels: list[Table], ancestors: dict[str, set[str]]) -> dict[str, set[str]]:
+    """The classes known in each image. Where there is a dog there is an animal; where no animal, no dog."""
+    descendants = defaultdict(set)
+    for code, above in ancestors.items():
+        for ancestor in above:
+            descendants[ancestor].add(code)
+    verified: dict[str, set[str]] = defaultdict(set)
+    for table in (boxes, *labels):
+        present = [True] * len(table) if table is boxes else (table.numbers("confidence")[:, 0] > 0).tolist()
+        for image, code, is_there in zip(*(table.columns[key] for key in _KEYS), present, strict=True):
+            verified[image].update([code], (ancestors if is_there else descendants).get(code, ()))
+    return verified
+
+
+def _in_pixels(objects: Objects, width: int, height: int) -> Objects:
+    return make_objects(
+        objects["box"] * [width, height, width, height], objects["label"], crowd=objects["crowd"]
+    )

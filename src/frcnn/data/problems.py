@@ -1,0 +1,60 @@
+"""What can be wrong with a dataset, and how to mend it."""
+
+from collections.abc import Iterable
+from enum import Enum
+from typing import NamedTuple
+
+from frcnn.core.console import log
+
+_MOST_SHOWN = 5
+
+
+class Fault(Enum):
+    LABELS = "Labels that could not be taken as written", "Correct the entry, or export the labels again."
+    IMAGE = "Missing or unreadable images", "Restore the file, or remove its labels."
+    SIZE = (
+        "Images that differ from their recorded size",
+        "See with `frcnn data show` whether the boxes fit. If they do not, label the image again.",
+    )
+    NO_AREA = (
+        "Boxes without area",
+        "Delete the box or draw it again. If there are many, check the order of the numbers.",
+    )
+    OUTSIDE = (
+        "Boxes outside the image",
+        "Draw the box again. If there are many, check that the images were not resized.",
+    )
+    REPEATED_BOX = "Duplicate boxes", "Delete the copy, since no detector gets credit for both."
+    REPEATED_IMAGE = "Duplicate images", "Delete the copy."
+    LEAK = "Images in two splits", "Keep each in one split, or the scores will flatter."
+    ABSENT_CLASS = "Classes missing from a split", "Move or add images of the class, or remove the class."
+    TWIN_CLASSES = "Classes with nearly the same name", "If they are one class, spell it one way."
+    SMALL = (
+        "Objects too small for the input size",
+        "Train with a larger --set input.long_side=N, or cut the images into tiles.",
+    )
+
+    def __init__(self, title: str, remedy: str) -> None:
+        self.title, self.remedy = title, remedy
+
+
+class Problem(NamedTuple):
+    fault: Fault
+    message: str
+    """Names the file, and says what was done about it."""
+
+
+def by_fault(problems: Iterable[Problem]) -> dict[Fault, list[str]]:
+    grouped: dict[Fault, list[str]] = {fault: [] for fault in Fault}
+    for fault, message in problems:
+        grouped[fault].append(message)
+    return {fault: messages for fault, messages in grouped.items() if messages}
+
+
+def summarise(problems: Iterable[Problem]) -> None:
+    """Log the first few of each fault."""
+    for fault, messages in by_fault(problems).items():
+        for message in messages[:_MOST_SHOWN]:
+            log.warning("%s", message)
+        if len(messages) > _MOST_SHOWN:
+            log.warning("%s: %d in all, which `frcnn data check` lists", fault.title.lower(), len(messages))

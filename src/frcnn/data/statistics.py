@@ -1,0 +1,111 @@
+"""The figures by which detection datasets are compared."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+
+from frcnn.core.anchors import anchor_shapes
+from frcnn.core.boxes import SIZES, Floats, sides
+from frcnn.core.spec import AnchorSpec, ModelSpec
+from frcnn.data.dataset import FRACTIONS, Dataset, Objects
+from frcnn.data.fitting import fit_to_objects, relative_sides, wanted_input
+
+GRID = 16
+_PAPER_ANCHORS = AnchorSpec(((128, 256, 512),))
+_PAPER_SHORT_SIDE, _PAPER_LONG_SIDE = 600, 1000
+
+
+@dataclass(frozen=True)
+class ClassCount:
+    images: int
+    objects: int
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """Of each box's IoU with the anchor that fits it best when the two share a centre."""
+
+    mean_iou: float
+    over_50: float
+    over_70: float
+    histogram: list[int]
+    """By twentieths."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Crowded, difficult and ignored boxes count only in `ignored`."""
+
+    images: int
+    empty_images: int
+    objects: int
+    ignored: int
+    objects_per_image: float
+    classes_per_image: float
+    splits: dict[str, int]
+    classes: dict[str, ClassCount]
+    images_by_objects: dict[int, int]
+    images_by_classes: dict[int, int]
+    sizes: dict[str, float]
+    """The shares of COCO's small, medium and large. This and what follows need the images' sizes."""
+    centres: list[list[int]]
+    """How many objects have their centre in each cell of a grid over the image, row by row."""
+    anchors: dict[str, Coverage]
+    """For the anchors that training would fit, and for the paper's."""
+
+
+def describe(dataset: Dataset, spec: ModelSpec) -> Statistics:
+    objects, classes, images = _ordinary(dataset), len(dataset.classes), len(dataset)
+    holders, held = np.divmod(np.unique(objects["image"] * classes + objects["label"]), max(classes, 1))
+    objects_in, classes_in = (np.bincount(own, minlength=images) for own in (objects["image"], holders))
+    counts = (np.bincount(own, minlength=classes).tolist() for own in (held, objects["label"]))
+    sized = dataset.holding(sample for sample in dataset.samples if sample.size not in (None, FRACTIONS))
+    placed = _ordinary(sized)
+    ranges = np.searchsorted([high for _, high in SIZES.values()][:-1], placed["area"], "right")
+    return Statistics(
+        images=images,
+        empty_images=int((objects_in == 0).sum()),
+        objects=len(objects),
+        ignored=sum(len(sample.objects) + len(sample.regions) for sample in dataset.samples) - len(objects),
+        objects_per_image=len(objects) / max(images, 1),
+        classes_per_image=len(holders) / max(images, 1),
+        splits=dict(sorted(Counter(name for sample in dataset.samples for name in sample.splits).items())),
+        classes=dict(zip(dataset.classes, map(ClassCount, *counts), strict=True)),
+        images_by_objects=dict(sorted(Counter(objects_in.tolist()).items())),
+        images_by_classes=dict(sorted(Counter(classes_in.tolist()).items())),
+        sizes={size: float(np.mean(ranges == place)) for place, size in enumerate(SIZES) if len(placed)},
+        centres=_centres(sized, placed),
+        anchors=_coverages(sized, placed, spec) if len(placed) else {},
+    )
+
+
+def _ordinary(dataset: Dataset) -> Objects:
+    objects = dataset.all_objects()
+    return objects[~objects["crowd"] & ~objects["difficult"]]
+
+
+def _centres(dataset: Dataset, objects: Objects) -> list[list[int]]:
+    x, y = ((objects["box"][:, :2] + objects["box"][:, 2:]) / 2 / dataset.sizes()[objects["image"]]).T
+    return np.histogram2d(y, x, GRID, [(0, 1), (0, 1)])[0].astype(int).tolist()
+
+
+def _coverages(dataset: Dataset, objects: Objects, spec: ModelSpec) -> dict[str, Coverage]:
+    spec = fit_to_objects(replace(spec, input=wanted_input(spec.input, dataset)), dataset)
+    sizes = dataset.sizes()
+    paper_scales = np.minimum(_PAPER_SHORT_SIDE / sizes.min(axis=1), _PAPER_LONG_SIDE / sizes.max(axis=1))
+    return {
+        "fitted": _coverage(relative_sides(dataset, objects) * spec.input.long_side, spec.anchors),
+        "paper": _coverage(sides(objects["box"]) * paper_scales[objects["image"], None], _PAPER_ANCHORS),
+    }
+
+
+def _coverage(boxes: Floats, anchors: AnchorSpec) -> Coverage:
+    """For boxes of these [N, 2] sides."""
+    best, areas = np.zeros(len(boxes)), boxes.prod(axis=1)
+    for anchor in sides(anchor_shapes([size for level in anchors.sizes for size in level], anchors.ratios)):
+        shared = np.minimum(boxes, anchor).prod(axis=1)
+        best = np.maximum(best, shared / (areas + anchor.prod() - shared))
+    histogram = np.histogram(best.clip(max=1), 20, (0, 1))[0].tolist()
+    return Coverage(float(best.mean()), float(np.mean(best >= 0.5)), float(np.mean(best >= 0.7)), histogram)

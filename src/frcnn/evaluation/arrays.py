@@ -1,0 +1,65 @@
+"""Truth and detections that are in memory, as a mapping of arrays for each image."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from frcnn.core.errors import DatasetError
+from frcnn.data.dataset import Dataset, Sample, make_objects
+from frcnn.evaluation.results import Naming, Results, make_results
+
+Arrays = Mapping[str, ArrayLike]
+_MARKS = {"crowd": "crowd", "iscrowd": "crowd", "difficult": "difficult", "area": "area"}
+
+
+def from_arrays(
+    truth: Sequence[Arrays], detections: Sequence[Arrays], classes: Sequence[str] | None
+) -> tuple[Dataset, Results]:
+    if len(truth) != len(detections):
+        raise DatasetError(f"there is truth for {len(truth)} images, but detections for {len(detections)}")
+    images = [_checked(own, f"truth[{number}]", ("labels",)) for number, own in enumerate(truth)]
+    found = [
+        _checked(own, f"detections[{number}]", ("labels", "scores")) for number, own in enumerate(detections)
+    ]
+    used = {label for own in (*images, *found) for label in own["labels"].tolist()}
+    if classes is None:
+        names = {
+            label: str(label) for label in sorted(used, key=lambda label: (isinstance(label, str), label))
+        }
+    else:
+        names = {**dict(enumerate(classes)), **{name: name for name in classes}}
+        for label in used - names.keys():
+            raise DatasetError(f"the label {label!r} is not one of the {len(classes)} classes")
+    label_of = {name: label for label, name in enumerate(dict.fromkeys(names.values()))}
+
+    def labels(own: Mapping[str, NDArray[Any]]) -> list[int]:
+        return [label_of[names[label]] for label in own["labels"].tolist()]
+
+    samples = []
+    for number, own in enumerate(images):
+        marks: dict[str, Any] = {field: own[key] for key, field in _MARKS.items() if key in own}
+        samples.append(
+            Sample(number, Path(f"image {number}"), Path(), make_objects(own["boxes"], labels(own), **marks))
+        )
+    dataset = Dataset(Path("the arrays"), tuple(label_of), tuple(samples))
+    parts = (
+        make_results(number, labels(own), own["scores"], own["boxes"]) for number, own in enumerate(found)
+    )
+    return dataset, Naming(dataset).finish(parts, "the arrays")
+
+
+def _checked(given: Arrays, where: str, needed: tuple[str, ...]) -> dict[str, NDArray[Any]]:
+    for key in {"boxes", *needed} - given.keys():
+        raise DatasetError(f"{where} has no {key!r}")
+    arrays = {key: np.asarray(given[key]) for key in ("boxes", *needed, *_MARKS) if key in given}
+    count = arrays["labels"].size
+    for key, values in arrays.items():
+        shape = (count, 4) if key == "boxes" else (count,)
+        if values.shape != shape and (count or values.size):
+            raise DatasetError(f"{where}[{key!r}] has the shape {list(values.shape)}, not {list(shape)}")
+        if key != "labels" and (values.dtype.kind not in "biuf" or not np.isfinite(values).all()):
+            raise DatasetError(f"{where}[{key!r}] holds something that is not a finite number")
+    return arrays

@@ -1,0 +1,126 @@
+"""What becomes of each detection under a protocol's rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from frcnn.core.boxes import Flags, Floats, Ints
+from frcnn.data.dataset import Dataset, Objects, box_areas
+from frcnn.evaluation.case import Case, places_in_images
+from frcnn.evaluation.matching import NO_MATCH, Pairs, match, overlapping_pairs, places_in_runs, stable_order
+from frcnn.evaluation.results import Results
+from frcnn.evaluation.rules import AreaRange, Metric, Protocol
+
+WRONG, DROPPED, HIT = range(3)
+States = NDArray[np.int8]
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """For D detections, sorted by class and then ranked, and G objects; by A area ranges and T thresholds."""
+
+    dataset: Dataset
+    found: Results
+    truth: Objects
+    ranges: list[AreaRange]
+    thresholds: list[float]
+    states: States  # [A, T, D]
+    counted: Flags  # [A, G]
+    class_starts: Ints  # [classes + 1]
+    places: Ints  # [D], within the detection's image and class
+    matches: Ints  # [D], the object taken in the first range at the first threshold
+
+
+def judge_all(case: Case, protocol: Protocol) -> dict[str, Outcomes]:
+    """The outcomes that each metric is read from. Metrics share a matching wherever they can."""
+    shared: dict[object, dict[str, Metric]] = {}
+    for name, metric in protocol.metrics.items():
+        # The first lines need not be the best, so each such limit changes who matches what.
+        key = metric.prepare, metric.limit if protocol.limit_takes == "first of image" else None
+        shared.setdefault(key, {})[name] = metric
+    outcomes: dict[str, Outcomes] = {}
+    for metrics in shared.values():
+        outcomes |= dict.fromkeys(metrics, judge(case, protocol, list(metrics.values())))
+    return {name: outcomes[name] for name in protocol.metrics}
+
+
+def judge(case: Case, protocol: Protocol, metrics: Sequence[Metric]) -> Outcomes:
+    ranges = list(dict.fromkeys(metric.areas for metric in metrics))
+    thresholds = list(dict.fromkeys(iou for metric in metrics for iou in protocol.thresholds_of(metric)))
+    case = metrics[0].prepare(case) if metrics[0].prepare else case
+    found, places = _ranked(case, protocol, max(metric.limit for metric in metrics))
+    truth, images = case.truth, len(case.dataset)
+
+    def outside(areas: Floats) -> Flags:
+        return np.array([(areas < low) | (areas > high) for low, high in ranges])
+
+    uncounted = outside(truth["area"]) | truth["difficult"]  # [A, G]
+    ignored = uncounted | truth["crowd"]
+    bars = _bars(truth, thresholds, protocol.slack)
+    groups = found["label"] * images + found["image"]
+    pairs = overlapping_pairs(
+        found, groups, truth, truth["label"] * images + truth["image"], bars.min(axis=1)
+    )
+    pairs = pairs.by_preference(last_of_equals=protocol.last_of_equals)
+    if not protocol.second_choice:
+        pairs = _first_choices(pairs, truth["crowd"])
+    absorbs = truth["crowd"] | (truth["difficult"] & protocol.difficult_absorbs)
+    contenders, winners = match(pairs, groups, bars, np.ascontiguousarray(ignored.T), absorbs)
+
+    states = outside(box_areas(found)).astype(np.int8)[:, None].repeat(len(thresholds), axis=1)
+    for size, step in np.ndindex(states.shape[:2]):
+        matched = np.flatnonzero(winners[:, size, step] != NO_MATCH)
+        objects, detections = winners[matched, size, step], contenders[matched]
+        states[size, step, detections] = np.where(ignored[size, objects], DROPPED, HIT)
+        if protocol.crowds == "found once":
+            taken, first = np.unique(objects, return_index=True)
+            finders = detections[first[truth["crowd"][taken] & ~uncounted[size, taken]]]
+            states[size, step, finders[found["score"][finders] > 0]] = HIT
+    matches = np.full(len(found), NO_MATCH)
+    matches[contenders] = winners[:, 0, 0]
+    counted = ~ignored if protocol.crowds == "ignored" else ~uncounted
+    starts = np.searchsorted(found["label"], np.arange(len(case.dataset.classes) + 1))
+    return Outcomes(case.dataset, found, truth, ranges, thresholds, states, counted, starts, places, matches)
+
+
+def _ranked(case: Case, protocol: Protocol, limit: float) -> tuple[Results, Ints]:
+    """The detections that count, by class and then best first, and their places within image and class."""
+    found = case.found
+    scored = found["label"] >= 0
+    if protocol.limit_takes == "first of image":
+        scored &= places_in_images(found, np.arange(len(found))) < limit
+    order = np.flatnonzero(scored)
+    if protocol.ties != "line order":
+        order = order[stable_order(_image_ranks(case.dataset, protocol)[found["image"][order]])]
+    order = order[np.argsort(-found["score"][order], kind="stable")]
+    found = found.take(order[stable_order(found["label"][order])])
+    by_group = stable_order(found["image"])
+    places = np.empty_like(by_group)
+    places[by_group] = places_in_runs((found["image"] * len(case.dataset.classes) + found["label"])[by_group])
+    within = places < limit
+    return (found, places) if within.all() else (found[within], places[within])
+
+
+def _image_ranks(dataset: Dataset, protocol: Protocol) -> Ints:
+    if protocol.ties == "image order":
+        return np.arange(len(dataset))
+    keys = [(isinstance(sample.id, str), sample.id) for sample in dataset.samples]
+    return np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
+
+
+def _bars(truth: Objects, thresholds: list[float], slack: float) -> Floats:
+    """Each object's [G, T] thresholds."""
+    bars = np.tile(thresholds, (len(truth), 1))
+    if not slack:
+        return bars
+    loose = box_areas(truth) / np.maximum(truth["sides"] + slack, slack).prod(axis=1)
+    return np.minimum(bars, np.where(loose > 0, loose, 1)[:, None])
+
+
+def _first_choices(pairs: Pairs, crowd: Flags) -> Pairs:
+    """Leave each detection only its closest object, and its closest crowd to fall back on."""
+    kinds = 2 * pairs.detection + crowd[pairs.truth]
+    order = np.argsort(kinds, kind="stable")
+    return pairs[order[np.flatnonzero(np.diff(kinds[order], append=-1))]]

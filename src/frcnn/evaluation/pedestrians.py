@@ -1,0 +1,76 @@
+"""The subsets of the pedestrian benchmarks. Each counts some boxes, and ignores the others."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from frcnn.core.boxes import Flags
+from frcnn.evaluation.case import Case, places_in_images
+
+Range = tuple[float, float]
+
+_ASPECT, _TYPICAL_DEVIATION = 0.41, 0.1
+_BORDER = 5
+_MOST_PER_IMAGE = 1000
+
+
+@dataclass(frozen=True)
+class CaltechSubset:
+    heights: Range = (50, math.inf)
+    visible: Range = (math.inf, math.inf)
+    typical_aspect: bool | None = None
+    expansion: float = 1.25
+    """Detections are kept within the range of heights widened by this factor."""
+
+    def __call__(self, case: Case) -> Case:
+        truth, (low, high) = case.truth, self.heights
+        sizes = np.nan_to_num(case.dataset.sizes(), nan=math.inf)
+        counted = (low <= truth["height"]) & (truth["height"] < high)
+        counted &= (truth["box"][:, :2] >= _BORDER).all(axis=1)
+        counted &= (truth["box"][:, 2:] <= sizes[truth["image"]] - _BORDER).all(axis=1)
+        if self.typical_aspect is not None:
+            with np.errstate(divide="ignore", invalid="ignore"):
+                deviation = abs(truth["sides"][:, 0] / truth["sides"][:, 1] - _ASPECT)
+            counted &= (
+                deviation < _TYPICAL_DEVIATION if self.typical_aspect else deviation > _TYPICAL_DEVIATION
+            )
+        truth = _counting(truth, counted, self.visible)
+        truth[~truth["crowd"]] = _with_standard_aspect(truth[~truth["crowd"]])
+        heights = case.found["sides"][:, 1]
+        found = case.found[(low * (1 / self.expansion) <= heights) & (heights < high * self.expansion)]
+        return replace(case, truth=truth, found=_with_standard_aspect(found))
+
+
+@dataclass(frozen=True)
+class CityPersonsSubset:
+    heights: Range = (50, math.inf)
+    visible: Range = (0.65, math.inf)
+
+    def __call__(self, case: Case) -> Case:
+        (low, high), found = self.heights, case.found[case.found["label"] >= 0]
+        truth = _counting(
+            case.truth, (low <= case.truth["height"]) & (case.truth["height"] <= high), self.visible
+        )
+        best = places_in_images(found, np.argsort(-found["score"], kind="stable")) < _MOST_PER_IMAGE
+        heights = found["sides"][:, 1]
+        return replace(
+            case, truth=truth, found=found[best & (low / 1.25 <= heights) & (heights < high * 1.25)]
+        )
+
+
+def _counting(truth: NDArray[np.void], counted: Flags, visible: Range) -> NDArray[np.void]:
+    truth = truth.copy()
+    truth["crowd"] |= truth["difficult"] | ~counted
+    truth["crowd"] |= ~((visible[0] <= truth["visible"]) & (truth["visible"] <= visible[1]))
+    return truth
+
+
+def _with_standard_aspect(boxes: NDArray[np.void]) -> NDArray[np.void]:
+    """Change the boxes' widths about their centres, in place."""
+    growth = boxes["sides"][:, 1] * _ASPECT - boxes["sides"][:, 0]
+    boxes["box"][:, 0] -= growth / 2
+    boxes["sides"][:, 0] += growth
+    boxes["box"][:, 2] = boxes["box"][:, 0] + boxes["sides"][:, 0]
+    return boxes

@@ -1,0 +1,83 @@
+"""What a protocol can set."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from frcnn.core.errors import SettingError
+from frcnn.evaluation.case import Case
+
+AreaRange = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One reported figure."""
+
+    kind: Literal["precision", "recall", "miss rate"] = "precision"
+    iou: float | None = None
+    """None takes the mean over the protocol's thresholds."""
+    areas: AreaRange = (-math.inf, math.inf)
+    """Objects outside this closed range are ignored."""
+    limit: float = math.inf
+    """How many detections count."""
+    prepare: Callable[[Case], Case] | None = None
+    """What is done to the boxes first. Metrics with equal preparations share one matching."""
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    metrics: Mapping[str, Metric]
+    """The first is the headline."""
+    iou_thresholds: tuple[float, ...] = (0.5,)
+    points: tuple[float, ...] | None = None
+    """The recalls, or false positives per image, at which the curve is read. None takes its whole area."""
+    second_choice: bool = True
+    """Whether a detection whose best object is taken may match the next best."""
+    last_of_equals: bool = True
+    """Which of two objects that overlap a detection equally it takes."""
+    slack: float = 0
+    """An object's threshold falls to its IoU with a box that is this many pixels wider and taller."""
+    difficult_absorbs: bool = True
+    """Whether a difficult object excuses any number of detections, as a crowd does, or only one."""
+    crowds: Literal["ignored", "missed", "found once"] = "ignored"
+    """Whether a crowd counts as an object, and if so whether the best detection inside it finds it."""
+    ties: Literal["image id", "image order", "line order"] = "image id"
+    """What ranks equal scores."""
+    limit_takes: Literal["best of class", "first of image"] = "best of class"
+    weighs_by_images: bool = False
+    """Whether a class's say in the mean is the number of images that hold it."""
+    drops_unknown_images: bool = False
+    reports_superclasses: bool = False
+
+    @property
+    def headline(self) -> str:
+        return next(iter(self.metrics))
+
+    @property
+    def limit(self) -> float:
+        return max(metric.limit for metric in self.metrics.values())
+
+    def thresholds_of(self, metric: Metric) -> tuple[float, ...]:
+        return self.iou_thresholds if metric.iou is None else (metric.iou,)
+
+    def at_iou(self, iou: float) -> Self:
+        """These rules at one threshold, without the figures that are named for another."""
+        if not 0 < iou <= 1:
+            raise SettingError(f"the IoU must be above 0 and at most 1, not {iou}")
+        metrics = {name: metric for name, metric in self.metrics.items() if metric.iou in (None, iou)}
+        return replace(self, iou_thresholds=(iou,), metrics=metrics)
+
+    def with_limit(self, limit: int) -> Self:
+        """These rules with another cap on detections. A figure that is named for the cap is renamed."""
+        if limit < 1:
+            raise SettingError(f"the most detections must be 1 or more, not {limit}")
+        metrics = {}
+        for name, metric in self.metrics.items():
+            if metric.limit == self.limit:
+                metrics[f"AR{limit}" if name == f"AR{self.limit}" else name] = replace(metric, limit=limit)
+            elif metric.limit < limit:
+                metrics[name] = metric
+        return replace(self, metrics=metrics)

@@ -1,0 +1,51 @@
+"""Miss rate against false positives per window, which scores a window classifier and not a detector."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from frcnn.core.boxes import Floats
+from frcnn.core.errors import DatasetError
+from frcnn.data.tables import find_header, read_csv
+
+USUAL_RATE = 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class WindowCurve:
+    """At each threshold, highest first, the shares of positives below it and of negatives not below it."""
+
+    thresholds: Floats
+    miss_rate: Floats
+    false_positives_per_window: Floats
+
+    def miss_rate_at(self, false_positives_per_window: float = USUAL_RATE) -> float:
+        """The least miss rate with no more false positives than this."""
+        return float(
+            self.miss_rate[self.false_positives_per_window <= false_positives_per_window].min(initial=1)
+        )
+
+
+def evaluate_windows(positives: ArrayLike, negatives: ArrayLike) -> WindowCurve:
+    """The curve for the scores of windows with an object, and of windows without."""
+    objects, others = (
+        np.sort(np.asarray(scores, np.float64), axis=None) for scores in (positives, negatives)
+    )
+    thresholds = np.union1d(objects, others)[::-1]
+    if not (len(objects) and len(others) and np.isfinite(thresholds).all()):
+        raise DatasetError("there must be finite scores of both positive and negative windows")
+    missed, passed = np.searchsorted(objects, thresholds), len(others) - np.searchsorted(others, thresholds)
+    return WindowCurve(thresholds, missed / len(objects), passed / len(others))
+
+
+def evaluate_window_file(path: Path) -> WindowCurve:
+    """The curve for a CSV file with each window's `score`, and a `label` above 0 if it holds an object."""
+    if not path.is_file() or not (header := find_header(path, {"label", "score"}.issubset)):
+        raise DatasetError(f"{path} is not a CSV file with the columns label and score")
+    labels, scores = read_csv(path, header, ("label", "score")).numbers("label", "score").T
+    try:
+        return evaluate_windows(scores[labels > 0], scores[labels <= 0])
+    except DatasetError as error:
+        raise DatasetError(f"{path}: {error}") from error

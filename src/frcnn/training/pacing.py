@@ -1,0 +1,39 @@
+"""Fitting the input size to the time that there is."""
+
+import time
+
+import numpy as np
+import torch
+
+from frcnn.core.spec import InputSpec
+from frcnn.data.dataset import Dataset
+from frcnn.data.fitting import LEAST_SCALE, with_side
+from frcnn.model.network import FasterRcnn
+from frcnn.model.runtime import Runtime
+
+_TRIALS = 5  # the first pay for warming up, and any may meet a busy moment
+
+
+def affordable_input(
+    wanted: InputSpec, network: FasterRcnn, runtime: Runtime, train: Dataset, seconds: float
+) -> InputSpec:
+    """The largest size up to `wanted` at which the backbone gets through every image in `seconds`."""
+    least = min(wanted.long_side, LEAST_SCALE * network.spec.input.long_side)
+    if wanted.long_side - least < wanted.step:
+        return wanted
+    sizes = sorted((s.size for s in train.samples if s.size), key=lambda size: min(size) / max(size))
+
+    def affordable_side(trial: InputSpec) -> float:
+        width, height = trial.size_for(sizes[len(sizes) // 2])
+        pixels = torch.zeros(1, height, width, 3, dtype=torch.uint8, device=runtime.device)
+        started = time.monotonic()
+        with torch.no_grad(), runtime.autocast():
+            network.features(pixels)[-1].cpu()  # the copy waits for a GPU
+        # Time grows with the area, and a little faster where there is attention.
+        return trial.long_side * (seconds / (len(train) * (time.monotonic() - started))) ** 0.4
+
+    # Each trial is at the best guess so far, which is quicker and closer than one at the wanted size.
+    best = with_side(wanted, least)
+    for _ in range(_TRIALS):
+        best = with_side(wanted, np.clip(affordable_side(best), best.long_side, wanted.long_side))
+    return best
