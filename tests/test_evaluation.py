@@ -172,6 +172,15 @@ def test_a_bad_coco_result_is_refused_with_its_entry(change, cause, pets, tmp_pa
         frcnn.evaluate(pets, results_file(tmp_path, entries() + entries(**change)))
 
 
+@pytest.mark.parametrize("extra", [{}, {"mask": {"size": [1, 2]}, "note": "},{"}])
+def test_a_long_results_file_reads_the_same_wherever_it_is_cut(extra, pets, tmp_path, monkeypatch):
+    found = [own | {"score": n / 50} | (extra if n > 20 else {}) for n in range(40) for own in entries()]
+    for size in (0, 333, 10**6):
+        monkeypatch.setattr("frcnn.data.files._PIECE_BYTES", size)
+        curve = frcnn.evaluate(pets, results_file(tmp_path, found)).curves["dog"]
+        assert curve.scores.tolist() == [n / 50 for n in reversed(range(40))]
+
+
 def test_the_iou_and_the_threshold_can_be_chosen():
     truth = [{"boxes": [[0, 0, 10, 10], [20, 0, 30, 10]], "labels": ["cat", "cat"]}]
     found = [{"boxes": [[0, 0, 10, 6], [20, 0, 30, 10]], "labels": ["cat", "cat"], "scores": [0.4, 0.8]}]

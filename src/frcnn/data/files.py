@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import TextIO, TypeVar
@@ -21,6 +21,7 @@ from frcnn.data.images import is_image
 T = TypeVar("T")
 
 _ENCODING = "utf-8-sig"
+_PIECE_BYTES = 1 << 17
 _MOST_BYTES = {".yaml": 10**7, ".yml": 10**7, ".xml": 10**9, "": 8 * 10**9}
 _SPLITS = frozenset({"train", "val", "trainval", "test"})
 # Folders that say what kind of file they hold, not which part of the dataset.
@@ -78,6 +79,25 @@ def read_json(path: Path, shape: type[T], what: str) -> T:
         raise DatasetError(f"{path} is nested too deeply to be {what}") from None
     except (msgspec.MsgspecError, ValueError) as error:
         raise DatasetError(f"{path} is not {what}: {error}") from error
+
+
+def read_json_list(path: Path, shape: type[list[T]], what: str) -> Iterator[list[T]]:
+    """A long list of objects in pieces, which stay in the processor's cache and spare memory."""
+    data, start, done = read_bytes(path), 0, 0
+    # A cut inside an object or a string cannot be parsed. The whole file is then read, which names any fault.
+    with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
+        while (end := data.find(b"},", start + _PIECE_BYTES) + 1) or start:
+            text = b"[" * bool(start) + (data[start:end] + b"]" if end else data[start:])
+            yield (piece := msgspec.json.decode(text, type=shape, strict=False))
+            if not end:
+                return
+            start, done = end + 1, done + len(piece)
+    yield read_json(path, shape, what)[done:]
+
+
+def json_opening(path: Path) -> bytes:
+    """A file's first bytes, from where its first value would begin."""
+    return opening(path).lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
 
 
 def read_yaml(path: Path) -> object:

@@ -35,6 +35,13 @@ def make_results(
     return results
 
 
+def joined(parts: Sequence[Results]) -> Results:
+    # NumPy's own concatenation compares the fields of every piece, which takes far longer.
+    return (
+        parts[0] if len(parts) == 1 else np.frombuffer(bytearray().join(part.data for part in parts), RESULT)
+    )
+
+
 class Naming:
     """Finds the dataset's classes and images by what a detector or a results file calls them."""
 
@@ -84,7 +91,7 @@ class Naming:
 
     def finish(self, parts: Iterable[Results], source: str) -> Results:
         """Join the parts. Detections of unknown classes stay, since they can use up a protocol's places."""
-        results = np.frombuffer(bytearray().join(part.data for part in parts), RESULT)
+        results = joined(list(parts))
         if unknown := list(self._unknown_classes):
             shown = ", ".join(unknown[:_MOST_NAMES_SHOWN]) + ", ..." * (len(unknown) > _MOST_NAMES_SHOWN)
             log.warning("%s has classes that the dataset lacks; they were not scored: %s", source, shown)

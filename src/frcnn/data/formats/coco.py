@@ -15,7 +15,7 @@ import numpy as np
 from frcnn.core.boxes import Ints
 from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset, Sample, by_image, canonical_split, join, make_objects
-from frcnn.data.files import Folder, opening, read_json, splits_named_in
+from frcnn.data.files import Folder, json_opening, read_json, splits_named_in
 from frcnn.data.gathering import recorded_size
 
 Id = int | str
@@ -68,7 +68,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 
 def recognises(path: Path) -> bool:
     # Keys are sought, not parsed, so that a damaged file is refused by name rather than passed over.
-    start = opening(path).lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n") if path.suffix.lower() == ".json" else b""
+    start = json_opening(path) if path.suffix.lower() == ".json" else b""
     keys = re.findall(
         rb'"(?:images|annotations|categories)"\s*:\s*\[|"(?:file_name|image_id|supercategory)"', start
     )

@@ -12,7 +12,7 @@ import msgspec
 from frcnn.core.boxes import Size
 from frcnn.core.errors import ImageError
 from frcnn.data.dataset import Dataset
-from frcnn.data.files import Folder, opening, read_json, splits_named_in, written_path
+from frcnn.data.files import Folder, json_opening, read_json, splits_named_in, written_path
 from frcnn.data.gathering import (
     UNNAMED,
     Box,
@@ -57,7 +57,7 @@ class _Region(msgspec.Struct):
 
 
 def recognises(path: Path) -> bool:
-    start = opening(path).lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n") if path.suffix.lower() == ".json" else b""
+    start = json_opening(path) if path.suffix.lower() == ".json" else b""
     return start.startswith(b"[") and any(
         key in start for key in (b'"result"', b'"original_width"', b'"inner_id"')
     )

@@ -6,7 +6,7 @@ Each has `read`, `write`, which gives the files' contents by name, and the `SUFF
 from pathlib import Path
 
 from frcnn.core.errors import DatasetError
-from frcnn.data.files import opening, walk
+from frcnn.data.files import json_opening, walk
 from frcnn.evaluation.results import Naming, Results
 from frcnn.evaluation.submissions import caltech, coco, detect_lines, ilsvrc, openimages, visdrone, voc
 
@@ -30,7 +30,7 @@ def read_results(path: Path, naming: Naming) -> Results:
         files = [file for file in listed if file.suffix.lower() == ".txt"] or listed
         if not files or (len(files) > 1 and files is listed):
             raise DatasetError(f"{path} holds no text files of results; name the file that holds them")
-    start = opening(files[0]).lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    start = json_opening(files[0])
     if start.startswith((b"[", b"{")):
         if b'"detections"' in start:
             return detect_lines.read(files[0], naming)
