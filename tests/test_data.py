@@ -71,6 +71,27 @@ def test_a_damaged_label_file_costs_only_its_image(write, name, tmp_path):
     assert name in dataset.warnings[0]
 
 
+@pytest.mark.parametrize(
+    "change", [{"bbox": [1, "n/a", 3, 4]}, {"bbox": []}, {"image_id": None}, {"category_id": 9}]
+)
+def test_a_faulty_coco_annotation_costs_only_itself(change, tmp_path):
+    write_coco(tmp_path, IMAGES)
+    coco = json.loads((tmp_path / "labels.json").read_text())
+    coco["annotations"][2] |= change
+    (tmp_path / "labels.json").write_text(json.dumps(coco))
+    dataset = frcnn.read_dataset(tmp_path)
+    assert contents(dataset) == IMAGES | {"b.v2": []}
+    assert ["labels.json: annotations[2]" in warning for warning in dataset.warnings] == [True]
+
+
+def test_a_split_whose_file_is_empty_is_not_passed_over(tmp_path):
+    for split in ("train", "val"):
+        write_coco(tmp_path / split, IMAGES)
+    (tmp_path / "train/labels.json").write_text("")
+    with pytest.raises(frcnn.FrcnnError, match=r"train.labels\.json is not a COCO"):
+        frcnn.read_dataset(tmp_path)
+
+
 def test_boxes_are_clipped_or_dropped_with_a_warning(tmp_path):
     write_coco(tmp_path, {"a": [("cat", -20, 10, 50, 200), ("cat", 7, 7, 7, 30)]})
     dataset, problems = clean(frcnn.read_dataset(tmp_path))

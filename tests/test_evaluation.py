@@ -94,6 +94,13 @@ def test_a_bad_result_is_refused_with_its_file_and_line(line, cause, three_cats,
         frcnn.evaluate(three_cats, tmp_path / "cat.txt", protocol="voc2007")
 
 
+@pytest.mark.parametrize("name", ["cat.txt", "found.json"])
+def test_a_file_of_something_else_does_not_score_zero(name, three_cats, tmp_path):
+    (tmp_path / name).write_text('// made today\n[{"image_id":"a","score":0.95}]')
+    with pytest.raises(frcnn.FrcnnError, match=name):
+        frcnn.evaluate(three_cats, tmp_path / name)
+
+
 @pytest.fixture
 def pets(tmp_path):
     """A COCO file with string image ids, category ids from 0, and no `area`, `iscrowd` or annotation id."""
@@ -137,7 +144,7 @@ def test_class_names_are_trusted_over_numbers(pets, tmp_path):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("map.csv", "old;new\r\nkitten;cat\r\n"),
+        ("map.csv", "old;new\r\nKitten;CAT\r\n"),
         ("map.json", '{"kitten": "cat"}'),
         ("map.yaml", "kitten: cat"),
     ],

@@ -65,6 +65,12 @@ def test_a_bad_csv_row_costs_only_itself_and_an_empty_one_is_background(read, tm
     assert ["x.csv, line 3" in warning for warning in dataset.warnings] == [True]
 
 
+def test_a_row_of_totals_is_no_image(read):
+    dataset = read("x.csv", "image,class,x1,y1,x2,y2\na.jpg,cat,10,20,50,60\nTotal,,10,20,50,60\n")
+    assert contents(dataset) == CAT
+    assert "line 3 names no image" in dataset.warnings[0]
+
+
 def test_one_of_two_csv_files_does_not_make_the_other_images_background(read, tmp_path):
     write_image(tmp_path / "b.jpg")
     (tmp_path / "train.csv").write_text("b.jpg,1,2,3,4,dog")
@@ -142,7 +148,7 @@ def test_label_studio_tasks(one, read):
 @pytest.mark.parametrize(
     "objects",
     [
-        {"bbox": [[10, 20, 40, 40]], "category": ["cat"], "id": [7]},
+        {"bbox": [[10, 20, "40", 40]], "category": ["cat"], "id": [7], "iscrowd": [0]},
         [{"bbox": [10, 20, 40, 40], "label": "cat"}],
     ],
 )

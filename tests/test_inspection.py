@@ -42,7 +42,7 @@ def test_check_names_each_problem_with_its_file(cli, tmp_path):
         ("repeated_image", "copy.jpg"),
         ("leak", "seen.jpg"),
         ("absent_class", "no Cat in val"),
-        ("twin_classes", "'Cat' and 'cat'"),
+        ("labels", "'Cat' and 'cat'"),
         ("small", "tiny.jpg"),
     ]
     problems = json.loads(cli("data", "check", tmp_path, "--json").out)["problems"]

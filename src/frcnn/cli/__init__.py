@@ -1,5 +1,6 @@
 """The `frcnn` command: parse, call, print."""
 
+import io
 import logging
 import sys
 import warnings
@@ -46,6 +47,8 @@ class _ConsoleHandler(logging.Handler):
 
 def main() -> None:
     log.handlers = [_ConsoleHandler()]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not stop the output, whatever the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.simplefilter("ignore", DecompressionBombWarning)  # such an image gets our own error
     try:
         app(prog_name="frcnn")

@@ -1,7 +1,6 @@
 """Problems that cleaning cannot mend, since only the dataset's owner knows what was meant."""
 
 import hashlib
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
@@ -28,7 +27,6 @@ def audit(dataset: Dataset, size: InputSpec) -> list[Problem]:
         *_repeated_boxes(dataset, objects),
         *_repeated_images(dataset),
         *_absent_classes(dataset, objects),
-        *_twin_classes(dataset),
         *_small_objects(dataset, objects, size),
     ]
 
@@ -84,15 +82,6 @@ def _absent_classes(dataset: Dataset, objects: Objects) -> Iterator[Problem]:
                     f"{dataset.path} has no {name} in {split}; the class was kept, but cannot be {effect}"
                 )
                 yield Problem(Fault.ABSENT_CLASS, message)
-
-
-def _twin_classes(dataset: Dataset) -> Iterator[Problem]:
-    def plain(name: str) -> str:
-        return unicodedata.normalize("NFKC", " ".join(name.replace("_", " ").casefold().split()))
-
-    for twins in _repeats(dataset.classes, plain):
-        names = " and ".join(map(repr, twins))
-        yield Problem(Fault.TWIN_CLASSES, f"{dataset.path} has the classes {names}; they were kept apart")
 
 
 def _small_objects(dataset: Dataset, objects: Objects, size: InputSpec) -> Iterator[Problem]:

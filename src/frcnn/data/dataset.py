@@ -35,6 +35,8 @@ Objects = NDArray[np.void]
 FRACTIONS = Size(1, 1)
 """The size given to a missing image whose boxes are written as fractions of it."""
 
+LARGEST_FRACTION = 1.5  # a box may overhang its image
+
 _SPLIT_SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 
 

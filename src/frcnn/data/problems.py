@@ -10,7 +10,7 @@ _MOST_SHOWN = 5
 
 
 class Fault(Enum):
-    LABELS = "Labels that could not be taken as written", "Correct the entry, or export the labels again."
+    LABELS = "Unreadable or doubtful labels", "Correct the entry, or export the labels again."
     IMAGE = "Missing or unreadable images", "Restore the file, or remove its labels."
     SIZE = (
         "Images that differ from their recorded size",
@@ -28,7 +28,6 @@ class Fault(Enum):
     REPEATED_IMAGE = "Duplicate images", "Delete the copy."
     LEAK = "Images in two splits", "Keep each in one split, or the scores will flatter."
     ABSENT_CLASS = "Classes missing from a split", "Move or add images of the class, or remove the class."
-    TWIN_CLASSES = "Classes with nearly the same name", "If they are one class, spell it one way."
     SMALL = (
         "Objects too small for the input size",
         "Train with a larger --set input.long_side=N, or cut the images into tiles.",

@@ -128,17 +128,22 @@ def read_rows(path: Path, shape: str, *, spare: int = 0) -> Table:
     names = shape.split()
 
     def rows() -> Iterator[tuple[int, Sequence[str]]]:
-        started = False
+        started, title = False, ""
         for number, line in numbered_lines(path):
             fields = split_fields(line, len(names))
             if names[0] == "image" and len(fields) > len(names) + spare:  # a name may hold spaces
                 fields = line.rsplit(maxsplit=len(names) - 1)
-            started = started or not all(map(math.isnan, map(_number, fields)))
-            if not started or line.startswith(("#", "%")) or not fields:
-                continue  # a title, a header or a comment
+            started = started or sum(not math.isnan(_number(field)) for field in fields) >= len(names) // 2
+            if line.startswith(("#", "%")) or not fields:
+                continue
+            if not started:  # a title or a header
+                title += line[:200]
+                continue
             if not 0 <= len(fields) - len(names) <= spare:
                 raise DatasetError(f"{path}, line {number}: {line[:60]!r} is not `{shape}`")
             yield number, fields[: len(names)]
+        if not started and (len(title) >= 200 or re.search(r"\d\d", title)):
+            raise DatasetError(f"{path} holds text, but no row of `{shape}`")
 
     return _table(path, names, rows())
 

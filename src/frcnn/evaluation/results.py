@@ -53,6 +53,7 @@ class Naming:
         drops_unknown_images: bool = False,
     ) -> None:
         self.dataset, self.class_map = dataset, class_map or {}
+        self._folded_map = {old.casefold(): new for old, new in self.class_map.items()}
         self._drops_unknown_images = drops_unknown_images
         exact = {name: label for label, name in enumerate(dataset.classes)}
         self._label_of = {
@@ -63,7 +64,7 @@ class Naming:
         self._unknown_classes: dict[str, None] = {}
 
     def label(self, name: Id) -> int:
-        renamed = self.class_map.get(str(name), str(name))
+        renamed = self.class_map.get(str(name), self._folded_map.get(str(name).casefold(), str(name)))
         label = self._label_of.get(renamed, self._label_of.get(renamed.casefold(), UNKNOWN))
         if label == UNKNOWN and renamed:  # a class that is mapped to nothing is left out on purpose
             self._unknown_classes[renamed] = None

@@ -55,7 +55,7 @@ def write_report(path: Path, scores: Scores, dataset: Dataset) -> None:
 
 
 def _figure(value: float) -> str:
-    return "\N{EN DASH}" if value == UNDEFINED or math.isnan(value) else f"{value:.3f}"
+    return "\N{EN DASH}" if value == UNDEFINED or math.isnan(value) else f"{value:z.3f}"
 
 
 def _matrix(confusion: Mapping[tuple[str | None, str | None], int], classes: Iterable[str]) -> _Matrix:

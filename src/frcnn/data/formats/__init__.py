@@ -3,7 +3,8 @@
 Where one file can hold a whole dataset, the module also says whether it `recognises` a file.
 """
 
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -58,10 +59,24 @@ def read_dataset(
         part = _read_folder(path, format) if path.is_dir() else _read_file(path, format, find_images)
         if not len(part):
             raise DatasetError(
-                f"{path} has no image whose labels can be read" + "".join(f": {w}" for w in part.warnings[:1])
+                f"{path} has no image whose labels can be read"
+                + "".join(f": {w}" for w in part.warnings[-1:])
             )
         parts.append(part)
-    return join(Path(source), parts)
+    dataset = join(Path(source), parts)
+    return replace(dataset, warnings=(*dataset.warnings, *_twin_classes(dataset)))
+
+
+def _twin_classes(dataset: Dataset) -> Iterator[str]:
+    """`Cat` is most likely a slip for `cat`, but `A` and `a` may well be two classes."""
+    first: dict[str, str] = {}
+    for name in dataset.classes:
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".").split())
+        if first.setdefault(plain, name) != name:
+            yield (
+                f"{dataset.path} has the classes {first[plain]!r} and {name!r}, which differ only in letter "
+                "case or punctuation; they were kept apart, so spell them alike if they are one"
+            )
 
 
 def _read_folder(path: Path, format: str | None) -> Dataset:
@@ -75,6 +90,10 @@ def _read_folder(path: Path, format: str | None) -> Dataset:
                 f"{path} holds labels in more than one format: {listed}; choose one with --format"
             )
         for name, files in found.items():
+            if name in _ONE_FILE and name in _GENERAL:
+                # A split's file that is damaged past recognition must be refused, not passed over.
+                names = {file.name for file in files}
+                files = [file for file in folder.files if file.name in names]
             return replace(FORMATS[name].read(folder, files), format=name)
     refusal = f"{path} holds no labels in " + (
         f"the {format} format" if format else f"a known layout ({', '.join(FORMATS)})"
@@ -82,6 +101,7 @@ def _read_folder(path: Path, format: str | None) -> Dataset:
     for suspect in folder.with_suffix(".csv", ".tsv", ".json")[: 0 if format else 1]:
         try:
             _read_file(suspect, None, find_images=False)
+            refusal += f": if {suspect} holds them, name that file"
         except DatasetError as error:
             refusal += f": {error}"
     raise DatasetError(refusal)

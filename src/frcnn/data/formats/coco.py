@@ -19,6 +19,7 @@ from frcnn.data.files import Folder, json_opening, read_json, splits_named_in
 from frcnn.data.gathering import recorded_size
 
 Id = int | str
+_WHAT = "a COCO annotation file"
 _NO_BOX = (math.nan,) * 4
 
 
@@ -37,8 +38,8 @@ class Category(msgspec.Struct, gc=False):
 
 
 class Annotation(msgspec.Struct, gc=False):
-    image_id: Id
-    category_id: Id
+    image_id: Id = ""
+    category_id: Id = ""
     bbox: tuple[float, ...] | None = None
     area: float | None = None
     iscrowd: bool | None = None
@@ -51,6 +52,12 @@ class _File(msgspec.Struct):
     annotations: list[Annotation] = []
 
 
+class _LooseFile(msgspec.Struct):
+    images: list[Image]
+    categories: list[Category]
+    annotations: list[object] = []
+
+
 def find(folder: Folder) -> list[Path]:
     files = folder.with_suffix(".json")
     # COCO's own download also has keypoints and captions for the same images.
@@ -61,9 +68,20 @@ def find(folder: Folder) -> list[Path]:
 def read(folder: Folder, files: list[Path]) -> Dataset:
     parts = []
     for path in files:
-        file = read_json(path, _File, "a COCO annotation file")
+        try:
+            file = read_json(path, _File, _WHAT)
+        except DatasetError:  # a slower reading lets a faulty annotation cost only itself
+            loose = read_json(path, _LooseFile, _WHAT)
+            file = _File(loose.images, loose.categories, list(map(_annotation, loose.annotations)))
         parts.append(assemble(folder, path, file.images, file.categories, file.annotations))
     return join(folder.root, parts)
+
+
+def _annotation(entry: object) -> Annotation:
+    try:
+        return msgspec.convert(entry, Annotation, strict=False)
+    except msgspec.ValidationError:
+        return Annotation()
 
 
 def recognises(path: Path) -> bool:
@@ -109,7 +127,9 @@ def assemble(
     warnings = []
     for index in np.flatnonzero(faulty).tolist():
         fault = "has no bbox of four finite numbers"
-        if places[index] < 0:
+        if "" in (annotations[index].image_id, annotations[index].category_id):
+            fault = "lacks an id, or has text where a number belongs"
+        elif places[index] < 0:
             fault = f"names the unlisted image {annotations[index].image_id!r}"
         elif labels[index] < 0:
             fault = f"names the unlisted category {annotations[index].category_id!r}"
@@ -147,7 +167,7 @@ def _class_names(categories: Sequence[Category], used: set[str]) -> dict[Id, str
     """Names by category id, without the unused parent category that Roboflow adds."""
     parents = {c.supercategory for c in categories if c.supercategory not in (None, c.name)}
     return {
-        category.id: str(category.id if category.name is None else category.name).strip()
+        category.id: str(category.id if category.name in (None, "") else category.name).strip()
         for category in categories
         if str(category.id) in used or category.name not in parents
     }

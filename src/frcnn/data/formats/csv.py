@@ -1,19 +1,20 @@
 """CSV: a row for each box, under any of the usual names for the columns."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from frcnn.core.boxes import Floats, Size
 from frcnn.core.errors import DatasetError, ImageError
-from frcnn.data.dataset import Dataset, canonical_split
+from frcnn.data.dataset import LARGEST_FRACTION, Dataset, canonical_split
 from frcnn.data.files import Folder, opening, splits_named_in
 from frcnn.data.gathering import UNNAMED, Gathering, Named, recorded_size
-from frcnn.data.images import inspect_image
+from frcnn.data.images import inspect_image, is_image
 from frcnn.data.markup import is_true
 from frcnn.data.tables import Header, Table, find_header, read_csv, to_numbers, unguarded
 
@@ -48,7 +49,8 @@ def recognises(path: Path) -> bool:
 
 
 def find(folder: Folder) -> list[Path]:
-    return list(filter(recognises, folder.files))
+    headers = ((path, _header(path)) for path in folder.with_suffix(".csv", ".tsv"))
+    return [path for path, header in headers if header and "score" not in header.names]  # which are results
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
@@ -85,16 +87,29 @@ def _first(wanted: Iterable[str], names: set[str]) -> list[str]:
     return found
 
 
-def _read_one(gathering: Gathering, path: Path, header: Header) -> None:
+@dataclass(frozen=True)
+class _Row:
+    where: str
+    image: str
+    split: str
+    size: Size | None
+    named: Named
+    """Its box is NaN if the row has none."""
+    blank: bool
+
+
+def _rows(path: Path, header: Header, warnings: list[str]) -> list[_Row]:
     kind, box_columns = _layout({*header.names}) or ("", [])
     spare = {*header.names} - {*box_columns, *_FLAGS, ""}
     roles = [_first(wanted, spare) for wanted in (_IMAGE, _CLASS, _SIZES, ("split", "subset", "set"))]
-    (image_column,), class_column, size_columns, split_column = roles
+    image_column, class_column, size_columns, split_column = roles
     table = read_csv(path, header, [*box_columns, *_FLAGS, *(name for role in roles for name in role)])
-    if spare and not class_column:
-        gathering.warnings.append(
+    if not len(table):
+        warnings.append(f"{path} has no rows under its header")
+    elif spare and not class_column:
+        warnings.append(
             f"{path} has no column called class, so every box is an {UNNAMED!r}; "
-            f"if one of {', '.join(sorted(spare))} holds the classes, rename it"
+            f"if the classes are under {' or '.join(sorted(spare))}, rename that column"
         )
 
     def texts(*names: str, default: str = "") -> list[str]:
@@ -102,43 +117,47 @@ def _read_one(gathering: Gathering, path: Path, header: Header) -> None:
         return list(map(unguarded, own[0].tolist())) if own else [default] * len(table)
 
     boxes, blank = _boxes(table, kind, box_columns)
-    in_fractions = bool((boxes[np.isfinite(boxes)] <= 1.5).all())
-    names, crowd, difficult = (
-        texts(*class_column, default=UNNAMED),
-        texts("iscrowd", "crowd"),
-        texts("difficult"),
-    )
-    sizes = [to_numbers(table.columns[name]).tolist() for name in size_columns] or [[0] * len(table)] * 2
-    rows_of: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for row, key in enumerate(zip(texts(image_column), texts(*split_column), strict=True)):
-        rows_of[key].append(row)
-    usable, own_splits = (
-        np.isfinite(boxes.sum(axis=1)),
-        splits_named_in(path.stem) or gathering.folder.splits_of(path),
-    )
-    for (name, split), rows in rows_of.items():
-        if not name:
-            gathering.warnings += [f"{table.where(row)} names no image; it was left out" for row in rows]
-            continue
-        splits = frozenset(map(canonical_split, split.split())) or own_splits
-        image, size = (
-            gathering.locate(name, path, splits),
-            recorded_size(sizes[0][rows[0]], sizes[1][rows[0]]),
+    sides = [to_numbers(table.columns[name]).tolist() for name in size_columns] or [[0] * len(table)] * 2
+    marks = map(is_true, texts("iscrowd", "crowd")), map(is_true, texts("difficult"))
+    named = map(Named, texts(*class_column, default=UNNAMED), boxes.tolist(), *marks)
+    places = map(table.where, range(len(table)))
+    return list(
+        map(
+            _Row, places, texts(*image_column), texts(*split_column), map(recorded_size, *sides), named, blank
         )
-        objects, scale = [], _scale(image, size) if in_fractions and usable[rows].any() else np.ones(4)
-        for row in rows:
-            if usable[row] and names[row]:
-                box = tuple((boxes[row] * scale).tolist())
-                objects.append(Named(names[row], box, is_true(crowd[row]), is_true(difficult[row])))
-            elif not blank[row]:
-                lacking = "class" if usable[row] else "box of four finite numbers"
-                gathering.warnings.append(f"{table.where(row)} has no {lacking}; it was left out")
-        if np.isnan(scale).any():
-            gathering.warnings.append(
-                f"{path} gives fractions of {image}, which cannot be read; it was left out"
-            )
-        else:
-            gathering.add(image, path, objects, size, splits)
+    )
+
+
+def _read_one(gathering: Gathering, path: Path, header: Header) -> None:
+    rows, warnings = _rows(path, header, gathering.warnings), gathering.warnings
+    in_fractions = not any(value > LARGEST_FRACTION for row in rows for value in row.named.box)
+    rows_of = defaultdict(list)
+    for row in rows:
+        rows_of[row.image, row.split].append(row)
+    own_splits = splits_named_in(path.stem) or gathering.folder.splits_of(path)
+    for (name, split), own in rows_of.items():
+        splits = frozenset(map(canonical_split, split.split())) or own_splits
+        image, size, objects = gathering.locate(name, path, splits), own[0].size, []
+        if not name or (not is_image(image) and not any(map(_has_object, own))):  # such as a row of totals
+            warnings += [f"{row.where} names no image; it was left out" for row in own]
+            continue
+        for row in own:
+            if _has_object(row):
+                objects.append(row.named)
+            elif not row.blank:
+                warnings.append(f"{row.where} lacks a class or a box of four numbers; it was left out")
+        try:
+            if in_fractions and objects:
+                scale = np.tile(size or inspect_image(image)[0], 2)
+                objects = [named._replace(box=(scale * named.box).tolist()) for named in objects]
+        except ImageError as error:
+            warnings.append(f"{error}; it was left out")
+            continue
+        gathering.add(image, path, objects, size, splits)
+
+
+def _has_object(row: _Row) -> bool:
+    return bool(row.named.name) and math.isfinite(sum(row.named.box))
 
 
 def _boxes(table: Table, kind: str, columns: list[str]) -> tuple[Floats, list[bool]]:
@@ -161,10 +180,3 @@ def _boxes(table: Table, kind: str, columns: list[str]) -> tuple[Floats, list[bo
     if kind != "corners":
         boxes[:, 2:] += boxes[:, :2]
     return boxes, blank
-
-
-def _scale(image: Path, recorded: Size | None) -> Floats:
-    """What turns fractions of an image into pixels."""
-    with suppress(ImageError):
-        return np.tile(np.array(recorded or inspect_image(image)[0], float), 2)
-    return np.full(4, np.nan)

@@ -1,5 +1,6 @@
 """Hugging Face's imagefolder: a `metadata.jsonl` beside the images, with a line for each."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ class _Line(msgspec.Struct):
 class _Object(msgspec.Struct):
     bbox: tuple[float, float, float, float]
     name: str | int
-    iscrowd: bool | int | None = False
+    iscrowd: bool | None = False
 
 
 def recognises(path: Path) -> bool:
@@ -38,15 +39,25 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     gathering = Gathering(folder)
     for path in files:
         splits = folder.splits_of(path)
+        if not recognises(path):
+            raise DatasetError(f"{path} does not begin with a line that has `file_name` and `objects`")
         for number, text in numbered_lines(path):
             try:
                 line = msgspec.json.decode(text, type=_Line)
-                objects = [_named(fields) for fields in _records(line.objects or [])]
+                records = _records(line.objects or [])
             except RecursionError:
                 raise DatasetError(f"{path}, line {number} is nested too deeply") from None
             except (ValueError, msgspec.DecodeError) as error:
                 gathering.warnings.append(f"{path}, line {number}: {error}; its image was left out")
                 continue
+            objects = []
+            for place, fields in enumerate(records, 1):
+                try:
+                    objects.append(_named(fields))
+                except (ValueError, msgspec.ValidationError) as error:
+                    gathering.warnings.append(
+                        f"{path}, line {number}, object {place}: {error}; it was left out"
+                    )
             gathering.add(gathering.locate(line.file_name, path, splits), path, objects, None, splits)
     return gathering.dataset()
 
@@ -63,6 +74,8 @@ def _records(objects: dict[str, list[Any]] | list[dict[str, Any]]) -> list[dict[
 
 def _named(fields: dict[str, Any]) -> Named:
     name = next((fields[key] for key in _CLASS_KEYS if key in fields), fields.get("name", UNNAMED))
-    own = msgspec.convert({**fields, "name": name}, _Object)
+    own = msgspec.convert({**fields, "name": name}, _Object, strict=False)
     x, y, width, height = own.bbox
+    if not math.isfinite(x + y + width + height):
+        raise ValueError("its bbox holds a number that is not finite")
     return Named(str(own.name).strip(), (x, y, x + width, y + height), bool(own.iscrowd))

@@ -7,9 +7,19 @@ from itertools import chain
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from frcnn.core.errors import DatasetError, ImageError
-from frcnn.data.dataset import FRACTIONS, Dataset, Objects, Sample, by_image, join, make_objects
+from frcnn.data.dataset import (
+    FRACTIONS,
+    LARGEST_FRACTION,
+    Dataset,
+    Objects,
+    Sample,
+    by_image,
+    join,
+    make_objects,
+)
 from frcnn.data.files import Folder, opening, outermost, read_json, splits_named_in
 from frcnn.data.formats.coco import looked_up
 from frcnn.data.images import inspect_image
@@ -94,8 +104,13 @@ def _assemble(
     name_of = _unique_names(chain(ancestors, boxes.columns["labelname"]), names)
     verified = _verified(boxes, labels, ancestors)
     label_of, place_of = ({key: index for index, key in enumerate(keys)} for keys in (name_of, verified))
+    corners = boxes.numbers(*CORNERS)
+    for row in np.flatnonzero(corners.max(axis=1) > LARGEST_FRACTION)[:1]:
+        raise DatasetError(
+            f"{boxes.where(row)}: the corners are not fractions of the image; for pixels, use --format csv"
+        )
     objects = make_objects(
-        boxes.numbers(*CORNERS),
+        corners,
         looked_up(lambda code: label_of[str(code)], boxes.columns["labelname"]),
         crowd=boxes.numbers("isgroupof")[:, 0] == 1 if "isgroupof" in boxes.columns else False,
     )

@@ -141,7 +141,7 @@ def _class_names(path: Path, config: dict[str, Any]) -> dict[int, str]:
         names = {str(label): name for label, name in enumerate(names)}
     if not isinstance(names, dict) or not all(k.isdecimal() and isinstance(v, str) for k, v in names.items()):
         raise DatasetError(f"{path}: `names` must be a list of class names, or map numbers to names")
-    return dict(sorted((int(label), name.strip()) for label, name in names.items()))
+    return dict(sorted((int(label), name.strip() or label) for label, name in names.items()))
 
 
 def _named(

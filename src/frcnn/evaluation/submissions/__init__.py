@@ -31,8 +31,8 @@ def read_results(path: Path, naming: Naming) -> Results:
         if not files or (len(files) > 1 and files is listed):
             raise DatasetError(f"{path} holds no text files of results; name the file that holds them")
     start = json_opening(files[0])
-    if start.startswith((b"[", b"{")):
-        if b'"detections"' in start:
+    if start.startswith((b"[", b"{")) or files[0].suffix.lower() in (".json", ".jsonl"):
+        if b'"detections"' in start or files[0].suffix.lower() == ".jsonl":
             return detect_lines.read(files[0], naming)
         return naming.finish(coco.read(files[0], naming), str(path))
     if openimages.recognises(files[0]):

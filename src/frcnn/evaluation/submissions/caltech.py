@@ -17,6 +17,8 @@ SUFFIX = ".txt"
 def read(path: Path, naming: Naming) -> list[Results]:
     table, video = read_rows(path, "frame x y w h score"), f"{path.absolute().parent.name}_{path.stem}"
     values = table.numbers("frame", "x", "y", "w", "h", "score")
+    for row in np.flatnonzero(values[:, 0] % 1)[:1]:
+        raise DatasetError(f"{table.where(row)}: the frame {values[row, 0]} is not a whole number")
     rows = np.flatnonzero((values[:, 0] % FRAME_STEP == 0) & (values[:, 0] > 0))
     if len(rows):  # the video must be known, whereas frames past its end are skipped
         naming.images([frame_id(video, FRAME_STEP)], lambda _: table.where(rows[0]))
