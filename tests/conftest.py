@@ -1,9 +1,11 @@
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 
 import frcnn
 from frcnn.cli import main
@@ -43,6 +45,15 @@ def run(shapes, tmp_path_factory):
 @pytest.fixture(scope="session")
 def detector(run):
     return frcnn.load(run, device="cpu", precision="float32")
+
+
+@pytest.fixture
+def page():
+    """A page in headless Chromium."""
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("Chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium).new_page()
 
 
 @pytest.fixture

@@ -28,6 +28,10 @@ SMALL_FROZEN_MODEL = {
 }
 
 
+def as_options(settings):
+    return [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
+
+
 def draw_shapes(rng):
     """An image, and each shape's label and corners. Colour says nothing of the class."""
     width, height = (160, 120) if rng.random() < 0.7 else (120, 160)

@@ -1,9 +1,7 @@
 import math
-import shutil
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 import frcnn
 from layouts import write_coco
@@ -88,9 +86,7 @@ def test_a_report_needs_neither_objects_nor_detections(objects, detections, prot
     assert "nan" not in (tmp_path / "report.html").read_text("utf-8").split()
 
 
-def test_the_page_opens_by_itself_and_shows_names_as_text(tmp_path):
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not on the PATH")
+def test_the_page_opens_by_itself_and_shows_names_as_text(page, tmp_path):
     name, stem = (
         '</svg><script>document.title="run"</script>{{ 7 * 7 }}',
         "a'<img src=x onerror=alert(1)>&amp;",
@@ -101,17 +97,16 @@ def test_the_page_opens_by_itself_and_shows_names_as_text(tmp_path):
     boxes = np.array([[10, 10, 40, 40], [60, 5, 80, 25]])
     found = frcnn.Detections(boxes, np.array([0.9, 0.8]), np.array([0, 0]), (name,), 100, 80)
     frcnn.evaluate(tmp_path / "data", [found], protocol="voc2010", report=tmp_path / "report.html")
-    with sync_playwright() as playwright:
-        page, events = playwright.chromium.launch(executable_path=chromium).new_page(), []
-        page.on("request", lambda request: events.append(request.url))
-        page.on("console", lambda message: events.append(message.text))
-        page.goto((tmp_path / "report.html").as_uri())
-        assert events == [page.url]
-        assert page.inner_text("#headline strong") == "0.250"
-        assert page.locator("script").count() == 0
-        for section in ("curves", "classes", "confusion", "false-positives", "misses"):
-            assert name in page.inner_text(f"#{section}")
-        assert f"{stem}.jpg" in page.inner_text("#misses")
-        assert page.locator("#errors tr").count() == 1 + 5
-        assert page.locator("#curves polyline").first.bounding_box()["width"] > 200
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+    events = []
+    page.on("request", lambda request: events.append(request.url))
+    page.on("console", lambda message: events.append(message.text))
+    page.goto((tmp_path / "report.html").as_uri())
+    assert events == [page.url]
+    assert page.inner_text("#headline strong") == "0.250"
+    assert page.locator("script").count() == 0
+    for section in ("curves", "classes", "confusion", "false-positives", "misses"):
+        assert name in page.inner_text(f"#{section}")
+    assert f"{stem}.jpg" in page.inner_text("#misses")
+    assert page.locator("#errors tr").count() == 1 + 5
+    assert page.locator("#curves polyline").first.bounding_box()["width"] > 200
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3

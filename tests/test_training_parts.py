@@ -1,5 +1,3 @@
-from contextlib import closing
-
 import numpy as np
 import pytest
 import torch
@@ -62,14 +60,19 @@ def test_a_drones_ignored_regions_are_neither_objects_nor_background(tmp_path):
     assert (target.boxes.tolist(), target.ignored.tolist()) == ([[10, 10, 30, 30]], [[50, 40, 80, 70]])
 
 
-def test_the_cache_fills_memory_then_disk_then_declines(tmp_path):
-    entries = [[torch.randn(10, 5, 8).half(), torch.randn(10, 5, 2).half()] for _ in range(6)]  # 1,000 bytes
-    with closing(FeatureCache(Caching(memory_gb=2.5e-6, disk_gb=3.5e-6), tmp_path)) as cache:
-        assert [cache.put(key, maps) for key, maps in enumerate(entries)] == [True] * 5 + [False]
-        for key in (4, 0, 2, 3, 1):
-            torch.testing.assert_close(cache.get(key), entries[key], atol=0, rtol=0)
-        assert cache.get(5) is None
-    assert not list(tmp_path.iterdir())
+def test_the_cache_declines_past_its_budgets_and_outlives_its_process(tmp_path, caplog):
+    entries = {str(n): [torch.randn(10, 5, 8).half(), torch.randn(10, 5, 2).half()] for n in range(5)}  # 1 kB
+    budgets = Caching(memory_gb=2.5e-6, disk_gb=4.5e-6)
+    cache = FeatureCache(budgets, tmp_path)
+    assert [cache.put(*entry) for entry in entries.items()] == [True] * 4 + [False]
+    for name in "3021":
+        torch.testing.assert_close(cache.get(name), entries[name], atol=0, rtol=0)
+    (tmp_path / "1").write_bytes((tmp_path / "1").read_bytes()[:-3] + b"odd")
+    (tmp_path / "2").write_bytes(b"")
+    later = FeatureCache(budgets, tmp_path)
+    torch.testing.assert_close(later.get("0"), entries["0"], atol=0, rtol=0)
+    assert [later.get(name) for name in "124"] == [None] * 3
+    assert caplog.text.count("is damaged") == 2
 
 
 def test_rare_classes_come_up_more_often_and_empty_images_stay(tmp_path):

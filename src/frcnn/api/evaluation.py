@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from frcnn.api.datasets import as_dataset
@@ -11,6 +12,7 @@ from frcnn.core.console import note, track
 from frcnn.core.detections import Detections
 from frcnn.core.errors import DatasetError, SettingError
 from frcnn.core.files import PathLike
+from frcnn.core.team import team
 from frcnn.data.cleaning import check_images
 from frcnn.data.dataset import Dataset
 from frcnn.data.problems import summarise
@@ -126,12 +128,15 @@ def _detect(
             f"the model's classes ({', '.join(detector.classes)}) and those of {dataset.path} "
             f"({', '.join(dataset.classes)}) have no name in common; rename them with --class-map"
         )
-    found = detector.detect_many(
-        (sample.path for sample in readable.samples),
-        SCORING_THRESHOLD if threshold is None else threshold,
+    detect = partial(
+        detector.detect_many,
+        threshold=SCORING_THRESHOLD if threshold is None else threshold,
         classes=known,
-        max_detections=int(max(DEFAULT_MAX_DETECTIONS, rules.limit if rules.limit < math.inf else 0)),
+        max_detections=int(rules.limit) * len(known)
+        if DEFAULT_MAX_DETECTIONS < rules.limit < math.inf
+        else None,
     )
+    found = team().share_out(detect, [sample.path for sample in readable.samples])
     return readable, collect(naming, track(found, "Detecting", len(readable)))
 
 
@@ -150,7 +155,7 @@ def _scores(
     scores = replace(score(case, rules), threshold=threshold)
     if diagnosed or report is not None:
         scores = replace(scores, diagnosis=diagnose(case, rules, threshold))
-    if report is not None:
+    if report is not None and team().leads:
         from frcnn.report.page import write_report  # scoring alone should not wait for Jinja
 
         write_report(Path(report), scores, dataset)

@@ -12,12 +12,13 @@ from PIL.Image import DecompressionBombWarning
 from frcnn.cli import data
 from frcnn.cli.detect import detect
 from frcnn.cli.evaluate import evaluate
+from frcnn.cli.serve import serve
 from frcnn.cli.train import train
 from frcnn.core.console import console, log
 from frcnn.core.errors import FrcnnError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (train, detect, evaluate):
+for command in (train, detect, evaluate, serve):
     app.command()(command)
 app.add_typer(data.app, name="data")
 
@@ -41,8 +42,10 @@ class _ConsoleHandler(logging.Handler):
     """Prints above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        colour = "red" if record.levelno >= logging.ERROR else "yellow"
-        console.print(f"{record.levelname.lower()}: {record.getMessage()}", style=colour, soft_wrap=True)
+        line = f"{record.levelname.lower()}: {record.getMessage()}"
+        if console.quiet:  # as it is for all of a team but its leader, whose errors must show all the same
+            print(line, file=sys.stderr)
+        console.print(line, style="red" if record.levelno >= logging.ERROR else "yellow", soft_wrap=True)
 
 
 def main() -> None:

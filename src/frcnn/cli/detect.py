@@ -3,25 +3,29 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from frcnn.api.detections import SUFFIXES, write_detections
-from frcnn.api.models import load
-from frcnn.cli.options import ClassMap, Device, Model, Precision
+from frcnn.api.models import join_team, load
+from frcnn.cli.options import ClassMap, Device, Model, Precision, Tile
 from frcnn.core.console import log, note, track
 from frcnn.core.detections import Detections
 from frcnn.core.errors import ImageError, SettingError
+from frcnn.core.files import replacing
+from frcnn.core.team import team
 from frcnn.evaluation.submissions import SUBMISSIONS
 from frcnn.inference.backend import DEFAULT_MAX_DETECTIONS, DEFAULT_THRESHOLD, SCORING_THRESHOLD
-from frcnn.inference.sources import find_images, picture_paths
+from frcnn.inference.sources import find_images, is_video, picture_paths
 from frcnn.report.drawing import draw
 
 
 def detect(
-    sources: Annotated[list[Path], Argument(help="Images, or folders of them.")],
+    sources: Annotated[list[Path], Argument(help="Images, videos, or folders of them.")],
     model: Model = None,
     threshold: Annotated[
         float | None,
@@ -33,7 +37,12 @@ def detect(
     classes: Annotated[
         str | None, Option(metavar="NAME,...", help="Report only these classes.", show_default="all")
     ] = None,
-    max_detections: Annotated[int, Option(help="The most to report in an image.")] = DEFAULT_MAX_DETECTIONS,
+    max_detections: Annotated[
+        int | None,
+        Option(
+            help="The most to report in an image.", show_default=f"{DEFAULT_MAX_DETECTIONS}, in each tile"
+        ),
+    ] = None,
     out: Annotated[
         Path | None,
         Option(help="A folder for drawn pictures, or for what --format writes.", show_default=False),
@@ -48,10 +57,12 @@ def detect(
     ] = None,
     class_map: ClassMap = None,
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each image.")] = False,
+    every: Annotated[int, Option(min=1, metavar="N", help="Look at every N-th frame of a video.")] = 1,
+    tile: Tile = None,
     device: Device = "auto",
     precision: Precision = "auto",
 ) -> None:
-    """Find objects in images."""
+    """Find objects in images and videos."""
     if out_format and not out:
         raise SettingError("--format needs --out, the folder to write to")
     if (benchmark or class_map) and not out_format:
@@ -59,30 +70,53 @@ def detect(
     submitting = (out_format or "").lower() in SUBMISSIONS
     if threshold is None:
         threshold = SCORING_THRESHOLD if submitting else DEFAULT_THRESHOLD
-    images = find_images(sources, without=out)
-    pictures = picture_paths(images, out) if out and not out_format else {}
-    detector = load(model, device=device, precision=precision)
+    files = find_images(sources, without=out)
+    images, videos = [path for path in files if not is_video(path)], list(filter(is_video, files))
+    if videos and out_format:
+        raise SettingError(f"--format labels images, and {videos[0]} is a video; use --json")
+    pictures = picture_paths(files, out) if out and not out_format else {}
+    join_team()
+    detector = load(model, tile=tile, device=device, precision=precision)
+    names = _class_names(classes, detector.classes) if classes else None
     unreadable = []
 
     def skip(error: ImageError) -> None:
         log.error("%s", error)
         unreadable.append(error)
 
-    names = _class_names(classes, detector.classes) if classes else None
-    results = detector.detect_many(
-        images, threshold, classes=names, max_detections=max_detections, on_error=skip
+    def in_videos() -> Iterator[Detections]:
+        for path in videos:
+            try:
+                yield from detector.detect_video(
+                    path,
+                    threshold,
+                    every=every,
+                    out=pictures.get(path),
+                    classes=names,
+                    max_detections=max_detections,
+                )
+            except ImageError as error:
+                skip(error)
+
+    job = partial(
+        detector.detect_many, threshold=threshold, classes=names, max_detections=max_detections, on_error=skip
     )
-    # A submission has hundreds of unlikely boxes an image, which nobody wants to read.
-    results = (
-        track(results, "Detecting", len(images)) if submitting and not as_json else _printed(results, as_json)
-    )
-    if out and out_format:
-        write_detections(results, out, out_format, benchmark=benchmark, class_map=class_map)
+    results = team().share_out(job, images)
+    if team().leads:
+        # A submission has hundreds of unlikely boxes an image, which nobody wants to read.
+        quiet = submitting and not as_json
+        results = (
+            track(results, "Detecting", len(images))
+            if quiet
+            else _printed(chain(results, in_videos()), as_json)
+        )
+        if out and out_format:
+            write_detections(results, out, out_format, benchmark=benchmark, class_map=class_map)
     for found in results:
-        if found.image in pictures:
-            pictures[found.image].parent.mkdir(parents=True, exist_ok=True)
-            draw(found.image, found).save(pictures[found.image], quality=92)
-    if out and len(unreadable) < len(images):
+        if found.image in pictures and found.frame is None and team().leads:
+            with replacing(pictures[found.image]) as draft:
+                draw(found.image, found).save(draft, quality=92)
+    if out and len(unreadable) < len(files):
         note(f"The {'files' if out_format else 'pictures'} are in {out}.")
     if unreadable:
         raise Exit(1)
@@ -102,6 +136,8 @@ def _printed(results: Iterable[Detections], as_json: bool) -> Iterator[Detection
 
 def _summary(found: Detections) -> str:
     counts = ", ".join(f"{count} {name}" for name, count in Counter(found.names).most_common())
+    if found.frame is not None:
+        return f"{found.image} at {found.time:.2f} s: {counts or 'nothing found'}"
     width = max(map(len, found.names), default=0)
     rows = (
         f"\n  {name:<{width}}  {score:4.0%}  at {x1:.0f},{y1:.0f} to {x2:.0f},{y2:.0f}"

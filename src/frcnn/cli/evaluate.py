@@ -8,11 +8,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 from frcnn.api import evaluation
-from frcnn.api.models import load
-from frcnn.cli.options import ClassMap, DataFormat, Device, Model, Precision
+from frcnn.api.models import join_team, load
+from frcnn.cli.options import ClassMap, DataFormat, Device, Model, Precision, Tile
 from frcnn.cli.tables import print_table
 from frcnn.core.console import note, warn_all
 from frcnn.core.errors import SettingError
+from frcnn.core.team import team
 from frcnn.data.formats import read_dataset
 from frcnn.evaluation.protocols import PROTOCOLS
 from frcnn.evaluation.scores import UNDEFINED, Scores
@@ -53,6 +54,7 @@ def evaluate(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
     data_format: DataFormat = None,
+    tile: Tile = None,
     device: Device = "auto",
     precision: Precision = "auto",
 ) -> None:
@@ -66,11 +68,12 @@ def evaluate(
         return
     if model and detections:
         raise SettingError("give --model or --detections, not both")
+    join_team()
     dataset = read_dataset(truth, format=data_format, find_images=bool(report or not detections))
     warn_all(dataset.warnings)
     scores = evaluation.evaluate(
         dataset,
-        detections or load(model, device=device, precision=precision),
+        detections or load(model, tile=tile, device=device, precision=precision),
         split=split,
         protocol=protocol,
         iou=iou,
@@ -79,6 +82,8 @@ def evaluate(
         class_map=class_map,
         report=report,
     )
+    if not team().leads:
+        return
     if as_json:
         print(json.dumps(scores.to_dict()))
     else:

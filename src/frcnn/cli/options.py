@@ -12,6 +12,12 @@ Model = Annotated[Path | None, Option(help="A model file, or the folder of a run
 Preset = Annotated[str, Option(help=f"{', '.join(PRESETS)}.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Precision = Annotated[str, Option(help="auto, float32 (exact), bfloat16 or float16.")]
+Tile = Annotated[
+    int | None,
+    Option(
+        help="Cut large images into tiles of this many pixels, or 0 for none.", show_default="as in training"
+    ),
+]
 DataFormat = Annotated[
     str | None, Option("--format", help=f"{', '.join(FORMATS)}.", show_default="recognised from the files")
 ]

@@ -10,6 +10,7 @@ from frcnn.api import models
 from frcnn.cli.options import DataFormat, Device, Precision, Preset
 from frcnn.core.errors import SettingError
 from frcnn.core.presets import DEFAULT_PRESET
+from frcnn.core.team import team
 
 
 def train(
@@ -28,6 +29,7 @@ def train(
         float | None, Option(help="How long the whole command takes.", show_default="10")
     ] = None,
     seed: Annotated[int, Option(help="Sets the first weights, the order and the augmentation.")] = 0,
+    resume: Annotated[bool, Option("--resume", help="Go on from what an interrupted run saved.")] = False,
     settings: Annotated[
         list[str] | None,
         Option(
@@ -48,12 +50,14 @@ def train(
         epochs=epochs,
         minutes=minutes,
         seed=seed,
+        resume=resume,
         settings=dict(map(_parse_setting, settings or [])),
         format=data_format,
         device=device,
         precision=precision,
     )
-    print(out / "model.safetensors")
+    if team().leads:
+        print(out / "model.safetensors")
 
 
 def _parse_setting(text: str) -> tuple[str, object]:

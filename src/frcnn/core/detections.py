@@ -23,6 +23,9 @@ class Detections:
     height: int
     image: Path | None = None
     """The image's file, if it came from one."""
+    frame: int | None = None
+    """In a video, the frame's number from 0, and its time in seconds."""
+    time: float | None = None
 
     @property
     def names(self) -> list[str]:
@@ -41,6 +44,7 @@ class Detections:
         rows = zip(self.names, self.scores.tolist(), self.boxes.tolist(), strict=True)
         return {
             "image": None if self.image is None else str(self.image),
+            **({} if self.frame is None else {"frame": self.frame, "time": self.time}),
             "width": self.width,
             "height": self.height,
             "detections": [{"class": name, "score": score, "box": box} for name, score, box in rows],

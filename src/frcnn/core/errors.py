@@ -1,5 +1,8 @@
 """The errors that a user can mend. The command line prints these without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class FrcnnError(Exception):
     """A problem with an input or a setting. The message says where it is and what to do."""
@@ -13,6 +16,10 @@ class ImageError(FrcnnError):
     """An image cannot be read."""
 
 
+class TooLargeError(ImageError):
+    """An image has more pixels than the limit."""
+
+
 class ModelError(FrcnnError):
     """A model file or pretrained weights cannot be loaded."""
 
@@ -23,3 +30,14 @@ class SettingError(FrcnnError):
 
 class TrainingError(FrcnnError):
     """A training run cannot start or go on."""
+
+
+@contextmanager
+def needing_extra(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise FrcnnError(
+            f"{what} needs {error.name}, which comes with frcnn's extra `all`; "
+            "run `pip install '.[all]'` in frcnn's folder"
+        ) from error

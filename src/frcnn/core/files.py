@@ -1,5 +1,6 @@
 """Writing files so that nothing is lost."""
 
+import errno
 import filecmp
 import os
 import shutil
@@ -20,8 +21,22 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield draft
         draft.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # which name no file by themselves
+            raise OSError(
+                f"{path} could not be written: {error.strerror}; any earlier version is intact"
+            ) from error
+        raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    """Write so that even a power cut leaves either the old file or the new."""
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write_text(path: Path, text: str) -> None:

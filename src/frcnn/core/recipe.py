@@ -22,7 +22,7 @@ class Caching(Settings, frozen=True):
 
     views: Count = 4
     """The most views kept of each image. The first is the image as it is."""
-    memory_gb: Amount = 1
+    memory_gb: Amount = 0.5
     disk_gb: Amount = 20
     time_share: Annotated[float, Meta(gt=0, le=0.7)] = 0.5
     """The part of a timed run that may go to computing them."""

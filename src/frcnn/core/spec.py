@@ -6,6 +6,8 @@ from msgspec import Meta, Struct
 
 from frcnn.core.boxes import Size
 
+LEAST_TILE = 64
+
 Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
@@ -20,6 +22,14 @@ class InputSpec(Settings, frozen=True):
     long_side: Annotated[int, Meta(ge=16, le=4096)] = 512
     step: Count = 32
     """Both sides are resized to a multiple of this, so that feature cells cover the image exactly."""
+    tile: Annotated[int, Meta(ge=0)] = 0
+    """Larger images are cut into tiles of this many of their own pixels, each an input. 0 is none."""
+
+    def __post_init__(self) -> None:
+        if 0 < self.tile < LEAST_TILE:
+            raise ValueError(
+                f"a tile must measure {LEAST_TILE} pixels or more, or 0 for none, not {self.tile}"
+            )
 
     def size_for(self, original: Size, zoom: float = 1) -> Size:
         scale = zoom * self.long_side / max(original)

@@ -9,7 +9,7 @@ import numpy as np
 
 from frcnn.core.spec import InputSpec
 from frcnn.data.dataset import Dataset, Objects, Sample
-from frcnn.data.fitting import relative_sides
+from frcnn.data.fitting import input_sides
 from frcnn.data.problems import Fault, Problem
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ def _absent_classes(dataset: Dataset, objects: Objects) -> Iterator[Problem]:
 
 
 def _small_objects(dataset: Dataset, objects: Objects, size: InputSpec) -> Iterator[Problem]:
-    small = np.sqrt(relative_sides(dataset, objects).prod(axis=1)) * size.long_side < LEAST_SIZE
+    small = np.sqrt(input_sides(dataset, objects, size).prod(axis=1)) < LEAST_SIZE
     for image, count in zip(*np.unique(objects["image"][small], return_counts=True), strict=True):
         yield Problem(
             Fault.SMALL,

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from frcnn.core.anchors import fit_anchors
 from frcnn.core.boxes import Floats, sides
-from frcnn.core.spec import InputSpec, ModelSpec
+from frcnn.core.spec import LEAST_TILE, InputSpec, ModelSpec
 from frcnn.data.dataset import Dataset, Objects
 
 # The input is made large enough that all but this share of the objects measure this many pixels.
@@ -15,19 +15,25 @@ _MOST_ENLARGEMENT = 2  # of the images' own
 _PROPOSALS_PER_OBJECT, _MOST_PROPOSALS = 3, 1000
 
 
-def relative_sides(dataset: Dataset, objects: Objects) -> Floats:
-    """The [N, 2] sides of some of `all_objects`, as shares of their images' long sides."""
-    return sides(objects["box"]) / dataset.sizes().max(axis=1)[objects["image"], None]
+def input_sides(dataset: Dataset, objects: Objects, spec: InputSpec) -> Floats:
+    """The [N, 2] sides of some of `all_objects`, in the pixels of the network's input."""
+    own, spans = sides(objects["box"]), dataset.sizes().max(axis=1)[objects["image"]]
+    if spec.tile:  # a long object is found in a larger tile
+        spans = np.minimum(spans, np.maximum(spec.tile, 2 * own.max(axis=1)))
+    return own * (spec.long_side / spans[:, None])
 
 
-def wanted_input(preset: InputSpec, dataset: Dataset) -> InputSpec:
-    """The input size that the objects call for."""
-    if not len(objects := dataset.all_objects()):
+def wanted_input(preset: InputSpec, dataset: Dataset, *, may_tile: bool = True) -> InputSpec:
+    """The input size that the objects call for, or tiles where no size would do."""
+    if preset.tile or not len(objects := dataset.all_objects()):
         return preset
-    small = np.quantile(np.sqrt(relative_sides(dataset, objects).prod(axis=1)), _SMALL_SHARE)
+    sizes, side = np.sqrt(input_sides(dataset, objects, preset).prod(axis=1)), preset.long_side
     native = np.median(dataset.sizes().max(axis=1))
-    side = min(_SMALL_OBJECT / small, _MOST_SCALE * preset.long_side)
-    return with_side(preset, min(max(side, LEAST_SCALE * preset.long_side), _MOST_ENLARGEMENT * native))
+    if may_tile and native > _MOST_SCALE * side and np.median(sizes) < _SMALL_OBJECT / _MOST_SCALE:
+        tile = max(native * np.median(sizes) / _SMALL_OBJECT, side / _MOST_ENLARGEMENT, LEAST_TILE)
+        return replace(preset, tile=round(tile))
+    scale = np.clip(_SMALL_OBJECT / np.quantile(sizes, _SMALL_SHARE), LEAST_SCALE, _MOST_SCALE)
+    return with_side(preset, min(scale * side, _MOST_ENLARGEMENT * native))
 
 
 def with_side(spec: InputSpec, side: float) -> InputSpec:
@@ -36,7 +42,10 @@ def with_side(spec: InputSpec, side: float) -> InputSpec:
 
 def fit_to_objects(spec: ModelSpec, dataset: Dataset) -> ModelSpec:
     """Give a specification anchors that cover the objects, and proposals enough for a crowded image."""
-    crowded = np.quantile([len(sample.objects) for sample in dataset.samples], 0.99)
+    counts = np.array([len(sample.objects) for sample in dataset.samples], float)
+    if spec.input.tile:  # objects flock, so a tile may hold a few times its share
+        counts *= np.minimum(4 * spec.input.tile**2 / dataset.sizes().prod(axis=1), 1)
+    crowded = np.quantile(counts, 0.99)
     enough = int(min(_PROPOSALS_PER_OBJECT * crowded, _MOST_PROPOSALS))
     rpn = replace(
         spec.rpn,
@@ -44,5 +53,5 @@ def fit_to_objects(spec: ModelSpec, dataset: Dataset) -> ModelSpec:
         training_proposals=max(spec.rpn.training_proposals, enough),
         candidates=max(spec.rpn.candidates, 5 * enough),
     )
-    in_input = relative_sides(dataset, dataset.all_objects()) * spec.input.long_side
+    in_input = input_sides(dataset, dataset.all_objects(), spec.input)
     return replace(spec, rpn=rpn, anchors=fit_anchors(spec.anchors, in_input))

@@ -1,8 +1,10 @@
 """The one place where images are decoded."""
 
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from frcnn.core.boxes import Size
-from frcnn.core.errors import ImageError
+from frcnn.core.errors import ImageError, TooLargeError
 
 Pixels = NDArray[np.uint8]
 """[..., H, W, 3] RGB."""
@@ -19,6 +21,8 @@ ImageSource = str | os.PathLike[str] | Image.Image | Pixels
 IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 )
+# Pillow knows more, but some of those run other programs to be read.
+_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "AVIF", "BMP", "GIF", "PPM", "JPEG2000")
 QUARTER_TURNS = frozenset({5, 6, 7, 8})
 """The EXIF orientations that swap width and height."""
 MOST_PIXELS = 500_000_000
@@ -41,7 +45,13 @@ def read_image(source: ImageSource) -> Image.Image:
                 f"shape {list(source.shape)}"
             )
         return Image.fromarray(source)
-    with _opened(Path(source)) as image:
+    with _opened(Path(source), source) as image:
+        return _upright_rgb(image)
+
+
+def decode_image(content: bytes, name: str, most_pixels: int) -> Image.Image:
+    """Like `read_image`, for a file's content."""
+    with _opened(BytesIO(content), name, most_pixels) as image:
         return _upright_rgb(image)
 
 
@@ -54,7 +64,7 @@ def resized_pixels(
 
 def inspect_image(path: Path, *, decode: bool = False) -> tuple[Size, int]:
     """An image's upright size and EXIF orientation. `decode` also proves that its pixels can be read."""
-    with _opened(path) as image:
+    with _opened(path, path) as image:
         size = Size(*image.size)
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         # Pillow gives a TIFF's size upright already.
@@ -67,26 +77,27 @@ def inspect_image(path: Path, *, decode: bool = False) -> tuple[Size, int]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(file: Path | BytesIO, name: object, most_pixels: int = MOST_PIXELS) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
-            if image.width * image.height > MOST_PIXELS:
+        with Image.open(file, formats=_FORMATS) as image:
+            if image.width * image.height > most_pixels:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise ImageError(
-            f"{path} has more than the limit of {MOST_PIXELS:,} pixels; cut it into tiles"
-        ) from None
+        raise TooLargeError(f"{name} has more than the limit of {most_pixels:,} pixels") from None
     except FileNotFoundError:
-        raise ImageError(f"{path} does not exist") from None
+        raise ImageError(f"{name} does not exist") from None
     except UnidentifiedImageError:
-        raise ImageError(f"{path} is {'not an image' if path.stat().st_size else 'empty'}") from None
-    except (OSError, SyntaxError, ValueError) as error:
-        raise ImageError(f"{path} cannot be read: {error}") from error
+        length = file.stat().st_size if isinstance(file, Path) else len(file.getvalue())
+        raise ImageError(f"{name} is {'not an image' if length else 'empty'}") from None
+    except (OSError, SyntaxError, ValueError, TypeError, RuntimeError, struct.error) as error:
+        raise ImageError(f"{name} cannot be read: {error}") from error
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or a vast image would be copied for nothing
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     if image.has_transparency_data:

@@ -30,7 +30,7 @@ class Fault(Enum):
     ABSENT_CLASS = "Classes missing from a split", "Move or add images of the class, or remove the class."
     SMALL = (
         "Objects too small for the input size",
-        "Train with a larger --set input.long_side=N, or cut the images into tiles.",
+        "Train with a larger --set input.long_side=N, or in tiles with --set input.tile=N.",
     )
 
     def __init__(self, title: str, remedy: str) -> None:

@@ -10,7 +10,7 @@ from frcnn.core.anchors import anchor_shapes
 from frcnn.core.boxes import SIZES, Floats, sides
 from frcnn.core.spec import AnchorSpec, ModelSpec
 from frcnn.data.dataset import FRACTIONS, Dataset, Objects
-from frcnn.data.fitting import fit_to_objects, relative_sides, wanted_input
+from frcnn.data.fitting import fit_to_objects, input_sides, wanted_input
 
 GRID = 16
 _PAPER_ANCHORS = AnchorSpec(((128, 256, 512),))
@@ -96,7 +96,7 @@ def _coverages(dataset: Dataset, objects: Objects, spec: ModelSpec) -> dict[str,
     sizes = dataset.sizes()
     paper_scales = np.minimum(_PAPER_SHORT_SIDE / sizes.min(axis=1), _PAPER_LONG_SIDE / sizes.max(axis=1))
     return {
-        "fitted": _coverage(relative_sides(dataset, objects) * spec.input.long_side, spec.anchors),
+        "fitted": _coverage(input_sides(dataset, objects, spec.input), spec.anchors),
         "paper": _coverage(sides(objects["box"]) * paper_scales[objects["image"], None], _PAPER_ANCHORS),
     }
 

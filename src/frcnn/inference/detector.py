@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -10,24 +11,35 @@ import numpy as np
 
 from frcnn.core.boxes import Size, clip, rescale
 from frcnn.core.detections import Detections
-from frcnn.core.errors import ImageError, SettingError
+from frcnn.core.errors import ImageError, SettingError, needing_extra
+from frcnn.core.files import PathLike
+from frcnn.core.tiles import Tile, merge, tiles_of
 from frcnn.data.images import ImageSource, Pixels, read_image, resized_pixels
 from frcnn.inference.backend import DEFAULT_MAX_DETECTIONS, DEFAULT_THRESHOLD, Backend, Found, Selection
+
+_MERGING_IOU = 0.5
+
+
+@dataclass(frozen=True)
+class _Image:
+    size: Size
+    path: Path | None
+    tiles: list[Tile]
 
 
 @dataclass(frozen=True)
 class _Input:
     pixels: Pixels
     size: Size
-    original: Size
-    path: Path | None
+    tile: Tile
+    image: _Image
 
 
 class Detector:
     """A trained model, ready to use. `frcnn.load` and `frcnn.train` make one."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, tile: int | None = None) -> None:
+        self._backend, self._tile = backend, backend.input.tile if tile is None else tile
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -39,9 +51,12 @@ class Detector:
         threshold: float = DEFAULT_THRESHOLD,
         *,
         classes: Iterable[str] | None = None,
-        max_detections: int = DEFAULT_MAX_DETECTIONS,
+        max_detections: int | None = None,
     ) -> Detections:
-        """Find the objects that score `threshold` or more in a file, a Pillow image or an RGB array."""
+        """Find the objects that score `threshold` or more in a file, a Pillow image or an RGB array.
+
+        Without `max_detections` there are at most 300 in the image, or in each of its tiles.
+        """
         return next(self.detect_many([image], threshold, classes=classes, max_detections=max_detections))
 
     def detect_many(
@@ -50,7 +65,7 @@ class Detector:
         threshold: float = DEFAULT_THRESHOLD,
         *,
         classes: Iterable[str] | None = None,
-        max_detections: int = DEFAULT_MAX_DETECTIONS,
+        max_detections: int | None = None,
         on_error: Callable[[ImageError], None] | None = None,
     ) -> Iterator[Detections]:
         """Like `detect`, lazily and in order. Given `on_error`, an unreadable image is skipped."""
@@ -58,10 +73,31 @@ class Detector:
             raise SettingError(f"detect_many takes several images; for {images} alone, use detect")
         if not 0 <= threshold <= 1:
             raise SettingError(f"the threshold must be between 0 and 1, not {threshold}")
-        if max_detections < 1:
+        if max_detections is not None and max_detections < 1:
             raise SettingError(f"the most detections must be 1 or more, not {max_detections}")
-        selection = Selection(threshold, max_detections, None if classes is None else self._labels(classes))
-        return self._run(self._inputs(images, on_error), selection)
+        labels = None if classes is None else self._labels(classes)
+        selection = Selection(threshold, max_detections or DEFAULT_MAX_DETECTIONS, labels)
+        return (found[:max_detections] for found in self._run(self._inputs(images, on_error), selection))
+
+    def detect_video(
+        self,
+        path: PathLike,
+        threshold: float = DEFAULT_THRESHOLD,
+        *,
+        every: int = 1,
+        out: PathLike | None = None,
+        classes: Iterable[str] | None = None,
+        max_detections: int | None = None,
+    ) -> Iterator[Detections]:
+        """Lazily detect in every n-th frame, and draw a copy of the video to the MP4 file `out`."""
+        if every < 1:
+            raise SettingError(f"the step between frames must be 1 or more, not {every}")
+        with needing_extra("video"):
+            from frcnn.inference.video import watch
+
+        names = classes if classes is None or isinstance(classes, str) else list(classes)
+        detect = partial(self.detect, threshold=threshold, classes=names, max_detections=max_detections)
+        return watch(Path(path), detect, every, None if out is None else Path(out))
 
     def _labels(self, names: Iterable[str]) -> frozenset[int]:
         wanted = {names} if isinstance(names, str) else set(names)
@@ -72,28 +108,48 @@ class Detector:
         return frozenset(map(self.classes.index, wanted))
 
     def _inputs(
-        self, images: Iterable[ImageSource], on_error: Callable[[ImageError], None] | None
+        self, sources: Iterable[ImageSource], on_error: Callable[[ImageError], None] | None
     ) -> Iterator[_Input]:
-        for source in images:
+        for source in sources:
             try:
-                image = read_image(source)
+                picture = read_image(source)
             except ImageError as error:
                 if on_error is None:
                     raise
                 on_error(error)
                 continue
-            size = self._backend.input.size_for(Size(*image.size))
             path = Path(source) if isinstance(source, str | os.PathLike) else None
-            yield _Input(resized_pixels(image, size), size, Size(*image.size), path)
+            image = _Image(Size(*picture.size), path, tiles_of(Size(*picture.size), self._tile))
+            for tile in image.tiles:
+                size = self._backend.input.size_for(tile.size)
+                yield _Input(resized_pixels(picture, size, tile.window), size, tile, image)
 
     def _run(self, inputs: Iterator[_Input], selection: Selection) -> Iterator[Detections]:
+        parts = []
         while window := list(islice(inputs, self._backend.batch_size)):
-            # Only images of one size share a batch, so that no padding makes a result depend on its company.
+            # Only inputs of one size share a batch, so that no padding makes a result depend on its company.
             for _, group in groupby(window, key=lambda item: item.size):
                 batch = list(group)
                 results = self._backend(np.stack([item.pixels for item in batch]), selection)
                 for item, found in zip(batch, results, strict=True):
-                    yield to_detections(found, self.classes, item.size, item.original, item.path)
+                    parts.append(
+                        to_detections(found, self.classes, item.size, item.tile.size, item.image.path)
+                    )
+                    if len(parts) == len(item.image.tiles):
+                        yield parts[0] if len(parts) == 1 else _merged(item.image.tiles, parts)
+                        parts = []
+
+
+def _merged(tiles: list[Tile], parts: list[Detections]) -> Detections:
+    """One image's detections, from each tile's in its own pixels."""
+    parts = [part[tile.answers_for(part.boxes)] for tile, part in zip(tiles, parts, strict=True)]
+    whole = replace(
+        parts[-1],
+        boxes=np.concatenate([part.boxes + tile.offset for tile, part in zip(tiles, parts, strict=True)]),
+        scores=np.concatenate([part.scores for part in parts]),
+        labels=np.concatenate([part.labels for part in parts]),
+    )
+    return whole[merge(tiles, whole.boxes, whole.scores, whole.labels, _MERGING_IOU)]
 
 
 def to_detections(

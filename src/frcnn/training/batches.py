@@ -48,11 +48,13 @@ class Batches:
         self, network: FasterRcnn, runtime: Runtime, samples: Sequence[Sample], rule: Augmentation, seed: int
     ) -> None:
         self._network, self._runtime, self._rule, self._seed = network, runtime, rule, seed
-        self._index_of = {sample: index for index, sample in enumerate(samples)}
+        self.number_of = {sample: index for index, sample in enumerate(samples)}
+        self.view_counts: dict[int, int] = {}
+        """How many views of each image, by its number, are kept and taken in turn."""
 
     def key(self, sample: Sample, visit: int) -> ViewKey:
         """The view to learn from when an image comes up after `visit` earlier times."""
-        return ViewKey(sample, 1 + visit + self._index_of[sample] % 2)
+        return ViewKey(sample, 1 + visit + self.number_of[sample] % 2)
 
     def make(self, keys: Sequence[ViewKey]) -> Batch:
         with ThreadPoolExecutor() as pool:
@@ -64,7 +66,7 @@ class Batches:
         if number == 0:
             pixels, view = plain_view(sample, spec)
         else:
-            rng = np.random.default_rng([self._seed, self._index_of[sample], number])
+            rng = np.random.default_rng([self._seed, self.number_of[sample], number])
             pixels, view = augmented_view(
                 sample, spec, self._rule, rng, mirrored=self._rule.mirror and number % 2 == 1
             )
@@ -94,19 +96,20 @@ class CachedBatches(Batches):
         super().__init__(network, runtime, samples, rule, seed)
         self._cache = cache
         self._views: dict[ViewKey, View] = {}
-        self._view_counts: dict[Sample, int] = {}
 
     def prepare(self, key: ViewKey) -> bool:
         """Cache a view, and say whether there was room. An image's views must come in order."""
-        maps, view = self._compute(key)
-        if kept := self._cache.put(key, maps):
+        if self._name(key) not in self._cache:
+            maps, view = self._compute(key)
+            if not self._cache.put(self._name(key), maps):
+                return False
             self._views[key] = view
-            self._view_counts[key.sample] = key.number + 1
-        return kept
+        self.view_counts[self.number_of[key.sample]] = key.number + 1
+        return True
 
     def key(self, sample: Sample, visit: int) -> ViewKey:
-        if count := self._view_counts.get(sample):
-            return ViewKey(sample, (visit + self._index_of[sample]) % count)
+        if count := self.view_counts.get(self.number_of[sample]):
+            return ViewKey(sample, (visit + self.number_of[sample]) % count)
         return super().key(sample, visit)  # it must be computed anyway, so it may as well be new
 
     def make(self, keys: Sequence[ViewKey]) -> Batch:
@@ -114,9 +117,19 @@ class CachedBatches(Batches):
         levels = [_stack(level, torch.float32, self._runtime.device) for level in zip(*maps, strict=True)]
         return Batch([level.permute(0, 3, 1, 2) for level in levels], views)
 
+    def _name(self, key: ViewKey) -> str:
+        return f"{self.number_of[key.sample]}-{key.number}.safetensors"
+
     def _fetch(self, key: ViewKey) -> tuple[Sequence[Tensor], View]:
-        maps = self._cache.get(key)
-        return self._compute(key) if maps is None else (maps, self._views[key])
+        belongs = key.number < self.view_counts.get(self.number_of[key.sample], 0)
+        if (maps := self._cache.get(self._name(key))) is None:
+            maps, view = self._compute(key)
+            if belongs:  # it was lost or damaged
+                self._cache.put(self._name(key), maps)
+            return maps, view
+        if key not in self._views:
+            self._views[key] = self._render(key)[1]
+        return maps, self._views[key]
 
     @torch.no_grad()
     def _compute(self, key: ViewKey) -> tuple[Sequence[Tensor], View]:

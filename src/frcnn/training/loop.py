@@ -1,34 +1,58 @@
 """The training loop."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from itertools import count
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from frcnn.core.console import note, progress_bar
 from frcnn.core.errors import TrainingError
 from frcnn.core.recipe import Recipe
+from frcnn.core.team import team
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.model.network import FasterRcnn
 from frcnn.model.runtime import Runtime
 from frcnn.training.batches import Batches
+from frcnn.training.checkpoint import State, Stop, write_checkpoint
 from frcnn.training.optimiser import Updater
 from frcnn.training.order import epoch_order, repeat_factors
-from frcnn.training.run_folder import PICTURES, RunFolder
+from frcnn.training.run_folder import RunFolder
 from frcnn.training.schedule import Budget, Clock
-from frcnn.training.validation import Validation, validate
+from frcnn.training.validation import validate
 from frcnn.weights.model_file import save_model
 
+CLOSING_SECONDS = 3
 _MOST_BAD_STEPS = 10  # in a row
 _CHECK_SHARE = 0.05  # of a timed run, for evaluating and saving
-_CLOSING_SECONDS = 3
+_CHECKPOINT_SECONDS = 45
+
+
+class _Losses(nn.Module):
+    """A step's forward pass as a module, which is what DistributedDataParallel wraps."""
+
+    def __init__(self, network: FasterRcnn, runtime: Runtime, batches: Batches) -> None:
+        super().__init__()
+        self.network, self.runtime, self.batches = network, runtime, batches
+
+    def forward(self, visits: Sequence[tuple[Sample, int]], generator: torch.Generator) -> dict[str, Tensor]:
+        batch = self.batches.make([self.batches.key(*visit) for visit in visits])
+        with self.runtime.autocast():
+            return self.network.losses(
+                self.network.maps(batch.features), batch.sizes, batch.targets, generator
+            )
 
 
 class Loop:
-    """Trains a network until the budget is spent, keeping its best weights in the run's folder."""
+    """Trains a network until the budget is spent, keeping its best weights in the run's folder.
+
+    In a team each process learns from its own images. Whatever depends on a clock is decided together.
+    """
 
     def __init__(
         self,
@@ -37,60 +61,87 @@ class Loop:
         recipe: Recipe,
         batches: Batches,
         folder: RunFolder,
-        budget: Budget,
+        state: State,
         seed: int,
     ) -> None:
         self._network, self._runtime, self._recipe = network, runtime, recipe
-        self._batches, self._folder, self._budget = batches, folder, budget
+        self._batches, self._folder, self._state = batches, folder, state
+        losses = _Losses(network, runtime, batches)
+        self._losses = DistributedDataParallel(losses, broadcast_buffers=False) if team().size > 1 else losses
         self._updater = Updater(network, recipe, runtime)
+        seed += team().rank
         self._rng, self._generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
-        self._visits: Counter[Sample] = Counter()
-        self._losses: dict[str, list[float]] = defaultdict(list)
         self._bad_steps: list[list[Sample]] = []  # the batches since the last finite loss
-        self._best: Validation | None = None
 
-    def run(self, train: Dataset, val: Dataset, val_seconds: float) -> None:
-        clock = Clock(self._budget, reserve=val_seconds + _CLOSING_SECONDS)
-        progress = next_check = 0.0
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        self._network.load_state_dict(
+            checkpoint["weights"], strict=False
+        )  # which holds only those that learn
+        self._updater.load_state(checkpoint["updater"])
+        self._generator.set_state(checkpoint["generators"][team().rank])
+        self._rng.bit_generator.state = self._state.order_state or self._rng.bit_generator.state
+
+    def run(self, train: Dataset, val: Dataset, budget: Budget, stop: Stop) -> None:
+        state, saved_at, stop.patient = self._state, time.monotonic(), True
+        clock = Clock(budget, state.training_seconds)
         with progress_bar() as bar:
             task = bar.add_task("Training", total=1)
             for epoch, samples in self._schedule(train):
-                self._step(samples, progress)
-                progress = clock.progress(epoch)
-                bar.update(task, completed=progress, description=f"Training, epoch {math.ceil(epoch)}")
-                if progress == 1:
+                self._step(samples)
+                own = (
+                    clock.progress(epoch, state.reserve),
+                    clock.seconds() >= state.next_check,
+                    time.monotonic() - saved_at > _CHECKPOINT_SECONDS,
+                    stop.asked,
+                )
+                state.progress, may_check, must_save, must_stop = np.max(team().gather(own), axis=0).tolist()
+                bar.update(task, completed=state.progress, description=f"Training, epoch {math.ceil(epoch)}")
+                if state.progress == 1:
                     break
-                if not epoch.is_integer():
-                    continue
-                if (started := clock.seconds()) < next_check:
-                    self._folder.log(self._record(epoch))
-                    continue
-                self._check(self._record(epoch), val)
-                took = clock.seconds() - started
-                clock.reserve = took + _CLOSING_SECONDS
-                next_check = clock.seconds() + took / _CHECK_SHARE if self._budget.timed else 0
-        self._check(self._record(epoch), val)
-        self._close(train)
+                if epoch.is_integer():
+                    started = clock.seconds()
+                    self._record(epoch, budget, val if may_check else None)
+                    if may_check and budget.timed:
+                        took = clock.seconds() - started
+                        state.reserve, state.next_check = (
+                            took + CLOSING_SECONDS,
+                            clock.seconds() + took / _CHECK_SHARE,
+                        )
+                if epoch.is_integer() or must_save or must_stop:
+                    state.seconds, state.training_seconds = budget.elapsed(), clock.seconds()
+                    self._save()
+                    saved_at = time.monotonic()
+                if must_stop:
+                    raise KeyboardInterrupt
+        self._record(epoch, budget, val)
 
     def _schedule(self, train: Dataset) -> Iterator[tuple[float, list[Sample]]]:
         """Each batch's images, and how many epochs are done after it."""
-        repeats = repeat_factors(train.samples, self._recipe.rare_class_share)
-        for epoch in count():
+        state, repeats = self._state, repeat_factors(train.samples, self._recipe.rare_class_share)
+        while True:
+            state.order_state = dict(self._rng.bit_generator.state)
             order = epoch_order(train.samples, repeats, self._recipe.batch_size, self._rng)
-            for number, samples in enumerate(order, 1):
-                yield epoch + number / len(order), samples
+            length = max(team().gather(len(order)))  # a member that runs out starts over, to stay in step
+            while state.steps < length:
+                state.steps += 1
+                yield state.epochs + state.steps / length, order[(state.steps - 1) % len(order)]
+            state.epochs, state.steps = state.epochs + 1, 0
 
-    def _step(self, samples: list[Sample], progress: float) -> None:
-        batch = self._batches.make([self._batches.key(sample, self._visits[sample]) for sample in samples])
-        self._visits.update(samples)
-        with self._runtime.autocast():
-            maps = self._network.maps(batch.features)
-            losses = self._network.losses(maps, batch.sizes, batch.targets, self._generator)
-        parts = torch.stack(list(losses.values()))
-        if self._updater.step(parts.sum(), progress):
+    def _step(self, samples: list[Sample]) -> None:
+        state, numbers = self._state, [self._batches.number_of[sample] for sample in samples]
+        visits = [
+            (sample, state.visits.get(number, 0)) for sample, number in zip(samples, numbers, strict=True)
+        ]
+        for number in numbers:
+            state.visits[number] = state.visits.get(number, 0) + 1
+        with team().guard():
+            losses = self._losses(visits, self._generator)
+            parts = torch.stack(list(losses.values()))
+            finite = self._updater.step(parts.sum(), state.progress)
+        if finite:
             self._bad_steps.clear()
             for name, value in zip(losses, parts.tolist(), strict=True):
-                self._losses[name].append(value)
+                state.losses.setdefault(name, []).append(value)
         else:
             self._bad_steps.append(samples)
             if len(self._bad_steps) == _MOST_BAD_STEPS:
@@ -105,41 +156,53 @@ class Loop:
             f"Try a learning_rate under {self._recipe.learning_rate:g}, or --precision float32"
         )
 
-    def _record(self, epoch: float) -> dict[str, float]:
-        """The mean training losses since the last record."""
-        if not self._losses:
+    def _record(self, epoch: float, budget: Budget, val: Dataset | None) -> None:
+        """Log the mean losses since the last record. Given `val`, also check the weights."""
+        state = self._state
+        if not state.losses:
             raise self._diverged()
-        parts = {name: float(np.mean(values)) for name, values in self._losses.items()}
-        self._losses.clear()
-        where = {"epoch": epoch, "images_seen": self._visits.total(), "seconds": self._budget.elapsed()}
-        return {**where, "loss": sum(parts.values()), **parts}
+        parts = {name: float(np.mean(values)) for name, values in state.losses.items()}
+        seen = sum(team().gather(sum(state.visits.values())))
+        record = {
+            "epoch": epoch,
+            "images_seen": seen,
+            "seconds": budget.elapsed(),
+            "loss": sum(parts.values()),
+            **parts,
+        }
+        state.losses.clear()
+        state.records.append(record if val is None else self._checked(record, val))
+        if team().leads:
+            self._folder.log(state.records, plot=val is not None)
 
-    def _check(self, record: dict[str, float], val: Dataset) -> None:
+    def _checked(self, record: dict[str, float], val: Dataset) -> dict[str, float]:
         """Evaluate, report, and save the weights if they are the best so far."""
         minutes, seconds = divmod(round(record["seconds"]), 60)
         line = f"{minutes:3}:{seconds:02}  epoch {record['epoch']:5.1f}  loss {record['loss']:.3f}"
-        keep = True
-        if len(val):
-            validation = validate(self._network, self._runtime, self._batches, val)
-            figures = validation.figures
-            record |= figures
-            keep = math.isfinite(figures["val_loss"]) and (
-                not self._best or figures["AP"] >= self._best.figures["AP"]
-            )
-            self._best = validation if keep else self._best
+        keep, best = True, self._state.best
+        if figures := validate(self._network, self._runtime, self._batches, val):
+            keep = math.isfinite(figures["val_loss"]) and (best is None or figures["AP"] >= best)
+            self._state.best = figures["AP"] if keep else best
             line += "  val loss {val_loss:.3f}  mAP50 {AP50:.3f}  mAP50-95 {AP:.3f}".format_map(figures)
-        if keep:
+        if keep and team().leads:
             save_model(self._network, self._folder.model_path)
         note(line + ("  saved" if keep else ""))
-        self._folder.log(record)
-        self._folder.plot()
+        return record | figures
 
-    def _close(self, train: Dataset) -> None:
-        if not self._folder.model_path.exists():
-            raise TrainingError(
-                "the validation loss was never finite, so no model was saved; lower the learning_rate"
-            )
-        shown = self._best or validate(
-            self._network, self._runtime, self._batches, train.holding(train.samples[:PICTURES])
+    def _save(self) -> None:
+        states, generators = zip(
+            *team().gather((asdict(self._state), self._generator.get_state())), strict=True
         )
-        self._folder.draw(shown.detections)
+        if team().leads:
+            weights = {
+                name: weight.detach()
+                for name, weight in self._network.named_parameters()
+                if weight.requires_grad
+            }
+            content = {
+                "weights": weights,
+                "updater": self._updater.state(),
+                "states": states,
+                "generators": generators,
+            }
+            write_checkpoint(self._folder.checkpoint_path, content)

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from frcnn.core.recipe import Recipe
+from frcnn.core.team import team
 from frcnn.model.network import FasterRcnn
 from frcnn.model.runtime import Runtime
 
@@ -79,26 +81,37 @@ class Updater:
             torch.optim.AdamW(groups, betas=(_MOMENTUM, 0.99), fused=True),
             Muon(hidden, recipe.learning_rate, recipe.weight_decay),
         ]
-        self._rates = [
-            (group, group["lr"]) for optimiser in self._optimisers for group in optimiser.param_groups
-        ]
+        self._peaks = [group["lr"] for group in self._groups()]
         self._scaler = torch.GradScaler(runtime.device.type, 2.0**10, enabled=runtime.dtype == torch.float16)
         self._warm_up = recipe.warm_up
 
     def step(self, loss: Tensor, progress: float) -> bool:
         """Learn from a loss, `progress` of the way through the run. A step that is not finite is refused."""
-        for group, peak in self._rates:
+        for group, peak in zip(self._groups(), self._peaks, strict=True):
             group["lr"] = peak * rate_at(progress, self._warm_up)
         self._scaler.scale(loss).backward()
         for optimiser in self._optimisers:
             self._scaler.unscale_(optimiser)
         finite = bool((loss + nn.utils.clip_grad_norm_(self._weights, _MOST_GRADIENT)).isfinite())
+        finite = all(team().gather(finite))
         for optimiser in self._optimisers:
             if finite:
                 self._scaler.step(optimiser)
             optimiser.zero_grad()
         self._scaler.update()
         return finite
+
+    def state(self) -> list[dict[str, Any]]:
+        return [*(optimiser.state_dict() for optimiser in self._optimisers), self._scaler.state_dict()]
+
+    def load_state(self, state: list[dict[str, Any]]) -> None:
+        for optimiser, own in zip(self._optimisers, state, strict=False):
+            optimiser.load_state_dict(own)
+        if state[-1]:  # empty unless the run was in float16
+            self._scaler.load_state_dict(state[-1])
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimiser in self._optimisers for group in optimiser.param_groups]
 
 
 def rate_at(progress: float, warm_up: float) -> float:

@@ -42,16 +42,15 @@ class Budget:
 class Clock:
     """Tells the loop's progress, from 0 to 1, by whichever of the time and the epochs runs out first."""
 
-    def __init__(self, budget: Budget, reserve: float) -> None:
+    def __init__(self, budget: Budget, earlier: float) -> None:
         self._budget = budget
-        self._start = time.monotonic()
-        self.reserve = reserve
-        """Seconds to leave for the work after the last step."""
+        self._start = time.monotonic() - earlier
 
     def seconds(self) -> float:
         return time.monotonic() - self._start
 
-    def progress(self, epoch: float) -> float:
-        spent, left = self.seconds(), self._budget.seconds_left() - self.reserve
+    def progress(self, epoch: float, reserve: float) -> float:
+        """`reserve` is the seconds to leave for the work after the last step."""
+        spent, left = self.seconds(), self._budget.seconds_left() - reserve
         by_time = spent / (spent + left) if left > 0 else 1
         return min(max(by_time, epoch / (self._budget.epochs or _MOST_TIMED_EPOCHS)), 1)

@@ -1,11 +1,12 @@
 """Scoring the network while it trains."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 
 from frcnn.core.detections import Detections
+from frcnn.core.team import team
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.evaluation.case import make_case
 from frcnn.evaluation.protocols import COCO
@@ -21,17 +22,14 @@ from frcnn.training.schedule import LEAST_IMAGES, Budget
 _MOST_SHARE = 0.05  # of a timed run, for one evaluation
 
 
-@dataclass(frozen=True)
-class Validation:
-    figures: dict[str, float]
-    detections: dict[Sample, Detections]
-
-
 @torch.no_grad()
-def validate(network: FasterRcnn, runtime: Runtime, batches: Batches, dataset: Dataset) -> Validation:
+def predict(
+    network: FasterRcnn, runtime: Runtime, batches: Batches, samples: Sequence[Sample]
+) -> tuple[dict[Sample, Detections], float]:
+    """Each image's detections, and the sum of their losses."""
     generator = torch.Generator().manual_seed(0)  # the same regions each time, so that losses compare
     loss, detections = 0.0, {}
-    for sample in dataset.samples:
+    for sample in samples:
         batch = batches.make([ViewKey(sample)])
         with runtime.autocast():
             maps = network.maps(batch.features)
@@ -39,10 +37,22 @@ def validate(network: FasterRcnn, runtime: Runtime, batches: Batches, dataset: D
             (found,) = network.detect(maps, batch.sizes, Selection(SCORING_THRESHOLD))
         assert sample.size is not None
         detections[sample] = to_detections(found, network.classes, batch.sizes[0], sample.size, sample.path)
+    return detections, loss
+
+
+def validate(network: FasterRcnn, runtime: Runtime, batches: Batches, own: Dataset) -> dict[str, float]:
+    """The figures over every member's images together, and none if there are no images."""
+    parts = team().gather(predict(network, runtime, batches, own.samples))
+    detections = {sample: found for part, _ in parts for sample, found in part.items()}
+    if not detections:
+        return {}
+    dataset = own.holding(detections)
     summary = score(make_case(dataset, collect(Naming(dataset), detections.values())), COCO).summary
-    return Validation(
-        {"val_loss": loss / len(dataset), "AP50": summary["AP50"], "AP": summary["AP"]}, detections
-    )
+    return {
+        "val_loss": sum(loss for _, loss in parts) / len(dataset),
+        "AP50": summary["AP50"],
+        "AP": summary["AP"],
+    }
 
 
 def affordable_validation(
@@ -54,7 +64,7 @@ def affordable_validation(
 
     def timed(sample: Sample) -> float:
         started = time.monotonic()
-        validate(network, runtime, batches, dataset.holding([sample]))
+        predict(network, runtime, batches, [sample])
         return time.monotonic() - started
 
     each = min(map(timed, dataset.samples[:3]))  # the first pays for warming up

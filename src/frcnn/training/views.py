@@ -15,7 +15,7 @@ from frcnn.data.dataset import Sample
 from frcnn.data.images import read_image, resized_pixels
 from frcnn.model.targets import Target
 
-_LEAST_VISIBLE = 0.4  # of an object that a crop cuts; a smaller piece is ignored
+LEAST_VISIBLE = 0.4  # of an object that a crop cuts; a smaller piece is ignored
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def _view(sample: Sample, boxes: Floats, size: Size) -> View:
     inside = clip(boxes, size)
     visible = share(area(inside), area(boxes))
     ordinary = ~sample.objects["crowd"] & ~sample.objects["difficult"]
-    learned = (visible >= _LEAST_VISIBLE) & np.pad(ordinary, (0, len(sample.regions)))
+    learned = (visible >= LEAST_VISIBLE) & np.pad(ordinary, (0, len(sample.regions)))
     corners = torch.from_numpy(inside).float()
     labels = torch.from_numpy(sample.objects["label"][learned[: len(ordinary)]])
     return View(sample.path, size, Target(corners[learned], labels, corners[~learned & (visible > 0)]))

@@ -7,7 +7,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
 from frcnn.core.errors import ModelError, SettingError
-from frcnn.core.files import replacing
+from frcnn.core.files import write_durably
 from frcnn.core.spec import ModelSpec
 from frcnn.model.network import FasterRcnn
 
@@ -28,8 +28,7 @@ class _Header(_Version):
 def save_model(network: FasterRcnn, path: Path) -> None:
     header = msgspec.json.encode(_Header(FORMAT_VERSION, network.spec, network.classes)).decode()
     tensors = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
-    with replacing(path) as draft:
-        draft.write_bytes(save(tensors, {_KEY: header}))
+    write_durably(path, save(tensors, {_KEY: header}))
 
 
 def load_model(path: Path) -> FasterRcnn:

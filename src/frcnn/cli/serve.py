@@ -1,0 +1,45 @@
+"""`frcnn serve`."""
+
+import socket
+from typing import Annotated
+
+from typer import Option
+
+from frcnn.api.models import load
+from frcnn.cli.options import Device, Model, Precision, Tile
+from frcnn.core.console import note
+from frcnn.core.errors import SettingError, needing_extra
+
+
+def serve(
+    model: Model = None,
+    host: Annotated[
+        str, Option(help="The address to listen on. 0.0.0.0 lets other machines in.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    queue: Annotated[int, Option(min=1, help="The most uploads held at once. More get 503.")] = 16,
+    max_megabytes: Annotated[float, Option(min=0, max=1e4, help="The largest upload. Larger get 413.")] = 32,
+    max_megapixels: Annotated[float, Option(min=0, max=500, help="The largest image. Larger get 413.")] = 120,
+    tile: Tile = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Detect over HTTP, with a page to try it on."""
+    with needing_extra("the server"):
+        import uvicorn
+
+        from frcnn.server.app import Limits, create_app
+
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        raise SettingError(
+            f"cannot listen on {host}, port {port}: {error.strerror}; change --host or --port"
+        ) from error
+    with listener:
+        detector = load(model, tile=tile, device=device, precision=precision)
+        app = create_app(detector, Limits(queue, int(max_megabytes * 1e6), int(max_megapixels * 1e6)))
+        note(f"Serving on http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])

@@ -1,0 +1,73 @@
+"""Cutting a large image into overlapping tiles, and putting their detections together again.
+
+Tiles come in levels, each twice as large as the last, up to the whole image. An object that is no longer
+than a level's overlap lies whole in one of its tiles, and a longer one is left to the next level as well.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from frcnn.core.boxes import Flags, Floats, Ints, Size, intersection, nms, sides
+
+_OVERLAP = 0.25
+_EDGE = 0.01  # of a tile; a box that ends this near a seam is taken to be cut by it
+_SLACK = 1.25  # an image this much larger than a tile is still taken whole
+
+
+@dataclass(frozen=True)
+class Tile:
+    window: tuple[int, int, int, int]
+    """Corners in the image's pixels."""
+    seams: tuple[bool, ...]
+    """Whether the image goes on past the left, top, right and bottom."""
+    least_side: float
+    """Objects whose long side is shorter are left to the finer levels."""
+
+    @property
+    def size(self) -> Size:
+        return Size(self.window[2] - self.window[0], self.window[3] - self.window[1])
+
+    @property
+    def offset(self) -> Floats:
+        """What carries a box from the tile to the image."""
+        return np.tile(self.window[:2], 2).astype(np.float32)
+
+    def answers_for(self, boxes: Floats) -> Flags:
+        """Which boxes, in the tile's own pixels, are whole and large enough for its level."""
+        margins = np.hstack([boxes[:, :2], self.size - boxes[:, 2:]])
+        cut = (margins < _EDGE * max(self.size)) & self.seams
+        return ~cut.any(axis=1) & (sides(boxes).max(axis=1) >= self.least_side)
+
+
+def tiles_of(size: Size, side: int) -> list[Tile]:
+    """The tiles of every level, finest first. The last is the whole image; with a `side` of 0 it is all."""
+    tiles, least = [], 0.0
+    while side and max(size) > _SLACK * side:
+        for (top, bottom), (left, right) in product(_spans(size.height, side), _spans(size.width, side)):
+            seams = left > 0, top > 0, right < size.width, bottom < size.height
+            tiles.append(Tile((left, top, right, bottom), seams, least))
+        side, least = 2 * side, (_OVERLAP - 2 * _EDGE) * side
+    return [*tiles, Tile((0, 0, *size), (False,) * 4, least)]
+
+
+def _spans(length: int, side: int) -> list[tuple[int, int]]:
+    count = max(math.ceil((length - side) / ((1 - _OVERLAP) * side)), 0) + 1
+    starts = np.linspace(0, max(length - side, 0), count).round().astype(int).tolist()
+    return [(start, min(start + side, length)) for start in starts]
+
+
+def merge(tiles: list[Tile], boxes: Floats, scores: Floats, labels: Ints, iou: float) -> Ints:
+    """The indices, best first, that are left when an object that several tiles found keeps one box.
+
+    Suppression goes tile by tile, so that its cost grows with the image's area and not with its square.
+    """
+    alive = np.ones(len(boxes), bool)
+    for tile in (tile for tile in tiles if not tile.least_side):
+        near = np.flatnonzero(alive & (intersection(boxes, np.array(tile.window, boxes.dtype)) > 0))
+        alive[near] = False
+        alive[near[nms(boxes[near], scores[near], iou, groups=labels[near])]] = True
+    kept = np.flatnonzero(alive)
+    return kept[np.argsort(-scores[kept], kind="stable")]

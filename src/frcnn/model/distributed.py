@@ -1,0 +1,57 @@
+"""Joining the other processes that torchrun has started."""
+
+import atexit
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from frcnn.core.console import console, log
+from frcnn.core.errors import FrcnnError
+from frcnn.core.team import Team, set_team, team
+
+T = TypeVar("T")
+
+
+class _TorchTeam(Team):
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        with self.guard():
+            dist.all_gather_object(values, value)
+        return values
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            # Gloo's failures are plain RuntimeErrors, which name its source file.
+            if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+                raise
+            raise FrcnnError(
+                f"process {self.rank} stops, since another has ended or cannot be reached"
+            ) from error
+
+
+def join() -> None:
+    """Join the team. From then on only its leader shows notes and warnings."""
+    if team().size > 1:
+        return
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    if not dist.is_initialized():
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+        )
+        atexit.register(dist.destroy_process_group)
+    set_team(_TorchTeam())
+    if not team().leads:
+        console.quiet = True
+        log.setLevel(logging.ERROR)

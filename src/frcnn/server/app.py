@@ -1,0 +1,98 @@
+"""The routes."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Annotated, Any
+
+from fastapi import FastAPI, HTTPException, Query, Request
+from fastapi.responses import HTMLResponse, Response
+
+from frcnn.core.errors import FrcnnError, TooLargeError
+from frcnn.data.images import decode_image
+from frcnn.inference.backend import DEFAULT_THRESHOLD
+from frcnn.inference.detector import Detector
+from frcnn.report.drawing import class_colour
+from frcnn.server import schema
+from frcnn.server.uploads import discard, receive
+
+_POLICY = "default-src 'self'; style-src 'unsafe-inline'; img-src blob: data:"
+
+
+@dataclass(frozen=True)
+class Limits:
+    queue: int
+    """How many uploads may be arriving, waiting or being worked on."""
+    most_bytes: int
+    most_pixels: int
+
+
+def create_app(detector: Detector, limits: Limits) -> FastAPI:
+    # FastAPI's own pages for the schema load their scripts from the internet.
+    app = FastAPI(title="frcnn", version=version("frcnn"), docs_url=None, redoc_url=None)
+    # One image at a time keeps every core busy, and only that image's pixels are in memory.
+    worker, places = ThreadPoolExecutor(1), asyncio.Semaphore(limits.queue)
+
+    @app.post(
+        "/detect",
+        response_model=schema.Result,
+        responses={
+            status: {"model": schema.Refusal, "description": why} for status, why in schema.REFUSALS.items()
+        },
+        openapi_extra={"requestBody": schema.UPLOAD},
+    )
+    async def detect(
+        request: Request,
+        threshold: Annotated[float, Query(ge=0, le=1)] = DEFAULT_THRESHOLD,
+        classes: Annotated[list[str] | None, Query(description="Only these; repeat it for several")] = None,
+        max_detections: Annotated[int | None, Query(ge=1)] = None,
+    ) -> dict[str, Any]:
+        """Find the objects in an image."""
+
+        def work(name: str | None, content: bytes) -> dict[str, Any]:
+            try:
+                image = decode_image(content, name or "the upload", limits.most_pixels)
+                found = detector.detect(image, threshold, classes=classes, max_detections=max_detections)
+            except FrcnnError as error:
+                raise HTTPException(413 if isinstance(error, TooLargeError) else 400, str(error)) from None
+            return found.to_dict() | {"image": name}
+
+        try:
+            if places.locked():
+                raise HTTPException(503, "the queue is full; try again shortly", {"Retry-After": "1"})
+            async with places:
+                upload = await receive(request, limits.most_bytes)
+                return await asyncio.get_running_loop().run_in_executor(worker, work, *upload)
+        except HTTPException:
+            await discard(request)
+            raise
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        """Answers at once, even when the queue is full."""
+        return {"status": "ok"}
+
+    @app.get("/model")
+    async def model() -> schema.Model:
+        """The model's classes, and the limits on an upload."""
+        colours = ["#" + bytes(class_colour(label)).hex() for label in range(len(detector.classes))]
+        return schema.Model(
+            classes=list(detector.classes),
+            colours=colours,
+            most_bytes=limits.most_bytes,
+            most_pixels=limits.most_pixels,
+        )
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return HTMLResponse(
+            (files("frcnn.server") / "page.html").read_bytes(), headers={"Content-Security-Policy": _POLICY}
+        )
+
+    @app.get("/page.js", include_in_schema=False)
+    async def script() -> Response:
+        return Response((files("frcnn.server") / "page.js").read_bytes(), media_type="text/javascript")
+
+    return app

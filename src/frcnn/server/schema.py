@@ -1,0 +1,45 @@
+"""The server's answers, as its OpenAPI schema describes them."""
+
+from pydantic import BaseModel, Field
+
+
+class Found(BaseModel):
+    name: str = Field(alias="class")
+    score: float
+    box: tuple[float, float, float, float] = Field(
+        description="x1, y1, x2, y2 in pixels of the upright image"
+    )
+
+
+class Result(BaseModel):
+    image: str | None = Field(description="The upload's file name, if it came in a form")
+    width: int
+    height: int
+    detections: list[Found]
+
+
+class Model(BaseModel):
+    classes: list[str]
+    colours: list[str]
+    most_bytes: int
+    most_pixels: int
+
+
+class Refusal(BaseModel):
+    detail: str
+
+
+_FILE = {"type": "string", "format": "binary"}
+UPLOAD = {
+    "required": True,
+    "content": {
+        "application/octet-stream": {"schema": _FILE},
+        "multipart/form-data": {"schema": {"type": "object", "properties": {"file": _FILE}}},
+    },
+}
+REFUSALS = {
+    400: "The upload is no image, or an option cannot be used",
+    408: "The upload took too long",
+    413: "The upload has too many bytes or pixels",
+    503: "The queue is full; try again after Retry-After seconds",
+}

@@ -1,0 +1,158 @@
+"""Runs that are stopped, killed or short of disk."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from itertools import count
+
+import pytest
+from safetensors.torch import load_file
+
+import frcnn
+from frcnn.training.optimiser import Updater
+from shapes import SMALL_FROZEN_MODEL, SMALL_MODEL, as_options
+
+MODELS = {"dinov2-small": SMALL_FROZEN_MODEL, "resnet18-fpn": SMALL_MODEL}
+
+
+def train(data, out, preset="dinov2-small", **options):
+    options = {"epochs": 4, "seed": 5, "settings": MODELS[preset], "resume": True, "device": "cpu"} | options
+    frcnn.train(data, out, preset=preset, **options)
+
+
+def outcome(run):
+    records = [json.loads(line) | {"seconds": 0} for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return {name: tensor.tolist() for name, tensor in load_file(run / "model.safetensors").items()}, records
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """Does something in chosen steps, counted from 0 over all runs, and gives the count of steps so far."""
+
+    def install(action, *chosen):
+        steps, step = count(), Updater.step
+
+        def watched(*given):
+            if next(steps) in chosen:
+                action()
+            return step(*given)
+
+        monkeypatch.setattr(Updater, "step", watched)
+        return steps
+
+    return install
+
+
+@pytest.fixture
+def stopped(few_shapes, tmp_path, at_step):
+    """A copy of the data, and a run on it that was stopped."""
+    data = shutil.copytree(few_shapes, tmp_path / "data")
+    at_step(lambda: signal.raise_signal(signal.SIGINT), 2)
+    with pytest.raises(KeyboardInterrupt):
+        train(data, tmp_path / "run")
+    return data, tmp_path / "run"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("preset", MODELS)
+def test_a_signal_saves_and_the_run_goes_on_bit_for_bit(
+    preset, number, few_shapes, tmp_path, at_step, capsys
+):
+    steps = at_step(None)
+    train(few_shapes, tmp_path / "whole", preset)
+    total, steps = next(steps), at_step(lambda: signal.raise_signal(number), 0, 3, 4)
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            train(few_shapes, tmp_path / "cut", preset)
+        assert "repeat the command with --resume" in capsys.readouterr().err
+    train(few_shapes, tmp_path / "cut", preset)
+    train(few_shapes, tmp_path / "cut", preset)  # which finds it finished
+    assert next(steps) == total
+    assert outcome(tmp_path / "cut") == outcome(tmp_path / "whole")
+    assert not (tmp_path / "cut/frcnn-resume").exists()
+
+
+def test_a_killed_run_goes_on_from_its_checkpoint(shapes, tmp_path):
+    def start(name):
+        options = ["--epochs=3", "--seed=5", "--resume", "--val-split=none", *as_options(SMALL_FROZEN_MODEL)]
+        command = [
+            sys.executable,
+            "-m",
+            "frcnn",
+            "train",
+            shapes,
+            "--out",
+            tmp_path / name,
+            "--device=cpu",
+            *options,
+        ]
+        return subprocess.Popen(
+            command, stderr=subprocess.PIPE, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
+        )
+
+    with start("whole"), start("cut") as cut:
+        while not (tmp_path / "cut/frcnn-resume/checkpoint.pt").exists():
+            assert cut.poll() is None
+            time.sleep(0.01)
+        time.sleep(0.1)
+        cut.kill()
+        with start("cut") as again:
+            assert "Going on from" in again.stderr.read()
+    assert outcome(tmp_path / "cut") == outcome(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"resume": False}, "an unfinished run, which --resume continues"),
+        ({"seed": 6}, "seed = 5, not 6"),
+        ({"epochs": 9}, "epochs = 4, not 9"),
+        ({"settings": SMALL_FROZEN_MODEL | {"head.width": 8}}, "head.width = 32, not 8"),
+    ],
+)
+def test_other_settings_are_refused_by_name(options, message, stopped):
+    with pytest.raises(frcnn.FrcnnError, match=message):
+        train(*stopped, **options)
+
+
+def test_other_data_is_refused_by_name(stopped):
+    labels = json.loads((stopped[0] / "train/labels.json").read_text())
+    labels["annotations"][0]["bbox"][0] += 1
+    (stopped[0] / "train/labels.json").write_text(json.dumps(labels))
+    with pytest.raises(
+        frcnn.FrcnnError, match=rf"train{labels['annotations'][0]['image_id']}\.png or its labels"
+    ):
+        train(*stopped)
+
+
+def test_a_damaged_checkpoint_is_refused_and_a_damaged_cache_is_mended(stopped, tmp_path, caplog):
+    checkpoint = stopped[1] / "frcnn-resume/checkpoint.pt"
+    whole = checkpoint.read_bytes()
+    checkpoint.write_bytes(whole[:5000] + bytes([whole[5000] ^ 1]) + whole[5001:])
+    with pytest.raises(frcnn.FrcnnError, match=r"checkpoint\.pt is damaged"):
+        train(*stopped)
+    checkpoint.write_bytes(whole)
+    cached = next(stopped[1].rglob("0-0.safetensors"))
+    cached.write_bytes(cached.read_bytes()[:-50] + bytes(50))
+    train(*stopped)
+    assert "0-0.safetensors is damaged" in caplog.text
+    train(stopped[0], tmp_path / "whole")
+    assert outcome(stopped[1]) == outcome(tmp_path / "whole")
+
+
+def test_a_full_disk_leaves_the_last_good_files(few_shapes, tmp_path, at_step, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        at_step(lambda: patch.setattr(os, "fsync", full), 4)
+        with pytest.raises(OSError, match=r"(safetensors|pt) could not be written: No space"):
+            train(few_shapes, tmp_path)
+    assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "model.safetensors").values())
+    train(few_shapes, tmp_path)
+    assert [record["epoch"] for record in outcome(tmp_path)[1]] == [1, 2, 3, 4]

@@ -1,0 +1,133 @@
+"""Two processes over gloo on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import torch
+from safetensors.torch import load_file
+
+import frcnn
+from shapes import SMALL_FROZEN_MODEL, SMALL_MODEL, as_options
+
+# Trains, and then evaluates and detects, keeping each process's own weights from the end of its loop.
+MEMBER = """
+import contextlib, json, os, sys, torch
+from frcnn.cli import main
+from frcnn.training.loop import Loop
+
+run = Loop.run
+def keeping(loop, *given):
+    run(loop, *given)
+    torch.save(loop._network.state_dict(), f"weights{os.environ['RANK']}.pt")
+Loop.run = keeping
+for number, command in enumerate(json.loads(sys.argv[1])):
+    sys.argv[1:] = command
+    with open(f"out{number}.txt", "a") as file, contextlib.redirect_stdout(file):
+        try:
+            main()
+        except SystemExit as stop:
+            assert not stop.code
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
+
+
+def test_two_processes_train_evaluate_and_detect_as_one(shapes, tmp_path, cli):
+    (tmp_path / "member.py").write_text(MEMBER)
+    commands = [
+        [
+            "train",
+            shapes,
+            "--out",
+            tmp_path / "run",
+            "--preset=resnet18-fpn",
+            "--epochs=14",
+            *as_options(SMALL_MODEL),
+        ],
+        ["evaluate", shapes, "--model", tmp_path / "run", "--json"],
+        ["detect", shapes / "test", "--model", tmp_path / "run", "--json"],
+    ]
+    commands = [[*map(str, command), "--device=cpu", "--precision=float32"] for command in commands]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+    ]
+    subprocess.run(
+        [*torchrun, f"--master-port={free_port()}", "member.py", json.dumps(commands)],
+        cwd=tmp_path,
+        check=True,
+        timeout=400,
+    )
+
+    torch.testing.assert_close(
+        *(torch.load(tmp_path / f"weights{rank}.pt") for rank in (0, 1)), atol=0, rtol=0
+    )
+    assert json.loads((tmp_path / "run/settings.json").read_text())["training_images"] == 96
+    assert (tmp_path / "out0.txt").read_text().count("model.safetensors") == 1
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as under torchrun, so that sums are taken in the same order
+    try:
+        for number in (1, 2):
+            assert (tmp_path / f"out{number}.txt").read_text() == cli(*commands[number]).out
+        validated = frcnn.evaluate(
+            shapes, frcnn.load(tmp_path / "run", device="cpu", precision="float32"), split="val"
+        )
+    finally:
+        torch.set_num_threads(threads)
+    records = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
+    assert max(record["AP"] for record in records) == round(validated.summary["AP"], 5)
+    assert validated.summary["AP50"] > 0.7
+
+
+def test_a_dead_process_ends_the_other_and_the_run_can_go_on(few_shapes, tmp_path):
+    def start():
+        # Without torchrun, which would end the survivor itself.
+        shared = os.environ | {
+            "WORLD_SIZE": "2",
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": free_port(),
+            "OMP_NUM_THREADS": "1",
+        }
+        command = [
+            sys.executable,
+            "-m",
+            "frcnn",
+            "train",
+            few_shapes,
+            "--out",
+            tmp_path,
+            "--device=cpu",
+            "--resume",
+        ]
+        command += ["--epochs=12", "--set=batch_size=1", *as_options(SMALL_FROZEN_MODEL)]
+        return [
+            subprocess.Popen(command, env=shared | {"RANK": rank}, stderr=subprocess.PIPE, text=True)
+            for rank in "01"
+        ]
+
+    leader, other = start()
+    try:
+        while not (tmp_path / "frcnn-resume/checkpoint.pt").exists():
+            assert leader.poll() is None, leader.stderr.read()
+            time.sleep(0.01)
+        other.kill()
+        messages = leader.communicate(timeout=60)[1]
+        assert (leader.returncode, "Traceback" in messages) == (1, False)
+        assert "another has ended" in messages
+        leader, other = start()
+        assert "Going on from" in leader.communicate(timeout=200)[1]
+        assert (leader.returncode, other.wait(60)) == (0, 0)
+    finally:
+        leader.kill()
+        other.kill()
+    assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "model.safetensors").values())
