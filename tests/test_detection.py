@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,6 +79,19 @@ def test_a_box_is_drawn_in_its_class_colour_on_a_copy():
     assert picture.crop((40, 30, 150, 49)).getbbox()  # the caption
     assert image.getbbox() is None
     assert len({class_colour(label) for label in range(80)}) == 80
+
+
+def test_lettering_suits_small_objects_in_a_vast_image():
+    found = frcnn.Detections(
+        np.array([[900.0, 900, 940, 940]]), np.ones(1), np.array([0]), ("a",), 6000, 6000
+    )
+    _, top, _, bottom = frcnn.draw(Image.new("RGB", (6000, 6000)), found).getbbox()
+    assert bottom - top < 2 * 40
+
+
+def test_a_model_of_the_first_format_still_finds_its_shapes(shapes):
+    stored = frcnn.load(Path(__file__).parent / "stored/format-1.safetensors", precision="float32")
+    assert frcnn.evaluate(shapes, stored).summary["AP"] > 0.9
 
 
 def test_a_file_that_is_no_model_is_refused_by_name(run, tmp_path):

@@ -42,7 +42,7 @@ def test_an_object_of_any_size_gives_one_box_wherever_the_seams_fall(seed, width
 
 
 def test_tiles_by_hand():
-    windows = [tile.window for tile in tiles_of(Size(250, 90), 100)]
+    windows = [tile.window for tile in tiles_of(Size(250, 90), 100, overlap=0.25)]
     assert windows == [(0, 0, 100, 90), (75, 0, 175, 90), (150, 0, 250, 90), (0, 0, 250, 90)]
     assert [tile.window for tile in tiles_of(Size(120, 90), 100)] == [(0, 0, 120, 90)]
 

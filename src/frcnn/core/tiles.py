@@ -12,7 +12,7 @@ import numpy as np
 
 from frcnn.core.boxes import Flags, Floats, Ints, Size, intersection, nms, sides
 
-_OVERLAP = 0.25
+_OVERLAP = 0.5  # an object near a seam lacks context, and this gives it a tile in which it is central
 _EDGE = 0.01  # of a tile; a box that ends this near a seam is taken to be cut by it
 _SLACK = 1.25  # an image this much larger than a tile is still taken whole
 
@@ -42,19 +42,20 @@ class Tile:
         return ~cut.any(axis=1) & (sides(boxes).max(axis=1) >= self.least_side)
 
 
-def tiles_of(size: Size, side: int) -> list[Tile]:
+def tiles_of(size: Size, side: int, overlap: float = _OVERLAP) -> list[Tile]:
     """The tiles of every level, finest first. The last is the whole image; with a `side` of 0 it is all."""
     tiles, least = [], 0.0
     while side and max(size) > _SLACK * side:
-        for (top, bottom), (left, right) in product(_spans(size.height, side), _spans(size.width, side)):
+        columns, rows = (_spans(length, side, overlap) for length in size)
+        for (top, bottom), (left, right) in product(rows, columns):
             seams = left > 0, top > 0, right < size.width, bottom < size.height
             tiles.append(Tile((left, top, right, bottom), seams, least))
-        side, least = 2 * side, (_OVERLAP - 2 * _EDGE) * side
+        side, least = 2 * side, (overlap - 2 * _EDGE) * side
     return [*tiles, Tile((0, 0, *size), (False,) * 4, least)]
 
 
-def _spans(length: int, side: int) -> list[tuple[int, int]]:
-    count = max(math.ceil((length - side) / ((1 - _OVERLAP) * side)), 0) + 1
+def _spans(length: int, side: int, overlap: float) -> list[tuple[int, int]]:
+    count = max(math.ceil((length - side) / ((1 - overlap) * side)), 0) + 1
     starts = np.linspace(0, max(length - side, 0), count).round().astype(int).tolist()
     return [(start, min(start + side, length)) for start in starts]
 

@@ -6,9 +6,10 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from frcnn.core.boxes import Floats, Ints, Size, rescale
+from frcnn.core.boxes import Floats, Ints, Size, rescale, sides
 from frcnn.core.detections import Detections
 from frcnn.data.dataset import Sample
 from frcnn.data.images import ImageSource, read_image
@@ -18,6 +19,7 @@ Rectangle = tuple[float, float, float, float]
 
 _GOLDEN_TURN = 0.381966  # steps of this share of the colour wheel never come back to the same hue
 _COMPARISON_SIDE, _LABELS_SIDE = 720, 1000
+_OBJECTS_PER_VIEW = 20
 
 
 def draw(image: ImageSource, found: Detections) -> Image.Image:
@@ -67,8 +69,11 @@ def class_colour(label: int) -> Colour:
 
 def _draw_boxes(picture: Image.Image, boxes: Floats, labels: Ints, captions: Sequence[str]) -> None:
     pen = ImageDraw.Draw(picture)
-    font = _font(max(round(max(picture.size) / 55), 11))
-    line = max(round(max(picture.size) / 350), 1)
+    if not len(boxes):
+        return
+    # Whoever has small objects in a vast image zooms in, so the lettering suits that view.
+    view = min(max(picture.size), max(_OBJECTS_PER_VIEW * np.median(sides(boxes).max(axis=1)), _LABELS_SIDE))
+    font, line = _font(max(round(view / 55), 11)), max(round(view / 350), 1)
     colours = [class_colour(label) for label in labels.tolist()]
     for box, colour in reversed(list(zip(boxes.tolist(), colours, strict=True))):
         pen.rectangle(box, outline=colour, width=line)

@@ -74,9 +74,8 @@ class Loop:
         self._bad_steps: list[list[Sample]] = []  # the batches since the last finite loss
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        self._network.load_state_dict(
-            checkpoint["weights"], strict=False
-        )  # which holds only those that learn
+        # A checkpoint holds only the weights that learn.
+        self._network.load_state_dict(checkpoint["weights"], strict=False)
         self._updater.load_state(checkpoint["updater"])
         self._generator.set_state(checkpoint["generators"][team().rank])
         self._rng.bit_generator.state = self._state.order_state or self._rng.bit_generator.state

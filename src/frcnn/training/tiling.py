@@ -17,6 +17,7 @@ from frcnn.data.images import read_image, resized_pixels
 from frcnn.training.schedule import LEAST_IMAGES
 from frcnn.training.views import LEAST_VISIBLE
 
+_OVERLAP = 0.25  # less than detection's, since pixels that come again teach little
 _EMPTY_PER_FULL = 0.25  # most of a large image is background, and a little of that teaches enough
 _SPARE_DETAIL = 1.35  # for the views that are zoomed in
 
@@ -32,7 +33,7 @@ class Tiler:
         empty: list[Sample] = []
         for sample in dataset.samples:
             assert sample.size is not None
-            for tile in tiles_of(sample.size, self._spec.tile):
+            for tile in tiles_of(sample.size, self._spec.tile, _OVERLAP):
                 own = self._sample(sample, tile)
                 (empty if own.objects["crowd"].all() else full).append(own)
         background = dataset.holding(empty).shuffled(0).samples[: round(_EMPTY_PER_FULL * len(full))]
