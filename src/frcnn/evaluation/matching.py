@@ -56,13 +56,14 @@ def overlapping_pairs(
     """The pairs within a group that overlap by the object's `least` or more. A crowd's overlap is the IoD."""
     by_group = np.argsort(truth_groups, kind="stable")
     starts = run_starts(truth_groups[by_group])
-    groups = np.append(truth_groups[by_group[starts]], np.iinfo(np.int64).max)
-    group = np.searchsorted(groups, found_groups)
-    counts = np.diff(starts, append=[len(truth)] * 2)[group] * (groups[group] == found_groups)
-    found_areas, truth_areas = box_areas(found), box_areas(truth)
+    groups = truth_groups[by_group[starts]]
+    paired = np.flatnonzero(np.isin(found_groups, groups))  # most detections have no object in their group
+    group = np.searchsorted(groups, found_groups[paired])
+    counts = np.diff(starts, append=len(truth))[group]
+    found_areas, truth_areas = box_areas(found)[paired], box_areas(truth)
     # Crowded images have far more pairs than boxes, and few that overlap, so pairs are sifted in pieces.
-    cuts = [0, *run_starts(counts.cumsum() // _PAIRS_AT_ONCE)[1:], len(found)]
-    found_boxes, truth_boxes = np.ascontiguousarray(found["box"]), np.ascontiguousarray(truth["box"])
+    cuts = [0, *run_starts(counts.cumsum() // _PAIRS_AT_ONCE)[1:], len(paired)]
+    found_boxes, truth_boxes = found["box"][paired], np.ascontiguousarray(truth["box"])
     pieces = []
     for start, stop in pairwise(cuts):
         d = np.repeat(np.arange(start, stop), counts[start:stop])
@@ -70,12 +71,12 @@ def overlapping_pairs(
         shared, own = intersection(found_boxes.take(d, 0), truth_boxes.take(g, 0)), found_areas[d]
         overlap = share(shared, np.where(truth["crowd"][g], own, own + truth_areas[g] - shared))
         near = overlap >= least[g]
-        pieces.append((d[near], g[near], overlap[near]))
+        pieces.append((paired[d[near]], g[near], overlap[near]))
     return Pairs(*map(np.concatenate, zip(*pieces, strict=True)))
 
 
 def match(pairs: Pairs, groups: Ints, bars: Floats, ignored: Flags, absorbs: Flags) -> tuple[Ints, Ints]:
-    """The C detections that overlap anything, and the [C, A, T] object that each takes, or `NO_MATCH`.
+    """The C detections that overlap anything, and the [A, T, C] object that each takes, or `NO_MATCH`.
 
     The pairs are in order of preference, and `groups` is each detection's group; within one, the best
     detection comes first. `bars` is each object's [G, T] thresholds, and `ignored` is [G, A]. An object that
@@ -107,4 +108,4 @@ def match(pairs: Pairs, groups: Ints, bars: Floats, ignored: Flags, absorbs: Fla
             g = pairs.truth[pair]
             free[g] &= (won[: len(pair)] != g[:, None, None]) | absorbs[g, None, None]
         winners[now] = won
-    return contenders, winners
+    return contenders, np.ascontiguousarray(winners.transpose(1, 2, 0))

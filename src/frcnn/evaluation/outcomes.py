@@ -71,15 +71,15 @@ def judge(case: Case, protocol: Protocol, metrics: Sequence[Metric]) -> Outcomes
 
     states = outside(box_areas(found)).astype(np.int8)[:, None].repeat(len(thresholds), axis=1)
     for size, step in np.ndindex(states.shape[:2]):
-        matched = np.flatnonzero(winners[:, size, step] != NO_MATCH)
-        objects, detections = winners[matched, size, step], contenders[matched]
+        matched = np.flatnonzero(winners[size, step] != NO_MATCH)
+        objects, detections = winners[size, step, matched], contenders[matched]
         states[size, step, detections] = np.where(ignored[size, objects], DROPPED, HIT)
         if protocol.crowds == "found once":
             taken, first = np.unique(objects, return_index=True)
             finders = detections[first[truth["crowd"][taken] & ~uncounted[size, taken]]]
             states[size, step, finders[found["score"][finders] > 0]] = HIT
     matches = np.full(len(found), NO_MATCH)
-    matches[contenders] = winners[:, 0, 0]
+    matches[contenders] = winners[0, 0]
     counted = ~ignored if protocol.crowds == "ignored" else ~uncounted
     starts = np.searchsorted(found["label"], np.arange(len(case.dataset.classes) + 1))
     return Outcomes(case.dataset, found, truth, ranges, thresholds, states, counted, starts, places, matches)

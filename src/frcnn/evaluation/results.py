@@ -1,5 +1,6 @@
 """A whole dataset's detections as one array, and the naming of their images and classes."""
 
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -21,6 +22,8 @@ from frcnn.data.tables import read_pairs
 RESULT = np.dtype([*BOX_FIELDS, ("score", np.float64)])
 Results = NDArray[np.void]
 """An array of `RESULT` records."""
+pack_result = struct.Struct("6d2qd").pack
+"""One such record's bytes, from its fields in order."""
 
 UNKNOWN = -1
 """The label or the image of a detection that the dataset has no place for."""

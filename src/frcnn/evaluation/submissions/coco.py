@@ -1,6 +1,7 @@
 """COCO's results, which iNaturalist and CityPersons use too: a JSON list, bare or inside a COCO file."""
 
-from itertools import chain
+from collections import defaultdict
+from itertools import count
 from pathlib import Path
 
 import msgspec
@@ -10,8 +11,8 @@ from frcnn.core.boxes import Ints
 from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import json_opening, read_json, read_json_list
-from frcnn.data.formats.coco import Category, Id, Image, looked_up
-from frcnn.evaluation.results import Naming, Results, joined, make_results
+from frcnn.data.formats.coco import Category, Id, Image
+from frcnn.evaluation.results import RESULT, Naming, Results, pack_result
 from frcnn.evaluation.submissions.numbering import names_by_number, numbers_by_label
 
 SUFFIX = ".json"
@@ -35,34 +36,34 @@ class _File(msgspec.Struct):
 def read(path: Path, naming: Naming) -> list[Results]:
     file = read_json(path, _File, _WHAT) if json_opening(path).startswith(b"{") else None
     names = {str(own.id): str(own.name) for own in (file.categories if file else ()) if own.name is not None}
-    image_ids: list[Id] = []
-    category_ids: list[Id] = []
-    parts = []
+    # Until the end, an entry's image and label only count the distinct ids in the order in which they came.
+    images: dict[Id, int] = defaultdict(count().__next__)
+    labels: dict[Id, int] = defaultdict(count().__next__)
+    records = bytearray()
     for entries in [file.annotations] if file else read_json_list(path, list[_Entry], _WHAT):
-        image_ids += [entry.image_id for entry in entries]
-        category_ids += [entry.category_id for entry in entries]
         names |= {str(entry.category_id): entry.category_name for entry in entries if entry.category_name}
-        boxes = np.fromiter(
-            chain.from_iterable([entry.bbox for entry in entries]), np.float64, 4 * len(entries)
-        )
-        parts.append(make_results(0, 0, [entry.score for entry in entries], boxes, xywh=True))
-    if not image_ids:
+        for entry in entries:  # packing takes half the time of gathering a column at a time
+            x, y, w, h = entry.bbox
+            records += pack_result(
+                x, y, x + w, y + h, w, h, images[entry.image_id], labels[entry.category_id], entry.score
+            )
+    if not records:
         return []
-    results = joined(parts)
-    for index in np.flatnonzero(~np.isfinite(results["score"] + results["box"][:, 2] + results["box"][:, 3]))[
-        :1
-    ]:
-        raise DatasetError(f"{path}: entry {index} holds a number that is not finite")
-    results["image"] = _images(path, image_ids, file.images if file else [], naming)
-    results["label"] = _labels(path, category_ids, names, naming)
+    results = np.frombuffer(records, RESULT)
+    if not (finite := np.isfinite(results["score"] + results["box"][:, 2] + results["box"][:, 3])).all():
+        raise DatasetError(f"{path}: entry {finite.argmin()} holds a number that is not finite")
+
+    def where(image: int) -> str:
+        return f"{path}, entry {(results['image'] == image).argmax()}"
+
+    file_names = {image.id: image.file_name for image in (file.images if file else ()) if image.file_name}
+    if file_names.keys() >= images.keys():
+        places = np.array([naming.image_at(file_names[key], f"{path}, image {key}") for key in images])
+    else:
+        places = naming.images(list(images), where)
+    results["image"] = places[results["image"]]
+    results["label"] = _labels(path, list(labels), names, naming)[results["label"]]
     return [results]
-
-
-def _images(path: Path, ids: list[Id], listed: list[Image], naming: Naming) -> Ints:
-    file_names = {image.id: image.file_name for image in listed if image.file_name}
-    if file_names and file_names.keys() >= set(ids):
-        return looked_up(lambda key: naming.image_at(file_names[key], f"{path}, image {key}"), ids)
-    return naming.images(ids, lambda index: f"{path}, entry {index}")
 
 
 def _labels(path: Path, ids: list[Id], given: dict[str, str], naming: Naming) -> Ints:
@@ -73,9 +74,7 @@ def _labels(path: Path, ids: list[Id], given: dict[str, str], naming: Naming) ->
             f"{path} gives classes by number, but the truth has no single numbering; "
             "name one COCO file as the truth, or give each number's name with --class-map"
         )
-    return looked_up(
-        lambda key: naming.label(key if str(key) in naming.class_map else names.get(str(key), key)), ids
-    )
+    return naming.labels(key if str(key) in naming.class_map else names.get(str(key), key) for key in ids)
 
 
 def write(dataset: Dataset, results: Results) -> dict[str, str]:
