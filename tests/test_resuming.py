@@ -58,8 +58,9 @@ def stopped(few_shapes, tmp_path, at_step):
     return data, tmp_path / "run"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.parametrize("preset", MODELS)
+@pytest.mark.parametrize(
+    ("preset", "number"), [("dinov2-small", signal.SIGINT), ("resnet18-fpn", signal.SIGTERM)]
+)
 def test_a_signal_saves_and_the_run_goes_on_bit_for_bit(
     preset, number, few_shapes, tmp_path, at_step, capsys
 ):

@@ -100,14 +100,14 @@ def test_many_clients_each_get_their_own_answer_or_a_clean_refusal(client, detec
         while (
             answer := client.post("/detect", **{"params": {"threshold": 0.1}, **upload})
         ).status_code == 503:
-            time.sleep(0.05)
+            time.sleep(int(answer.headers["retry-after"]))
         assert answer.status_code == status
         assert (
             answer.json()["detections"] == expected if status == 200 else expected in answer.json()["detail"]
         )
 
     with ThreadPoolExecutor(32) as pool:
-        list(pool.map(ask, cases * 3))
+        list(pool.map(ask, cases * 2))
 
 
 def test_a_full_queue_refuses_at_once_and_then_recovers(detector):

@@ -62,11 +62,12 @@ def test_the_seed_decides_the_weights_and_the_place_of_the_cache_does_not(few_sh
     assert not same(in_memory, train_frozen(few_shapes, tmp_path / "other", seed=1))
 
 
-@pytest.mark.parametrize(("gigabytes", "passes"), [(1, 2 * 8 + 3), (0, 1 + 1 + 4 * (8 + 3))])
+@pytest.mark.parametrize(("gigabytes", "passes"), [(1, 2 * 8 + 3), (0, 1 + 1 + 4 * (8 + 3) + 3)])
 def test_a_frozen_backbone_runs_again_only_on_what_was_not_cached(
     gigabytes, passes, few_shapes, tmp_path, monkeypatch
 ):
-    # Four epochs have two views of 8 images, and 3 are validated on. With no room, one of each is tried.
+    # Four epochs have two views of 8 images, and 3 are validated on and at the end drawn.
+    # With no room, one of each is tried.
     calls, features = count(), FasterRcnn.features
     monkeypatch.setattr(FasterRcnn, "features", lambda *given: (next(calls), features(*given))[1])
     changes = {"cache.memory_gb": gigabytes, "cache.disk_gb": 0, "rare_class_share": 0}

@@ -172,7 +172,7 @@ class Loop:
         state.losses.clear()
         state.records.append(record if val is None else self._checked(record, val))
         if team().leads:
-            self._folder.log(state.records, plot=val is not None)
+            self._folder.log(state.records, last=state.progress == 1)
 
     def _checked(self, record: dict[str, float], val: Dataset) -> dict[str, float]:
         """Evaluate, report, and save the weights if they are the best so far."""

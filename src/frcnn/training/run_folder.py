@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from frcnn.weights.model_file import MODEL_NAME
 
 FORMAT_VERSION = 1
 PICTURES = 8
+_PLOT_SECONDS = 60  # a plot can take as long as a small dataset's epoch
 
 
 def fingerprints(dataset: Dataset) -> dict[str, str]:
@@ -44,6 +46,7 @@ class RunFolder:
         self._data_path = self._unfinished / "data.json"
         self.checkpoint_path = self._unfinished / "checkpoint.pt"
         self.scratch = self._unfinished / f"scratch-{team().rank}"
+        self._next_plot = time.monotonic() + _PLOT_SECONDS
 
     @property
     def finished(self) -> bool:
@@ -91,12 +94,13 @@ class RunFolder:
         text = json.dumps(msgspec.to_builtins({"format_version": FORMAT_VERSION, **settings}), indent=2)
         write_durably(self._settings_path, f"{text}\n".encode())
 
-    def log(self, records: Sequence[Mapping[str, float]], *, plot: bool) -> None:
+    def log(self, records: Sequence[Mapping[str, float]], *, last: bool) -> None:
         lines = (json.dumps({key: round(value, 5) for key, value in record.items()}) for record in records)
         write_text(self.path / "metrics.jsonl", "".join(f"{line}\n" for line in lines))
-        if plot:
+        if last or time.monotonic() > self._next_plot:
             with replacing(self.path / "curves.png") as draft:
                 plot_curves(records, draft)
+            self._next_plot = time.monotonic() + _PLOT_SECONDS
 
     def draw(self, detections: Mapping[Sample, Detections]) -> None:
         """Draw predictions beside their truth."""
