@@ -67,7 +67,7 @@ class Loop:
         self._network, self._runtime, self._recipe = network, runtime, recipe
         self._batches, self._folder, self._state = batches, folder, state
         losses = _Losses(network, runtime, batches)
-        self._losses = DistributedDataParallel(losses, broadcast_buffers=False) if team().size > 1 else losses
+        self._losses = DistributedDataParallel(losses) if team().size > 1 else losses
         self._updater = Updater(network, recipe, runtime)
         seed += team().rank
         self._rng, self._generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
