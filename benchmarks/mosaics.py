@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from processes import in_own_process, measure
 
 import frcnn
 from frcnn.data.images import read_image
+from processes import in_own_process, measure
 
 VAST = 10_000  # pixels a side
 

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+
 from processes import in_own_process, measure, write_truth
 
 IMAGES, OBJECTS = 118_000, 860_000

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+
 from processes import in_own_process, measure, random_boxes, random_labels, write_truth
 
 IMAGES, OBJECTS, DETECTIONS = 5_000, 37_000, 500_000

@@ -26,6 +26,27 @@ SMALL_FROZEN_MODEL = {
     "neck.inner_channels": 32,
     "head.width": 32,
 }
+NARROW = {
+    "backbone.weights": "",
+    "backbone.width": 1 / 16,
+    "input": {"long_side": 160, "short_side": 120, "step": 1},
+    "anchors.sizes": [[32, 48]],
+    "rpn.ignores_border_anchors": False,
+    "rpn.least_side": 4,
+    "rpn.proposals": 30,
+    "rpn.training_proposals": 60,
+    "rpn.sampling.count": 32,
+    "pooler.bins": 4,
+    "head.width": 64,
+    "head.dropout": 0,
+    "head.sampling.count": 32,
+    "optimiser": "muon",
+    "learning_rate": 4e-3,
+    "backbone_learning_rate": 2e-3,
+    "warm_up": 0.05,
+    "most_gradient": 5,
+}
+"""Makes one of the paper's networks small, and quick to learn from random weights."""
 
 
 def as_options(settings):

@@ -14,6 +14,7 @@ from frcnn.core.boxes import Size
 from frcnn.core.errors import ModelError, SettingError
 from frcnn.core.presets import PRESETS, with_changes
 from frcnn.core.recipe import Augmentation
+from frcnn.core.schemes import JOINT
 from frcnn.core.spec import AnchorSpec, BackboneSpec, Labelling, Sampling
 from frcnn.inference.backend import Selection
 from frcnn.model import targets
@@ -27,7 +28,12 @@ from frcnn.weights.pretrained import load_pretrained
 from layouts import write_image
 
 VARIANTS = {
-    **PRESETS,
+    **{name: PRESETS[name] for name in ("dinov2-small", "resnet18-fpn", "resnet50-fpn", "resnet18")},
+    "the built-in design": with_changes(PRESETS["dinov2-voc"], {"backbone.layers": [1, 2]}),
+    "the last stage as the head": with_changes(
+        PRESETS["resnet101"],
+        {"backbone.architecture": "test_resnet", "head.sampling.count": 8, "rpn.proposals": 8},
+    ),
     "one level, sampled anchors": with_changes(
         PRESETS["resnet18-fpn"],
         {"neck.kind": "none", "anchors.sizes": [[64]], "rpn.sampling": {"count": 256}},
@@ -45,18 +51,18 @@ def target(boxes=(), ignored=()):
 def test_every_variant_learns_and_detects_with_and_without_objects(variant, precision):
     torch.manual_seed(0)
     spec = VARIANTS[variant].model
-    network, side = FasterRcnn(spec, ["a", "b"]), 3 * spec.input.step
-    network.backbone.train_last(1)
+    network, side = FasterRcnn(spec, ["a", "b"]), 3 * max(spec.input.step, 14)
+    network.let_learn(JOINT, trained_stages=1)
     pixels, sizes = torch.randint(256, (2, side, side, 3), dtype=torch.uint8), [Size(side, side)] * 2
     for truth in ([target(), target()], [target(), target([[5, 5, 30, 40]])]):
         with Runtime.choose("cpu", precision).autocast():
             maps = network.maps(network.features(pixels))
             losses = network.losses(maps, sizes, truth, torch.Generator())
-            found = network.detect(maps, sizes, Selection(0, limit=7))
+            found = network.detect(maps, sizes, Selection(0, limit=2))
         sum(losses.values()).backward()
         assert all(loss.isfinite() for loss in losses.values())
         assert all(p.grad.isfinite().all() for p in network.parameters() if p.requires_grad)
-        assert [own.boxes.shape for own in found] == [(7, 4)] * 2
+        assert [own.boxes.shape for own in found] == [(2, 4)] * 2
         assert all(own.boxes.min() >= 0 and own.boxes.max() <= side for own in found)
 
 
@@ -65,7 +71,7 @@ def test_anchors_keep_their_area_at_every_ratio():
 
 
 def test_anchors_lie_at_cell_centres_row_by_row():
-    grid = anchor_grid(torch.tensor([[-1.0, -2, 1, 2]]), height=2, width=2, stride=10)
+    grid = anchor_grid(torch.tensor([[-1.0, -2, 1, 2]]), height=2, width=2, steps=Size(10, 10))
     assert grid.tolist() == [[4, 3, 6, 7], [14, 3, 16, 7], [4, 13, 6, 17], [14, 13, 16, 17]]
 
 
@@ -138,8 +144,10 @@ def test_folded_norms_give_the_maps_of_timm(architecture, tmp_path):
     original(torch.randn(4, 3, 64, 64))  # moves the norms' statistics away from their start
     original.eval()
     save_file(original.state_dict(), tmp_path / "weights.safetensors")
-    backbone = build_backbone(BackboneSpec(architecture, "", (2, 3)))
-    load_pretrained(backbone, str(tmp_path / "weights.safetensors"))
+    changes = {"backbone": BackboneSpec(architecture, "", (2, 3)), "anchors.sizes": [[8], [16]]}
+    network = FasterRcnn(with_changes(PRESETS["resnet18-fpn"], changes).model, ["a"])
+    load_pretrained(network, tmp_path / "weights.safetensors")
+    backbone = network.backbone
     pixels = torch.randn(1, 3, 64, 96)
     expected = original.forward_intermediates(pixels, [2, 3], intermediates_only=True)
     torch.testing.assert_close(backbone(pixels), expected, atol=1e-3, rtol=1e-3)
@@ -149,9 +157,7 @@ def test_folded_norms_give_the_maps_of_timm(architecture, tmp_path):
 def test_weights_of_another_network_are_refused_by_name(tmp_path):
     save_file({"other": torch.zeros(1)}, tmp_path / "wrong.safetensors")
     with pytest.raises(ModelError, match=r"wrong\.safetensors does not fit.*conv1\.weight"):
-        load_pretrained(
-            build_backbone(BackboneSpec("resnet18", "", (2,))), str(tmp_path / "wrong.safetensors")
-        )
+        load_pretrained(FasterRcnn(PRESETS["resnet18-fpn"].model, ["a"]), tmp_path / "wrong.safetensors")
 
 
 @pytest.mark.parametrize(

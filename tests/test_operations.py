@@ -10,6 +10,7 @@ from torchvision.models.detection._utils import BoxCoder
 from frcnn.core.spec import PoolerSpec
 from frcnn.model.boxes import decode, encode, giou_loss, iou, nms
 from frcnn.model.pooler import pool, roi_align
+from frcnn.model.winograd import WinogradConv
 
 seeds = st.integers(0, 2**31)
 
@@ -25,7 +26,7 @@ def random_boxes(count, extent, *, degenerate=False):
 
 
 @given(
-    seeds, st.integers(0, 30), st.integers(1, 12), st.integers(1, 12), st.integers(1, 7), st.integers(1, 3)
+    seeds, st.integers(0, 30), st.integers(1, 12), st.integers(1, 12), st.integers(1, 7), st.integers(0, 3)
 )
 @example(0, 0, 5, 5, 7, 2)
 @example(0, 9, 1, 1, 7, 2)
@@ -38,8 +39,18 @@ def test_roi_align_and_its_gradient(seed, count, height, width, bins, samples):
     theirs = torchvision.ops.roi_align(features, regions, bins, 1, samples, aligned=True)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
     upstream = torch.randn_like(theirs)
+    if not ours.requires_grad:  # no box had a sample
+        return
     gradients = [torch.autograd.grad(pooled, features, upstream) for pooled in (ours, theirs)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@given(seeds, st.integers(0, 3), st.integers(1, 70), st.integers(1, 70))
+def test_winograds_convolution_is_the_plain_one(seed, count, height, width):
+    torch.manual_seed(seed)
+    conv, x = torch.nn.Conv2d(3, 5, 3, padding=1), torch.randn(count, 3, height, width)
+    with torch.no_grad():
+        torch.testing.assert_close(WinogradConv(conv)(x), conv(x), atol=1e-4, rtol=0)
 
 
 def test_each_box_is_pooled_from_the_level_of_its_size():

@@ -138,10 +138,10 @@ def test_a_damaged_checkpoint_is_refused_and_a_damaged_cache_is_mended(stopped, 
     with pytest.raises(frcnn.FrcnnError, match=r"checkpoint\.pt is damaged"):
         train(*stopped)
     checkpoint.write_bytes(whole)
-    cached = next(stopped[1].rglob("0-0.safetensors"))
+    cached = next(stopped[1].rglob("features/*"))
     cached.write_bytes(cached.read_bytes()[:-50] + bytes(50))
     train(*stopped)
-    assert "0-0.safetensors is damaged" in caplog.text
+    assert f"{cached.name} is damaged" in caplog.text
     train(stopped[0], tmp_path / "whole")
     assert outcome(stopped[1]) == outcome(tmp_path / "whole")
 

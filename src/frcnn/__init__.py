@@ -1,9 +1,11 @@
 """Faster R-CNN. The names here are the public interface; the modules beneath them may change."""
 
+from frcnn.api.conversion import export_model, import_model
 from frcnn.api.datasets import check_dataset, describe_dataset, draw_dataset, read_dataset, write_dataset
 from frcnn.api.detections import write_detections
 from frcnn.api.evaluation import evaluate, evaluate_arrays
 from frcnn.api.models import load, train
+from frcnn.api.proposals import proposal_recall, propose
 from frcnn.core.detections import Detections
 from frcnn.core.errors import FrcnnError
 from frcnn.data.dataset import Dataset
@@ -25,7 +27,11 @@ __all__ = [
     "evaluate",
     "evaluate_arrays",
     "evaluate_windows",
+    "export_model",
+    "import_model",
     "load",
+    "proposal_recall",
+    "propose",
     "read_dataset",
     "train",
     "write_dataset",

@@ -50,7 +50,7 @@ def evaluate(
     `report` also writes it as a page.
     """
     rules = _rules(protocol, iou, threshold, max_detections, report)
-    dataset = _chosen_split(as_dataset(data), split)
+    dataset = chosen_split(as_dataset(data), split)
     renaming = read_class_map(class_map)
     if isinstance(detector, Detector):
         dataset, results = _detect(detector, dataset, rules, renaming, threshold)
@@ -97,7 +97,7 @@ def _rules(
     return rules if limit is None else rules.with_limit(limit)
 
 
-def _chosen_split(dataset: Dataset, split: str | None) -> Dataset:
+def chosen_split(dataset: Dataset, split: str | None) -> Dataset:
     if split is not None:
         return dataset.split(split)
     for name in ("test", "val"):

@@ -3,47 +3,86 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from frcnn.api.datasets import as_dataset
 from frcnn.core.console import note
-from frcnn.core.errors import ModelError, SettingError
+from frcnn.core.errors import SettingError, needing_extra
 from frcnn.core.files import PathLike
-from frcnn.core.presets import DEFAULT_PRESET
+from frcnn.core.presets import DEFAULT_PRESET, with_changes
 from frcnn.core.spec import LEAST_TILE
 from frcnn.data.dataset import Dataset
 from frcnn.inference.detector import Detector
+from frcnn.inference.proposers import proposer_for
 from frcnn.training.schedule import Budget
+
+if TYPE_CHECKING:
+    from frcnn.model.network import FasterRcnn
+    from frcnn.model.runtime import Runtime
 
 
 def load(
-    path: PathLike | None = None, *, tile: int | None = None, device: str = "auto", precision: str = "auto"
+    path: PathLike | None = None,
+    *,
+    tile: int | None = None,
+    size: int | None = None,
+    settings: Mapping[str, object] | None = None,
+    device: str = "auto",
+    precision: str = "auto",
 ) -> Detector:
-    """Load a model file, or the one in a run's folder. This needs no network.
+    """Load a model: the built-in one, a `.safetensors` or `.onnx` file, a run's folder, or a released name.
 
-    `tile` cuts large images into tiles of that many pixels, and 0 takes them whole. Without it the model
-    does as it did in training.
+    `tile` cuts large images into tiles of that many pixels, and 0 takes them whole. `size` is the long side
+    of the network's input, which trades accuracy for speed. Without those the model does as it did in
+    training. `settings` changes fields of the model that need no training, by their dotted names.
     """
-    if path is None:
-        raise ModelError(
-            "this version has no built-in model; make one with `frcnn train` and name it with --model"
-        )
     if tile and tile < LEAST_TILE:
         raise SettingError(f"a tile must measure {LEAST_TILE} pixels or more, or 0 for none, not {tile}")
-    from frcnn.model.runtime import Runtime, TorchBackend
-    from frcnn.weights.model_file import load_model
+    if path is not None and Path(path).suffix.lower() == ".onnx":
+        if size or settings or precision not in ("auto", "float32"):
+            raise SettingError(f"the size, settings and precision of {path} were fixed when it was exported")
+        with needing_extra("an ONNX model"):
+            from frcnn.inference.onnx_backend import OnnxBackend
+
+        backend = OnnxBackend(Path(path), device)
+        if device == "auto":
+            note(f"Running on {backend.device} in ONNX Runtime.")
+        return Detector(backend, tile)
+    from frcnn.model.runtime import Runtime
 
     runtime = Runtime.choose(device, precision)
-    detector = Detector(TorchBackend(load_model(Path(path)), runtime), tile)
+    detector = as_detector(open_network(path, size, settings), runtime, tile)
     if "auto" in (device, precision):
         note(f"Running on {runtime}.")
     return detector
+
+
+def open_network(
+    source: PathLike | None, size: int | None = None, settings: Mapping[str, object] | None = None
+) -> "FasterRcnn":
+    from frcnn.weights.model_file import load_model, read_header
+    from frcnn.weights.sources import model_path
+
+    spec = read_header(path := model_path(source)).spec
+    if size is not None:
+        spec = with_changes(
+            spec, {"input.long_side": size} if size < 16 else {"input": spec.input.with_side(size)}
+        )
+    return load_model(path, with_changes(spec, settings or {}))
+
+
+def as_detector(network: "FasterRcnn", runtime: "Runtime", tile: int | None = None) -> Detector:
+    from frcnn.model.runtime import TorchBackend
+
+    return Detector(TorchBackend(network, runtime), tile, proposer_for(network.spec.proposals))
 
 
 def train(
     data: Dataset | PathLike | Sequence[PathLike],
     out: PathLike,
     *,
-    preset: str = DEFAULT_PRESET,
+    preset: str | None = None,
+    weights: PathLike | None = None,
     train_split: str | None = None,
     val_split: str | None = None,
     epochs: int | None = None,
@@ -57,21 +96,23 @@ def train(
 ) -> Detector:
     """Train a detector into the folder `out`, and return it with its best weights.
 
-    The whole call takes `minutes`, or ten if neither they nor `epochs` are given. `val_split="none"` trains
-    on all but the test split and keeps the last weights. `settings` changes fields of the model or the
-    recipe by their dotted names. `resume` goes on from what an interrupted call saved.
+    The whole call takes `minutes`, or ten if neither they nor `epochs` are given. `weights` is a model to
+    start from, whose design is kept unless a `preset` is named. `val_split="none"` trains on all but the
+    test split and keeps the last weights. `settings` changes fields of the model or the recipe by their
+    dotted names. `resume` goes on from what an interrupted call saved.
     """
     budget = Budget(epochs, minutes)
     if not 0 <= seed < 2**63:
         raise SettingError(f"the seed must be 0 or more and below 2**63, not {seed}")
     join_team()
     dataset = as_dataset(data, format)
-    from frcnn.model.runtime import Runtime, TorchBackend
+    from frcnn.model.runtime import Runtime
     from frcnn.training.run import Request, run_training
 
-    runtime = Runtime.choose(device, precision)
-    request = Request(preset, settings or {}, train_split, val_split, seed)
-    return Detector(TorchBackend(run_training(dataset, Path(out), request, budget, runtime, resume), runtime))
+    runtime, start = Runtime.choose(device, precision), None if weights is None else str(weights)
+    preset = preset or (None if start else DEFAULT_PRESET)
+    request = Request(preset, settings or {}, train_split, val_split, seed, start)
+    return as_detector(run_training(dataset, Path(out), request, budget, runtime, resume), runtime)
 
 
 def join_team() -> None:

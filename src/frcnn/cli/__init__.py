@@ -10,16 +10,22 @@ import typer
 from PIL.Image import DecompressionBombWarning
 
 from frcnn.cli import data
+from frcnn.cli.anatomy import bench, info, steps
 from frcnn.cli.detect import detect
 from frcnn.cli.evaluate import evaluate
+from frcnn.cli.experiments import tables
+from frcnn.cli.models import export, import_
+from frcnn.cli.proposals import propose, recall
 from frcnn.cli.serve import serve
 from frcnn.cli.train import train
 from frcnn.core.console import console, log
 from frcnn.core.errors import FrcnnError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (train, detect, evaluate, serve):
-    app.command()(command)
+for command in (detect, train, evaluate, serve, import_, export):
+    app.command(command.__name__.rstrip("_"))(command)
+for study in (info, bench, steps, propose, recall, tables):
+    app.command(rich_help_panel="Studying the detector")(study)
 app.add_typer(data.app, name="data")
 
 

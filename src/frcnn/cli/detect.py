@@ -12,7 +12,16 @@ from typer import Argument, Exit, Option
 
 from frcnn.api.detections import SUFFIXES, write_detections
 from frcnn.api.models import join_team, load
-from frcnn.cli.options import ClassMap, Device, Model, Precision, Tile
+from frcnn.cli.options import (
+    ClassMap,
+    Device,
+    InputSide,
+    Model,
+    ModelSettings,
+    Precision,
+    Tile,
+    parse_settings,
+)
 from frcnn.core.console import log, note, track
 from frcnn.core.detections import Detections
 from frcnn.core.errors import ImageError, SettingError
@@ -59,6 +68,8 @@ def detect(
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each image.")] = False,
     every: Annotated[int, Option(min=1, metavar="N", help="Look at every N-th frame of a video.")] = 1,
     tile: Tile = None,
+    size: InputSide = None,
+    settings: ModelSettings = None,
     device: Device = "auto",
     precision: Precision = "auto",
 ) -> None:
@@ -76,7 +87,9 @@ def detect(
         raise SettingError(f"--format labels images, and {videos[0]} is a video; use --json")
     pictures = picture_paths(files, out) if out and not out_format else {}
     join_team()
-    detector = load(model, tile=tile, device=device, precision=precision)
+    detector = load(
+        model, tile=tile, size=size, settings=parse_settings(settings), device=device, precision=precision
+    )
     names = _class_names(classes, detector.classes) if classes else None
     unreadable = []
 

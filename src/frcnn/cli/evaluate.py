@@ -9,7 +9,17 @@ from typer import Argument, Option
 
 from frcnn.api import evaluation
 from frcnn.api.models import join_team, load
-from frcnn.cli.options import ClassMap, DataFormat, Device, Model, Precision, Tile
+from frcnn.cli.options import (
+    ClassMap,
+    DataFormat,
+    Device,
+    InputSide,
+    Model,
+    ModelSettings,
+    Precision,
+    Tile,
+    parse_settings,
+)
 from frcnn.cli.tables import print_table
 from frcnn.core.console import note, warn_all
 from frcnn.core.errors import SettingError
@@ -55,6 +65,8 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
     data_format: DataFormat = None,
     tile: Tile = None,
+    size: InputSide = None,
+    settings: ModelSettings = None,
     device: Device = "auto",
     precision: Precision = "auto",
 ) -> None:
@@ -73,7 +85,10 @@ def evaluate(
     warn_all(dataset.warnings)
     scores = evaluation.evaluate(
         dataset,
-        detections or load(model, tile=tile, device=device, precision=precision),
+        detections
+        or load(
+            model, tile=tile, size=size, settings=parse_settings(settings), device=device, precision=precision
+        ),
         split=split,
         protocol=protocol,
         iou=iou,

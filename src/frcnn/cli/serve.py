@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from frcnn.api.models import load
-from frcnn.cli.options import Device, Model, Precision, Tile
+from frcnn.cli.options import Device, InputSide, Model, ModelSettings, Precision, Tile, parse_settings
 from frcnn.core.console import note
 from frcnn.core.errors import SettingError, needing_extra
 
@@ -21,6 +21,8 @@ def serve(
     max_megabytes: Annotated[float, Option(min=0, max=1e4, help="The largest upload. Larger get 413.")] = 32,
     max_megapixels: Annotated[float, Option(min=0, max=500, help="The largest image. Larger get 413.")] = 120,
     tile: Tile = None,
+    size: InputSide = None,
+    settings: ModelSettings = None,
     device: Device = "auto",
     precision: Precision = "auto",
 ) -> None:
@@ -39,7 +41,9 @@ def serve(
             f"cannot listen on {host}, port {port}: {error.strerror}; change --host or --port"
         ) from error
     with listener:
-        detector = load(model, tile=tile, device=device, precision=precision)
+        detector = load(
+            model, tile=tile, size=size, settings=parse_settings(settings), device=device, precision=precision
+        )
         app = create_app(detector, Limits(queue, int(max_megabytes * 1e6), int(max_megapixels * 1e6)))
         note(f"Serving on http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
         uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])

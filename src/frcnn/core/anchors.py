@@ -3,15 +3,22 @@
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from frcnn.core.boxes import Floats
 from frcnn.core.spec import AnchorSpec
 
+_WINDOW = 16
 
-def anchor_shapes(sizes: Sequence[float], ratios: Sequence[float]) -> Floats:
+
+def anchor_shapes(sizes: Sequence[float], ratios: Sequence[float], rounding: str = "none") -> Floats:
     """One cell's [A, 4] anchors about the origin, by ratio and then by size."""
-    stretch = np.sqrt(ratios)[:, None]
-    halves = np.stack([np.asarray(sizes) / stretch, np.asarray(sizes) * stretch], axis=-1).reshape(-1, 2) / 2
+    widths, heights = _WINDOW / np.sqrt(ratios), _WINDOW * np.sqrt(ratios)
+    if rounding == "window":
+        widths, heights = widths.round(), (widths.round() * ratios).round()
+    halves = np.stack([np.outer(own, sizes).ravel() for own in (widths, heights)], axis=1) / _WINDOW / 2
+    if rounding == "corners":
+        halves = halves.round()
     return np.concatenate([-halves, halves], axis=1).astype(np.float32)
 
 
@@ -20,7 +27,9 @@ def fit_anchors(like: AnchorSpec, sides: Floats) -> AnchorSpec:
     widths, heights = np.log(np.maximum(sides, 1)).T
     sizes = _spread((widths + heights) / 2, np.size(like.sizes), least_step=1.2).reshape(len(like.sizes), -1)
     ratios = _spread(heights - widths, len(like.ratios), least_step=1.3)
-    return AnchorSpec(tuple(map(tuple, sizes.round(1).tolist())), tuple(ratios.round(3).tolist()))
+    return replace(
+        like, sizes=tuple(map(tuple, sizes.round(1).tolist())), ratios=tuple(ratios.round(3).tolist())
+    )
 
 
 def _spread(logs: Floats, count: int, least_step: float) -> Floats:

@@ -66,6 +66,8 @@ def nms(
     with the survivors so far, so no work is spent on those that rank below the last one needed.
     """
     order = np.argsort(-scores, kind="stable")
+    if threshold >= 1:
+        return order[:limit]
     kept = order[:0]
 
     def clashes(rows: Ints, columns: Ints) -> Flags:

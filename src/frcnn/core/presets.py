@@ -1,15 +1,28 @@
 """Named starting points, each a specification with a recipe, and the changing of their fields by name."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from frcnn.core import published
 from frcnn.core.errors import SettingError
-from frcnn.core.recipe import Recipe
-from frcnn.core.spec import AnchorSpec, BackboneSpec, InputSpec, ModelSpec, NeckSpec, Settings
+from frcnn.core.recipe import Augmentation, Caching, Recipe
+from frcnn.core.spec import (
+    AnchorSpec,
+    BackboneSpec,
+    HeadSpec,
+    InputSpec,
+    ModelSpec,
+    NeckSpec,
+    Sampling,
+    Settings,
+)
+
+S = TypeVar("S", bound=Settings)
 
 
 class Preset(Settings, frozen=True):
@@ -24,19 +37,52 @@ _RESNET18 = ModelSpec(
 )
 _RESNET50 = replace(_RESNET18, backbone=BackboneSpec("resnet50", "timm/resnet50.a1_in1k", layers=(2, 3, 4)))
 _FINE_TUNING = Recipe(trained_stages=3)
+_DINOV2 = BackboneSpec("vit_small_patch14_dinov2", "facebook/dinov2-small", layers=(3, 6, 9))
+
+_PAPER = Recipe(
+    scheme="alternating",
+    optimiser="sgd",
+    batch_size=2,
+    learning_rate=1e-3,
+    weight_decay=5e-4,
+    warm_up=0,
+    drop_at=0.75,
+    most_gradient=0,
+    trained_stages=3,
+    rare_class_share=0,
+    augmentation=Augmentation(zoom=1, colour=0),
+    fits_data=False,
+)
+_PAPER_COCO = replace(_PAPER, batch_size=16, learning_rate=3e-3)
 
 PRESETS = {
     "dinov2-small": Preset(
         ModelSpec(
-            backbone=BackboneSpec("vit_small_patch14_dinov2", "facebook/dinov2-small", layers=(3, 6, 9)),
+            backbone=_DINOV2,
             anchors=AnchorSpec(((20, 40), (90, 220))),
             input=InputSpec(518, step=14),
             neck=NeckSpec("split"),
         ),
         Recipe(),
     ),
+    "dinov2-voc": Preset(
+        ModelSpec(
+            backbone=replace(_DINOV2, layers=(4, 8, 10, 12)),
+            anchors=AnchorSpec(((28, 56), (120, 260))),
+            input=InputSpec(504, step=14),
+            neck=NeckSpec("split", inner_channels=160, dilations=(2, 4)),
+            head=HeadSpec(width=320, sampling=Sampling(64)),
+        ),
+        Recipe(batch_size=8, rare_class_share=0.05, cache=Caching(views=1), fits_data=False),
+    ),
     "resnet18-fpn": Preset(_RESNET18, _FINE_TUNING),
     "resnet50-fpn": Preset(_RESNET50, _FINE_TUNING),
+    "vgg16": Preset(published.VGG16, _PAPER),
+    "zf": Preset(published.ZF, replace(_PAPER, trained_stages=5)),
+    "resnet101": Preset(published.RESNET101, replace(_PAPER, trained_stages=2)),
+    "resnet18": Preset(published.RESNET18, replace(_PAPER, trained_stages=2)),
+    "vgg16-coco": Preset(published.for_coco(published.VGG16), _PAPER_COCO),
+    "resnet101-coco": Preset(published.for_coco(published.RESNET101), replace(_PAPER_COCO, trained_stages=2)),
 }
 DEFAULT_PRESET = "dinov2-small"
 
@@ -47,21 +93,37 @@ def preset_named(name: str) -> Preset:
     return PRESETS[name]
 
 
-def with_changes(preset: Preset, changes: Mapping[str, object]) -> Preset:
-    """Change fields of the model or the recipe by their dotted names, such as `rpn.proposals`."""
-    tree = msgspec.to_builtins(preset)
+def recipe_for(spec: ModelSpec) -> Recipe:
+    """How to go on training a model that has been trained before."""
+    if spec.neck.kind == "split":
+        return Recipe()
+    # Small steps keep what it knows, and its anchors stay on the levels that learned them.
+    return Recipe(
+        optimiser="adamw",
+        batch_size=2,
+        learning_rate=2e-4,
+        backbone_learning_rate=5e-5,
+        trained_stages=2,
+        fits_data=False,
+    )
+
+
+def with_changes(settings: S, changes: Mapping[str, object]) -> S:
+    """Change fields of a preset or a specification by their dotted names, such as `rpn.proposals`."""
+    tree = msgspec.to_builtins(settings)
     for key, value in changes.items():
-        fields = {name: group for part in tree.values() for name, group in _fields(part)}
+        parts = tree.values() if isinstance(settings, Preset) else [tree]
+        fields = {name: group for part in parts for name, group in _fields(part)}
         if key not in fields:
             endings = [name for name in fields if name.endswith(f".{key}")]
             close = endings or difflib.get_close_matches(key, fields, 1)
             hint = f"did you mean {' or '.join(close)}?" if close else f"choose from {', '.join(fields)}"
             raise SettingError(f"there is no setting {key!r}; {hint}")
-        fields[key][key.rpartition(".")[2]] = value
+        fields[key][key.rpartition(".")[2]] = msgspec.to_builtins(value, enc_hook=str)
     try:
-        return msgspec.convert(tree, Preset, strict=False)
+        return msgspec.convert(tree, type(settings), strict=False)
     except msgspec.ValidationError as error:
-        reason = str(error).replace("$.model.", "").replace("$.recipe.", "").replace(" - at `$.model`", "")
+        reason = re.sub(r"\$\.(model\.|recipe\.)?", "", str(error).replace(" - at `$.model`", ""))
         raise SettingError(f"a setting cannot be used: {reason}") from error
 
 

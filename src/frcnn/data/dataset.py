@@ -96,6 +96,8 @@ class Sample:
     """Boxes of no class, which are not background. Scoring skips what lies in those marked as crowds."""
     verified: frozenset[str] | None = None
     """The only classes that were looked for in this image, if not all were."""
+    proposals: Floats | None = None
+    """[R, 4] regions for a head to learn from, where they do not come from its own network."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

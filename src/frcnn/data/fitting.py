@@ -20,7 +20,10 @@ def input_sides(dataset: Dataset, objects: Objects, spec: InputSpec) -> Floats:
     own, spans = sides(objects["box"]), dataset.sizes().max(axis=1)[objects["image"]]
     if spec.tile:  # a long object is found in a larger tile
         spans = np.minimum(spans, np.maximum(spec.tile, 2 * own.max(axis=1)))
-    return own * (spec.long_side / spans[:, None])
+    scales = spec.long_side / spans
+    if spec.short_side and not spec.tile:
+        scales = np.minimum(scales, spec.short_side / dataset.sizes().min(axis=1)[objects["image"]])
+    return own * scales[:, None]
 
 
 def wanted_input(preset: InputSpec, dataset: Dataset, *, may_tile: bool = True) -> InputSpec:
@@ -33,11 +36,7 @@ def wanted_input(preset: InputSpec, dataset: Dataset, *, may_tile: bool = True) 
         tile = max(native * np.median(sizes) / _SMALL_OBJECT, side / _MOST_ENLARGEMENT, LEAST_TILE)
         return replace(preset, tile=round(tile))
     scale = np.clip(_SMALL_OBJECT / np.quantile(sizes, _SMALL_SHARE), LEAST_SCALE, _MOST_SCALE)
-    return with_side(preset, min(scale * side, _MOST_ENLARGEMENT * native))
-
-
-def with_side(spec: InputSpec, side: float) -> InputSpec:
-    return replace(spec, long_side=max(round(side / spec.step), 2) * spec.step)
+    return preset.with_side(min(scale * side, _MOST_ENLARGEMENT * native))
 
 
 def fit_to_objects(spec: ModelSpec, dataset: Dataset) -> ModelSpec:

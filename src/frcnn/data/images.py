@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path, PurePath
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,6 +61,21 @@ def resized_pixels(
 ) -> Pixels:
     """An image, or a region of it, at another size. Training and detection must resample alike."""
     return np.array(image.resize(size, Image.Resampling.BILINEAR, region, reducing_gap=3))
+
+
+def sampled_pixels(image: Image.Image, size: Size, window: tuple[int, int, int, int]) -> NDArray[Any]:
+    """Like `resized_pixels`, but with no smoothing and no rounding, as torchvision's models expect."""
+    pixels = np.asarray(image.crop(window))
+    for axis, length in ((1, size.width), (0, size.height)):
+        last = pixels.shape[axis] - 1
+        points = ((np.arange(length) + 0.5) * (last + 1) / length - 0.5).clip(0, last)
+        before = points.astype(int)
+        near, far = (
+            pixels.take(own, axis).astype(np.float32, copy=False)
+            for own in (before, np.minimum(before + 1, last))
+        )
+        pixels = near + (far - near) * (points - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+    return pixels
 
 
 def inspect_image(path: Path, *, decode: bool = False) -> tuple[Size, int]:

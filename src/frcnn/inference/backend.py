@@ -20,6 +20,16 @@ class Selection:
     threshold: float
     limit: int = DEFAULT_MAX_DETECTIONS
     labels: frozenset[int] | None = None
+    proposals: bool = False
+    """Whether the proposals are wanted in place of the detections."""
+    regions: tuple[Floats, ...] = ()
+    """For each input, the [R, 4] boxes that its head takes in place of the network's own proposals."""
+
+    def floors(self, classes: int) -> list[float]:
+        """Each class's least score, which for one that is not wanted cannot be reached."""
+        return [
+            self.threshold if self.labels is None or label in self.labels else 2 for label in range(classes)
+        ]
 
 
 class Found(NamedTuple):
@@ -36,4 +46,4 @@ class Backend(Protocol):
     batch_size: int
 
     def __call__(self, pixels: Pixels, selection: Selection) -> list[Found]:
-        """Detect in [N, H, W, 3] RGB bytes."""
+        """Detect in [N, H, W, 3] RGB from 0 to 255."""

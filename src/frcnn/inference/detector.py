@@ -1,7 +1,9 @@
 """From images of any size to detections in their own pixels."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, islice
@@ -9,13 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.boxes import Size, clip, rescale
+from frcnn.core.boxes import Floats, Size, clip, rescale
 from frcnn.core.detections import Detections
 from frcnn.core.errors import ImageError, SettingError, needing_extra
 from frcnn.core.files import PathLike
 from frcnn.core.tiles import Tile, merge, tiles_of
-from frcnn.data.images import ImageSource, Pixels, read_image, resized_pixels
+from frcnn.data.images import ImageSource, Pixels, read_image, resized_pixels, sampled_pixels
 from frcnn.inference.backend import DEFAULT_MAX_DETECTIONS, DEFAULT_THRESHOLD, Backend, Found, Selection
+from frcnn.inference.proposers import PROPOSAL_CLASSES, Proposer
 
 _MERGING_IOU = 0.5
 
@@ -33,13 +36,17 @@ class _Input:
     size: Size
     tile: Tile
     image: _Image
+    regions: Floats | None
 
 
 class Detector:
     """A trained model, ready to use. `frcnn.load` and `frcnn.train` make one."""
 
-    def __init__(self, backend: Backend, tile: int | None = None) -> None:
+    def __init__(self, backend: Backend, tile: int | None = None, proposer: Proposer | None = None) -> None:
         self._backend, self._tile = backend, backend.input.tile if tile is None else tile
+        self._proposer = proposer
+        if proposer and self._tile:
+            raise SettingError("tiles need the RPN's proposals; add --tile 0")
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -77,7 +84,15 @@ class Detector:
             raise SettingError(f"the most detections must be 1 or more, not {max_detections}")
         labels = None if classes is None else self._labels(classes)
         selection = Selection(threshold, max_detections or DEFAULT_MAX_DETECTIONS, labels)
-        return (found[:max_detections] for found in self._run(self._inputs(images, on_error), selection))
+        inputs = self._inputs(images, on_error)
+        # Only from a list, since what a caller's generator gives next may depend on the last result.
+        if isinstance(images, Sequence) and len(images) > 1:
+            inputs = _read_ahead(inputs, self._backend.batch_size)
+        return (found[:max_detections] for found in self._run(inputs, selection))
+
+    def propose(self, image: ImageSource) -> Detections:
+        """The regions that the head would be given, best first, all of the class `object`."""
+        return next(self._run(self._inputs([image], None), Selection(0, proposals=True)))
 
     def detect_video(
         self,
@@ -122,22 +137,34 @@ class Detector:
             image = _Image(Size(*picture.size), path, tiles_of(Size(*picture.size), self._tile))
             for tile in image.tiles:
                 size = self._backend.input.size_for(tile.size)
-                yield _Input(resized_pixels(picture, size, tile.window), size, tile, image)
+                resize = resized_pixels if self._backend.input.antialias else sampled_pixels
+                regions = rescale(self._proposer(picture, path), image.size, size) if self._proposer else None
+                yield _Input(resize(picture, size, tile.window), size, tile, image, regions)
 
     def _run(self, inputs: Iterator[_Input], selection: Selection) -> Iterator[Detections]:
-        parts = []
+        parts, classes = [], PROPOSAL_CLASSES if selection.proposals else self.classes
         while window := list(islice(inputs, self._backend.batch_size)):
             # Only inputs of one size share a batch, so that no padding makes a result depend on its company.
             for _, group in groupby(window, key=lambda item: item.size):
                 batch = list(group)
-                results = self._backend(np.stack([item.pixels for item in batch]), selection)
+                regions = tuple(item.regions for item in batch if item.regions is not None)
+                results = self._backend(
+                    np.stack([item.pixels for item in batch]), replace(selection, regions=regions)
+                )
                 for item, found in zip(batch, results, strict=True):
-                    parts.append(
-                        to_detections(found, self.classes, item.size, item.tile.size, item.image.path)
-                    )
+                    parts.append(to_detections(found, classes, item.size, item.tile.size, item.image.path))
                     if len(parts) == len(item.image.tiles):
                         yield parts[0] if len(parts) == 1 else _merged(item.image.tiles, parts)
                         parts = []
+
+
+def _read_ahead(inputs: Iterator[_Input], count: int) -> Iterator[_Input]:
+    """The same inputs, of which the next `count` are decoded while the network works on the last."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = deque(reader.submit(next, inputs, None) for _ in range(count))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(reader.submit(next, inputs, None))
+            yield item
 
 
 def _merged(tiles: list[Tile], parts: list[Detections]) -> Detections:

@@ -3,11 +3,13 @@
 import math
 
 import torch
+import torch.nn.functional as F
 import torchvision.ops
 from torch import Tensor
 
 from frcnn.core import boxes as arrays
 from frcnn.core.boxes import Size
+from frcnn.core.spec import BoxLoss
 
 # Keeps the exponential finite while the offsets are still wild.
 _MOST_GROWTH = math.log(1000 / 16)
@@ -29,7 +31,9 @@ def enlarge(boxes: Tensor, factor: float) -> Tensor:
 
 
 def clip(boxes: Tensor, size: Size) -> Tensor:
-    return torch.minimum(boxes.clamp(min=0), boxes.new_tensor([*size, *size]))
+    # Filled on the device, since a copy to a GPU would wait for it.
+    limits = torch.stack([boxes.new_full((), side) for side in (*size, *size)])
+    return torch.minimum(boxes.clamp(min=0), limits)
 
 
 def area(boxes: Tensor) -> Tensor:
@@ -70,6 +74,18 @@ def decode(offsets: Tensor, references: Tensor, weights: tuple[float, float] = (
     return from_centres(origins + offsets[..., :2] / weights[0] * units, growth * units)
 
 
+def box_errors(
+    offsets: Tensor, references: Tensor, true: Tensor, rule: BoxLoss, weights: tuple[float, float] = (1, 1)
+) -> Tensor:
+    """The [R] weighted losses of offsets that should take their references to the true boxes."""
+    if rule.kind == "giou":
+        return rule.weight * giou_loss(decode(offsets, references, weights), true)
+    errors = F.smooth_l1_loss(offsets, encode(true, references, weights), reduction="none", beta=rule.knee)
+    return rule.weight * errors.sum(dim=1)
+
+
+# An operation of its own, so that an exporter sees one step and not the loop inside it.
+@torch.library.custom_op("frcnn::nms", mutates_args=())
 def nms(boxes: Tensor, scores: Tensor, threshold: float, limit: int, groups: Tensor | None = None) -> Tensor:
     """The indices, best first, of the first `limit` boxes that non-maximum suppression keeps."""
     if boxes.is_cpu:
@@ -78,3 +94,8 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float, limit: int, groups: Ten
     if groups is None:
         return torchvision.ops.nms(boxes, scores, threshold)[:limit]
     return torchvision.ops.batched_nms(boxes, scores, groups, threshold)[:limit]
+
+
+@nms.register_fake
+def _(boxes: Tensor, *_: object) -> Tensor:
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.long)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from frcnn.core.errors import SettingError
 from frcnn.core.spec import NeckSpec
+from frcnn.model.layers import ChannelNorm
 
 
 class Neck(nn.Module):
@@ -20,13 +21,6 @@ class Neck(nn.Module):
         return [maps[-1]]
 
 
-class ChannelNorm(nn.LayerNorm):
-    """Normalises each cell by itself, so that neither the batch nor its padding changes the result."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-
-
 class Pyramid(Neck):
     """A feature pyramid network: each map gets what the coarser ones know."""
 
@@ -34,14 +28,15 @@ class Pyramid(Neck):
         super().__init__(spec.channels, strides)
         width = spec.channels
         self.laterals = nn.ModuleList(
-            nn.Sequential(nn.Conv2d(c, width, 1), ChannelNorm(width)) for c in channels
+            nn.Sequential(nn.Conv2d(c, width, 1), ChannelNorm(width) if spec.normalises else nn.Identity())
+            for c in channels
         )
         self.outputs = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in channels)
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
         merged = [lateral(x) for lateral, x in zip(self.laterals, maps, strict=True)]
         for level in reversed(range(len(merged) - 1)):
-            merged[level] = merged[level] + F.interpolate(merged[level + 1], merged[level].shape[2:])
+            merged[level] = F.interpolate(merged[level + 1], merged[level].shape[2:]).add_(merged[level])
         return [output(x) for output, x in zip(self.outputs, merged, strict=True)]
 
 
@@ -56,14 +51,29 @@ class Split(Neck):
         inner = spec.inner_channels
         self.project = nn.Conv2d(channels, inner, 1)
         self.mix = nn.Sequential(ChannelNorm(inner), nn.GELU(), nn.Conv2d(inner, inner, 3, padding=1))
+        self.blocks = nn.ModuleList(_bottleneck(inner, dilation) for dilation in spec.dilations)
         self.activate = nn.Sequential(ChannelNorm(inner), nn.GELU())
         self.fine = nn.Sequential(nn.Conv2d(inner, 4 * spec.channels, 1), nn.PixelShuffle(2))
         self.coarse = nn.Conv2d(inner, spec.channels, 1)
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
         x = self.project(maps[-1])
-        x = self.activate(x + self.mix(x))
+        for block in (self.mix, *self.blocks):
+            x = x + block(x)
+        x = self.activate(x)
         return [self.fine(x), self.coarse(x)]
+
+
+def _bottleneck(channels: int, dilation: int) -> nn.Module:
+    half = max(channels // 2, 1)
+    return nn.Sequential(
+        ChannelNorm(channels),
+        nn.Conv2d(channels, half, 1),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(half, half, 3, padding=dilation, dilation=dilation),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(half, channels, 1),
+    )
 
 
 def build_neck(spec: NeckSpec, channels: Sequence[int], strides: Sequence[int]) -> Neck:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -13,6 +14,7 @@ from frcnn.inference.backend import Found, Selection
 from frcnn.model.boxes import nms
 from frcnn.model.network import FasterRcnn
 from frcnn.model.pooler import roi_align
+from frcnn.model.tuning import bake_norms, use_winograd
 
 _PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -41,9 +43,12 @@ class Runtime:
 
 
 class TorchBackend:
-    """Runs a network for a `Detector`."""
+    """Runs a network for a `Detector`. It is tuned for that, and can then be neither trained nor saved."""
 
     def __init__(self, network: FasterRcnn, runtime: Runtime) -> None:
+        bake_norms(network)
+        if (runtime.device.type, runtime.dtype) == ("cpu", torch.float32):
+            use_winograd(network)
         self.network, self.runtime = network.to(runtime.device), runtime
         self.classes, self.input = network.classes, network.spec.input
         # A CPU is busy with one image, and more would only spill out of its caches.
@@ -51,9 +56,18 @@ class TorchBackend:
 
     def __call__(self, pixels: Pixels, selection: Selection) -> list[Found]:
         count, height, width, _ = pixels.shape
+        network, device, sizes = self.network, self.runtime.device, [Size(width, height)] * count
         with torch.inference_mode(), self.runtime.autocast():
-            features = self.network.features(torch.from_numpy(pixels).to(self.runtime.device))
-            return self.network.detect(self.network.maps(features), [Size(width, height)] * count, selection)
+            maps = network.maps(network.features(torch.from_numpy(pixels).to(device)))
+            proposals = network.propose(
+                maps, sizes, [torch.from_numpy(own).to(device) for own in selection.regions]
+            )
+            if not selection.proposals:
+                return network.detect(maps, sizes, selection, proposals)
+        return [
+            Found(own.boxes.cpu().numpy(), own.scores.cpu().numpy(), np.zeros(len(own.scores), np.int64))
+            for own in proposals
+        ]
 
 
 def _best_device() -> torch.device:

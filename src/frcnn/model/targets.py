@@ -1,6 +1,6 @@
 """Deciding which anchors and regions are objects, and which of them are learned from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -22,10 +22,18 @@ class Target:
     labels: Tensor  # [G], from 0
     ignored: Tensor  # [I, 4] regions that are neither objects nor background
     unverified: Tensor | None = None  # [K], true for the classes that nobody looked for in this image
+    proposals: Tensor = field(default_factory=lambda: torch.zeros(0, 4))  # from outside the network
 
     def to(self, device: torch.device) -> "Target":
-        unverified = None if self.unverified is None else self.unverified.to(device)
-        return Target(self.boxes.to(device), self.labels.to(device), self.ignored.to(device), unverified)
+        return Target(**{name: own if own is None else own.to(device) for name, own in vars(self).items()})
+
+    def mirrored(self, width: int) -> "Target":
+        def flip(boxes: Tensor) -> Tensor:
+            return torch.stack([width - boxes[:, 2], boxes[:, 1], width - boxes[:, 0], boxes[:, 3]], dim=1)
+
+        return Target(
+            flip(self.boxes), self.labels, flip(self.ignored), self.unverified, flip(self.proposals)
+        )
 
 
 def assign(boxes: Tensor, target: Target, rule: Labelling) -> Tensor:
@@ -45,6 +53,8 @@ def assign(boxes: Tensor, target: Target, rule: Labelling) -> Tensor:
             bar = overlaps.topk(min(rule.best_per_object, len(boxes))).values[:, -1:]
             chosen |= (overlaps >= bar.clamp(min=1e-6)).any(dim=0)  # an object that meets no box picks none
     background = best < rule.negative_iou
+    if len(target.boxes):  # an image without objects has only easy background to offer
+        background &= best >= rule.least_iou
     for regions in target.ignored.split(step):
         background &= ~(intersection(regions[:, None], boxes) > _IGNORED_COVER * area(boxes)).any(dim=0)
     positive = chosen | ((best >= rule.positive_iou) & (best > 0))

@@ -57,7 +57,7 @@ def beside_truth(sample: Sample, found: Detections) -> Image.Image:
     sheet = Image.new("RGB", (2 * size.width + gap, size.height + banner), "white")
     for left, title, picture in ((0, "Truth", truth), (size.width + gap, "Predicted", predicted)):
         sheet.paste(picture, (left, banner))
-        ImageDraw.Draw(sheet).text((left + gap, banner / 2), title, "black", _font(18), anchor="lm")
+        ImageDraw.Draw(sheet).text((left + gap, banner / 2), title, "black", font(18), anchor="lm")
     return sheet
 
 
@@ -73,7 +73,7 @@ def _draw_boxes(picture: Image.Image, boxes: Floats, labels: Ints, captions: Seq
         return
     # Whoever has small objects in a vast image zooms in, so the lettering suits that view.
     view = min(max(picture.size), max(_OBJECTS_PER_VIEW * np.median(sides(boxes).max(axis=1)), _LABELS_SIDE))
-    font, line = _font(max(round(view / 55), 11)), max(round(view / 350), 1)
+    face, line = font(max(round(view / 55), 11)), max(round(view / 350), 1)
     colours = [class_colour(label) for label in labels.tolist()]
     for box, colour in reversed(list(zip(boxes.tolist(), colours, strict=True))):
         pen.rectangle(box, outline=colour, width=line)
@@ -81,11 +81,11 @@ def _draw_boxes(picture: Image.Image, boxes: Floats, labels: Ints, captions: Seq
     placed: list[Rectangle] = []
     for box, colour, caption in zip(boxes.tolist(), colours, captions, strict=True):
         text = " ".join(caption.split())
-        places = _caption_places(box, font.getlength(text) + 2 * line, 1.25 * font.size, Size(*picture.size))
+        places = _caption_places(box, face.getlength(text) + 2 * line, 1.25 * face.size, Size(*picture.size))
         if place := next((place for place in places if not any(_overlap(place, p) for p in placed)), None):
             placed.append(place)
             pen.rectangle(place, fill=colour)
-            pen.text((place[0] + line, (place[1] + place[3]) / 2), text, "black", font, anchor="lm")
+            pen.text((place[0] + line, (place[1] + place[3]) / 2), text, "black", face, anchor="lm")
 
 
 def _caption_places(box: Rectangle, width: float, height: float, size: Size) -> list[Rectangle]:
@@ -102,7 +102,7 @@ def _overlap(a: Rectangle, b: Rectangle) -> bool:
 
 
 @cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
+def font(size: int) -> ImageFont.FreeTypeFont:
     """Matplotlib's DejaVu Sans, which has the accents and alphabets that Pillow's own font lacks."""
     package = find_spec("matplotlib")  # found, not imported, which takes a while
     assert package and package.origin

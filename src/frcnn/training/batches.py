@@ -1,5 +1,6 @@
 """Batches of features and their truth, computed afresh or taken from the cache."""
 
+import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -25,6 +26,8 @@ class ViewKey(NamedTuple):
     sample: Sample
     number: int = 0
     """0 is the image as it is. Odd ones are mirrored."""
+    flipped: bool = False
+    """Whether its cached features are mirrored."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Batches:
         return Batch(self._features(_stack(pixels, torch.uint8)), views)
 
     def _render(self, key: ViewKey) -> tuple[Tensor, View]:
-        (sample, number), spec = key, self._network.spec.input
+        (sample, number, _), spec = key, self._network.spec.input
         if number == 0:
             pixels, view = plain_view(sample, spec)
         else:
@@ -95,21 +98,25 @@ class CachedBatches(Batches):
     ) -> None:
         super().__init__(network, runtime, samples, rule, seed)
         self._cache = cache
-        self._views: dict[ViewKey, View] = {}
+        self._known: dict[ViewKey, tuple[str, View]] = {}
+        self._backbone = hashlib.sha256(repr((network.spec.backbone.layers, runtime.dtype)).encode())
+        for tensor in (network.pixel_mean, network.pixel_deviation, *network.backbone.state_dict().values()):
+            self._backbone.update(tensor.cpu().numpy().tobytes())
 
     def prepare(self, key: ViewKey) -> bool:
         """Cache a view, and say whether there was room. An image's views must come in order."""
-        if self._name(key) not in self._cache:
-            maps, view = self._compute(key)
-            if not self._cache.put(self._name(key), maps):
-                return False
-            self._views[key] = view
+        pixels, view = self._render(key)
+        name = self._name(pixels)
+        if name not in self._cache and not self._cache.put(name, self._compute(pixels)):
+            return False
+        self._known[key] = name, view
         self.view_counts[self.number_of[key.sample]] = key.number + 1
         return True
 
     def key(self, sample: Sample, visit: int) -> ViewKey:
         if count := self.view_counts.get(self.number_of[sample]):
-            return ViewKey(sample, (visit + self.number_of[sample]) % count)
+            turn, number = divmod(visit + self.number_of[sample], count)
+            return ViewKey(sample, number, self._rule.mirror and self._rule.mirror_features and turn % 2 == 1)
         return super().key(sample, visit)  # it must be computed anyway, so it may as well be new
 
     def make(self, keys: Sequence[ViewKey]) -> Batch:
@@ -117,24 +124,31 @@ class CachedBatches(Batches):
         levels = [_stack(level, torch.float32, self._runtime.device) for level in zip(*maps, strict=True)]
         return Batch([level.permute(0, 3, 1, 2) for level in levels], views)
 
-    def _name(self, key: ViewKey) -> str:
-        return f"{self.number_of[key.sample]}-{key.number}.safetensors"
+    def _name(self, pixels: Tensor) -> str:
+        """A digest of all that features depend on, so that runs can share a cache and none is ever stale."""
+        digest = self._backbone.copy()
+        digest.update(repr(pixels.shape).encode() + pixels.numpy().tobytes())
+        return f"{digest.hexdigest()[:32]}.safetensors"
 
     def _fetch(self, key: ViewKey) -> tuple[Sequence[Tensor], View]:
-        belongs = key.number < self.view_counts.get(self.number_of[key.sample], 0)
-        if (maps := self._cache.get(self._name(key))) is None:
-            maps, view = self._compute(key)
-            if belongs:  # it was lost or damaged
-                self._cache.put(self._name(key), maps)
-            return maps, view
-        if key not in self._views:
-            self._views[key] = self._render(key)[1]
-        return maps, self._views[key]
+        if key.flipped:
+            maps, view = self._fetch(key._replace(flipped=False))
+            return [own.flip(1) for own in maps], replace(view, target=view.target.mirrored(view.size.width))
+        if key.number >= self.view_counts.get(self.number_of[key.sample], 0):
+            pixels, view = self._render(key)
+            return self._compute(pixels), view
+        if key not in self._known:  # as in a resumed run
+            pixels, view = self._render(key)
+            self._known[key] = self._name(pixels), view
+        name, view = self._known[key]
+        if (maps := self._cache.get(name)) is None:  # it was lost or damaged
+            maps = self._compute(self._render(key)[0])
+            self._cache.put(name, maps)
+        return maps, view
 
     @torch.no_grad()
-    def _compute(self, key: ViewKey) -> tuple[Sequence[Tensor], View]:
-        pixels, view = self._render(key)
-        return [x[0].permute(1, 2, 0).half().contiguous().cpu() for x in self._features(pixels[None])], view
+    def _compute(self, pixels: Tensor) -> Sequence[Tensor]:
+        return [x[0].permute(1, 2, 0).half().contiguous().cpu() for x in self._features(pixels[None])]
 
 
 def _stack(items: Sequence[Tensor], dtype: torch.dtype, device: torch.device | None = None) -> Tensor:

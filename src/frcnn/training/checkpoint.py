@@ -42,6 +42,7 @@ class State:
     """Of the whole run. The two that follow count from the first step."""
     training_seconds: float = 0
     next_check: float = 0
+    stage: int = 0
 
 
 def write_checkpoint(path: Path, content: dict[str, Any]) -> None:

@@ -14,8 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from frcnn.core.console import note, progress_bar
 from frcnn.core.errors import TrainingError
 from frcnn.core.recipe import Recipe
+from frcnn.core.schemes import Stage, stages_of
 from frcnn.core.team import team
 from frcnn.data.dataset import Dataset, Sample
+from frcnn.model.layers import drop
 from frcnn.model.network import FasterRcnn
 from frcnn.model.runtime import Runtime
 from frcnn.training.batches import Batches
@@ -36,16 +38,19 @@ _CHECKPOINT_SECONDS = 45
 class _Losses(nn.Module):
     """A step's forward pass as a module, which is what DistributedDataParallel wraps."""
 
-    def __init__(self, network: FasterRcnn, runtime: Runtime, batches: Batches) -> None:
+    def __init__(
+        self, network: FasterRcnn, runtime: Runtime, batches: Batches, stage: Stage, dropout: float
+    ) -> None:
         super().__init__()
         self.network, self.runtime, self.batches = network, runtime, batches
+        self.stage, self.dropout = stage, dropout
 
     def forward(self, visits: Sequence[tuple[Sample, int]], generator: torch.Generator) -> dict[str, Tensor]:
         batch = self.batches.make([self.batches.key(*visit) for visit in visits])
+        features = [drop(x.movedim(1, -1), self.dropout, generator).movedim(-1, 1) for x in batch.features]
         with self.runtime.autocast():
-            return self.network.losses(
-                self.network.maps(batch.features), batch.sizes, batch.targets, generator
-            )
+            maps = self.network.maps(features)
+            return self.network.losses(maps, batch.sizes, batch.targets, generator, self.stage)
 
 
 class Loop:
@@ -66,15 +71,38 @@ class Loop:
     ) -> None:
         self._network, self._runtime, self._recipe = network, runtime, recipe
         self._batches, self._folder, self._state = batches, folder, state
-        losses = _Losses(network, runtime, batches)
-        self._losses = DistributedDataParallel(losses) if team().size > 1 else losses
-        self._updater = Updater(network, recipe, runtime)
+        self._stages = stages_of(network.spec, recipe)
+        self._first_weights = {
+            name: tensor.clone()
+            for name, tensor in network.state_dict().items()
+            if len(self._stages) > 1 and name.startswith(("backbone.", "neck."))
+        }
+        for index in range(state.stage + 1):  # a resumed run's network goes through the same changes
+            self._begin(index)
         seed += team().rank
         self._rng, self._generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
         self._bad_steps: list[list[Sample]] = []  # the batches since the last finite loss
 
+    @property
+    def _in_last_stage(self) -> bool:
+        return self._state.stage == len(self._stages) - 1
+
+    def _begin(self, index: int) -> None:
+        network, recipe, stage = self._network, self._recipe, self._stages[index]
+        if stage.begins == "apart":
+            network.give_rpn("backbone" if recipe.trained_stages else "neck")
+            network.load_state_dict(self._first_weights, strict=False)
+        elif stage.begins == "together":
+            network.give_rpn("nothing")
+        network.let_learn(stage, recipe.trained_stages)
+        losses = _Losses(network, self._runtime, self._batches, stage, recipe.augmentation.feature_dropout)
+        self._losses = DistributedDataParallel(losses) if team().size > 1 else losses
+        self._updater = Updater(network, recipe, self._runtime)
+        if len(self._stages) > 1 and index == self._state.stage:
+            note(f"Step {index + 1} of {len(self._stages)}: {stage.name}.")
+
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        # A checkpoint holds only the weights that learn.
+        # A checkpoint holds no frozen backbone.
         self._network.load_state_dict(checkpoint["weights"], strict=False)
         self._updater.load_state(checkpoint["updater"])
         self._generator.set_state(checkpoint["generators"][team().rank])
@@ -86,7 +114,8 @@ class Loop:
         with progress_bar() as bar:
             task = bar.add_task("Training", total=1)
             for epoch, samples in self._schedule(train):
-                self._step(samples)
+                for part in self._updates(samples):
+                    self._step(part)
                 own = (
                     clock.progress(epoch, state.reserve),
                     clock.seconds() >= state.next_check,
@@ -95,8 +124,9 @@ class Loop:
                 )
                 state.progress, may_check, must_save, must_stop = np.max(team().gather(own), axis=0).tolist()
                 bar.update(task, completed=state.progress, description=f"Training, epoch {math.ceil(epoch)}")
-                if state.progress == 1:
+                if state.progress == 1 and self._in_last_stage:
                     break
+                may_check = may_check and self._in_last_stage  # before that there is no detector to score
                 if epoch.is_integer():
                     started = clock.seconds()
                     self._record(epoch, budget, val if may_check else None)
@@ -106,6 +136,9 @@ class Loop:
                             took + CLOSING_SECONDS,
                             clock.seconds() + took / _CHECK_SHARE,
                         )
+                if state.progress * len(self._stages) >= state.stage + 1:
+                    state.stage += 1
+                    self._begin(state.stage)
                 if epoch.is_integer() or must_save or must_stop:
                     state.seconds, state.training_seconds = budget.elapsed(), clock.seconds()
                     self._save()
@@ -126,6 +159,12 @@ class Loop:
                 yield state.epochs + state.steps / length, order[(state.steps - 1) % len(order)]
             state.epochs, state.steps = state.epochs + 1, 0
 
+    def _updates(self, samples: list[Sample]) -> list[list[Sample]]:
+        """As in the paper, an RPN that learns alone does so from half a batch at a time."""
+        if self._stages[self._state.stage].head or self._recipe.batch_size == 1:
+            return [samples]
+        return [samples[::2], samples[1::2] or samples]  # always two, to stay in step with a team
+
     def _step(self, samples: list[Sample]) -> None:
         state, numbers = self._state, [self._batches.number_of[sample] for sample in samples]
         visits = [
@@ -136,7 +175,7 @@ class Loop:
         with team().guard():
             losses = self._losses(visits, self._generator)
             parts = torch.stack(list(losses.values()))
-            finite = self._updater.step(parts.sum(), state.progress)
+            finite = self._updater.step(parts.sum(), state.progress * len(self._stages) - state.stage)
         if finite:
             self._bad_steps.clear()
             for name, value in zip(losses, parts.tolist(), strict=True):
@@ -196,7 +235,7 @@ class Loop:
             weights = {
                 name: weight.detach()
                 for name, weight in self._network.named_parameters()
-                if weight.requires_grad
+                if self._recipe.trained_stages or not name.startswith("backbone.")
             }
             content = {
                 "weights": weights,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from frcnn.core.team import team
 from frcnn.model.network import FasterRcnn
 from frcnn.model.runtime import Runtime
 
-_MOST_GRADIENT = 5.0
 _MOMENTUM = 0.9
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
@@ -64,36 +64,52 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     return total @ matrix
 
 
+def _optimisers(learning: dict[str, Tensor], recipe: Recipe) -> list[torch.optim.Optimizer]:
+    rate, decay = recipe.learning_rate, recipe.weight_decay
+    if recipe.optimiser == "sgd":  # as in Caffe, a bias learns twice as fast
+        groups = [
+            {
+                "params": [own for name, own in learning.items() if name.endswith("bias") == bias],
+                "lr": rate * (1 + bias),
+            }
+            for bias in (False, True)
+        ]
+        return [torch.optim.SGD(groups, momentum=_MOMENTUM, weight_decay=decay)]
+    pretrained = [own for name, own in learning.items() if name.startswith("backbone.")]
+    new = {name: own for name, own in learning.items() if not name.startswith("backbone.")}
+    hidden = [new.pop(name) for name in list(new) if new[name].ndim > 1 and ".output." not in name]
+    groups = [
+        {"params": list(new.values()), "lr": rate, "weight_decay": 0},
+        {"params": pretrained, "lr": recipe.backbone_learning_rate, "weight_decay": decay},
+    ]
+    adamw = partial(torch.optim.AdamW, betas=(_MOMENTUM, 0.99), fused=True)
+    return [
+        adamw(groups),
+        (Muon if recipe.optimiser == "muon" else adamw)(hidden, lr=rate, weight_decay=decay),
+    ]
+
+
 class Updater:
-    """Takes one training step at a time: Muon for the new hidden layers, and AdamW for the rest."""
+    """Takes one training step at a time. Muon serves only the new hidden layers, and AdamW the rest."""
 
     def __init__(self, network: FasterRcnn, recipe: Recipe, runtime: Runtime) -> None:
-        learning = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
-        pretrained = [weight for name, weight in learning.items() if name.startswith("backbone.")]
-        new = {name: weight for name, weight in learning.items() if not name.startswith("backbone.")}
-        hidden = [new.pop(name) for name in list(new) if new[name].ndim > 1 and ".output." not in name]
-        groups = [
-            {"params": list(new.values()), "lr": recipe.learning_rate, "weight_decay": 0},
-            {"params": pretrained, "lr": recipe.backbone_learning_rate, "weight_decay": recipe.weight_decay},
-        ]
-        self._weights = list(learning.values())
-        self._optimisers: list[torch.optim.Optimizer] = [
-            torch.optim.AdamW(groups, betas=(_MOMENTUM, 0.99), fused=True),
-            Muon(hidden, recipe.learning_rate, recipe.weight_decay),
-        ]
+        learning: dict[str, Tensor] = {
+            name: own for name, own in network.named_parameters() if own.requires_grad
+        }
+        self._weights, self._optimisers = list(learning.values()), _optimisers(learning, recipe)
         self._peaks = [group["lr"] for group in self._groups()]
         self._scaler = torch.GradScaler(runtime.device.type, 2.0**10, enabled=runtime.dtype == torch.float16)
-        self._warm_up = recipe.warm_up
+        self._recipe = recipe
 
     def step(self, loss: Tensor, progress: float) -> bool:
-        """Learn from a loss, `progress` of the way through the run. A step that is not finite is refused."""
+        """Learn from a loss, `progress` of the way through a stage. A step that is not finite is refused."""
         for group, peak in zip(self._groups(), self._peaks, strict=True):
-            group["lr"] = peak * rate_at(progress, self._warm_up)
+            group["lr"] = peak * rate_at(progress, self._recipe.warm_up, self._recipe.drop_at)
         self._scaler.scale(loss).backward()
         for optimiser in self._optimisers:
             self._scaler.unscale_(optimiser)
-        finite = bool((loss + nn.utils.clip_grad_norm_(self._weights, _MOST_GRADIENT)).isfinite())
-        finite = all(team().gather(finite))
+        norm = nn.utils.clip_grad_norm_(self._weights, self._recipe.most_gradient or math.inf)
+        finite = all(team().gather(bool((loss + norm).isfinite())))
         for optimiser in self._optimisers:
             if finite:
                 self._scaler.step(optimiser)
@@ -114,6 +130,10 @@ class Updater:
         return [group for optimiser in self._optimisers for group in optimiser.param_groups]
 
 
-def rate_at(progress: float, warm_up: float) -> float:
-    """The share of the peak learning rate: a straight rise from a tenth, then a straight fall to nothing."""
-    return max(min(0.1 + 0.9 * progress / warm_up, (1 - progress) / (1 - warm_up)), 0)
+def rate_at(progress: float, warm_up: float, drop_at: float = 0) -> float:
+    """The share of the peak rate: a rise from a tenth, then a drop to a tenth or a fall to nothing."""
+    if progress < warm_up:
+        return 0.1 + 0.9 * progress / warm_up
+    if drop_at:
+        return 1 if progress < drop_at else 0.1
+    return max((1 - progress) / (1 - warm_up), 0)

@@ -7,7 +7,7 @@ import torch
 
 from frcnn.core.spec import InputSpec
 from frcnn.data.dataset import Dataset
-from frcnn.data.fitting import LEAST_SCALE, with_side
+from frcnn.data.fitting import LEAST_SCALE
 from frcnn.model.network import FasterRcnn
 from frcnn.model.runtime import Runtime
 
@@ -33,7 +33,7 @@ def affordable_input(
         return trial.long_side * (seconds / (len(train) * (time.monotonic() - started))) ** 0.4
 
     # Each trial is at the best guess so far, which is quicker and closer than one at the wanted size.
-    best = with_side(wanted, least)
+    best = wanted.with_side(least)
     for _ in range(_TRIALS):
-        best = with_side(wanted, np.clip(affordable_side(best), best.long_side, wanted.long_side))
+        best = wanted.with_side(np.clip(affordable_side(best), best.long_side, wanted.long_side))
     return best

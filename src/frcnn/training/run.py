@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from frcnn.core.console import note
-from frcnn.core.errors import DatasetError, TrainingError
-from frcnn.core.presets import Preset, preset_named, with_changes
+from frcnn.core.errors import DatasetError, SettingError, TrainingError
+from frcnn.core.presets import DEFAULT_PRESET, Preset, preset_named, recipe_for, with_changes
 from frcnn.core.recipe import Recipe
 from frcnn.core.spec import ModelSpec
 from frcnn.core.team import team
@@ -27,14 +27,17 @@ from frcnn.training.cache import FeatureCache
 from frcnn.training.checkpoint import State, Stop, read_checkpoint, stopping
 from frcnn.training.loop import CLOSING_SECONDS, Loop
 from frcnn.training.pacing import affordable_input
+from frcnn.training.proposals import with_proposals
 from frcnn.training.run_folder import PICTURES, RunFolder, fingerprints
 from frcnn.training.schedule import Budget
 from frcnn.training.splits import as_used, choose_splits
 from frcnn.training.tiling import Tiler
 from frcnn.training.validation import affordable_validation, predict
 from frcnn.training.warming import VALIDATION_SHARE, warm_cache
-from frcnn.weights.model_file import load_model
-from frcnn.weights.pretrained import load_pretrained
+from frcnn.weights.model_file import load_model, read_header
+from frcnn.weights.pretrained import fetch, load_pretrained
+from frcnn.weights.sources import model_path
+from frcnn.weights.transfer import start_from
 
 _CUTTING_SHARE = 0.05  # of a timed run, for the tiles of each split
 
@@ -43,11 +46,13 @@ _CUTTING_SHARE = 0.05  # of a timed run, for the tiles of each split
 class Request:
     """What the user asked for, which a resumed run must repeat."""
 
-    preset: str
+    preset: str | None
+    """Without one, the design is that of `weights`."""
     changes: Mapping[str, object]
     train_split: str | None
     val_split: str | None
     seed: int
+    weights: str | None = None
 
 
 def run_training(
@@ -73,7 +78,7 @@ class _Run:
 
     def run(self, resume: bool, stop: Stop) -> FasterRcnn:
         request, folder, budget = self.request, self.folder, self.budget
-        preset = with_changes(preset_named(request.preset), request.changes)
+        preset = with_changes(self._starting_point(), request.changes)
         asked = vars(request) | {"epochs": budget.epochs, "minutes": budget.minutes, "processes": team().size}
         asked |= {"changes": dict(request.changes), "classes": self.dataset.classes}
         data = fingerprints(self.dataset)
@@ -88,12 +93,17 @@ class _Run:
         train, val, spec = self._prepare(preset, earlier)
         torch.manual_seed(request.seed)
         network = FasterRcnn(spec, train.classes)
-        if spec.backbone.weights:
-            load_pretrained(network.backbone, spec.backbone.weights)
-        network.backbone.train_last(preset.recipe.trained_stages)
+        if request.weights:
+            start_from(network, load_model(model_path(request.weights)), request.weights)
+        elif spec.backbone.weights:
+            load_pretrained(network, fetch(spec.backbone.weights))
         network.to(self.runtime.device)
         tiles = f", in tiles of {spec.input.tile}," if spec.input.tile else ""
-        note(f"Training {request.preset} at {spec.input.long_side} pixels{tiles} on {self.runtime}.")
+        name, side = (
+            request.preset or spec.backbone.architecture,
+            spec.input.short_side or spec.input.long_side,
+        )
+        note(f"Training {name} at {side} pixels{tiles} on {self.runtime}.")
         settings = {"data": str(self.dataset.path), **asked, "runtime": str(self.runtime)}
         settings |= {"model": spec, "recipe": preset.recipe}
         if not earlier:
@@ -104,6 +114,14 @@ class _Run:
         except TrainingError:  # going on would fail again, so the room is freed
             folder.clear_scratch() if folder.model_path.exists() else folder.finish()
             raise
+
+    def _starting_point(self) -> Preset:
+        if self.request.preset or not self.request.weights:
+            return preset_named(self.request.preset or DEFAULT_PRESET)
+        spec = read_header(model_path(self.request.weights)).spec
+        # What belongs to the other model's data or run, and not to its design.
+        fresh = {"input.tile": 0, "input.antialias": True, "head.spare_logits": 0, "rpn.own": "nothing"}
+        return Preset(with_changes(spec, fresh), recipe_for(spec))
 
     def _prepare(self, preset: Preset, earlier: dict[str, Any] | None) -> tuple[Dataset, Dataset, ModelSpec]:
         """The images to learn from and to validate on, and a specification that suits them."""
@@ -127,11 +145,18 @@ class _Run:
             if count
             else "Data check: no problems."
         )
-        return train, val, spec
+        return with_proposals(train, spec), with_proposals(val, spec), spec
 
     def _fitted(self, preset: Preset, train: Dataset) -> ModelSpec:
         """The preset's specification fitted to the data, but for the fields that the user has set."""
         spec, changes, budget = preset.model, self.request.changes, self.budget
+        if preset.recipe.scheme == "full-joint" and spec.pooler.kind == "max":
+            note("Full joint training pools with RoIAlign, since a maximum has no gradient for its box.")
+            spec = with_changes(spec, {"pooler.kind": "align"})
+        if spec.rpn.own != "nothing":
+            raise SettingError("rpn.own follows from the scheme; use --set scheme=unshared")
+        if not preset.recipe.fits_data:
+            return spec
         size = spec.input
         if not changes.keys() & {"input", "input.long_side"}:
             size = wanted_input(spec.input, train, may_tile="input.tile" not in changes)
@@ -166,7 +191,7 @@ class _Run:
         if recipe.trained_stages:
             batches = Batches(network, runtime, samples, recipe.augmentation, seed)
         else:
-            cache = FeatureCache(recipe.cache, folder.scratch / "features")
+            cache = FeatureCache(recipe.cache, Path(recipe.cache.folder or folder.scratch / "features"))
             batches = CachedBatches(network, runtime, samples, recipe.augmentation, seed, cache)
 
         if checkpoint:

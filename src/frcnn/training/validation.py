@@ -24,7 +24,12 @@ _MOST_SHARE = 0.05  # of a timed run, for one evaluation
 
 @torch.no_grad()
 def predict(
-    network: FasterRcnn, runtime: Runtime, batches: Batches, samples: Sequence[Sample]
+    network: FasterRcnn,
+    runtime: Runtime,
+    batches: Batches,
+    samples: Sequence[Sample],
+    *,
+    with_loss: bool = True,
 ) -> tuple[dict[Sample, Detections], float]:
     """Each image's detections, and the sum of their losses."""
     generator = torch.Generator().manual_seed(0)  # the same regions each time, so that losses compare
@@ -33,8 +38,11 @@ def predict(
         batch = batches.make([ViewKey(sample)])
         with runtime.autocast():
             maps = network.maps(batch.features)
-            loss += float(sum(network.losses(maps, batch.sizes, batch.targets, generator).values()))
-            (found,) = network.detect(maps, batch.sizes, Selection(SCORING_THRESHOLD))
+            if with_loss:
+                loss += float(sum(network.losses(maps, batch.sizes, batch.targets, generator).values()))
+            given = [] if sample.proposals is None else [batch.targets[0].proposals]
+            proposals = network.propose(maps, batch.sizes, given)
+            (found,) = network.detect(maps, batch.sizes, Selection(SCORING_THRESHOLD), proposals)
         assert sample.size is not None
         detections[sample] = to_detections(found, network.classes, batch.sizes[0], sample.size, sample.path)
     return detections, loss

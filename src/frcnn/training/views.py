@@ -57,15 +57,19 @@ def augmented_view(
 
 
 def _all_boxes(sample: Sample) -> Floats:
-    """The objects' boxes, and then those of the regions."""
-    return np.concatenate([sample.objects["box"], sample.regions["box"]])
+    """The objects' boxes, then those of the regions, and then any proposals."""
+    proposals = np.zeros((0, 4)) if sample.proposals is None else sample.proposals
+    return np.concatenate([sample.objects["box"], sample.regions["box"], proposals])
 
 
 def _view(sample: Sample, boxes: Floats, size: Size) -> View:
-    inside = clip(boxes, size)
+    boxes, proposals = np.split(boxes, [len(sample.objects) + len(sample.regions)])
+    inside, proposals = clip(boxes, size), clip(proposals, size)
     visible = share(area(inside), area(boxes))
     ordinary = ~sample.objects["crowd"] & ~sample.objects["difficult"]
     learned = (visible >= LEAST_VISIBLE) & np.pad(ordinary, (0, len(sample.regions)))
     corners = torch.from_numpy(inside).float()
     labels = torch.from_numpy(sample.objects["label"][learned[: len(ordinary)]])
-    return View(sample.path, size, Target(corners[learned], labels, corners[~learned & (visible > 0)]))
+    regions = torch.from_numpy(proposals[area(proposals) > 0]).float()
+    target = Target(corners[learned], labels, corners[~learned & (visible > 0)], proposals=regions)
+    return View(sample.path, size, target)

@@ -26,10 +26,10 @@ class _Line(msgspec.Struct):
 
 
 def read(path: Path, naming: Naming) -> Results:
-    return collect(naming, _detections(path), str(path))
+    return collect(naming, read_detections(path), str(path))
 
 
-def _detections(path: Path) -> Iterator[Detections]:
+def read_detections(path: Path) -> Iterator[Detections]:
     for number, text in numbered_lines(path):
         try:
             line = msgspec.json.decode(text, type=_Line)

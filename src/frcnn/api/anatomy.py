@@ -1,0 +1,112 @@
+"""Looking inside a detector: its shapes, its times and its steps."""
+
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from frcnn.api.conversion import SAMPLE_PHOTO
+from frcnn.api.datasets import as_dataset
+from frcnn.api.models import open_network
+from frcnn.core.boxes import Size, rescale
+from frcnn.core.console import note
+from frcnn.core.errors import SettingError
+from frcnn.core.files import PathLike
+from frcnn.core.presets import preset_named, with_changes
+from frcnn.core.spec import ModelSpec
+from frcnn.data.images import read_image, resized_pixels
+from frcnn.evaluation.results import Naming
+from frcnn.inference.detector import Detector
+from frcnn.report.steps import draw_steps
+
+VOC_CLASSES = 20
+_USUAL_IMAGE = Size(1000, 600)  # the paper's example
+_MOST_SIDE = 10_000
+
+Changes = dict[str, object]
+
+
+def _design(
+    preset: str | None, model: PathLike | None, classes: int, changes: Changes
+) -> tuple[ModelSpec, tuple[str, ...]]:
+    if preset and model:
+        raise SettingError("give --preset or --model, not both")
+    if preset:
+        return with_changes(preset_named(preset), changes).model, tuple(map(str, range(classes)))
+    from frcnn.weights.model_file import read_header
+    from frcnn.weights.sources import model_path
+
+    header = read_header(model_path(model))
+    return with_changes(header.spec, changes), header.classes
+
+
+def _input_size(spec: ModelSpec, size: Size | None) -> Size:
+    if size is None:
+        return spec.input.size_for(_USUAL_IMAGE)
+    if not 1 <= min(size) <= max(size) <= _MOST_SIDE:
+        raise SettingError(f"an input's sides must measure from 1 to {_MOST_SIDE:,} pixels")
+    if spec.neck.kind == "split" and any(side % spec.input.step for side in size):
+        step = spec.input.step
+        size = Size(*(max(round(side / step), 1) * step for side in size))
+        note(f"This network's sides are multiples of {step}, so the input is {size.height}x{size.width}.")
+    return size
+
+
+def describe_model(
+    preset: str | None, model: PathLike | None, size: Size | None, classes: int, changes: Changes
+) -> dict[str, Any]:
+    spec, names = _design(preset, model, classes, changes)
+    from frcnn.model.anatomy import describe
+
+    return describe(spec, names, _input_size(spec, size))
+
+
+def time_model(
+    preset: str | None,
+    model: PathLike | None,
+    size: Size | None,
+    changes: Changes,
+    repeats: int,
+    device: str,
+    precision: str,
+) -> dict[str, Any]:
+    """Time each step on a photo. A preset has random weights, which change only how long NMS takes."""
+    spec, names = _design(preset, model, VOC_CLASSES, changes)
+    if spec.proposals.method not in ("rpn", "windows"):
+        raise SettingError(f"only a network's own proposals can be timed, and not {spec.proposals.method}")
+    from frcnn.model.anatomy import time_steps
+    from frcnn.model.network import FasterRcnn
+    from frcnn.model.runtime import Runtime, TorchBackend
+
+    runtime, size = Runtime.choose(device, precision), _input_size(spec, size)
+    network = FasterRcnn(spec, names) if preset else open_network(model, None, changes)
+    times = time_steps(
+        TorchBackend(network, runtime), resized_pixels(read_image(SAMPLE_PHOTO), size), repeats
+    )
+    return {"input": [size.height, size.width], "runtime": str(runtime), "milliseconds": times}
+
+
+def picture_steps(
+    path: PathLike,
+    model: PathLike | None,
+    truth: PathLike | None,
+    changes: Changes,
+    device: str,
+    precision: str,
+) -> Image.Image:
+    """Draw the inner steps. Anchors are labelled by a dataset's boxes, or else by the model's detections."""
+    image, labels = read_image(path), None
+    if truth is not None:
+        dataset = as_dataset(truth)
+        labels = dataset.samples[Naming(dataset).image_at(str(Path(path).absolute()), str(truth))].objects[
+            "box"
+        ]
+    from frcnn.model.anatomy import trace_steps
+    from frcnn.model.runtime import Runtime, TorchBackend
+
+    network = open_network(model, None, {"proposals.method": "rpn", **changes})
+    backend, original = TorchBackend(network, Runtime.choose(device, precision)), Size(*image.size)
+    found, size = Detector(backend, tile=0).detect(image), network.spec.input.size_for(original)
+    objects = rescale(found.boxes if labels is None else labels, original, size)
+    steps = trace_steps(backend, resized_pixels(image, size), objects)
+    return draw_steps(image, steps, found, "the final boxes" if labels is None else "the true boxes")

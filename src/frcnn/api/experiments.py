@@ -1,0 +1,57 @@
+"""Rerunning the paper's tables."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from frcnn.api.datasets import as_dataset
+from frcnn.core.errors import DatasetError, SettingError
+from frcnn.core.files import PathLike, write_text
+from frcnn.data.cleaning import check_images
+from frcnn.data.dataset import Dataset
+
+TABLES = ("II", "V", "VIII", "IX", "X", "recall", "schemes", "noise")
+
+
+def rerun_tables(
+    data: PathLike,
+    out: Path,
+    *,
+    preset: str,
+    tables: Sequence[str],
+    images: int | None,
+    test_images: int | None,
+    epochs: int,
+    settings: Mapping[str, object],
+    edge_model: Path | None,
+    rival: PathLike | None,
+    device: str,
+    precision: str,
+) -> Iterator[str]:
+    """Train on all but the test split and score on that. Yields the sections of `out/tables.md` in turn."""
+    known = {name.casefold(): name for name in TABLES}
+    for name in (name for name in tables if name.casefold() not in known):
+        raise SettingError(f"there is no table {name!r}; choose from {', '.join(TABLES)}")
+    dataset = as_dataset(data)
+
+    def some(part: Dataset, count: int | None) -> Dataset:
+        readable, _ = check_images(part.holding(part.shuffled(0).samples[:count]))
+        if not len(readable):
+            raise DatasetError(f"{data} needs readable images both in its test split and outside it")
+        return readable
+
+    test = some(dataset.split("test"), test_images)
+    train = some(dataset.holding(own for own in dataset.samples if "test" not in own.splits), images)
+    train = train.holding(replace(own, splits=frozenset(["train"])) for own in train.samples)
+    from frcnn.experiments.page import sections
+    from frcnn.experiments.study import Study
+    from frcnn.model.runtime import Runtime
+    from frcnn.weights.sources import model_path
+
+    runtime, stronger = Runtime.choose(device, precision), None if rival is None else model_path(rival)
+    study, page = Study(train, test, out, preset, settings, epochs, runtime, edge_model, stronger), []
+    for section in sections(study, [known[name.casefold()] for name in tables]):
+        page.append(section)
+        if len(page) > 1:
+            write_text(out / "tables.md", "\n".join(page))
+        yield section

@@ -1,0 +1,79 @@
+"""Proposals, and how many of the objects they cover."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from frcnn.api.datasets import as_dataset
+from frcnn.api.evaluation import chosen_split
+from frcnn.core.boxes import Size
+from frcnn.core.detections import Detections
+from frcnn.core.errors import DatasetError, SettingError
+from frcnn.core.files import PathLike, replacing
+from frcnn.core.spec import ProposalSpec
+from frcnn.data.cleaning import check_images
+from frcnn.data.dataset import Dataset
+from frcnn.data.images import ImageSource, read_image
+from frcnn.evaluation.recall import Recalls, recall_curves
+from frcnn.inference.proposers import ProposalFile, proposer_for, ranked
+
+CLASSICAL = ("selective-search", "edge-boxes")
+
+
+def propose(
+    images: Iterable[ImageSource],
+    method: str = "selective-search",
+    *,
+    count: int = 2000,
+    edge_model: PathLike = "",
+) -> Iterator[Detections]:
+    """Lazily, each image's best proposals by `selective-search` or `edge-boxes`. Scores only give their rank.
+
+    For those of an RPN, use `Detector.propose`.
+    """
+    if method not in CLASSICAL:
+        raise SettingError(
+            f"there is no method {method!r}; choose from {', '.join(CLASSICAL)}, or a model's rpn"
+        )
+    if count < 1:
+        raise SettingError(f"the count of proposals must be 1 or more, not {count}")
+    proposer = proposer_for(msgspec.convert({"method": method, "path": str(edge_model)}, ProposalSpec))
+    assert proposer
+
+    def of(source: ImageSource) -> Detections:
+        return ranked(
+            proposer, read_image(source), Path(source) if isinstance(source, str | Path) else None, count
+        )
+
+    return map(of, images)
+
+
+def proposal_recall(
+    data: Dataset | PathLike,
+    files: Mapping[str, PathLike],
+    *,
+    split: str | None = None,
+    plot: PathLike | None = None,
+) -> Recalls:
+    """For each named file of `frcnn propose` and each count of proposals, the recall at each IoU.
+
+    The counts are 300, 1,000 and 2,000, and the IoUs go from 0.5 to 1 in steps of 0.05.
+    """
+    if plot is not None and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise SettingError(f"the plot's name must end in .png, .svg or .pdf, unlike {plot}")
+    dataset, _ = check_images(chosen_split(as_dataset(data), split))
+    if not len(dataset.all_objects()):
+        raise DatasetError(f"{dataset.path} has no objects in readable images")
+    recalls = {}
+    for name, path in files.items():
+        file = ProposalFile(Path(path))
+        recalls[name] = recall_curves(
+            dataset, (file.boxes_of(s.path, Size(*s.size or (0, 0))) for s in dataset.samples)
+        )
+    if plot is not None:
+        from frcnn.report.recall import plot_recall
+
+        with replacing(Path(plot)) as draft:
+            plot_recall(recalls, draft)
+    return recalls

@@ -1,0 +1,108 @@
+"""`frcnn info`, `frcnn bench` and `frcnn steps`."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from frcnn.api.anatomy import VOC_CLASSES, describe_model, picture_steps, time_model
+from frcnn.cli.options import AsJson, Device, Model, ModelSettings, Precision, parse_settings
+from frcnn.cli.tables import print_table
+from frcnn.core.boxes import Size
+from frcnn.core.errors import SettingError
+from frcnn.core.files import replacing
+from frcnn.core.presets import PRESETS
+
+_Preset = Annotated[
+    str | None, Option(help=f"In place of a model: {', '.join(PRESETS)}.", show_default=False)
+]
+_Input = Annotated[
+    str | None, Option(metavar="HxW", help="The network's input.", show_default="that of a 600x1000 photo")
+]
+
+
+def info(
+    preset: _Preset = None,
+    model: Model = None,
+    size: _Input = None,
+    classes: Annotated[
+        int, Option(min=1, max=100_000, help="How many classes a preset is to have.")
+    ] = VOC_CLASSES,
+    settings: ModelSettings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a network's feature maps, anchors and parameters. Nothing is downloaded."""
+    facts = describe_model(preset, model, _parse_size(size), classes, parse_settings(settings))
+    if as_json:
+        print(json.dumps(facts))
+        return
+    print(
+        "An input of {}x{}, {:,} anchors and {:,} classes.".format(
+            *facts["input"], facts["anchors"], facts["classes"]
+        )
+    )
+    if facts["receptive_field"]:
+        print(f"The RPN's window sees {facts['receptive_field']} pixels.")
+    maps = zip(facts["feature_maps"], facts["strides"], strict=True)
+    print_table(
+        ["feature map", "stride"], ([f"{height}x{width}", str(stride)] for (height, width), stride in maps)
+    )
+    counts = facts["parameters"]
+    rows = ([part, f"{count:,}"] for part, count in counts.items())
+    print_table(["part", "parameters"], rows, ["all", f"{sum(counts.values()):,}"])
+
+
+def bench(
+    preset: _Preset = None,
+    model: Model = None,
+    size: _Input = None,
+    repeats: Annotated[int, Option(min=1, help="How many passes the median is of.")] = 5,
+    settings: ModelSettings = None,
+    as_json: AsJson = False,
+    device: Device = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Time the convolutions, the proposals and the head on one image."""
+    facts = time_model(preset, model, _parse_size(size), parse_settings(settings), repeats, device, precision)
+    if as_json:
+        print(json.dumps(facts))
+        return
+    print("An input of {}x{}, on {}.".format(*facts["input"], facts["runtime"]))
+    times = facts["milliseconds"]
+    *rows, total = ([step, f"{own:,.0f}", f"{own / times['total']:.0%}"] for step, own in times.items())
+    print_table(["step", "ms", "share"], rows, total)
+
+
+def steps(
+    image: Annotated[Path, Argument(help="A photo.")],
+    out: Annotated[Path, Option(help="The picture to write, as .jpg or .png.")] = Path("steps.jpg"),
+    model: Model = None,
+    truth: Annotated[
+        Path | None,
+        Option(
+            help="A dataset with the photo's boxes, to label the anchors.", show_default="the final boxes"
+        ),
+    ] = None,
+    settings: ModelSettings = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Draw the inner steps: anchors by label, proposals before and after NMS, and the final boxes."""
+    if out.suffix.lower() not in (".jpg", ".jpeg", ".png"):
+        raise SettingError(f"the picture's name must end in .jpg or .png, unlike {out}")
+    if out.resolve() == image.resolve():
+        raise SettingError(f"the picture would overwrite {image}; choose another --out")
+    picture = picture_steps(image, model, truth, parse_settings(settings), device, precision)
+    with replacing(out) as draft:
+        picture.save(draft, quality=90)
+    print(out)
+
+
+def _parse_size(text: str | None) -> Size | None:
+    if text is None:
+        return None
+    if not (sides := re.fullmatch(r"\s*(\d{1,9})\s*[xX\u00d7,]\s*(\d{1,9})\s*", text)):
+        raise SettingError(f"--size takes a height and a width, such as 600x1000, not {text!r}")
+    return Size(int(sides[2]), int(sides[1]))

@@ -1,0 +1,44 @@
+"""`frcnn import` and `frcnn export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from frcnn.api.conversion import export_model, import_model
+from frcnn.cli.options import InputSide, Model, ModelSettings, parse_settings
+from frcnn.core.published import DETECTRON2, TORCHVISION
+
+
+def import_(
+    checkpoint: Annotated[
+        Path, Argument(help="A Faster R-CNN of torchvision or Detectron2: .pth, .pt or .pkl.")
+    ],
+    out: Annotated[Path, Option(metavar="FILE.safetensors", help="The model file to write.")],
+    preset: Annotated[
+        str | None,
+        Option(help=f"{', '.join([*TORCHVISION, *DETECTRON2])}.", show_default="recognised from the file"),
+    ] = None,
+    classes: Annotated[
+        Path | None,
+        Option(help="The class names in order: one on each line, or JSON or YAML.", show_default="numbers"),
+    ] = None,
+    settings: ModelSettings = None,
+) -> None:
+    """Convert another library's checkpoint, without running any code from it."""
+    import_model(checkpoint, out, preset=preset, classes=classes, settings=parse_settings(settings))
+    print(out)
+
+
+def export(
+    out: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.")],
+    model: Model = None,
+    size: InputSide = None,
+    int8: Annotated[
+        bool, Option("--int8", help="Round a transformer's weights to 8 bits, for speed.")
+    ] = False,
+    settings: ModelSettings = None,
+) -> None:
+    """Write a model as one ONNX file, which takes any image and runs without PyTorch."""
+    export_model(model, out, size=size, settings=parse_settings(settings), int8=int8)
+    print(out)

@@ -1,0 +1,81 @@
+"""`frcnn propose` and `frcnn recall`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from frcnn.api import proposals
+from frcnn.api.models import load
+from frcnn.cli.options import AsJson, Device, Model, ModelSettings, Precision, parse_settings
+from frcnn.cli.tables import print_table
+from frcnn.core.console import log, note, track
+from frcnn.core.errors import ImageError, SettingError
+from frcnn.evaluation.recall import IOUS
+from frcnn.inference.proposers import proposal_line
+from frcnn.inference.sources import find_images
+
+_SHOWN_IOUS = (0.5, 0.7, 0.9)
+
+
+def propose(
+    sources: Annotated[list[Path], Argument(help="Images, or folders of them.")],
+    method: Annotated[str, Option(help=f"rpn, {', '.join(proposals.CLASSICAL)}.")] = "rpn",
+    count: Annotated[int, Option(min=1, max=1_000_000, help="The most proposals of an image.")] = 2000,
+    model: Model = None,
+    edge_model: Annotated[
+        Path | None, Option(help="The edge model that EdgeBoxes needs.", show_default=False)
+    ] = None,
+    settings: ModelSettings = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Print a line of JSON with each image's proposals, best first."""
+    images, failed = find_images(sources), False
+    if method == "rpn":
+        changes = {"proposals.method": "rpn", "rpn.proposals": count, "rpn.candidates": max(3 * count, 6000)}
+        detector = load(
+            model, tile=0, settings=changes | parse_settings(settings), device=device, precision=precision
+        )
+        results = map(detector.propose, images)
+    elif model or settings:
+        raise SettingError(f"--model and --set are for the method rpn, and not for {method}")
+    else:
+        results = proposals.propose(images, method, count=count, edge_model=edge_model or "")
+    for _ in track(images, "Proposing"):
+        try:
+            print(proposal_line(next(results)), flush=True)
+        except ImageError as error:
+            log.error("%s", error)
+            failed = True
+    if failed:
+        raise Exit(1)
+
+
+def recall(
+    truth: Annotated[Path, Argument(help="A dataset's folder, or its annotation file.")],
+    files: Annotated[list[Path], Argument(help="The output of frcnn propose, a file for each method.")],
+    split: Annotated[
+        str | None, Option(help="The split to score.", show_default="test, else val, else all")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE.png", help="Plot recall against IoU.", show_default=False)
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure how many of the objects the best 300, 1,000 and 2,000 proposals cover."""
+    distinct = len({path.stem for path in files}) == len(files)
+    named = {path.stem if distinct else str(path): path for path in files}
+    recalls = proposals.proposal_recall(truth, named, split=split, plot=plot)
+    if as_json:
+        print(json.dumps({"ious": IOUS, "recall": recalls}))
+    else:
+        rows = (
+            [name, f"{count:,}", *(f"{curve[IOUS.index(iou)]:.3f}" for iou in _SHOWN_IOUS)]
+            for name, curves in recalls.items()
+            for count, curve in curves.items()
+        )
+        print_table(["proposals", "count", *(f"at IoU {iou}" for iou in _SHOWN_IOUS)], rows)
+    if plot:
+        note(f"The plot is in {plot}.")

@@ -1,0 +1,27 @@
+"""How many of the objects a list of proposals covers."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from frcnn.core.boxes import Floats, iou
+from frcnn.data.dataset import Dataset
+
+COUNTS = (300, 1000, 2000)
+IOUS = tuple(np.linspace(0.5, 1, 11).round(2).tolist())
+
+Recalls = dict[str, dict[int, list[float]]]
+"""By the proposals' name and by their count, the recall at each of `IOUS`."""
+
+
+def recall_curves(dataset: Dataset, proposals: Iterable[Floats]) -> dict[int, list[float]]:
+    """The share of the objects that some proposal overlaps enough. Difficult ones and crowds do not count."""
+    best: dict[int, list[Floats]] = {count: [] for count in COUNTS}
+    for sample, boxes in zip(dataset.samples, proposals, strict=True):
+        objects = sample.objects[~sample.objects["difficult"] & ~sample.objects["crowd"]]
+        overlaps = iou(objects["box"], boxes[: max(COUNTS)])
+        for count, own in best.items():
+            own.append(overlaps[:, :count].max(axis=1, initial=0))
+    return {
+        count: (np.concatenate(own)[:, None] >= IOUS).mean(axis=0).tolist() for count, own in best.items()
+    }

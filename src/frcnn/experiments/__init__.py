@@ -1,0 +1,1 @@
+"""The paper's experiments, rerun on any preset and any amount of data."""

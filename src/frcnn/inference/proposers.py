@@ -1,0 +1,131 @@
+"""Proposals from outside the network: Selective Search, EdgeBoxes, or a file."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from frcnn.core.boxes import Floats, Size, area, clip, rescale
+from frcnn.core.detections import Detections
+from frcnn.core.errors import DatasetError, ModelError, SettingError, needing_extra
+from frcnn.core.spec import ProposalSpec
+from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.images import Pixels, resized_pixels
+from frcnn.evaluation.results import Naming
+from frcnn.evaluation.submissions.detect_lines import read_detections
+
+Proposer = Callable[[Image.Image, Path | None], Floats]
+"""Gives an image's [R, 4] proposals in its own pixels, best first. The path is that of its file."""
+
+PROPOSAL_CLASSES = ("object",)
+_LONG_SIDE = 500  # that of VOC's photos, on which both methods were tuned
+_LEAST_SIDE = 16  # the edge detector's own patch
+_MOST_EDGE_BOXES = 10_000
+
+
+def proposer_for(spec: ProposalSpec) -> Proposer | None:
+    """None, where the network makes its own proposals."""
+    if spec.method in ("rpn", "windows"):
+        return None
+    if spec.method == "file":
+        if not spec.path:
+            raise SettingError("proposals from a file need its path: --set proposals.path=FILE")
+        return ProposalFile(Path(spec.path))
+    with needing_extra(spec.method):
+        find = _selective_search() if spec.method == "selective-search" else _edge_boxes(spec.path)
+
+    def propose(image: Image.Image, _: Path | None) -> Floats:
+        size = Size(*(max(round(side * _LONG_SIDE / max(image.size)), _LEAST_SIDE) for side in image.size))
+        boxes = np.array(find(resized_pixels(image, size)), np.float32).reshape(-1, 4)
+        boxes[:, 2:] += boxes[:, :2]
+        return rescale(clip(boxes, size), size, Size(*image.size))
+
+    return propose
+
+
+def ranked(proposer: Proposer, image: Image.Image, path: Path | None, count: int) -> Detections:
+    """An image's best proposals, with scores that only give their order."""
+    boxes = proposer(image, path)[:count]
+    ranks = np.arange(len(boxes))
+    return Detections(boxes, 1 - ranks / count, np.zeros_like(ranks), PROPOSAL_CLASSES, *image.size, path)
+
+
+def proposal_line(found: Detections) -> str:
+    """A line of a file of proposals: that of `detect --json`, rounded, since there are thousands of boxes."""
+    return json.dumps(
+        replace(
+            found, boxes=found.boxes.astype(float).round(1), scores=found.scores.astype(float).round(6)
+        ).to_dict()
+    )
+
+
+def _selective_search() -> Callable[[Pixels], object]:
+    from cv2 import ximgproc
+
+    def find(pixels: Pixels) -> object:
+        search = ximgproc.segmentation.createSelectiveSearchSegmentation()
+        search.setBaseImage(np.ascontiguousarray(pixels[..., ::-1]))
+        search.switchToSelectiveSearchFast()
+        return search.process()
+
+    return find
+
+
+def _edge_boxes(model: str) -> Callable[[Pixels], object]:
+    import cv2
+
+    if not model or not Path(model).is_file():
+        raise ModelError(
+            f"{f'{model} does not exist; ' if model else ''}EdgeBoxes needs the path of its edge model, "
+            "which is testdata/cv/ximgproc/model.yml.gz in the repository opencv/opencv_extra"
+        )
+    try:
+        detector = cv2.ximgproc.createStructuredEdgeDetection(model)
+    except (cv2.error, SystemError) as error:
+        raise ModelError(f"{model} is not an edge model of OpenCV") from error
+
+    def find(pixels: Pixels) -> object:
+        edges = detector.detectEdges(pixels.astype(np.float32) / 255)
+        angles = detector.computeOrientation(edges)
+        # Its defaults are the setting for an IoU of 0.7, which the paper used.
+        boxes = cv2.ximgproc.createEdgeBoxes(maxBoxes=_MOST_EDGE_BOXES)
+        return boxes.getBoundingBoxes(detector.edgesNms(edges, angles), angles)[0]
+
+    return find
+
+
+class ProposalFile:
+    """The lines that `frcnn propose` prints. They are read when the first image is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @cached_property
+    def _content(self) -> tuple[Naming, list[Floats]]:
+        samples, boxes = [], []
+        for found in read_detections(self._path):
+            assert found.image is not None
+            samples.append(Sample(found.image.stem, found.image, self._path))
+            boxes.append(
+                found.boxes.reshape(-1, 4)[np.argsort(-found.scores, kind="stable")].astype(np.float32)
+            )
+        return Naming(Dataset(self._path, (), tuple(samples))), boxes
+
+    def __call__(self, image: Image.Image, path: Path | None) -> Floats:
+        if path is None:
+            raise SettingError(f"{self._path} holds the proposals of files, and this image is none")
+        return self.boxes_of(path, Size(*image.size))
+
+    def boxes_of(self, path: Path, size: Size) -> Floats:
+        naming, boxes = self._content
+        try:
+            own = clip(boxes[naming.image_at(str(path.absolute()), "")], size)
+        except DatasetError:
+            raise DatasetError(
+                f"{self._path} must have one line for {path}; make it with `frcnn propose`"
+            ) from None
+        return own[area(own) > 0]

@@ -1,0 +1,67 @@
+"""A picture of the steps between an image and its detections."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from frcnn.core.boxes import Floats, Size, rescale
+from frcnn.core.detections import Detections
+from frcnn.report.drawing import draw, font
+
+_SIDE, _GAP, _BANNER = 640, 10, 52
+_MOST_ANCHORS, _MOST_PROPOSALS = 20, 100  # that are drawn, since more would hide the photo
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Boxes are in pixels of an input of `size`, and proposals come best first."""
+
+    size: Size
+    positive: Floats
+    negative: Floats
+    ignored: Floats
+    candidates: Floats
+    proposals: Floats
+
+
+def draw_steps(image: Image.Image, steps: Steps, found: Detections, labelled_by: str) -> Image.Image:
+    size = Size(*(max(round(side * _SIDE / max(image.size)), 1) for side in image.size))
+    photo, rng = image.resize(size), np.random.default_rng(0)
+
+    def panel(*layers: tuple[Floats, str]) -> Image.Image:
+        picture = Image.blend(photo, Image.new("RGB", size), 0.35)
+        for boxes, colour in layers:
+            for box in rescale(boxes, steps.size, size).tolist():
+                ImageDraw.Draw(picture).rectangle(box, outline=colour)
+        return picture
+
+    anchors = (steps.ignored, "#b0b0b0"), (steps.negative, "#ff5c5c"), (steps.positive, "#3dff7a")
+    panels = [
+        (
+            panel(*((rng.permutation(boxes)[:_MOST_ANCHORS], colour) for boxes, colour in anchors)),
+            f"1. Anchors, labelled by {labelled_by} (some of each)",
+            f"{len(steps.positive):,} positive (green), {len(steps.negative):,} negative (red), "
+            f"{len(steps.ignored):,} left out (grey)",
+        ),
+        *(
+            (
+                panel((boxes[:_MOST_PROPOSALS], "#ffd84d")),
+                title,
+                f"the best {min(len(boxes), _MOST_PROPOSALS)} of {len(boxes):,}",
+            )
+            for title, boxes in (
+                ("2. Proposals before NMS", steps.candidates),
+                ("3. Proposals after NMS", steps.proposals),
+            )
+        ),
+        (draw(photo, found), "4. Final boxes", f"{len(found)} from the head, after NMS within each class"),
+    ]
+    width, height = _SIDE + _GAP, size.height + _BANNER + _GAP
+    sheet = Image.new("RGB", (2 * width + _GAP, 2 * height), "white")
+    for index, (picture, title, detail) in enumerate(panels):
+        left, top = _GAP + index % 2 * width, index // 2 * height
+        sheet.paste(picture, (left, top + _BANNER))
+        ImageDraw.Draw(sheet).text((left, top + 6), title, "black", font(18))
+        ImageDraw.Draw(sheet).text((left, top + 30), detail, "#444444", font(14))
+    return sheet

@@ -1,0 +1,155 @@
+"""Writing a network as one ONNX graph, from an image of any size to its detections."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import onnx
+import torch
+from onnxruntime.quantization import QuantType, quantize_dynamic
+from onnxscript import FLOAT
+from onnxscript import opset18 as op
+from torch import Tensor, nn
+
+from frcnn.core.boxes import Size
+from frcnn.core.errors import SettingError
+from frcnn.core.spec import InputSpec
+from frcnn.inference.onnx_backend import FORMAT_VERSION, MOST_DETECTIONS, Metadata
+from frcnn.model.boxes import clip
+from frcnn.model.network import FasterRcnn
+from frcnn.model.tuning import bake_norms
+
+_OPSET = 18  # the first whose Resize can antialias
+
+
+class _OneImage(nn.Module):
+    """The network's own steps, on one resized image, with boxes in the pixels of the original."""
+
+    def __init__(self, network: FasterRcnn) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, pixels: Tensor, extent: Tensor) -> tuple[Tensor, ...]:
+        network, size = self.network, Size(pixels.shape[2], pixels.shape[1])
+        maps = network.maps(network.features(pixels))
+        ((boxes, scores),) = network.head.refine(maps, network.propose(maps, [size]), [size])
+        boxes, scores, labels = network.select(boxes, scores, torch.zeros(1), MOST_DETECTIONS)
+        limits = extent.flip(0).repeat(2)
+        far_corner = clip(torch.full((4,), torch.inf), size)
+        return torch.minimum(boxes * (limits / far_corner), limits), scores, labels
+
+
+def _nms(boxes: Any, scores: Any, threshold: float, limit: int, groups: Any = None) -> Any:
+    if groups is not None:  # each group moves to a place of its own
+        span = op.Add(op.ReduceMax(op.Abs(boxes), keepdims=0), op.Constant(value_float=1.0))
+        boxes = op.Add(boxes, op.Unsqueeze(op.Mul(op.Cast(groups, to=FLOAT.dtype), span), [1]))
+    kept = op.NonMaxSuppression(
+        op.Unsqueeze(boxes, [0]),
+        op.Unsqueeze(scores, [0, 1]),
+        op.Constant(value_ints=[limit]),
+        op.Constant(value_floats=[float(threshold)]),
+    )
+    return op.Gather(kept, op.Constant(value_int=2), axis=1)
+
+
+def _roi_pool(features: Any, regions: Any, scale: float, height: int, width: int) -> Any:
+    pooled = op.MaxRoiPool(features, regions, pooled_shape=(height, width), spatial_scale=scale)
+    return pooled, pooled  # the second stands for the places of the maxima, which nothing reads
+
+
+def _resizing(spec: InputSpec, ir_version: int) -> onnx.ModelProto:
+    """`InputSpec.size_for` and `resized_pixels`, as a graph."""
+    rounding = "Round" if spec.rounding == "nearest" else "Floor"
+    # Pillow's smoothing works on bytes, and so rounds. Without smoothing, nothing is rounded.
+    kind = onnx.TensorProto.UINT8 if spec.antialias else onnx.TensorProto.FLOAT
+    return onnx.parser.parse_model(f"""
+        <ir_version: {ir_version}, opset_import: ["" : {_OPSET}]>
+        resizing (uint8[height, width, 3] image) => (float[1, ?, ?, 3] resized, float[2] original)
+        <double long = {{{spec.long_side}}}, double short = {{{spec.short_side or spec.long_side}}},
+         double step = {{{spec.step}}}, double nudge = {{{0.5 * (spec.rounding == "half_up")}}},
+         int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] three = {{3}}>
+        {{
+            whole_sides = Shape<end = 2>(image)
+            sides = Cast<to = {onnx.TensorProto.DOUBLE}>(whole_sides)
+            original = Cast<to = {onnx.TensorProto.FLOAT}>(whole_sides)
+            longest = ReduceMax(sides)
+            shortest = ReduceMin(sides)
+            by_long = Div(long, longest)
+            by_short = Div(short, shortest)
+            scale = Min(by_long, by_short)
+            scaled = Mul(sides, scale)
+            steps = Div(scaled, step)
+            nudged = Add(steps, nudge)
+            whole_steps = {rounding}(nudged)
+            rounded = Mul(whole_steps, step)
+            at_least_one = Max(rounded, step)
+            new_sides = Cast<to = {onnx.TensorProto.INT64}>(at_least_one)
+            new_shape = Concat<axis = 0>(one, new_sides, three)
+            batch = Unsqueeze(image, zero)
+            values = Cast<to = {kind}>(batch)
+            sampled = Resize<mode = "linear", antialias = {spec.antialias:d},
+                             exclude_outside = {spec.antialias:d}>(values, , , new_shape)
+            resized = Cast<to = {onnx.TensorProto.FLOAT}>(sampled)
+        }}""")
+
+
+def write_onnx(network: FasterRcnn, path: Path) -> None:
+    """Export a network, which can then learn no more."""
+    spec = network.spec
+    if spec.proposals.method != "rpn" or not spec.rpn.uses_scores:
+        raise SettingError("only a model that ranks its own RPN's proposals can be exported")
+    bake_norms(network)
+    width, height = spec.input.size_for(Size(640, 480))
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")  # the exporter's are about its own insides
+        program = torch.onnx.export(
+            _OneImage(network).eval(),
+            (torch.zeros(1, height, width, 3), torch.ones(2)),
+            input_names=["pixels", "extent"],
+            output_names=["boxes", "scores", "labels"],
+            opset_version=_OPSET,
+            dynamic_shapes=(dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC), None),
+            custom_translation_table={
+                torch.ops.frcnn.nms.default: _nms,
+                torch.ops.torchvision.roi_pool.default: _roi_pool,
+            },
+            verbose=False,
+        )
+    assert program is not None
+    body = program.model_proto
+    for node in body.graph.node:
+        del node.metadata_props[:]  # stack traces, with the paths of this machine
+    model = onnx.compose.merge_models(
+        _resizing(spec.input, body.ir_version),
+        body,
+        [("resized", "pixels"), ("original", "extent")],
+        name="frcnn",
+    )
+    for output in model.graph.output:
+        output.type.tensor_type.shape.dim[0].dim_param = "detections"
+    del model.graph.value_info[:]  # which holds the exporter's names for sizes, and misleads the quantiser
+    metadata = {"classes": network.classes, "frcnn": Metadata(FORMAT_VERSION, spec.input.tile)}
+    onnx.helper.set_model_props(
+        model, {key: msgspec.json.encode(own).decode() for key, own in metadata.items()}
+    )
+    onnx.save(model, path, "protobuf")
+
+
+def quantise(path: Path) -> None:
+    """Make the matrix products of weights 8-bit. Convolutions stay, since ONNX Runtime's are slower so."""
+    logging.disable(logging.WARNING)  # its advice goes to the root logger
+    try:
+        # Seven bits, since the products of eight overflow on processors without VNNI.
+        quantize_dynamic(
+            onnx.load(path, "protobuf"),
+            path,
+            ["MatMul"],
+            per_channel=True,
+            reduce_range=True,
+            weight_type=QuantType.QInt8,
+        )
+    finally:
+        logging.disable(logging.NOTSET)

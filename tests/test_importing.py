@@ -1,0 +1,190 @@
+import argparse
+import json
+import pickle
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torchvision.models import get_model_weights
+
+import frcnn
+from frcnn.api.conversion import SAMPLE_PHOTO
+from frcnn.core.published import TORCHVISION
+from frcnn.data.class_names import read_class_names
+from frcnn.weights.foreign import read_tensors
+from frcnn.weights.model_file import read_header
+from peers import agreeing, as_tensor, torchvision_model
+
+FPN, MOBILENET = "fasterrcnn_resnet50_fpn", "fasterrcnn_mobilenet_v3_large_320_fpn"
+PHOTO = Image.open(SAMPLE_PHOTO).crop((0, 0, 512, 363))
+THEIR_SIZE = {"min_size": 150, "max_size": 250, "rpn_post_nms_top_n_test": 40}
+OUR_SIZE = {"input.short_side": 150, "input.long_side": 250, "rpn.proposals": 40}
+
+
+@cache
+def peer(name, classes=4):
+    return torchvision_model(name, PHOTO, num_classes=classes, **THEIR_SIZE)
+
+
+def share_agreeing(model, detector, photo=PHOTO):
+    with torch.inference_mode():
+        (theirs,) = model([as_tensor(photo)])
+    assert len(theirs["scores"]) >= 10
+    assert theirs["scores"].max() - theirs["scores"].min() > 0.3
+    found = detector.detect(photo, 0.05, max_detections=100)
+    assert len(found) == pytest.approx(len(theirs["scores"]), abs=1)
+    return np.mean(agreeing(*(theirs[key].numpy() for key in ("boxes", "scores", "labels")), found))
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    torch.save(peer(MOBILENET).state_dict(), path := tmp_path_factory.mktemp("peer") / "bare.pth")
+    return path
+
+
+@pytest.mark.parametrize("name", TORCHVISION)
+def test_an_imported_model_gives_the_detections_of_torchvision(name, tmp_path):
+    torch.save(peer(name).state_dict(), tmp_path / "in.pth")
+    preset = name if "mobilenet" in name else None
+    frcnn.import_model(tmp_path / "in.pth", tmp_path / "m.safetensors", preset=preset, settings=OUR_SIZE)
+    detector = frcnn.load(tmp_path / "m.safetensors", device="cpu", precision="float32")
+    assert detector.classes == ("1", "2", "3")
+    for photo in (PHOTO, PHOTO.crop((100, 0, 220, 363))):
+        assert share_agreeing(peer(name), detector, photo) >= 0.97
+
+
+def test_what_a_training_script_wraps_the_weights_in_is_seen_through(checkpoint, tmp_path):
+    weights = torch.load(checkpoint)
+    extras = {"args": argparse.Namespace(out=Path("runs")), "best": np.float64(0.5), "epoch": 3}
+    older = {
+        key.replace("conv.0.0", "conv")
+        .replace("blocks.0.0", "blocks.0")
+        .replace("blocks.1.0", "blocks.1"): own
+        for key, own in weights.items()
+    }
+    contents = [
+        {"model": {f"module.{key}": own for key, own in weights.items()}, **extras},
+        {"state_dict": {f"detector.model.{key}": own for key, own in older.items()}},
+        peer(MOBILENET),
+    ]
+    frcnn.import_model(checkpoint, tmp_path / "bare.safetensors", preset=MOBILENET)
+    for number, content in enumerate(contents):
+        torch.save(content, tmp_path / "wrapped.pt")
+        frcnn.import_model(
+            tmp_path / "wrapped.pt", out := tmp_path / f"{number}.safetensors", preset=MOBILENET
+        )
+        torch.testing.assert_close(load_file(out), load_file(tmp_path / "bare.safetensors"), atol=0, rtol=0)
+
+
+class Touching:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize("suffix", [".pth", ".pkl"])
+def test_no_code_in_a_checkpoint_is_run(suffix, tmp_path):
+    content = {"model": {"weight": np.ones(2, np.float32)}, "extra": Touching(tmp_path / "ran")}
+    with (path := tmp_path / f"model{suffix}").open("wb") as file:
+        (torch.save if suffix == ".pth" else pickle.dump)(content, file)
+    with pytest.raises(frcnn.FrcnnError, match=path.name):
+        frcnn.import_model(path, tmp_path / "m.safetensors")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_the_arrays_of_a_pickle_are_read_in_every_protocol(protocol, tmp_path):
+    arrays = {"rows": np.arange(6, dtype=np.float32).reshape(2, 3), "columns": np.arange(6.0).reshape(2, 3).T}
+    (tmp_path / "m.pkl").write_bytes(pickle.dumps({"model": arrays, "__author__": "é"}, protocol))
+    read = {key: own.tolist() for key, own in read_tensors(tmp_path / "m.pkl").items()}
+    assert read == {f"model.{key}": own.tolist() for key, own in arrays.items()}
+
+
+def test_a_layout_that_does_not_fit_names_its_keys(checkpoint, tmp_path):
+    weights = torch.load(checkpoint)
+    del weights["roi_heads.box_head.fc7.bias"]
+    weights |= {
+        "rpn.head.cls_logits.weight": torch.zeros(9, 256, 1, 1),
+        "backbone.extra.weight": torch.zeros(1),
+    }
+    torch.save(weights, tmp_path / "odd.pth")
+    with pytest.raises(
+        frcnn.FrcnnError, match=r"lacks \S+fc7.bias; .*shapes: .*cls_logits.*place: backbone.extra"
+    ):
+        frcnn.import_model(tmp_path / "odd.pth", tmp_path / "m.safetensors", preset=MOBILENET)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("{checkpoint}", "--preset fasterrcnn_mobilenet_v3_large_fpn or"),
+        ("{checkpoint} --preset resnet50_fpn", "is no resnet50_fpn"),
+        ("{checkpoint} --preset 320-fpn --classes {two}", "has 3 classes besides background, but 2 names"),
+        ("{two}", "two.txt is damaged, or is not a checkpoint"),
+        ("{classifier}", "its keys are fc.weight"),
+        ("gone.pth", "gone.pth does not exist"),
+    ],
+)
+def test_a_mistake_gets_one_message(arguments, message, checkpoint, cli, tmp_path):
+    (two := tmp_path / "two.txt").write_text("cat\ndog\n")
+    torch.save({"fc.weight": torch.zeros(1)}, classifier := tmp_path / "classifier.pt")
+    words = arguments.format(checkpoint=checkpoint, two=two, classifier=classifier).split()
+    done = cli("import", *words, "--out", tmp_path / "m.safetensors")
+    assert (done.status, done.err.count("error: ")) == (1, 1)
+    assert message in done.err
+    assert not (tmp_path / "m.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "\ufeffcat \r\n\r\ntraffic light\r\nno\r\n"),
+        ("a.csv", 'cat; "traffic light";no\n'),
+        ("a.json", json.dumps({"no": 10, "cat": 1, "traffic light": 2})),
+        (
+            "a.json",
+            json.dumps(
+                {
+                    "categories": [
+                        {"id": n, "name": own} for n, own in ((7, "no"), (1, "cat"), (2, "traffic light"))
+                    ]
+                }
+            ),
+        ),
+        ("a.yaml", "names:\n  0: cat\n  1: traffic light\n  2: no\n"),
+    ],
+)
+def test_class_names_are_read_as_people_write_them(name, text, tmp_path):
+    (tmp_path / name).write_text(text, "utf-8", newline="")
+    assert read_class_names(tmp_path / name) == ["cat", "traffic light", "no"]
+
+
+def test_background_may_be_named_and_a_gap_is_no_class(checkpoint, tmp_path):
+    names = ["__background__", "cat", "N/A", "dog"]
+    frcnn.import_model(
+        checkpoint, out := tmp_path / "m.safetensors", preset=MOBILENET, classes=names, settings=OUR_SIZE
+    )
+    found = frcnn.load(out, precision="float32").detect(PHOTO, 0.05, classes=["dog"])
+    with torch.inference_mode():
+        (theirs,) = peer(MOBILENET)([as_tensor(PHOTO)])
+    assert found.classes == ("cat", "dog")
+    assert found.scores[:5] == pytest.approx(theirs["scores"][theirs["labels"] == 3][:5].numpy(), abs=1e-3)
+
+
+def test_a_released_model_is_imported_on_first_use_with_the_names_of_coco(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setenv("FRCNN_HOME", str(tmp_path / "frcnn"))
+    (tmp_path / "hub/checkpoints").mkdir(parents=True)
+    downloaded = tmp_path / "hub/checkpoints" / Path(get_model_weights(FPN).COCO_V1.url).name
+    torch.save(peer(FPN, 91).state_dict(), downloaded)
+    classes = frcnn.load(FPN).classes
+    assert (len(classes), classes[0], classes[11], classes[-1]) == (80, "person", "stop sign", "toothbrush")
+    assert read_header(tmp_path / f"frcnn/{FPN}.safetensors").spec.backbone.norm_epsilon == 0
+    downloaded.write_bytes(b"")
+    assert frcnn.load(FPN).classes == classes

@@ -1,0 +1,120 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from PIL import Image
+
+import frcnn
+from frcnn.api.conversion import SAMPLE_PHOTO
+from frcnn.core.presets import PRESETS, with_changes
+from frcnn.model.network import FasterRcnn
+from frcnn.weights import onnx_export
+from frcnn.weights.model_file import save_model
+from shapes import CLASSES, NARROW
+
+
+@pytest.fixture(scope="module")
+def exported(run, tmp_path_factory):
+    frcnn.export_model(run, path := tmp_path_factory.mktemp("onnx") / "model.onnx")
+    return path
+
+
+@pytest.fixture(scope="module")
+def photo(shapes):
+    return max(frcnn.read_dataset(shapes).split("test").samples, key=lambda sample: len(sample.objects)).path
+
+
+@pytest.mark.parametrize("size", [(160, 120), (700, 330), (150, 400), (60, 45)])
+def test_the_file_gives_the_models_detections_at_any_size(size, exported, detector, photo):
+    image = Image.open(photo).resize(size)
+    wanted, found = (own.detect(image, 0.02) for own in (detector, frcnn.load(exported)))
+    assert len(wanted)
+    assert found.names == wanted.names
+    assert found.boxes == pytest.approx(wanted.boxes, abs=1)
+    assert found.scores == pytest.approx(wanted.scores, abs=0.01)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3000, 2), (2, 3000)])
+def test_an_image_of_any_shape_gives_a_result(size, exported):
+    found = frcnn.load(exported).detect(Image.new("RGB", size), 0, classes=["disc"], max_detections=2)
+    assert set(found.names) <= {"disc"}
+    assert len(found) <= 2
+    assert ((found.boxes >= 0) & (found.boxes <= [*size, *size])).all()
+
+
+def test_detect_runs_it_without_importing_torch(exported, photo):
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "frcnn",
+        "detect",
+        photo,
+        "--model",
+        exported,
+        "--json",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout)["detections"]
+    assert "onnxruntime" in done.stderr
+    assert not re.search(r"\| +torch\b", done.stderr)
+
+
+def test_the_manuals_example_runs_on_the_file_alone(exported, detector, photo, tmp_path, monkeypatch, capsys):
+    manual = (Path(__file__).parents[1] / "docs/deployment.md").read_text()
+    (example,) = (
+        code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "onnxruntime" in code
+    )
+    monkeypatch.chdir(tmp_path)
+    Path("model.onnx").write_bytes(exported.read_bytes())
+    Image.open(photo).save("street.jpg", quality=100, subsampling=0)
+    exec(example, {})
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == detector.detect(
+        "street.jpg"
+    ).names
+
+
+def test_the_file_names_its_classes_and_no_path(exported):
+    properties = {own.key: own.value for own in onnx.load(exported).metadata_props}
+    assert tuple(json.loads(properties["classes"])) == CLASSES
+    assert str(Path(frcnn.__file__).parent).encode() not in exported.read_bytes()
+
+
+def test_the_papers_design_exports_too(tmp_path):
+    torch.manual_seed(0)
+    network = FasterRcnn(with_changes(PRESETS["zf"], NARROW).model, CLASSES)
+    for layer in (network.rpn.conv, network.rpn.output, network.head.output):
+        torch.nn.init.normal_(layer.weight, std=0.1)
+    save_model(network, tmp_path / "zf.safetensors")
+    frcnn.export_model(tmp_path / "zf.safetensors", tmp_path / "zf.onnx")
+    wanted, found = (
+        frcnn.load(tmp_path / name, precision="float32").detect(SAMPLE_PHOTO, 0)[:5]
+        for name in ("zf.safetensors", "zf.onnx")
+    )
+    assert np.allclose(found.boxes, wanted.boxes, atol=1)
+
+
+def test_an_export_that_differs_is_not_kept(exported, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_export, "write_onnx", lambda _, path: path.write_bytes(exported.read_bytes()))
+    with pytest.raises(frcnn.FrcnnError, match="was not written"):
+        frcnn.export_model(Path(__file__).parent / "stored/format-1.safetensors", tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_that_is_not_ours_is_refused_by_name(exported, tmp_path):
+    model = onnx.load(exported)
+    del model.metadata_props[:]
+    onnx.save(model, tmp_path / "foreign.onnx")
+    (tmp_path / "cut.onnx").write_bytes(exported.read_bytes()[:999])
+    for name, cause in {"foreign": "not a model that", "cut": "damaged", "gone": "not exist"}.items():
+        with pytest.raises(frcnn.FrcnnError, match=f"{name}.onnx .*{cause}"):
+            frcnn.load(tmp_path / f"{name}.onnx")
+    with pytest.raises(frcnn.FrcnnError, match="fixed when it was exported"):
+        frcnn.load(exported, size=256)

@@ -1,0 +1,129 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import frcnn
+from frcnn.core.boxes import iou
+from layouts import write_voc
+from shapes import SMALL_FROZEN_MODEL, SMALL_MODEL, as_options
+
+
+def line(image, *boxes):
+    found = [{"class": "object", "score": 1 - rank / 1e4, "box": list(box)} for rank, box in enumerate(boxes)]
+    return json.dumps({"image": str(image), "detections": found}) + "\n"
+
+
+@pytest.fixture(scope="module")
+def photo(shapes):
+    return max(frcnn.read_dataset(shapes).split("test").samples, key=lambda sample: len(sample.objects))
+
+
+@pytest.fixture(scope="module")
+def true_boxes(shapes, tmp_path_factory):
+    """A file that proposes each image's objects, and a box that is none."""
+    path = tmp_path_factory.mktemp("proposals") / "true.jsonl"
+    samples = frcnn.read_dataset(shapes).samples
+    path.write_text(
+        "".join(line(own.path, *own.objects["box"].tolist(), (50, 40, 100, 80)) for own in samples)
+    )
+    return path
+
+
+@pytest.mark.parametrize("method", ["rpn", "selective-search"])
+def test_proposals_cover_the_objects_and_skip_a_broken_file(method, run, photo, cli, tmp_path):
+    (tmp_path / "broken.jpg").write_text("no image")
+    model = ["--model", run] if method == "rpn" else []
+    done = cli("propose", tmp_path / "broken.jpg", photo.path, "--method", method, "--count", 500, *model)
+    boxes = np.array([own["box"] for own in json.loads(done.out)["detections"]])
+    assert done.status == 1
+    assert len(boxes) <= 500
+    assert iou(photo.objects["box"], boxes).max(axis=1).min() > 0.6
+
+
+def test_edge_boxes_names_the_file_that_it_needs(tmp_path):
+    with pytest.raises(frcnn.FrcnnError, match=r"model\.yml\.gz"):
+        frcnn.propose([], "edge-boxes")
+    (tmp_path / "notes.yml").write_text("no model")
+    with pytest.raises(frcnn.FrcnnError, match=r"notes\.yml is not an edge model"):
+        frcnn.propose([], "edge-boxes", edge_model=tmp_path / "notes.yml")
+
+
+def test_recall_by_hand(cli, tmp_path):
+    write_voc(
+        tmp_path / "data",
+        {"a": [("cat", 0, 0, 40, 40), ("dog", 50, 50, 70, 70), ("dog", 0, 50, 9, 59, "difficult")]},
+    )
+    # The cat is covered at once, at an IoU of 0.625, and the dog exactly, but only by the 501st.
+    boxes = [(0, 0, 40, 25), *[(80, 0, 90, 10)] * 499, (50, 50, 70, 70)]
+    (tmp_path / "$mine$.jsonl").write_text(line("elsewhere/a.jpg", *boxes))
+    done = cli(
+        "recall", tmp_path / "data", tmp_path / "$mine$.jsonl", "--json", "--plot", tmp_path / "recall.png"
+    )
+    assert json.loads(done.out)["recall"]["$mine$"] == {
+        "300": [0.5] * 3 + [0] * 8,
+        "1000": [1] * 3 + [0.5] * 8,
+        "2000": [1] * 3 + [0.5] * 8,
+    }
+    assert Image.open(tmp_path / "recall.png").width > 1000
+
+
+def test_a_head_is_given_a_files_proposals_and_no_others(run, photo, tmp_path):
+    first = photo.objects["box"][:1]
+    (tmp_path / "one.jsonl").write_text(line(photo.path, *first.tolist()))
+    detector = frcnn.load(run, settings={"proposals": {"method": "file", "path": tmp_path / "one.jsonl"}})
+    assert detector.propose(photo.path).boxes == pytest.approx(first, abs=1e-3)
+    assert iou(detector.detect(photo.path, 0).boxes, first).min() > 0.7
+    with pytest.raises(frcnn.FrcnnError, match=r"must have one line for .*train0\.png"):
+        detector.detect(photo.path.parents[1] / "train/train0.png")
+
+
+def test_fast_rcnn_learns_from_a_files_proposals(shapes, true_boxes, tmp_path):
+    settings = SMALL_MODEL | {"proposals.method": "file", "proposals.path": str(true_boxes)}
+    detector = frcnn.train(
+        shapes, tmp_path, preset="resnet18-fpn", settings=settings, epochs=5, precision="float32"
+    )
+    assert "rpn_score" not in (tmp_path / "metrics.jsonl").read_text()
+    assert frcnn.evaluate(shapes, detector).summary["AP50"] > 0.7
+
+
+def test_a_setting_that_needs_training_is_refused(run):
+    with pytest.raises(frcnn.FrcnnError, match="only training can do"):
+        frcnn.load(run, settings={"head.width": 7})
+
+
+def test_the_inner_steps_are_drawn(shapes, run, photo, cli, tmp_path):
+    assert (
+        cli("steps", photo.path, "--model", run, "--truth", shapes, "--out", tmp_path / "steps.png").status
+        == 0
+    )
+    picture = Image.open(tmp_path / "steps.png")
+    anchors = picture.crop((0, 0, picture.width // 2, picture.height // 2))
+    assert {(0x3D, 0xFF, 0x7A), (0xFF, 0x5C, 0x5C)} <= {colour for _, colour in anchors.getcolors(1 << 24)}
+
+
+def test_tables_stand_beside_the_published_figures_and_are_kept(few_shapes, cli, tmp_path):
+    options = [
+        "--preset",
+        "dinov2-small",
+        *as_options(SMALL_FROZEN_MODEL),
+        "--epochs",
+        1,
+        "--only",
+        "x,recall",
+    ]
+    command = ["tables", few_shapes, "--out", tmp_path, "--images", 4, "--test-images", 1, *options]
+    first, again = cli(*command), cli(*command)
+    rows = [
+        row.split(" | ")
+        for row in (tmp_path / "tables.md").read_text().splitlines()
+        if "stage" in row and "|" in row
+    ]
+    assert [(0 <= float(here) <= 100, paper) for _, here, paper in rows] == [
+        (True, "58.7 |"),
+        (True, "53.8 |"),
+    ]
+    assert (tmp_path / "recall.png").exists()
+    assert (again.out, "Measuring" in again.err) == (first.out, False)
+    assert "was started with epochs = 1" in cli(*command, "--epochs", 2).err
