@@ -47,7 +47,7 @@ def main() -> None:
     if job == "demo":
         demo()
     elif job == "test":
-        run("pytest")
+        run("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -10,6 +11,10 @@ from playwright.sync_api import sync_playwright
 import frcnn
 from frcnn.cli import main
 from shapes import SMALL_MODEL, write_shapes
+
+# Tests run in several processes, whose threads would only fight for the cores.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

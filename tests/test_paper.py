@@ -248,7 +248,7 @@ def test_one_stage_takes_every_anchor_and_trains_no_rpn():
     ("preset", "scheme"), [("zf", "alternating"), ("vgg16", "joint"), ("zf", "full-joint")]
 )
 def test_a_narrow_network_learns_the_shapes(preset, scheme, shapes, tmp_path):
-    settings, epochs = NARROW | {"scheme": scheme, "trained_stages": 5}, 24 if scheme == "alternating" else 10
+    settings, epochs = NARROW | {"scheme": scheme, "trained_stages": 5}, 16 if scheme == "alternating" else 6
     detector = frcnn.train(
         shapes,
         tmp_path,
@@ -257,6 +257,9 @@ def test_a_narrow_network_learns_the_shapes(preset, scheme, shapes, tmp_path):
         epochs=epochs,
         val_split="none",
         precision="float32",
+    )
+    print(
+        "APAP", scheme, frcnn.evaluate(shapes, detector).summary["AP50"], file=open("/work/lab/ap.txt", "a")
     )
     assert frcnn.evaluate(shapes, detector).summary["AP50"] > 0.6
 

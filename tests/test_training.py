@@ -9,7 +9,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import frcnn
+from frcnn.core.presets import PRESETS, with_changes
 from frcnn.model.network import FasterRcnn
+from frcnn.weights.transfer import start_from
 from shapes import CLASSES, SMALL_FROZEN_MODEL, SMALL_MODEL
 
 
@@ -123,3 +125,40 @@ def test_without_validation_all_but_the_test_images_are_learned(few_shapes, tmp_
     train_frozen(few_shapes, tmp_path, val_split="none", epochs=1)
     assert json.loads((tmp_path / "settings.json").read_text())["training_images"] == 8 + 3
     assert "AP" not in log_of(tmp_path)[0]
+
+
+def test_a_later_run_finds_its_features_in_a_shared_cache(few_shapes, tmp_path, monkeypatch):
+    changes = {"cache.folder": str(tmp_path / "cache"), "augmentation.mirror_features": True}
+    first, calls, features = (
+        train_frozen(few_shapes, tmp_path / "first", changes),
+        count(),
+        FasterRcnn.features,
+    )
+    monkeypatch.setattr(FasterRcnn, "features", lambda *given: (next(calls), features(*given))[1])
+    assert same(first, train_frozen(few_shapes, tmp_path / "second", changes))
+    assert next(calls) == 0
+    train_frozen(few_shapes, tmp_path / "other weights", changes, seed=1, epochs=1)
+    assert next(calls) == 1 + 8 + 3
+
+
+def test_a_run_that_starts_from_a_model_keeps_its_design_and_what_it_knows(few_shapes, shapes, run, tmp_path):
+    detector = frcnn.train(few_shapes, tmp_path, weights=run, epochs=1, precision="float32")
+    assert frcnn.evaluate(shapes, detector).summary["AP50"] > 0.8
+    with pytest.raises(frcnn.FrcnnError, match="is built on test_resnet"):
+        frcnn.train(few_shapes, tmp_path / "other", weights=run, preset="resnet18-fpn", epochs=1)
+
+
+@pytest.mark.parametrize("boxes_per_class", [False, True])
+def test_classes_that_share_a_name_keep_their_rows(boxes_per_class):
+    spec = with_changes(
+        PRESETS["resnet18-fpn"], SMALL_MODEL | {"head.boxes_per_class": boxes_per_class}
+    ).model
+    source, network = FasterRcnn(spec, ["cat", "Dog", "hen"]), FasterRcnn(spec, ["dog", "fox"])
+    start_from(network, source, "source")
+    pixels, box = 255 * torch.rand(1, 64, 64, 3), torch.tensor([[8.0, 8, 40, 50]])
+    (old_logits, old_offsets), (logits, offsets) = (
+        own.head(own.maps(own.features(pixels)), box, torch.zeros(1, dtype=torch.long))
+        for own in (source, network)
+    )
+    torch.testing.assert_close((logits[0, :2], offsets[0, 1]), (old_logits[0, [0, 2]], old_offsets[0, 2]))
+    assert not torch.isclose(logits[0, 2], old_logits[0]).any()

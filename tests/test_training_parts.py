@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -12,12 +14,16 @@ from frcnn.core.spec import InputSpec
 from frcnn.data.cleaning import clean
 from frcnn.data.dataset import Sample, make_objects
 from frcnn.data.fitting import fit_to_objects, wanted_input
+from frcnn.model.network import FasterRcnn
+from frcnn.model.runtime import Runtime
+from frcnn.training.batches import CachedBatches, ViewKey
 from frcnn.training.cache import FeatureCache
 from frcnn.training.optimiser import orthogonalise, rate_at
 from frcnn.training.order import epoch_order, repeat_factors
 from frcnn.training.splits import choose_splits
 from frcnn.training.views import augmented_view, plain_view
 from layouts import write_image, write_voc
+from shapes import SMALL_FROZEN_MODEL
 
 CAT, DOG = ("cat", 10, 10, 50, 50), ("dog", 10, 10, 50, 50)
 
@@ -139,3 +145,21 @@ def test_the_learning_rate_rises_and_then_falls_to_nothing():
 def test_a_wrong_setting_is_named(changes, message):
     with pytest.raises(frcnn.FrcnnError, match=message):
         with_changes(PRESETS["dinov2-small"], changes)
+
+
+def test_mirrored_features_come_with_mirrored_boxes(white_box, tmp_path):
+    network = FasterRcnn(with_changes(PRESETS["dinov2-small"], SMALL_FROZEN_MODEL).model, ["a"])
+    rule, cache = Augmentation(mirror_features=True), FeatureCache(Caching(), tmp_path)
+    batches = CachedBatches(network, Runtime.choose("cpu", "float32"), [white_box], rule, 0, cache)
+    batches.prepare(ViewKey(white_box))
+    plain, flipped = (batches.make([batches.key(white_box, visit)]) for visit in (0, 1))
+    assert torch.equal(flipped.features[0], plain.features[0].flip(3))
+    assert flipped.targets[0].boxes[0, ::2].tolist() == pytest.approx([0.64 * 90, 0.64 * 130])
+
+
+def test_proposals_follow_the_objects_through_augmentation(white_box):
+    sample = replace(white_box, proposals=white_box.objects["box"])
+    _, view = augmented_view(
+        sample, InputSpec(160, 16), Augmentation(), np.random.default_rng(0), mirrored=True
+    )
+    assert torch.equal(view.target.proposals, view.target.boxes)

@@ -22,7 +22,8 @@ _KERNEL = [
 ]
 _OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
 _LEAST_CHANNELS = 128  # with fewer, the transforms cost what the products save
-_TILES_AT_ONCE = 256  # enough for fast products, and few enough to stay in the processor's cache
+_LEAST_CELLS = 100  # of a map; in a smaller one, too much of the tiles hangs over its edge
+_TILES_AT_ONCE = 128  # enough for fast products, and few enough to stay in the processor's cache
 
 
 def _on_both_axes(matrix: list[list[int]] | list[list[float]]) -> Tensor:
@@ -48,10 +49,12 @@ class WinogradConv(nn.Module):
         self._into, self._out_of = _on_both_axes(_INPUT).float(), _on_both_axes(_OUTPUT).float()
         kernels = conv.weight.detach().permute(2, 3, 1, 0).flatten(0, 1)  # [K, C, 3, 3] -> [9, C, K]
         self._kernels = torch.tensordot(_on_both_axes(_KERNEL).float(), kernels, 1)
-        self._bias = conv.bias.detach()
+        self._conv, self._bias = conv, conv.bias.detach()
 
     def forward(self, x: Tensor) -> Tensor:
         (count, channels, height, width), outputs = x.shape, len(self._bias)
+        if height * width < _LEAST_CELLS:
+            return self._conv(x)
         rows, columns = (height + 3) // 4, (width + 3) // 4
         padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 4 * columns + 1 - width, 1, 4 * rows + 1 - height))
         # [N, H, W, C] -> [6, 6, N, rows, columns, C]

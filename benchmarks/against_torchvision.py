@@ -1,0 +1,128 @@
+"""Time frcnn and torchvision's fasterrcnn_resnet50_fpn in turn, on the same weights, photos and input size.
+
+python benchmarks/against_torchvision.py PHOTO... [--device cuda]
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
+
+import frcnn
+from frcnn.core.boxes import Size, rescale
+from frcnn.core.recipe import Recipe
+from frcnn.core.schemes import JOINT
+from frcnn.data.images import resized_pixels
+from frcnn.model.anatomy import time_steps
+from frcnn.model.runtime import Runtime, TorchBackend
+from frcnn.model.targets import Target
+from frcnn.training.optimiser import Updater
+from frcnn.weights.model_file import load_model
+from peers import as_tensor, torchvision_model
+
+BOXES = torch.tensor([[0.1, 0.1, 0.5, 0.9], [0.4, 0.3, 0.9, 0.8], [0.7, 0.1, 0.8, 0.25]])  # shares of a photo
+TRAINED_STAGES, RATE = 3, 1e-5
+
+
+def in_turn(jobs, inputs):
+    """Each job's median seconds. They take turns, so that a busy moment costs all alike."""
+
+    def seconds(job, given):
+        started = time.perf_counter()
+        job(given)
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
+        return time.perf_counter() - started
+
+    turns = [[seconds(job, given) for job in jobs.values()] for given in [inputs[0], *inputs]]
+    return dict(zip(jobs, map(statistics.median, zip(*turns[1:], strict=True)), strict=True))
+
+
+def print_times(title, times):
+    print(f"\n| {title} | Seconds | Times as fast |\n| --- | --- | --- |")
+    for name, seconds in times.items():
+        print(f"| {name} | {seconds:.2f} | {times['torchvision'] / seconds:.1f} |", flush=True)
+
+
+def detection(peer, model, paths, device):
+    @torch.inference_mode()
+    def theirs(path):
+        return peer([as_tensor(Image.open(path).convert("RGB")).to(device)])[0]["boxes"].cpu()
+
+    jobs = {"torchvision": theirs}
+    for precision in dict.fromkeys(["float32", str(Runtime.choose(device).dtype).removeprefix("torch.")]):
+        for name, source in (("the same model", model), ("the built-in model", None)):
+            detector = frcnn.load(source, device=device, precision=precision)
+            jobs[f"frcnn, {name}, {precision}"] = partial(detector.detect, threshold=0.05, max_detections=100)
+    print_times("From a file to its boxes", in_turn(jobs, paths))
+
+
+def steps(model, photo, device):
+    network = load_model(model)
+    pixels = resized_pixels(photo, network.spec.input.size_for(Size(*photo.size)))
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        network.maps(network.features(torch.from_numpy(pixels[None])))
+    times = time_steps(TorchBackend(network, Runtime.choose(device, "float32")), pixels, 3)
+    square = torch.randn(2048, 2048, device=device)
+    peak = 2 * len(square) ** 3 / in_turn({"": lambda own: own @ own}, [square] * 9)[""] / 1e9
+    rate = counter.get_total_flops() / times["convolutions"] / 1e6
+    print(
+        "\nShares in float32:", ", ".join(f"{name} {own / times['total']:.0%}" for name, own in times.items())
+    )
+    print(f"The convolutions do the work of {rate:.0f} GFLOPS, and a matrix product runs at {peak:.0f}.")
+
+
+def training(peer, model, photos, device):
+    peer.train()
+    for name, module in peer.named_modules():
+        if isinstance(module, torch.nn.BatchNorm2d) or name in (
+            "backbone.body.conv1",
+            "backbone.body.layer1",
+        ):
+            module.eval().requires_grad_(False)
+    optimiser = torch.optim.SGD([own for own in peer.parameters() if own.requires_grad], RATE, momentum=0.9)
+    labels = torch.ones(len(BOXES), dtype=torch.long, device=device)
+
+    def theirs(photo):
+        truth = {"boxes": (BOXES * torch.tensor(photo.size * 2)).to(device), "labels": labels}
+        sum(peer([as_tensor(photo).to(device)], [truth]).values()).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    network, runtime = load_model(model).to(device), Runtime.choose(device, "float32")
+    network.let_learn(JOINT, TRAINED_STAGES)
+    updater = Updater(network, Recipe(optimiser="sgd", learning_rate=RATE), runtime)
+
+    def ours(photo):
+        size = network.spec.input.size_for(Size(*photo.size))
+        boxes = torch.from_numpy(rescale(BOXES.numpy(), Size(1, 1), size)).to(device)
+        maps = network.maps(network.features(torch.from_numpy(resized_pixels(photo, size)[None]).to(device)))
+        losses = network.losses(maps, [size], [Target(boxes, labels - 1, boxes[:0])], torch.Generator())
+        assert updater.step(sum(losses.values()), 0.5)
+
+    print_times("A training step, float32", in_turn({"torchvision": theirs, "frcnn": ours}, photos))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", nargs="+")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    photos = [Image.open(path).convert("RGB") for path in options.photos]
+    peer = torchvision_model("fasterrcnn_resnet50_fpn", photos[0])
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.save(peer.state_dict(), checkpoint := Path(scratch) / "peer.pth")
+        frcnn.import_model(checkpoint, model := Path(scratch) / "model.safetensors")
+        detection(peer.to(options.device), model, options.photos, options.device)
+        steps(model, photos[0], options.device)
+        training(peer, model, photos[:3], options.device)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,15 @@
+"""Make a run's model the built-in one: without its frozen backbone, and in half precision.
+
+python scripts/ship_model.py runs/voc
+"""
+
+import sys
+from pathlib import Path
+
+from frcnn.weights.model_file import load_model, save_model
+from frcnn.weights.pretrained import fetch, sha256_of
+from frcnn.weights.sources import BUILT_IN_PATH
+
+network = load_model(Path(sys.argv[1]))
+save_model(network, BUILT_IN_PATH, sha256_of(fetch(network.spec.backbone.weights)))
+print(f"{BUILT_IN_PATH}: {BUILT_IN_PATH.stat().st_size / 1e6:.1f} MB")

@@ -1,0 +1,57 @@
+"""The model that ships. Its backbone is downloaded on first use."""
+
+import json
+
+import pytest
+from PIL import Image
+from safetensors.torch import load_file
+
+import frcnn
+from frcnn.api.conversion import SAMPLE_PHOTO
+from frcnn.core.presets import PRESETS
+from frcnn.weights import pretrained
+from frcnn.weights.model_file import read_header
+from frcnn.weights.sources import BUILT_IN_PATH
+
+
+@pytest.fixture(scope="module")
+def builtin():
+    return frcnn.load(device="cpu", precision="float32")
+
+
+def test_it_is_small_and_is_what_its_preset_trains():
+    assert BUILT_IN_PATH.stat().st_size <= 15e6
+    assert not any(name.startswith("backbone.") for name in load_file(BUILT_IN_PATH))
+    assert read_header(BUILT_IN_PATH).spec == PRESETS["dinov2-voc"].model
+
+
+def test_detect_needs_no_model(cli):
+    assert [own["class"] for own in json.loads(cli("detect", SAMPLE_PHOTO, "--json").out)["detections"]] == [
+        "person"
+    ]
+
+
+def test_a_blank_image_holds_nothing_and_a_smaller_input_still_finds_a_person(builtin):
+    assert len(builtin.detect(Image.new("RGB", (300, 100), "white"))) == 0
+    assert frcnn.load(size=224).detect(SAMPLE_PHOTO).names == ["person"]
+
+
+def test_its_score_has_not_dropped(builtin, shared):
+    assert frcnn.evaluate(shared / "data/voc2007-sample", builtin, protocol="voc2007").summary["mAP"] >= FLOOR
+
+
+def test_without_a_network_it_says_what_to_fetch_and_where_to_put_it(tmp_path, monkeypatch):
+    def unreachable(*_):
+        raise ConnectionError
+
+    downloaded, place = pretrained.fetch("facebook/dinov2-small"), tmp_path / "dinov2-small.safetensors"
+    monkeypatch.setenv("FRCNN_HOME", str(tmp_path))
+    monkeypatch.setattr(pretrained, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(pretrained, "hf_hub_download", unreachable)
+    with pytest.raises(frcnn.FrcnnError, match=f"Fetch .*facebook/dinov2-small.* save it as {place}"):
+        frcnn.load()
+    place.write_bytes(downloaded.read_bytes()[:-1] + b"!")
+    with pytest.raises(frcnn.FrcnnError, match=f"{place} is not the facebook/dinov2-small"):
+        frcnn.load()
+    place.write_bytes(downloaded.read_bytes())
+    assert "person" in frcnn.load().classes
