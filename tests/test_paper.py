@@ -258,9 +258,6 @@ def test_a_narrow_network_learns_the_shapes(preset, scheme, shapes, tmp_path):
         val_split="none",
         precision="float32",
     )
-    print(
-        "APAP", scheme, frcnn.evaluate(shapes, detector).summary["AP50"], file=open("/work/lab/ap.txt", "a")
-    )
     assert frcnn.evaluate(shapes, detector).summary["AP50"] > 0.6
 
 

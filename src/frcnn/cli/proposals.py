@@ -1,6 +1,7 @@
 """`frcnn propose` and `frcnn recall`."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from frcnn.api.models import load
 from frcnn.cli.options import AsJson, Device, Model, ModelSettings, Precision, parse_settings
 from frcnn.cli.tables import print_table
 from frcnn.core.console import log, note, track
+from frcnn.core.detections import Detections
 from frcnn.core.errors import ImageError, SettingError
 from frcnn.evaluation.recall import IOUS
 from frcnn.inference.proposers import proposal_line
@@ -38,7 +40,7 @@ def propose(
         detector = load(
             model, tile=0, settings=changes | parse_settings(settings), device=device, precision=precision
         )
-        results = map(detector.propose, images)
+        results: Iterator[Detections] = map(detector.propose, images)
     elif model or settings:
         raise SettingError(f"--model and --set are for the method rpn, and not for {method}")
     else:

@@ -195,20 +195,19 @@ class Study:
         asked = {
             "format_version": FORMAT_VERSION,
             "preset": self.preset_name,
-            "changes": dict(self.changes),
+            "changes": json.loads(json.dumps(dict(self.changes))),  # as they are read back
             "epochs": self.epochs,
             "training_images": len(self.train),
             "test_images": len(self.test),
         }
-        kept = (
+        kept: dict[str, Any] = (
             read_json(path, dict[str, Any], "a study's results") if path.exists() else asked | {"results": {}}
         )
-        for key in (
-            key
-            for key, value in json.loads(json.dumps(asked)).items()
-            if kept.get(key) != value and path.exists()
-        ):
-            raise TrainingError(f"{self.out} was started with {key} = {kept.get(key)}; repeat its command")
+        for key, value in asked.items():
+            if kept.get(key) != value:
+                raise TrainingError(
+                    f"{self.out} was started with {key} = {kept.get(key)}; repeat its command"
+                )
         if name not in kept["results"]:
             write_text(path, json.dumps(kept, indent=1))
             note(f"Measuring {name}.")

@@ -33,14 +33,14 @@ def describe(spec: ModelSpec, classes: Sequence[str], size: Size) -> dict[str, A
     def count(*parts: nn.Module | None) -> int:
         return sum(weight.numel() for part in parts if part is not None for weight in part.parameters())
 
-    chain = isinstance(network.backbone, ChainBackbone) and spec.neck.kind == "none"
+    chain = network.backbone if isinstance(network.backbone, ChainBackbone) else None
     return {
         "input": [size.height, size.width],
         "classes": len(classes),
         "feature_maps": [list(level.shape[2:]) for level in levels],
         "strides": list(network.rpn.strides),
         "anchors": anchors,
-        "receptive_field": network.backbone.receptive_field(network.rpn) if chain else None,
+        "receptive_field": chain.receptive_field(network.rpn) if chain and spec.neck.kind == "none" else None,
         "parameters": {
             "backbone": count(network.backbone, network.rpn_backbone),
             "neck": count(network.neck, network.rpn_neck),

@@ -14,9 +14,10 @@ from frcnn.inference.backend import Found, Selection
 from frcnn.model.boxes import nms
 from frcnn.model.network import FasterRcnn
 from frcnn.model.pooler import roi_align
-from frcnn.model.tuning import bake_norms, use_winograd
+from frcnn.model.tuning import bake_norms, unfuse_attention, use_winograd
 
 _PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_MOST_UNFUSED_SIDE = 700
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,15 @@ class TorchBackend:
 
     def __init__(self, network: FasterRcnn, runtime: Runtime) -> None:
         bake_norms(network)
-        if (runtime.device.type, runtime.dtype) == ("cpu", torch.float32):
+        on_cpu, small = runtime.device.type == "cpu", network.spec.input.long_side <= _MOST_UNFUSED_SIDE
+        if on_cpu and runtime.dtype == torch.float32:
             use_winograd(network)
+        elif on_cpu and small and not torch.cpu._is_amx_tile_supported():
+            unfuse_attention(network)  # without AMX, the fused kernel gains nothing from bfloat16
         self.network, self.runtime = network.to(runtime.device), runtime
         self.classes, self.input = network.classes, network.spec.input
         # A CPU is busy with one image, and more would only spill out of its caches.
-        self.batch_size = 1 if runtime.device.type == "cpu" else 8
+        self.batch_size = 1 if on_cpu else 8
 
     def __call__(self, pixels: Pixels, selection: Selection) -> list[Found]:
         count, height, width, _ = pixels.shape

@@ -1,6 +1,6 @@
 """Deciding which anchors and regions are objects, and which of them are learned from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ class Target:
     proposals: Tensor = field(default_factory=lambda: torch.zeros(0, 4))  # from outside the network
 
     def to(self, device: torch.device) -> "Target":
-        return Target(**{name: own if own is None else own.to(device) for name, own in vars(self).items()})
+        return replace(self, **{name: own.to(device) for name, own in vars(self).items() if own is not None})
 
     def mirrored(self, width: int) -> "Target":
         def flip(boxes: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from timm.layers.attention import Attention
 from torch import nn
 
 from frcnn.model.layers import FoldedConv
@@ -26,6 +27,13 @@ def use_winograd(network: nn.Module) -> None:
         network,
         lambda own: WinogradConv(own) if isinstance(own, nn.Conv2d) and WinogradConv.suits(own) else own,
     )
+
+
+def unfuse_attention(network: nn.Module) -> None:
+    """Use two plain matrix products, whose memory grows with the square of the number of tokens."""
+    for module in network.modules():
+        if isinstance(module, Attention):
+            vars(module)["fused_attn"] = False  # timm declares it final, for TorchScript
 
 
 def _replace(network: nn.Module, substitute: Callable[[nn.Module], nn.Module]) -> None:

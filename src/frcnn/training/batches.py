@@ -141,10 +141,10 @@ class CachedBatches(Batches):
             pixels, view = self._render(key)
             self._known[key] = self._name(pixels), view
         name, view = self._known[key]
-        if (maps := self._cache.get(name)) is None:  # it was lost or damaged
-            maps = self._compute(self._render(key)[0])
-            self._cache.put(name, maps)
-        return maps, view
+        if (kept := self._cache.get(name)) is None:  # it was lost or damaged
+            kept = self._compute(self._render(key)[0])
+            self._cache.put(name, kept)
+        return kept, view
 
     @torch.no_grad()
     def _compute(self, pixels: Tensor) -> Sequence[Tensor]:

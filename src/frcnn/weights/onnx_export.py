@@ -9,8 +9,7 @@ import msgspec
 import onnx
 import torch
 from onnxruntime.quantization import QuantType, quantize_dynamic
-from onnxscript import FLOAT
-from onnxscript import opset18 as op
+from onnxscript import FLOAT, opset18
 from torch import Tensor, nn
 
 from frcnn.core.boxes import Size
@@ -22,6 +21,7 @@ from frcnn.model.network import FasterRcnn
 from frcnn.model.tuning import bake_norms
 
 _OPSET = 18  # the first whose Resize can antialias
+op: Any = opset18  # its annotations leave out the plain lists that it accepts
 
 
 class _OneImage(nn.Module):
