@@ -161,14 +161,13 @@ class Study:
             batches.prepare(ViewKey(sample))
         return batches
 
-    @torch.no_grad()
     def _proposals(self, training: Training, changes: Changes) -> list[Floats]:
         """What a detector's RPN proposes for each test image, in the image's own pixels."""
         network, regions = self._network(training, changes), []
         batches = self._batches(network, self.test.samples)
         for sample in track(self.test.samples, "Proposing"):
             batch = batches.make([ViewKey(sample)])
-            with self.runtime.autocast():
+            with torch.no_grad(), self.runtime.autocast():
                 (proposals,) = network.propose(network.maps(batch.features), batch.sizes)
             assert sample.size is not None
             regions.append(rescale(proposals.boxes.cpu().numpy(), batch.sizes[0], sample.size))
