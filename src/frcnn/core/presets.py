@@ -18,6 +18,7 @@ from frcnn.core.spec import (
     InputSpec,
     ModelSpec,
     NeckSpec,
+    RpnSpec,
     Sampling,
     Settings,
 )
@@ -71,7 +72,8 @@ PRESETS = {
             anchors=AnchorSpec(((28, 56), (120, 260))),
             input=InputSpec(504, step=14),
             neck=NeckSpec("split", inner_channels=160, dilations=(2, 4)),
-            head=HeadSpec(width=320, sampling=Sampling(64), dropout=0.1),
+            rpn=RpnSpec(proposals=300),
+            head=HeadSpec(width=320, sampling=Sampling(64), dropout=0.1, passes=1, objectness_share=0.15),
         ),
         Recipe(
             batch_size=8,
