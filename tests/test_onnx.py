@@ -6,13 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from PIL import Image
 
 import frcnn
 from frcnn.api.conversion import SAMPLE_PHOTO
+from frcnn.core.boxes import Size
 from frcnn.core.presets import PRESETS, with_changes
+from frcnn.core.spec import InputSpec
+from frcnn.data.images import resized_pixels
 from frcnn.model.network import FasterRcnn
 from frcnn.weights import onnx_export
 from frcnn.weights.model_file import save_model
@@ -38,6 +42,14 @@ def test_the_file_gives_the_models_detections_at_any_size(size, exported, detect
     assert found.names == wanted.names
     assert found.boxes == pytest.approx(wanted.boxes, abs=1)
     assert found.scores == pytest.approx(wanted.scores, abs=0.01)
+
+
+@pytest.mark.parametrize("size", [Size(900, 300), Size(300, 900), Size(30, 40)])
+def test_the_file_rounds_its_pixels_as_the_model_does(size):
+    spec, image = InputSpec(504, step=14), Image.open(SAMPLE_PHOTO).resize(size)
+    session = onnxruntime.InferenceSession(onnx_export._resizing(spec, ir_version=10).SerializeToString())
+    resized = session.run(None, {"image": np.asarray(image)})[0][0]
+    assert np.abs(resized - resized_pixels(image, spec.size_for(size))).mean() < 0.01
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3000, 2), (2, 3000)])

@@ -60,6 +60,10 @@ def resized_pixels(
     image: Image.Image, size: Size, region: tuple[float, float, float, float] | None = None
 ) -> Pixels:
     """An image, or a region of it, at another size. Training and detection must resample alike."""
+    if region in (None, (0, 0, *image.size)):
+        # The width first, to round as an ONNX file does. Pillow's own order depends on the shape.
+        image = image.resize((size.width, image.height), Image.Resampling.BILINEAR, reducing_gap=3)
+        region = None
     return np.array(image.resize(size, Image.Resampling.BILINEAR, region, reducing_gap=3))
 
 
