@@ -2,10 +2,14 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import frcnn
-from frcnn.core.boxes import iou
+from frcnn.core.boxes import Size, iou
+from frcnn.core.presets import PRESETS, with_changes
+from frcnn.experiments.plan import tables_for
+from frcnn.model.rpn import Rpn
 from layouts import write_voc
 from shapes import SMALL_FROZEN_MODEL, SMALL_MODEL, as_options
 
@@ -127,3 +131,15 @@ def test_tables_stand_beside_the_published_figures_and_are_kept(few_shapes, cli,
     assert (tmp_path / "recall.png").exists()
     assert (again.out, "Measuring" in again.err) == (first.out, False)
     assert "was started with epochs = 1" in cli(*command, "--epochs", 2).err
+
+
+def test_a_tables_row_gets_as_many_proposals_as_its_label_says():
+    spec = with_changes(PRESETS["dinov2-voc"].model, {"rpn.candidates": 50})
+    rpn, levels = (
+        Rpn(spec.rpn, spec.anchors, 8, [7, 14]),
+        [torch.zeros(1, 8, 72 // step, 72 // step) for step in (1, 2)],
+    )
+    for row in (row for row in tables_for(spec)["II"][1] if row.proposer):
+        changed = with_changes(spec, row.changes).rpn
+        (proposals,) = rpn.propose(rpn(levels), [Size(504, 504)], changed)
+        assert row.label.endswith(f" {len(proposals.boxes):,}")

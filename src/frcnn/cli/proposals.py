@@ -14,6 +14,7 @@ from frcnn.cli.tables import print_table
 from frcnn.core.console import log, note, track
 from frcnn.core.detections import Detections
 from frcnn.core.errors import ImageError, SettingError
+from frcnn.core.presets import proposing
 from frcnn.evaluation.recall import IOUS
 from frcnn.inference.proposers import proposal_line
 from frcnn.inference.sources import find_images
@@ -36,7 +37,7 @@ def propose(
     """Print a line of JSON with each image's proposals, best first."""
     images, failed = find_images(sources), False
     if method == "rpn":
-        changes = {"proposals.method": "rpn", "rpn.proposals": count, "rpn.candidates": max(3 * count, 6000)}
+        changes = {"proposals.method": "rpn", **proposing(count)}
         detector = load(
             model, tile=0, settings=changes | parse_settings(settings), device=device, precision=precision
         )

@@ -116,6 +116,11 @@ def recipe_for(spec: ModelSpec) -> Recipe:
     )
 
 
+def proposing(count: int) -> dict[str, object]:
+    """The changes that make an RPN give `count` proposals, which needs far more boxes before NMS."""
+    return {"rpn.proposals": count, "rpn.candidates": max(3 * count, 6000)}
+
+
 def with_changes(settings: S, changes: Mapping[str, object]) -> S:
     """Change fields of a preset or a specification by their dotted names, such as `rpn.proposals`."""
     tree = msgspec.to_builtins(settings)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from frcnn.core.presets import proposing
 from frcnn.core.spec import ModelSpec
 
 Changes = Mapping[str, object]
@@ -46,7 +47,7 @@ def tables_for(spec: ModelSpec) -> dict[str, tuple[str, list[Row]]]:
     searched, edged = (Training(method, fast, method) for method in (SELECTIVE_SEARCH, EDGE_BOXES))
 
     def ablation(label: str, count: int, published: float, **changes: object) -> Row:
-        rpn = {"rpn.proposals": count} | {f"rpn.{name}": value for name, value in changes.items()}
+        rpn = proposing(count) | {f"rpn.{name}": value for name, value in changes.items()}
         return Row(f"Selective Search; RPN{label}, {count:,}", published, searched, UNSHARED, rpn)
 
     def anchors(name: str, label: str, published: float, **changes: object) -> Row:
@@ -82,7 +83,7 @@ def tables_for(spec: ModelSpec) -> dict[str, tuple[str, list[Row]]]:
                     59.2,
                     searched,
                     RIVAL,
-                    {"rpn.proposals": 300},
+                    proposing(300),
                 ),
             ],
         ),

@@ -15,7 +15,7 @@ from frcnn.core.boxes import Floats, Size, rescale
 from frcnn.core.console import note, track
 from frcnn.core.errors import TrainingError
 from frcnn.core.files import replacing, write_text
-from frcnn.core.presets import Preset, preset_named, with_changes
+from frcnn.core.presets import Preset, preset_named, proposing, with_changes
 from frcnn.core.schemes import stages_of
 from frcnn.core.spec import ProposalSpec
 from frcnn.data.dataset import Dataset, Sample
@@ -93,7 +93,7 @@ class Study:
         """The recall of `rpn` or of a classical method."""
 
         def measure() -> dict[int, list[float]]:
-            most = {"rpn.proposals": max(COUNTS)}
+            most = proposing(max(COUNTS))
             return recall_curves(
                 self.test, self._proposals(BASE, most) if method == "rpn" else self._read(method)
             )
