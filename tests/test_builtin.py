@@ -37,7 +37,8 @@ def test_a_blank_image_holds_nothing_and_a_smaller_input_still_finds_a_person(bu
 
 
 def test_its_score_has_not_dropped(builtin, shared):
-    assert frcnn.evaluate(shared / "data/voc2007-sample", builtin, protocol="voc2007").summary["mAP"] >= FLOOR
+    scores = frcnn.evaluate(shared / "data/voc2007-sample", builtin, protocol="voc2007")
+    assert scores.summary["mAP"] >= 0.915  # 0.926 as shipped; the margin is for processors' rounding
 
 
 def test_without_a_network_it_says_what_to_fetch_and_where_to_put_it(tmp_path, monkeypatch):

@@ -89,8 +89,9 @@ def test_lettering_suits_small_objects_in_a_vast_image():
     assert bottom - top < 2 * 40
 
 
-def test_a_model_of_the_first_format_still_finds_its_shapes(shapes):
-    stored = frcnn.load(Path(__file__).parent / "stored/format-1.safetensors", precision="float32")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_model_of_each_format_still_finds_its_shapes(version, shapes):
+    stored = frcnn.load(Path(__file__).parent / f"stored/format-{version}.safetensors", precision="float32")
     assert frcnn.evaluate(shapes, stored).summary["AP"] > 0.9
 
 
