@@ -1,6 +1,7 @@
 """Boxes and their labels, drawn on images."""
 
 import colorsys
+import math
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
@@ -73,7 +74,7 @@ def _draw_boxes(picture: Image.Image, boxes: Floats, labels: Ints, captions: Seq
         return
     # Whoever has small objects in a vast image zooms in, so the lettering suits that view.
     view = min(max(picture.size), max(_OBJECTS_PER_VIEW * np.median(sides(boxes).max(axis=1)), _LABELS_SIDE))
-    face, line = font(max(round(view / 55), 11)), max(round(view / 350), 1)
+    face, line = font(max(round(view / 55), 11)), math.ceil(view / 350)
     colours = [class_colour(label) for label in labels.tolist()]
     for box, colour in reversed(list(zip(boxes.tolist(), colours, strict=True))):
         pen.rectangle(box, outline=colour, width=line)
