@@ -66,8 +66,9 @@ def detection(peer, model, paths, device):
 def steps(model, photo, device):
     network = load_model(model)
     pixels = resized_pixels(photo, network.spec.input.size_for(Size(*photo.size)))
+    plain = load_model(model).to("meta")  # where every convolution is counted as an ordinary one
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        network.maps(network.features(torch.from_numpy(pixels[None])))
+        plain.maps(plain.features(torch.from_numpy(pixels[None]).to("meta")))
     times = time_steps(TorchBackend(network, Runtime.choose(device, "float32")), pixels, 3)
     square = torch.randn(2048, 2048, device=device)
     peak = 2 * len(square) ** 3 / in_turn({"": lambda own: own @ own}, [square] * 9)[""] / 1e9

@@ -9,8 +9,9 @@ from torchvision.models.detection._utils import BoxCoder
 
 from frcnn.core.spec import PoolerSpec
 from frcnn.model.boxes import decode, encode, giou_loss, iou, nms
+from frcnn.model.layers import Conv3x3
 from frcnn.model.pooler import pool, roi_align
-from frcnn.model.winograd import WinogradConv
+from frcnn.model.winograd import FixedWinograd, Winograd
 
 seeds = st.integers(0, 2**31)
 
@@ -46,11 +47,30 @@ def test_roi_align_and_its_gradient(seed, count, height, width, bins, samples):
 
 
 @given(seeds, st.integers(0, 3), st.integers(1, 70), st.integers(1, 70))
-def test_winograds_convolution_is_the_plain_one(seed, count, height, width):
+@example(0, 2, 13, 403)  # two bands, the second of one row of cells
+@example(0, 1, 9, 810)  # a band for each row of tiles
+def test_winograds_convolution_and_its_gradients_are_the_plain_ones(seed, count, height, width):
     torch.manual_seed(seed)
     conv, x = torch.nn.Conv2d(3, 5, 3, padding=1), torch.randn(count, 3, height, width)
-    with torch.no_grad():
-        torch.testing.assert_close(WinogradConv(conv)(x), conv(x), atol=1e-4, rtol=0)
+    torch.testing.assert_close(FixedWinograd(conv)(x), conv(x), atol=1e-4, rtol=0)
+    inputs = x.requires_grad_(), conv.weight, conv.bias
+    ours, plain = Winograd.apply(*inputs), conv(x)
+    torch.testing.assert_close(ours, plain, atol=1e-4, rtol=0)
+    gradient = torch.randn_like(plain)
+    for own, wanted in zip(*(torch.autograd.grad(y, inputs, gradient) for y in (ours, plain)), strict=True):
+        torch.testing.assert_close(own, wanted, atol=2e-3, rtol=1e-4)
+
+
+def test_a_wide_layer_learns_by_winograds_method_only_in_float32():
+    conv, x = Conv3x3(96, 96), torch.randn(1, 96, 30, 30)
+    with torch.inference_mode():  # whose cached tables must serve training too
+        conv(x)
+    y = conv(x)
+    assert y.grad_fn.name() == "WinogradBackward"
+    y.relu_().sum().backward()
+    torch.testing.assert_close(conv.bias.grad, (y > 0).sum(dim=(0, 2, 3)).float())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert conv(x).dtype == torch.bfloat16
 
 
 def test_each_box_is_pooled_from_the_level_of_its_size():

@@ -12,7 +12,7 @@ from frcnn.core.errors import SettingError
 from frcnn.core.spec import ModelSpec, Sampling
 from frcnn.model.backbone import build_resnet
 from frcnn.model.boxes import box_errors, clip, decode
-from frcnn.model.layers import drop
+from frcnn.model.layers import Conv3x3, drop
 from frcnn.model.pooler import pool, roi_align
 from frcnn.model.rpn import Proposals
 from frcnn.model.targets import Target, assign, sample
@@ -48,7 +48,7 @@ class Head(nn.Module):
             self.convolutions, width = resnet.layer4, resnet.num_features
         elif spec.kind == "convolutional":
             for _ in range(_CONVOLUTIONS):
-                self.convolutions.extend([nn.Conv2d(channels, channels, 3, padding=1), nn.ReLU(inplace=True)])
+                self.convolutions.extend([Conv3x3(channels, channels), nn.ReLU(inplace=True)])
         self.grid = None if spec.kind == "residual" else nn.Linear(channels * model.pooler.bins**2, width)
         # The neck is narrow to be fast. This path gives the head all that the backbone knows of a class.
         self.summary = nn.Linear(backbone_channels, width) if spec.reads_backbone else None

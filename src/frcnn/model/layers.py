@@ -3,8 +3,19 @@
 from itertools import pairwise
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from frcnn.model.winograd import convolve
+
+
+class Conv3x3(nn.Conv2d):
+    """A convolution that keeps a map's size."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return convolve(self, x, self.weight, self.bias)
 
 
 class FoldedConv(nn.Module):
@@ -25,8 +36,7 @@ class FoldedConv(nn.Module):
         return self.conv.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
 
     def forward(self, x: Tensor) -> Tensor:
-        conv = self.conv
-        return F.conv2d(x, *self.folded(), conv.stride, conv.padding, conv.dilation, conv.groups)
+        return convolve(self.conv, x, *self.folded())
 
 
 def fold_norms(network: nn.Module, epsilon: float) -> None:

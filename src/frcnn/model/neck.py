@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from frcnn.core.errors import SettingError
 from frcnn.core.spec import NeckSpec
-from frcnn.model.layers import ChannelNorm
+from frcnn.model.layers import ChannelNorm, Conv3x3
 
 
 class Neck(nn.Module):
@@ -31,7 +31,7 @@ class Pyramid(Neck):
             nn.Sequential(nn.Conv2d(c, width, 1), ChannelNorm(width) if spec.normalises else nn.Identity())
             for c in channels
         )
-        self.outputs = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in channels)
+        self.outputs = nn.ModuleList(Conv3x3(width, width) for _ in channels)
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
         merged = [lateral(x) for lateral, x in zip(self.laterals, maps, strict=True)]
@@ -50,7 +50,7 @@ class Split(Neck):
         super().__init__(spec.channels, [stride // 2, stride])
         inner = spec.inner_channels
         self.project = nn.Conv2d(channels, inner, 1)
-        self.mix = nn.Sequential(ChannelNorm(inner), nn.GELU(), nn.Conv2d(inner, inner, 3, padding=1))
+        self.mix = nn.Sequential(ChannelNorm(inner), nn.GELU(), Conv3x3(inner, inner))
         self.blocks = nn.ModuleList(_bottleneck(inner, dilation) for dilation in spec.dilations)
         self.activate = nn.Sequential(ChannelNorm(inner), nn.GELU())
         self.fine = nn.Sequential(nn.Conv2d(inner, 4 * spec.channels, 1), nn.PixelShuffle(2))

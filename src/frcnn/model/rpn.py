@@ -13,6 +13,7 @@ from frcnn.core.anchors import anchor_shapes
 from frcnn.core.boxes import Size
 from frcnn.core.spec import AnchorSpec, RpnSpec
 from frcnn.model.boxes import box_errors, clip, decode, iou, nms
+from frcnn.model.layers import Conv3x3
 from frcnn.model.targets import IGNORED, Target, assign, sample
 
 _FIRST_SCORE = 0.01  # nearly every anchor is background, so scores start low
@@ -57,10 +58,8 @@ class Rpn(nn.Module):
         shapes = [anchor_shapes(sizes, anchors.ratios, anchors.rounding).tolist() for sizes in anchors.sizes]
         self.register_buffer("shapes", torch.tensor(shapes), persistent=False)
         width = spec.width or channels
-        self.conv = nn.Conv2d(channels, width, 3, padding=1)
-        self.further = nn.ModuleList(
-            nn.Conv2d(width, width, 3, padding=1) for _ in range(1, spec.convolutions)
-        )
+        self.conv = Conv3x3(channels, width)
+        self.further = nn.ModuleList(Conv3x3(width, width) for _ in range(1, spec.convolutions))
         self._outputs = 5 + spec.scores_background  # an anchor's logit, its offsets, and background's logit
         self.output = nn.Conv2d(width, len(shapes[0]) * self._outputs, 1)
         for layer in (self.conv, self.output) if spec.sampling else (self.output,):

@@ -6,7 +6,7 @@ from timm.layers.attention import Attention
 from torch import nn
 
 from frcnn.model.layers import FoldedConv
-from frcnn.model.winograd import WinogradConv
+from frcnn.model.winograd import FixedWinograd, suits
 
 
 def bake_norms(network: nn.Module) -> None:
@@ -23,10 +23,7 @@ def bake_norms(network: nn.Module) -> None:
 
 
 def use_winograd(network: nn.Module) -> None:
-    _replace(
-        network,
-        lambda own: WinogradConv(own) if isinstance(own, nn.Conv2d) and WinogradConv.suits(own) else own,
-    )
+    _replace(network, lambda own: FixedWinograd(own) if isinstance(own, nn.Conv2d) and suits(own) else own)
 
 
 def unfuse_attention(network: nn.Module) -> None:
