@@ -38,6 +38,20 @@ def measure(dataset, detectors):
     return {name: (statistics.median(seconds[name]), 100 * scores[name]) for name in detectors}
 
 
+def plot(points, sizes, images, path):
+    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    axes = figure.subplots()
+    for name, own in points.items():
+        axes.plot(*zip(*own, strict=True), marker="o", label=name)
+    for size, point in zip(sizes, points["PyTorch, float32"], strict=True):
+        axes.annotate(f"{size} px", point, xytext=(6, -12), textcoords="offset points")
+    axes.set(xlabel="seconds an image", ylabel=f"mAP on {images} VOC 2007 test images")
+    axes.margins(0.15)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
@@ -53,17 +67,7 @@ def main():
             for name, (seconds, score) in measure(test, detectors(size, Path(scratch))).items():
                 points.setdefault(name, []).append((seconds, score))
                 print(f"| {size} | {name} | {seconds:.2f} | {score:.1f} |", flush=True)
-    figure = Figure(figsize=(6.4, 4), layout="constrained")
-    axes = figure.subplots()
-    for name, own in points.items():
-        axes.plot(*zip(*own, strict=True), marker="o", label=name)
-    for size, point in zip(options.sizes, points["PyTorch, float32"], strict=True):
-        axes.annotate(f"{size} px", point, xytext=(0, -16), textcoords="offset points", ha="center")
-    axes.set(xlabel="seconds an image", ylabel=f"mAP on {len(test)} VOC 2007 test images")
-    axes.margins(0.12)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(options.out, dpi=110)
+    plot(points, options.sizes, len(test), options.out)
 
 
 if __name__ == "__main__":
