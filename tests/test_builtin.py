@@ -36,6 +36,12 @@ def test_a_blank_image_holds_nothing_and_a_smaller_input_still_finds_a_person(bu
     assert frcnn.load(size=224).detect(SAMPLE_PHOTO).names == ["person"]
 
 
+@pytest.mark.parametrize("size", [5, 5000])
+def test_a_size_out_of_range_is_refused(size):
+    with pytest.raises(frcnn.FrcnnError, match=f"size must be from 16 to 4,096 pixels, not {size}"):
+        frcnn.load(size=size)
+
+
 def test_its_score_has_not_dropped(builtin, shared):
     scores = frcnn.evaluate(shared / "data/voc2007-sample", builtin, protocol="voc2007")
     assert scores.summary["mAP"] >= 0.915  # 0.926 as shipped; the margin is for processors' rounding

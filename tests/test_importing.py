@@ -115,7 +115,8 @@ def test_a_layout_that_does_not_fit_names_its_keys(checkpoint, tmp_path):
     }
     torch.save(weights, tmp_path / "odd.pth")
     with pytest.raises(
-        frcnn.FrcnnError, match=r"lacks \S+fc7.bias; .*shapes: .*cls_logits.*place: backbone.extra"
+        frcnn.FrcnnError,
+        match=r"lacks \S+fc7.bias; .*shapes: .*cls_logits.*place: backbone.extra.*anchors.ratios",
     ):
         frcnn.import_model(tmp_path / "odd.pth", tmp_path / "m.safetensors", preset=MOBILENET)
 
@@ -157,12 +158,43 @@ def test_a_mistake_gets_one_message(arguments, message, checkpoint, cli, tmp_pat
                 }
             ),
         ),
+        ("a.txt", "['cat', 'traffic light', 'no']"),
+        ("a.txt", "{1: 'cat', 2: 'traffic light',\n 3: 'no'}"),
+        ("a.txt", "# my classes\n0: cat\n1: traffic light\n2: no\n"),
+        ("a.txt", "3 no\n1 cat\n2 traffic light\n"),
+        ("a.csv", 'ID,Name\n1,cat\n2,"traffic light"\n3,no\n'),
+        ("a.csv", "class_name;id\ncat;0\ntraffic light;1\nno;2\n"),
         ("a.yaml", "names:\n  0: cat\n  1: traffic light\n  2: no\n"),
     ],
 )
 def test_class_names_are_read_as_people_write_them(name, text, tmp_path):
     (tmp_path / name).write_text(text, "utf-8", newline="")
     assert read_class_names(tmp_path / name) == ["cat", "traffic light", "no"]
+
+
+@pytest.mark.parametrize("names", [["1 euro", "2 euro"], ["30 mph", "50 zone"], ["label", "0", "1"]])
+def test_names_that_hold_numbers_are_no_numbering(names, tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(names))
+    assert read_class_names(tmp_path / "a.txt") == names
+
+
+def test_roboflows_parent_category_is_no_class_and_the_names_are_shown(checkpoint, cli, tmp_path):
+    categories = [
+        {"id": number, "name": name, "supercategory": "pets" if number else "none"}
+        for number, name in enumerate(["pets", "cat", "dog", "hen"])
+    ]
+    (names := tmp_path / "coco.json").write_text(json.dumps({"categories": categories}))
+    out = tmp_path / "m.safetensors"
+    done = cli("import", checkpoint, "--preset", MOBILENET, "--classes", names, "--out", out)
+    assert "3 classes: cat, dog, hen" in done.err
+    assert "320 to 640 pixels" in done.err
+    assert "of frcnn already" in cli("import", out, "--out", tmp_path / "again.safetensors").err
+
+
+@pytest.mark.parametrize("names", [["Background", "cat", "dog"], ["cat", "dog", "__bg__"]])
+def test_background_does_not_make_up_for_a_missing_name(names, checkpoint, tmp_path):
+    with pytest.raises(frcnn.FrcnnError, match="but 2 names were given: 'cat', 'dog'"):
+        frcnn.import_model(checkpoint, tmp_path / "m.safetensors", preset=MOBILENET, classes=names)
 
 
 def test_background_may_be_named_and_a_gap_is_no_class(checkpoint, tmp_path):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 from os import PathLike as OsPath
 from pathlib import Path
+from textwrap import shorten
 
 import numpy as np
 from PIL import Image
@@ -45,7 +46,13 @@ def import_model(
 
     network = import_checkpoint(Path(checkpoint), preset, names, settings or {})
     save_model(network, path)
-    note(f"Imported a {network.spec.backbone.architecture} detector of {len(network.classes)} classes.")
+    spec, shown = network.spec, shorten(", ".join(network.classes), 200, placeholder=" ...")
+    note(f"Imported a {spec.backbone.architecture} detector of {len(network.classes)} classes: {shown}")
+    if not settings:
+        note(
+            f"It has its library's default anchors and input, of {spec.input.short_side} to "
+            f"{spec.input.long_side} pixels. If it was built with others, give them with --set."
+        )
 
 
 def export_model(

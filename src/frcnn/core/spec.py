@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from frcnn.core.boxes import Size
 
 LEAST_TILE = 64
+LEAST_SIDE, MOST_SIDE = 16, 4096  # of an input
 
 Count = Annotated[int, Meta(ge=1)]
 Whole = Annotated[int, Meta(ge=0)]
@@ -31,7 +32,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class InputSpec(Settings, frozen=True):
-    long_side: Annotated[int, Meta(ge=16, le=4096)] = 512
+    long_side: Annotated[int, Meta(ge=LEAST_SIDE, le=MOST_SIDE)] = 512
     step: Count = 32
     """Both sides are resized to a multiple of this, so that feature cells cover the image exactly."""
     tile: Whole = 0
@@ -59,7 +60,7 @@ class InputSpec(Settings, frozen=True):
 
     def with_side(self, side: float) -> Self:
         """The same input, scaled so that its long side is near `side`."""
-        long_side = max(round(side / self.step), 2) * self.step
+        long_side = min(max(round(side / self.step), 2), MOST_SIDE // self.step) * self.step
         return replace(self, long_side=long_side, short_side=round(self.short_side * side / self.long_side))
 
 

@@ -1,23 +1,25 @@
 """A file that lists class names."""
 
 import csv
+import re
 from pathlib import Path
 
 from frcnn.core.errors import DatasetError
 from frcnn.data.files import read_json, read_lines, read_yaml
 
 _SEPARATORS = ",;\t"
+_NUMBER_FIRST = re.compile(r"(?P<number>\d{1,9})[\s,;:.)=]+(?P<name>.+)")
+_NUMBER_LAST = re.compile(r"(?P<name>.+)[,;:=\t]\s*(?P<number>\d{1,9})")
+_HEADER = re.compile(r"(id|index|class|label|name|category|[\s_,;\"])+", re.IGNORECASE)
 
 
 def read_class_names(path: Path) -> list[str]:
     """The names in a file with one on each line, or in JSON or YAML: a list, a numbering, or a dataset's."""
     if path.suffix.lower() not in (".json", ".yaml", ".yml"):
-        lines = read_lines(path)
-        if len(lines) == 1:  # the names are side by side
-            lines = next(
-                csv.reader(lines, delimiter=max(_SEPARATORS, key=lines[0].count), skipinitialspace=True)
-            )
-        return [name for line in lines if (name := line.strip(f'{_SEPARATORS} "'))]
+        lines = [line for line in read_lines(path) if not line.startswith("# ")]
+        # A list or a dictionary that was printed by Python is YAML too.
+        if not (lines and lines[0].startswith(("[", "{")) and lines[-1].endswith(("]", "}"))):
+            return _in_lines(lines)
     content = read_json(path, object, "JSON") if path.suffix.lower() == ".json" else read_yaml(path)
     if isinstance(content, dict):
         content = next(
@@ -26,7 +28,11 @@ def read_class_names(path: Path) -> list[str]:
     if isinstance(content, list) and all(
         isinstance(own, dict) and {"id", "name"} <= own.keys() for own in content
     ):
-        content = {own["id"]: own["name"] for own in content}
+        # Roboflow lists the other categories' parent first, and no object has it.
+        parents = [own.get("supercategory") for own in content if own["id"] != 0]
+        content = {
+            own["id"]: "N/A" if own["id"] == 0 and own["name"] in parents else own["name"] for own in content
+        }
     if isinstance(content, dict):
         if not all(str(key).isdecimal() for key in content):
             content = {str(number): name for name, number in content.items()}
@@ -35,3 +41,20 @@ def read_class_names(path: Path) -> list[str]:
     if not isinstance(content, list) or not all(isinstance(name, str) for name in content):
         raise DatasetError(f"{path} must hold a list of class names, or pair names with numbers")
     return [name.strip() for name in content]
+
+
+def _in_lines(lines: list[str]) -> list[str]:
+    rows = lines[1:] if lines and _HEADER.fullmatch(lines[0]) else lines
+    for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
+        matches = [match for row in rows if (match := pattern.fullmatch(row))]
+        named = {int(match["number"]): _bare(match["name"]) for match in matches}
+        # Names such as `1 euro` and `2 euro`, or `30 mph` and `50 zone`, are no numbering.
+        if len(set(named.values())) == len(rows) > 1 and min(named) <= 1:
+            return [named[number] for number in sorted(named)]
+    if len(lines) == 1:  # the names are side by side
+        lines = next(csv.reader(lines, delimiter=max(_SEPARATORS, key=lines[0].count), skipinitialspace=True))
+    return [name for line in lines if (name := _bare(line))]
+
+
+def _bare(text: str) -> str:
+    return text.strip(f'{_SEPARATORS} "')

@@ -16,13 +16,15 @@ from frcnn.core.spec import ModelSpec
 from frcnn.model.network import FasterRcnn
 from frcnn.weights.foreign import read_tensors
 from frcnn.weights.layouts import MARK, Detectron2, Layout, Torchvision
+from frcnn.weights.model_file import is_model_file
 from frcnn.weights.pretrained import Weights, sha256_of
 
 _COUNTER = "num_batches_tracked"
 _NO_WEIGHTS = re.compile(rf"{_COUNTER}|cell_anchors")
 _MASKS_AND_POINTS = re.compile(r"roi_heads\.(mask|keypoint)_")
 _NO_CLASS = ("", "n/a")
-_BACKGROUND = re.compile(r"_*(background|bg)_*|n/a|", re.IGNORECASE)
+_BACKGROUND = re.compile(r"_*(background|bg)_*", re.IGNORECASE)
+_ANCHOR_OUTPUTS = re.compile(r"rpn.head\.(cls_logits|objectness_logits)")
 _KEYS_SHOWN = 4
 # These released weights were trained without an epsilon in their norms, which their file does not say.
 _WITHOUT_EPSILON, _NO_EPSILON = "fasterrcnn_resnet50_fpn", {"backbone.norm_epsilon": 0}
@@ -31,6 +33,8 @@ _WITHOUT_EPSILON, _NO_EPSILON = "fasterrcnn_resnet50_fpn", {"backbone.norm_epsil
 def import_checkpoint(
     path: Path, preset: str | None, names: Sequence[str] | None, changes: Mapping[str, object]
 ) -> FasterRcnn:
+    if is_model_file(path):
+        raise ModelError(f"{path} is a model of frcnn already; give it to --model as it is")
     tensors = read_tensors(path)
     # A released file's name ends in the start of its checksum.
     if Path(get_model_weights(_WITHOUT_EPSILON).COCO_V1.url).stem.endswith(sha256_of(path)[:8]):
@@ -88,6 +92,8 @@ def _convert(
     unknown = [key for key in unknown if not _MASKS_AND_POINTS.match(key)]
     faults = {"it lacks": missing, "these have other shapes:": misshapen, "these have no place:": unknown}
     if said := [f"{what} {_some(keys)}" for what, keys in faults.items() if keys]:
+        if any(map(_ANCHOR_OUTPUTS.search, misshapen)):
+            said.append("if it has anchors of its own, give them with --set anchors.sizes and anchors.ratios")
         raise ModelError(
             f"{source} does not fit the layout of {' or '.join(layout.candidates())}: {'; '.join(said)}"
         )
@@ -131,10 +137,10 @@ def _row_names(layout: Layout, names: Sequence[str] | None, source: str) -> Sequ
     count = layout.class_count
     if names is None:
         return [str(layout.first_label + label) for label in range(count)]
-    if len(names) == count + 1 and _BACKGROUND.fullmatch(names[0]):
-        names = names[1:]
-    elif len(names) == count + 1 and _BACKGROUND.fullmatch(names[-1]):
-        names = names[:-1]
+    for end, rest in ((0, names[1:]), (-1, names[:-1])) if names else ():
+        if _BACKGROUND.fullmatch(names[end]) or (len(rest) == count and names[end].casefold() in _NO_CLASS):
+            names = rest
+            break
     coco = get_model_weights(_WITHOUT_EPSILON).COCO_V1.meta["categories"][1:]
     used = [name.casefold() not in _NO_CLASS for name in coco]
     if (count, len(names)) == (len(used), sum(used)):  # COCO's 80 names, for rows that go by its ids
@@ -142,7 +148,8 @@ def _row_names(layout: Layout, names: Sequence[str] | None, source: str) -> Sequ
         names = [next(remaining) if is_used else "N/A" for is_used in used]
     if len(names) != count:
         raise SettingError(
-            f"{source} has {count} classes besides background, but {len(names)} names were given"
+            f"{source} has {count} classes besides background, but {len(names)} names were given: "
+            f"{_some(map(repr, names))}"
         )
     real = Counter(name for name in names if name.casefold() not in _NO_CLASS)
     for name, times in real.most_common(1) or [("N/A", count + 1)]:

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save
 
 from frcnn.core.errors import ModelError, SettingError
 from frcnn.core.files import write_durably
+from frcnn.core.published import TORCHVISION
 from frcnn.core.spec import ModelSpec
 from frcnn.model.network import FasterRcnn
 from frcnn.weights.pretrained import fetch_checked, load_pretrained
@@ -55,10 +56,20 @@ def read_header(path: Path) -> Header:
         return msgspec.json.decode(text, type=Header)
 
 
+def is_model_file(path: Path) -> bool:
+    try:
+        read_header(path)
+    except ModelError:
+        return False
+    return True
+
+
 def load_model(path: Path, spec: ModelSpec | None = None) -> FasterRcnn:
     """Load a model file, or the one in a run's folder. `spec` takes the place of its own."""
     header = read_header(path)
     changed = spec not in (None, header.spec)
+    if spec and spec.proposals.method == "rpn" and header.spec.proposals.method != "rpn":
+        raise ModelError(f"{path} learned from proposals that were not its RPN's, so that is untrained")
     with _reading(path) as path:
         network, tensors = FasterRcnn(spec or header.spec, header.classes), load_file(path)
         if header.backbone_sha256:
@@ -79,7 +90,8 @@ def load_model(path: Path, spec: ModelSpec | None = None) -> FasterRcnn:
 def _reading(path: Path) -> Iterator[Path]:
     path = path / MODEL_NAME if path.is_dir() else path
     if not path.exists():
-        raise ModelError(f"{path} does not exist")
+        names = f"; the released models are {', '.join(TORCHVISION)}" if "rcnn_" in path.name else ""
+        raise ModelError(f"{path} does not exist{names}")
     if path.suffix.lower() in (".pt", ".pth", ".pkl", ".ckpt"):
         raise ModelError(f"{path} is another library's checkpoint; convert it with `frcnn import`")
     if path.suffix.lower() == ".onnx":
