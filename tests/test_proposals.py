@@ -79,8 +79,28 @@ def test_a_head_is_given_a_files_proposals_and_no_others(run, photo, tmp_path):
     detector = frcnn.load(run, settings={"proposals": {"method": "file", "path": tmp_path / "one.jsonl"}})
     assert detector.propose(photo.path).boxes == pytest.approx(first, abs=1e-3)
     assert iou(detector.detect(photo.path, 0).boxes, first).min() > 0.7
-    with pytest.raises(frcnn.FrcnnError, match=r"must have one line for .*train0\.png"):
+    with pytest.raises(frcnn.FrcnnError, match=r"must have exactly one line for .*train0\.png"):
         detector.detect(photo.path.parents[1] / "train/train0.png")
+
+
+def test_proposals_of_a_resized_copy_are_scaled_to_the_image(run, photo, tmp_path):
+    width, height = Image.open(photo.path).size
+    doubled = json.loads(line(photo.path, (20, 40, 60, 100))) | {"width": 2 * width, "height": 2 * height}
+    (path := tmp_path / "doubled.jsonl").write_text(json.dumps(doubled))
+    detector = frcnn.load(run, settings={"proposals": {"method": "file", "path": path}})
+    assert detector.propose(photo.path).boxes[0] == pytest.approx([10, 20, 30, 50], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("proposals", "message"),
+    [
+        ({"path": "a.jsonl"}, "proposals.method=file"),
+        ({"method": "file", "path": "a.jsonl"}, "a.jsonl is no file"),
+    ],
+)
+def test_a_file_of_proposals_is_never_passed_over(proposals, message, run):
+    with pytest.raises(frcnn.FrcnnError, match=message):
+        frcnn.load(run, settings={"proposals": proposals})
 
 
 def test_fast_rcnn_learns_from_a_files_proposals(shapes, true_boxes, tmp_path):
@@ -90,6 +110,8 @@ def test_fast_rcnn_learns_from_a_files_proposals(shapes, true_boxes, tmp_path):
     )
     assert "rpn_score" not in (tmp_path / "metrics.jsonl").read_text()
     assert frcnn.evaluate(shapes, detector).summary["AP50"] > 0.7
+    with pytest.raises(frcnn.FrcnnError, match="untrained"):
+        frcnn.load(tmp_path, settings={"proposals.method": "rpn"})
 
 
 def test_a_setting_that_needs_training_is_refused(run):
@@ -107,7 +129,7 @@ def test_the_inner_steps_are_drawn(shapes, run, photo, cli, tmp_path):
     assert {(0x3D, 0xFF, 0x7A), (0xFF, 0x5C, 0x5C)} <= {colour for _, colour in anchors.getcolors(1 << 24)}
 
 
-def test_tables_stand_beside_the_published_figures_and_are_kept(few_shapes, cli, tmp_path):
+def test_tables_stand_beside_the_published_figures_and_are_kept(few_shapes, shapes, cli, tmp_path):
     options = [
         "--preset",
         "dinov2-small",
@@ -131,6 +153,11 @@ def test_tables_stand_beside_the_published_figures_and_are_kept(few_shapes, cli,
     assert (tmp_path / "recall.png").exists()
     assert (again.out, "Measuring" in again.err) == (first.out, False)
     assert "was started with epochs = 1" in cli(*command, "--epochs", 2).err
+    assert "other images or labels" in cli("tables", shapes, *command[2:]).err
+    assert "gone.gz does not exist" in cli(*command, "--edge-model", "gone.gz").err
+    page = (tmp_path / "tables.md").read_text()
+    assert cli(*command, "--only", "recall").status == 0
+    assert (tmp_path / "tables.md").read_text() == page
 
 
 def test_a_tables_row_gets_as_many_proposals_as_its_label_says():

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from frcnn.api.conversion import SAMPLE_PHOTO
@@ -98,15 +99,14 @@ def picture_steps(
     image, labels = read_image(path), None
     if truth is not None:
         dataset = as_dataset(truth)
-        labels = dataset.samples[Naming(dataset).image_at(str(Path(path).absolute()), str(truth))].objects[
-            "box"
-        ]
+        labels = dataset.samples[Naming(dataset).image_at(str(Path(path).absolute()), str(truth))].objects
     from frcnn.model.anatomy import trace_steps
     from frcnn.model.runtime import Runtime, TorchBackend
 
     network = open_network(model, None, {"proposals.method": "rpn", **changes})
     backend, original = TorchBackend(network, Runtime.choose(device, precision)), Size(*image.size)
     found, size = Detector(backend, tile=0).detect(image), network.spec.input.size_for(original)
-    objects = rescale(found.boxes if labels is None else labels, original, size)
-    steps = trace_steps(backend, resized_pixels(image, size), objects)
+    boxes = rescale(found.boxes if labels is None else labels["box"], original, size)
+    ignored = np.zeros(len(boxes), bool) if labels is None else labels["crowd"] | labels["difficult"]
+    steps = trace_steps(backend, resized_pixels(image, size), boxes[~ignored], boxes[ignored])
     return draw_steps(image, steps, found, "the final boxes" if labels is None else "the true boxes")

@@ -9,8 +9,9 @@ from frcnn.core.errors import DatasetError, SettingError
 from frcnn.core.files import PathLike, write_text
 from frcnn.data.cleaning import check_images
 from frcnn.data.dataset import Dataset
+from frcnn.data.files import read_text
 
-TABLES = ("II", "V", "VIII", "IX", "X", "recall", "schemes", "noise")
+TABLES = ("II", "III", "V", "VIII", "IX", "X", "recall", "schemes", "noise")
 
 
 def rerun_tables(
@@ -43,15 +44,19 @@ def rerun_tables(
     test = some(dataset.split("test"), test_images)
     train = some(dataset.holding(own for own in dataset.samples if "test" not in own.splits), images)
     train = train.holding(replace(own, splits=frozenset(["train"])) for own in train.samples)
-    from frcnn.experiments.page import sections
+    from frcnn.experiments.page import heading, sections
     from frcnn.experiments.study import Study
     from frcnn.model.runtime import Runtime
     from frcnn.weights.sources import model_path
 
     runtime, stronger = Runtime.choose(device, precision), None if rival is None else model_path(rival)
-    study, page = Study(train, test, out, preset, settings, epochs, runtime, edge_model, stronger), []
-    for section in sections(study, [known[name.casefold()] for name in tables]):
-        page.append(section)
-        if len(page) > 1:
-            write_text(out / "tables.md", "\n".join(page))
+    study = Study(train, test, out, preset, settings, epochs, runtime, edge_model, stronger)
+    wanted = [known[name.casefold()] for name in tables]
+    # Each section is kept, so that the page also has those of earlier commands.
+    files = {name: out / "sections" / f"{name}.md" for name in TABLES}
+    yield heading(study)
+    for name, section in zip(wanted, sections(study, wanted), strict=True):
+        write_text(files[name], section)
+        made = [read_text(path) for path in files.values() if path.exists()]
+        write_text(out / "tables.md", "\n".join([heading(study), *made]))
         yield section

@@ -10,7 +10,7 @@ from frcnn.core.console import note
 from frcnn.core.errors import SettingError, needing_extra
 from frcnn.core.files import PathLike
 from frcnn.core.presets import DEFAULT_PRESET, with_changes
-from frcnn.core.spec import LEAST_TILE
+from frcnn.core.spec import LEAST_SIDE, LEAST_TILE, MOST_SIDE
 from frcnn.data.dataset import Dataset
 from frcnn.inference.detector import Detector
 from frcnn.inference.proposers import proposer_for
@@ -65,9 +65,9 @@ def open_network(
 
     spec = read_header(path := model_path(source)).spec
     if size is not None:
-        spec = with_changes(
-            spec, {"input.long_side": size} if size < 16 else {"input": spec.input.with_side(size)}
-        )
+        if not LEAST_SIDE <= size <= MOST_SIDE:
+            raise SettingError(f"the size must be from {LEAST_SIDE} to {MOST_SIDE:,} pixels, not {size}")
+        spec = with_changes(spec, {"input": spec.input.with_side(size)})
     return load_model(path, with_changes(spec, settings or {}))
 
 

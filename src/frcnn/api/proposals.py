@@ -1,5 +1,6 @@
 """Proposals, and how many of the objects they cover."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -32,6 +33,8 @@ def propose(
 
     For those of an RPN, use `Detector.propose`.
     """
+    if isinstance(images, str | os.PathLike):
+        raise SettingError(f"propose takes several images; put {images} in a list")
     if method not in CLASSICAL:
         raise SettingError(
             f"there is no method {method!r}; choose from {', '.join(CLASSICAL)}, or a model's rpn"

@@ -10,13 +10,16 @@ from frcnn.report.recall import plot_recall
 _PLOT = "recall.png"
 
 
-def sections(study: Study, wanted: Iterable[str]) -> Iterator[str]:
-    """The page, a table at a time, each measured when it is asked for."""
-    yield (
+def heading(study: Study) -> str:
+    return (
         f"# The paper's tables\n\n`{study.preset_name}` on {len(study.train):,} training and "
         f"{len(study.test):,} test images, with {study.epochs} epochs in each step, on {study.runtime}.\n"
         "Scores are mAP in percent, by the `voc2007` protocol.\n"
     )
+
+
+def sections(study: Study, wanted: Iterable[str]) -> Iterator[str]:
+    """The page, a table at a time, each measured when it is asked for."""
     tables = tables_for(study.preset.model)
     for name in wanted:
         if name == "V":

@@ -87,6 +87,14 @@ def tables_for(spec: ModelSpec) -> dict[str, tuple[str, list[Row]]]:
                 ),
             ],
         ),
+        "III": (
+            "The first rows of Table II again (the paper: VGG-16)",
+            [
+                Row("Selective Search, 2,000", 66.9, searched),
+                Row("RPN, unshared", 68.5, UNSHARED),
+                Row("RPN, shared", 69.9, scheme("alternating")),
+            ],
+        ),
         "VIII": (
             "Anchors (the paper: VGG-16)",
             [

@@ -1,5 +1,6 @@
 """Training and scoring the rows of the tables. All that is finished is kept, so a study can be resumed."""
 
+import hashlib
 import json
 import time
 from collections.abc import Callable
@@ -34,10 +35,12 @@ from frcnn.model.runtime import Runtime, TorchBackend
 from frcnn.training.batches import Batches, CachedBatches, ViewKey
 from frcnn.training.cache import FeatureCache
 from frcnn.training.run import Request, run_training
+from frcnn.training.run_folder import fingerprints
 from frcnn.training.schedule import Budget
 from frcnn.training.splits import NO_VALIDATION
 from frcnn.training.validation import predict
-from frcnn.weights.model_file import load_model, read_header
+from frcnn.weights.model_file import MODEL_NAME, load_model, read_header
+from frcnn.weights.pretrained import sha256_of
 
 FORMAT_VERSION = 1
 _REPEATS = 5
@@ -55,6 +58,13 @@ class Study:
     runtime: Runtime
     edge_model: Path | None
     rival: Path | None
+
+    def __post_init__(self) -> None:
+        # A mistyped path should not wait for hours of training to be noticed.
+        if self.edge_model:
+            proposer_for(ProposalSpec("edge-boxes", str(self.edge_model)))
+        if self.rival:
+            read_header(self.rival)
 
     @cached_property
     def preset(self) -> Preset:
@@ -87,6 +97,8 @@ class Study:
             return 100 * score(case, protocol_named("voc2007")).summary["mAP"]
 
         tested = f" with {row.proposer.name} {dict(row.changes)}" if row.proposer else ""
+        if row.proposer is RIVAL and self.rival:
+            tested += f" {sha256_of(self.rival / MODEL_NAME if self.rival.is_dir() else self.rival)[:8]}"
         return self._remembered(self._name(row.detector) + tested, measure)
 
     def recalls(self, method: str) -> dict[int, list[float]]:
@@ -130,6 +142,10 @@ class Study:
     def _shared_changes(self) -> dict[str, object]:
         # Fitting would undo a row's anchors, and all rows share one cache of features.
         return {"fits_data": False, "cache.folder": str(self.out / "features"), **self.changes}
+
+    @cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256(repr([fingerprints(self.train), fingerprints(self.test)]).encode()).hexdigest()
 
     def _name(self, training: Training) -> str:
         """A row that changes nothing is the base, and is not trained again."""
@@ -198,15 +214,15 @@ class Study:
             "epochs": self.epochs,
             "training_images": len(self.train),
             "test_images": len(self.test),
+            "data": self._digest,
         }
         kept: dict[str, Any] = (
             read_json(path, dict[str, Any], "a study's results") if path.exists() else asked | {"results": {}}
         )
         for key, value in asked.items():
             if kept.get(key) != value:
-                raise TrainingError(
-                    f"{self.out} was started with {key} = {kept.get(key)}; repeat its command"
-                )
+                then = "other images or labels" if key == "data" else f"{key} = {kept.get(key)}"
+                raise TrainingError(f"{self.out} was started with {then}; repeat its command")
         if name not in kept["results"]:
             write_text(path, json.dumps(kept, indent=1))
             note(f"Measuring {name}.")

@@ -30,10 +30,13 @@ _MOST_EDGE_BOXES = 10_000
 def proposer_for(spec: ProposalSpec) -> Proposer | None:
     """None, where the network makes its own proposals."""
     if spec.method in ("rpn", "windows"):
+        if spec.path:
+            raise SettingError(f"to take the proposals in {spec.path}, add --set proposals.method=file")
         return None
     if spec.method == "file":
-        if not spec.path:
-            raise SettingError("proposals from a file need its path: --set proposals.path=FILE")
+        if not Path(spec.path).is_file():
+            fault = f"{spec.path} is no file; " if spec.path else ""
+            raise SettingError(f"{fault}give the file of proposals with --set proposals.path=FILE")
         return ProposalFile(Path(spec.path))
     with needing_extra(spec.method):
         find = _selective_search() if spec.method == "selective-search" else _edge_boxes(spec.path)
@@ -105,15 +108,14 @@ class ProposalFile:
         self._path = path
 
     @cached_property
-    def _content(self) -> tuple[Naming, list[Floats]]:
-        samples, boxes = [], []
+    def _content(self) -> tuple[Naming, list[tuple[Floats, Size]]]:
+        samples, lines = [], []
         for found in read_detections(self._path):
             assert found.image is not None
             samples.append(Sample(found.image.stem, found.image, self._path))
-            boxes.append(
-                found.boxes.reshape(-1, 4)[np.argsort(-found.scores, kind="stable")].astype(np.float32)
-            )
-        return Naming(Dataset(self._path, (), tuple(samples))), boxes
+            boxes = found.boxes.reshape(-1, 4)[np.argsort(-found.scores, kind="stable")]
+            lines.append((boxes.astype(np.float32), Size(found.width, found.height)))
+        return Naming(Dataset(self._path, (), tuple(samples))), lines
 
     def __call__(self, image: Image.Image, path: Path | None) -> Floats:
         if path is None:
@@ -121,11 +123,13 @@ class ProposalFile:
         return self.boxes_of(path, Size(*image.size))
 
     def boxes_of(self, path: Path, size: Size) -> Floats:
-        naming, boxes = self._content
+        naming, lines = self._content
         try:
-            own = clip(boxes[naming.image_at(str(path.absolute()), "")], size)
+            boxes, stated = lines[naming.image_at(str(path.absolute()), "")]
         except DatasetError:
             raise DatasetError(
-                f"{self._path} must have one line for {path}; make it with `frcnn propose`"
+                f"{self._path} must have exactly one line for {path}; make it with `frcnn propose`"
             ) from None
+        # They may have been found in a resized copy. A line without a size has sides of 1.
+        own = clip(rescale(boxes, stated, size) if min(stated) > 1 else boxes, size)
         return own[area(own) > 0]

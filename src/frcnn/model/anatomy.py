@@ -84,16 +84,17 @@ def time_steps(
     return dict(zip(("convolutions", "proposals", "regions", "total"), [*medians, sum(medians)], strict=True))
 
 
-def trace_steps(backend: TorchBackend, pixels: Pixels, objects: Floats) -> Steps:
+def trace_steps(backend: TorchBackend, pixels: Pixels, objects: Floats, ignored: Floats) -> Steps:
     """The anchors and proposals of one [H, W, 3] input, with the anchors labelled as for these objects."""
     network, device, size = backend.network, backend.runtime.device, Size(pixels.shape[1], pixels.shape[0])
-    rpn, boxes = network.rpn, torch.from_numpy(objects).float().to(device)
+    rpn = network.rpn
+    boxes, left_out = (torch.from_numpy(own).float().to(device) for own in (objects, ignored))
     with torch.inference_mode(), backend.runtime.autocast():
         predicted = rpn(network.maps(network.features(torch.from_numpy(pixels[None]).to(device))).rpn_levels)
-        labels = rpn.label(predicted.anchors, size, Target(boxes, boxes[:, 0].long(), boxes[:0]))
+        labels = rpn.label(predicted.anchors, size, Target(boxes, boxes[:, 0].long(), left_out))
         anchors = (predicted.anchors[own] for own in (labels >= 0, labels == BACKGROUND, labels == IGNORED))
         (before,), (after,) = (
             rpn.propose(predicted, [size], spec)
             for spec in (replace(rpn.spec, nms_iou=1, proposals=len(labels)), rpn.spec)
         )
-        return Steps(size, *(own.cpu().numpy() for own in (*anchors, before.boxes, after.boxes)))
+        return Steps(size, objects, *(own.cpu().numpy() for own in (*anchors, before.boxes, after.boxes)))

@@ -18,6 +18,7 @@ class Steps:
     """Boxes are in pixels of an input of `size`, and proposals come best first."""
 
     size: Size
+    objects: Floats
     positive: Floats
     negative: Floats
     ignored: Floats
@@ -29,24 +30,28 @@ def draw_steps(image: Image.Image, steps: Steps, found: Detections, labelled_by:
     size = Size(*(max(round(side * _SIDE / max(image.size)), 1) for side in image.size))
     photo, rng = image.resize(size), np.random.default_rng(0)
 
-    def panel(*layers: tuple[Floats, str]) -> Image.Image:
+    def panel(layers: list[tuple[Floats, str]], objects: Floats) -> Image.Image:
         picture = Image.blend(photo, Image.new("RGB", size), 0.35)
         for boxes, colour in layers:
             for box in rescale(boxes, steps.size, size).tolist():
                 ImageDraw.Draw(picture).rectangle(box, outline=colour)
+        for box in rescale(objects, steps.size, size).tolist():
+            ImageDraw.Draw(picture).rectangle(box, outline="white", width=3)
         return picture
 
     anchors = (steps.ignored, "#b0b0b0"), (steps.negative, "#ff5c5c"), (steps.positive, "#3dff7a")
     panels = [
         (
-            panel(*((rng.permutation(boxes)[:_MOST_ANCHORS], colour) for boxes, colour in anchors)),
-            f"1. Anchors, labelled by {labelled_by} (some of each)",
+            panel(
+                [(rng.permutation(boxes)[:_MOST_ANCHORS], colour) for boxes, colour in anchors], steps.objects
+            ),
+            f"1. Anchors, labelled by {labelled_by} (white); some of each",
             f"{len(steps.positive):,} positive (green), {len(steps.negative):,} negative (red), "
             f"{len(steps.ignored):,} left out (grey)",
         ),
         *(
             (
-                panel((boxes[:_MOST_PROPOSALS], "#ffd84d")),
+                panel([(boxes[:_MOST_PROPOSALS], "#ffd84d")], steps.objects[:0]),
                 title,
                 f"the best {min(len(boxes), _MOST_PROPOSALS)} of {len(boxes):,}",
             )

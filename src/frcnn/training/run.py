@@ -101,7 +101,7 @@ class _Run:
         tiles = f", in tiles of {spec.input.tile}," if spec.input.tile else ""
         name, side = (
             request.preset or spec.backbone.architecture,
-            spec.input.short_side or spec.input.long_side,
+            min(spec.input.short_side or spec.input.long_side, spec.input.long_side),
         )
         note(f"Training {name} at {side} pixels{tiles} on {self.runtime}.")
         settings = {"data": str(self.dataset.path), **asked, "runtime": str(self.runtime)}
