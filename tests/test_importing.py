@@ -13,6 +13,7 @@ from torchvision.models import get_model_weights
 
 import frcnn
 from frcnn.api.conversion import SAMPLE_PHOTO
+from frcnn.core.errors import DatasetError
 from frcnn.core.published import TORCHVISION
 from frcnn.data.class_names import read_class_names
 from frcnn.weights.foreign import read_tensors
@@ -164,12 +165,24 @@ def test_a_mistake_gets_one_message(arguments, message, checkpoint, cli, tmp_pat
         ("a.txt", "3 no\n1 cat\n2 traffic light\n"),
         ("a.csv", 'ID,Name\n1,cat\n2,"traffic light"\n3,no\n'),
         ("a.csv", "class_name;id\ncat;0\ntraffic light;1\nno;2\n"),
+        (
+            "a.csv",
+            'Our classes\n"id","name","note"\n"3.0","no",""\n,,\n"1.0","cat","x"\n"2.0","traffic light",""\n',
+        ),
+        ("a.csv", "name\tcolour\ncat\tred\ntraffic light\tblue\nno\tgrey\n"),
+        ("a.csv", '"1","cat"\n"2","traffic light"\n"3","no"\n'),
         ("a.yaml", "names:\n  0: cat\n  1: traffic light\n  2: no\n"),
     ],
 )
 def test_class_names_are_read_as_people_write_them(name, text, tmp_path):
     (tmp_path / name).write_text(text, "utf-8", newline="")
     assert read_class_names(tmp_path / name) == ["cat", "traffic light", "no"]
+
+
+def test_a_row_without_a_class_name_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("id,name\n1,cat\n2,\n")
+    with pytest.raises(DatasetError, match=r"a\.csv, line 3 has no class name"):
+        read_class_names(tmp_path / "a.csv")
 
 
 @pytest.mark.parametrize("names", [["1 euro", "2 euro"], ["30 mph", "50 zone"], ["label", "0", "1"]])

@@ -6,20 +6,32 @@ from pathlib import Path
 
 from frcnn.core.errors import DatasetError
 from frcnn.data.files import read_json, read_lines, read_yaml
+from frcnn.data.tables import Header, find_header, read_csv
 
 _SEPARATORS = ",;\t"
 _NUMBER_FIRST = re.compile(r"(?P<number>\d{1,9})[\s,;:.)=]+(?P<name>.+)")
 _NUMBER_LAST = re.compile(r"(?P<name>.+)[,;:=\t]\s*(?P<number>\d{1,9})")
-_HEADER = re.compile(r"(id|index|class|label|name|category|[\s_,;\"])+", re.IGNORECASE)
+_NAME_COLUMNS = (
+    "displayname",
+    "name",
+    "classname",
+    "categoryname",
+    "labelname",
+    "class",
+    "category",
+    "label",
+)
+_NUMBER_COLUMNS = ("id", "classid", "categoryid", "labelid", "index")
 
 
 def read_class_names(path: Path) -> list[str]:
-    """The names in a file with one on each line, or in JSON or YAML: a list, a numbering, or a dataset's."""
+    """The names in lines of text, in a table, or in JSON or YAML: a list, a numbering, or a dataset's."""
     if path.suffix.lower() not in (".json", ".yaml", ".yml"):
         lines = [line for line in read_lines(path) if not line.startswith("# ")]
         # A list or a dictionary that was printed by Python is YAML too.
         if not (lines and lines[0].startswith(("[", "{")) and lines[-1].endswith(("]", "}"))):
-            return _in_lines(lines)
+            header = find_header(path, _heads_a_table) if len(lines) > 1 else None
+            return _in_table(path, header) if header else _in_lines(lines)
     content = read_json(path, object, "JSON") if path.suffix.lower() == ".json" else read_yaml(path)
     if isinstance(content, dict):
         content = next(
@@ -38,18 +50,34 @@ def read_class_names(path: Path) -> list[str]:
             content = {str(number): name for name, number in content.items()}
         if all(str(key).isdecimal() for key in content):
             content = [content[key] for key in sorted(content, key=int)]
-    if not isinstance(content, list) or not all(isinstance(name, str) for name in content):
+    if not isinstance(content, list) or not all(isinstance(name, str) and name for name in content):
         raise DatasetError(f"{path} must hold a list of class names, or pair names with numbers")
     return [name.strip() for name in content]
 
 
+def _heads_a_table(cells: set[str]) -> bool:
+    return (
+        len(cells - {""}) > 1 and not cells.isdisjoint(_NAME_COLUMNS) and not any(map(str.isdecimal, cells))
+    )
+
+
+def _in_table(path: Path, header: Header) -> list[str]:
+    table = read_csv(path, header, _NAME_COLUMNS + _NUMBER_COLUMNS)
+    names: list[str] = next(table.columns[own] for own in _NAME_COLUMNS if own in table.columns).tolist()
+    if "" in names:
+        raise DatasetError(f"{table.where(names.index(''))} has no class name")
+    numbering = next((own for own in _NUMBER_COLUMNS if own in table.columns), None)
+    return (
+        [names[row] for row in table.numbers(numbering)[:, 0].argsort(kind="stable")] if numbering else names
+    )
+
+
 def _in_lines(lines: list[str]) -> list[str]:
-    rows = lines[1:] if lines and _HEADER.fullmatch(lines[0]) else lines
     for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
-        matches = [match for row in rows if (match := pattern.fullmatch(row))]
+        matches = [match for line in lines if (match := pattern.fullmatch(line.replace('"', "")))]
         named = {int(match["number"]): _bare(match["name"]) for match in matches}
         # Names such as `1 euro` and `2 euro`, or `30 mph` and `50 zone`, are no numbering.
-        if len(set(named.values())) == len(rows) > 1 and min(named) <= 1:
+        if len(set(named.values())) == len(lines) > 1 and min(named) <= 1:
             return [named[number] for number in sorted(named)]
     if len(lines) == 1:  # the names are side by side
         lines = next(csv.reader(lines, delimiter=max(_SEPARATORS, key=lines[0].count), skipinitialspace=True))

@@ -13,7 +13,7 @@ _PLOT = "recall.png"
 def heading(study: Study) -> str:
     return (
         f"# The paper's tables\n\n`{study.preset_name}` on {len(study.train):,} training and "
-        f"{len(study.test):,} test images, with {study.epochs} epochs in each step, on {study.runtime}.\n"
+        f"{len(study.test):,} test images, on {study.runtime}. Epochs in each step: {study.epochs}.\n"
         "Scores are mAP in percent, by the `voc2007` protocol.\n"
     )
 
