@@ -85,7 +85,7 @@ def test_a_head_is_given_a_files_proposals_and_no_others(run, photo, tmp_path):
 
 def test_proposals_of_a_resized_copy_are_scaled_to_the_image(run, photo, tmp_path):
     width, height = Image.open(photo.path).size
-    doubled = json.loads(line(photo.path, (20, 40, 60, 100))) | {"width": 2 * width, "height": 2 * height}
+    doubled = json.loads(line(photo.path, (20, 40, 60, 100))) | {"width": 2.0 * width, "height": 2 * height}
     (path := tmp_path / "doubled.jsonl").write_text(json.dumps(doubled))
     detector = frcnn.load(run, settings={"proposals": {"method": "file", "path": path}})
     assert detector.propose(photo.path).boxes[0] == pytest.approx([10, 20, 30, 50], abs=1e-3)

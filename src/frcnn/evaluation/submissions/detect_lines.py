@@ -32,7 +32,7 @@ def read(path: Path, naming: Naming) -> Results:
 def read_detections(path: Path) -> Iterator[Detections]:
     for number, text in numbered_lines(path):
         try:
-            line = msgspec.json.decode(text, type=_Line)
+            line = msgspec.json.decode(text, type=_Line, strict=False)
         except (msgspec.DecodeError, RecursionError) as error:
             raise DatasetError(
                 f"{path}, line {number} is not a line of `frcnn detect --json`: {error}"
