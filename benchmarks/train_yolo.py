@@ -37,6 +37,9 @@ def trained(options, threads):
         trainer=Unvalidated,
         data=options.data,
         time=options.minutes / 60,
+        # The time decides the epochs. With its default of 100, Ultralytics would expect so many steps that it
+        # took an optimiser that works in bfloat16, which makes a step five times as slow on many CPUs.
+        epochs=10,
         imgsz=options.size,
         batch=8,
         nbs=8,
