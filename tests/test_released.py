@@ -14,7 +14,7 @@ import frcnn
 import program
 import runs
 from frcnn.core.changes import in_current_names, with_changes
-from frcnn.core.presets import PRESETS, Preset
+from frcnn.core.presets import PRESETS, Preset, without_edge_head
 from frcnn.core.published import DETECTRON2, TORCHVISION
 from frcnn.core.recipe import Recipe
 from frcnn.core.spec import ModelSpec
@@ -23,6 +23,9 @@ from shapes import as_options
 
 STORED = Path(__file__).parent / "stored/fc42612"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
+# The default preset may improve, and this takes back all that it has gained.
+AS_RELEASED = without_edge_head(PRESETS["dinov2-small"]) | {"min_validation_images": 0, "patience": 0}
+RELEASED_PRESETS = PRESETS | {"dinov2-small": with_changes(PRESETS["dinov2-small"], AS_RELEASED)}
 # Another value for each setting that is neither a flag nor a number.
 OTHER_VALUES = {
     "input.rounding": "down",
@@ -87,7 +90,8 @@ def test_every_public_name_argument_and_flag_is_still_there():
     assert gone == []
 
 
-def test_a_program_gets_the_same_results_from_the_same_files(tmp_path):
+def test_a_program_gets_the_same_results_from_the_same_files(tmp_path, monkeypatch):
+    monkeypatch.setitem(PRESETS, "dinov2-small", RELEASED_PRESETS["dinov2-small"])
     assert_close(program.results(tmp_path), EXPECTED["program"])
 
 
@@ -98,7 +102,7 @@ def test_a_preset_means_what_it_did(name):
         "model": in_current_names(stored["model"], ModelSpec),
         "recipe": in_current_names(stored["recipe"], Recipe),
     }
-    assert msgspec.convert(migrated, Preset) == PRESETS[name]
+    assert msgspec.convert(migrated, Preset) == RELEASED_PRESETS[name]
 
 
 @pytest.mark.parametrize("name", EXPECTED["published"])
@@ -137,13 +141,14 @@ def test_every_setting_still_changes_one_field_of_its_own():
 
 def test_a_whole_group_still_takes_the_place_of_the_old_one():
     paper, default = EXPECTED["presets"]["vgg16"], EXPECTED["presets"]["dinov2-small"]
-    assert with_changes(PRESETS["dinov2-small"], paper["model"] | paper["recipe"]) == PRESETS["vgg16"]
-    assert with_changes(PRESETS["vgg16"], default["model"] | default["recipe"]) == PRESETS["dinov2-small"]
+    small = RELEASED_PRESETS["dinov2-small"]
+    assert with_changes(small, paper["model"] | paper["recipe"]) == PRESETS["vgg16"]
+    assert with_changes(PRESETS["vgg16"], default["model"] | default["recipe"]) == small
     # What a group leaves out goes back to its default, also where it has since moved to another group.
     changed = with_changes(
         PRESETS["vgg16"], {"rpn.uses_scores": False, "rpn": {}, "head": {"width": 256}}
     ).model.head
-    usual = PRESETS["dinov2-small"].model.head
+    usual = small.model.head
     assert msgspec.structs.replace(changed, anchors=usual.anchors, pooler=usual.pooler) == usual
 
 

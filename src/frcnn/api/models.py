@@ -124,7 +124,10 @@ def train(
     from frcnn.training.run import run_training
 
     runtime, start = Runtime.choose(device, precision, group), None if weights is None else str(weights)
-    preset = preset or (None if start or backbone else DEFAULT_PRESET)
-    request = Request(preset, settings or {}, train_split, val_split, seed, start, backbone)
+    is_default = not (preset or start or backbone)
+    preset = DEFAULT_PRESET if is_default else preset or None
+    request = Request(
+        preset, settings or {}, train_split, val_split, seed, start, backbone, scales_up=is_default
+    )
     network = run_training(dataset, Path(out), request, budget, runtime, resume, hooks)
     return as_detector(network, runtime, origin=Origin(str(out)))

@@ -10,6 +10,7 @@ from frcnn.core.spec import BackboneSpec, InputSpec, ModelSpec, NeckSpec
 from frcnn.core.two_stage_spec import (
     AnchorSpec,
     BoxHeadSpec,
+    EdgeHeadSpec,
     RoiSamplerSpec,
     RpnSpec,
     SamplerSpec,
@@ -30,6 +31,14 @@ _RESNET18 = ModelSpec(
 _RESNET50 = replace(_RESNET18, backbone=BackboneSpec("resnet50", "timm/resnet50.a1_in1k", layers=(2, 3, 4)))
 _FINE_TUNING = Recipe(trained_stages=3)
 _DINOV2 = BackboneSpec("vit_small_patch14_dinov2", "facebook/dinov2-small", layers=(3, 6, 9))
+_DINOV2_BASE = replace(_DINOV2, architecture="vit_base_patch14_dinov2", weights="facebook/dinov2-base")
+_DINOV2_SMALL = ModelSpec(
+    input=InputSpec(518, size_divisor=14),
+    backbone=_DINOV2,
+    neck=NeckSpec("simple_pyramid"),
+    head=TwoStageSpec(AnchorSpec(((20, 40), (90, 220))), edge_head=EdgeHeadSpec(enabled=True), passes=1),
+)
+_ON_FEATURES = Recipe(min_validation_images=10, patience=20)
 
 _PAPER = Recipe(
     scheme="alternating",
@@ -48,15 +57,8 @@ _PAPER = Recipe(
 _PAPER_COCO = replace(_PAPER, batch_size=16, learning_rate=3e-3)
 
 PRESETS = {
-    "dinov2-small": Preset(
-        ModelSpec(
-            input=InputSpec(518, size_divisor=14),
-            backbone=_DINOV2,
-            neck=NeckSpec("simple_pyramid"),
-            head=TwoStageSpec(AnchorSpec(((20, 40), (90, 220)))),
-        ),
-        Recipe(),
-    ),
+    "dinov2-small": Preset(_DINOV2_SMALL, _ON_FEATURES),
+    "dinov2-base": Preset(replace(_DINOV2_SMALL, backbone=_DINOV2_BASE), _ON_FEATURES),
     "dinov2-voc": Preset(
         ModelSpec(
             input=InputSpec(504, size_divisor=14),
@@ -100,7 +102,7 @@ def preset_named(name: str) -> Preset:
 def recipe_for(spec: ModelSpec) -> Recipe:
     """How to go on training a model that has been trained before."""
     if spec.neck.kind == "simple_pyramid":
-        return Recipe()
+        return _ON_FEATURES
     # Small steps keep what it knows, and its anchors stay on the levels that learned them.
     return Recipe(
         optimiser="adamw",
@@ -110,6 +112,11 @@ def recipe_for(spec: ModelSpec) -> Recipe:
         trained_stages=2,
         fits_data=False,
     )
+
+
+def without_edge_head(preset: Preset) -> dict[str, object]:
+    """The changes that leave a preset with the paper's two stages. The box head then runs twice instead."""
+    return {"head.edge_head.enabled": False, "head.passes": 2} if preset.model.head.edge_head.enabled else {}
 
 
 def proposing(count: int) -> dict[str, object]:

@@ -170,6 +170,23 @@ class BoxHeadSpec(Settings, frozen=True):
             raise ValueError("the box head's box_loss.per must be positive or sample")
 
 
+class EdgeHeadSpec(Settings, frozen=True):
+    """The layers that look at the pixels around each of the box head's boxes, and tighten its edges."""
+
+    enabled: bool = False
+    """Whether there is an edge head. It gives one class-agnostic box for each RoI."""
+    bins: Annotated[int, Meta(ge=4, le=64)] = 16
+    """The number of positions across an RoI over which an edge's distribution lies."""
+    context: Annotated[float, Meta(gt=1, le=4)] = 1.5
+    """A box is enlarged by this factor, which is as far as its edges can move."""
+    channels: Annotated[int, Meta(ge=1, le=256)] = 32
+    """The channels of the hidden layers."""
+    count: BoxCount = 24
+    """How many positives of each image are drawn for the loss, on average."""
+    quality_weight: Fraction = 0.4
+    """A score becomes its geometric mean with the box's quality, which has this weight. 0 is off."""
+
+
 class AblationSpec(Settings, frozen=True):
     """The paper's ablations of the RPN."""
 
@@ -190,6 +207,7 @@ class TwoStageSpec(Settings, frozen=True, tag_field=TAG, tag="two_stage"):
     roi_sampler: RoiSamplerSpec = RoiSamplerSpec()
     pooler: PoolerSpec = PoolerSpec()
     box_head: BoxHeadSpec = BoxHeadSpec()
+    edge_head: EdgeHeadSpec = EdgeHeadSpec()
     ablation: AblationSpec = AblationSpec()
     passes: Depth = 2
     """How often detection runs the box head, each time on the boxes that it last gave."""

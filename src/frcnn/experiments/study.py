@@ -19,7 +19,7 @@ from frcnn.core.changes import Changes, plain_changes, with_changes
 from frcnn.core.console import note, track
 from frcnn.core.errors import TrainingError
 from frcnn.core.files import replacing, write_text
-from frcnn.core.presets import Preset, preset_named, proposing
+from frcnn.core.presets import Preset, preset_named, proposing, without_edge_head
 from frcnn.core.renamed import current_name
 from frcnn.core.two_stage_spec import ProposalSpec
 from frcnn.data.dataset import Dataset, Sample
@@ -82,7 +82,7 @@ class Study:
 
     @cached_property
     def preset(self) -> Preset:
-        return with_changes(preset_named(self.preset_name), self._shared_changes)
+        return with_changes(preset_named(self.preset_name), self._implied_changes | self._shared_changes)
 
     def can_measure(self, row: Row) -> bool:
         return not (row.proposer is RIVAL and not self.rival) and not (
@@ -153,6 +153,11 @@ class Study:
         return self._remembered("times", measure)
 
     @property
+    def _implied_changes(self) -> dict[str, object]:
+        # An edge head would make up for poor proposals, whose effect is what the tables measure.
+        return without_edge_head(preset_named(self.preset_name))
+
+    @property
     def _shared_changes(self) -> dict[str, object]:
         # Fitting would undo a row's anchors, and all rows share one cache of features.
         return {"fits_data": False, "cache.folder": str(self.out / "features"), **self.changes}
@@ -180,7 +185,9 @@ class Study:
                 }
             preset = with_changes(self.preset, trained)
             budget = Budget(self.epochs * phase_count(preset.model, preset.recipe))
-            request = Request(self.preset_name, trained, None, NO_VALIDATION, training.seed)
+            request = Request(
+                self.preset_name, trained, None, NO_VALIDATION, training.seed, implied=self._implied_changes
+            )
             run_training(self.train, path, request, budget, self.runtime, resume=True)
         return load_model(path, changes).to(self.runtime.device)
 

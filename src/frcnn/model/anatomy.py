@@ -23,6 +23,8 @@ from frcnn.model.matcher import BACKGROUND, IGNORED
 from frcnn.model.neck import Neck
 from frcnn.model.network import Network
 from frcnn.model.torch_backend import TorchBackend, two_stage_head
+from frcnn.model.two_stage.box_head import BoxHead
+from frcnn.model.two_stage.edge_head import EdgeHead
 from frcnn.model.two_stage.rpn import Rpn
 from frcnn.model.two_stage.rpn_losses import match_anchors
 
@@ -43,7 +45,7 @@ def describe(spec: ModelSpec, classes: Sequence[str], size: Size) -> dict[str, A
         return sum(count(part) for part in network.modules() if isinstance(part, kind))
 
     below_heads = {"backbone": count_all(Backbone), "neck": count_all(Neck)}
-    box_head = count(two_stage_head(network).box_head)
+    second_stage = count_all(BoxHead) + count_all(EdgeHead)
     field = None
     if isinstance(network.backbone, ChainBackbone) and spec.neck.kind == "none":
         field = network.backbone.receptive_field(spec.head.rpn.convolutions)
@@ -56,8 +58,8 @@ def describe(spec: ModelSpec, classes: Sequence[str], size: Size) -> dict[str, A
         "receptive_field": field,
         "parameters": {
             **below_heads,
-            "rpn": count(network) - sum(below_heads.values()) - box_head,
-            "head": box_head,
+            "rpn": count(network) - sum(below_heads.values()) - second_stage,
+            "head": second_stage,
         },
     }
 

@@ -23,7 +23,7 @@ class Target(Generic[Array]):
 
 @dataclass(frozen=True)
 class Batch:
-    """Some images, as pixels or as a frozen backbone's features. Both are padded on the right and below."""
+    """Some images, as pixels, as a frozen backbone's features, or both, padded on the right and below."""
 
     sizes: Sequence[Size]
     """Each image's size without the padding."""

@@ -49,6 +49,9 @@ def learning(part: nn.Module) -> list[nn.Parameter]:
 class Head(nn.Module):
     """Turns feature maps into losses or into detections."""
 
+    reads_pixels = False
+    """Whether a batch must bring its pixels even where it has the backbone's features."""
+
     def losses(self, maps: FeatureMaps, generator: torch.Generator) -> Losses:
         """The losses against the batch's targets, by name. Training minimises their sum."""
         raise NotImplementedError

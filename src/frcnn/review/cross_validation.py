@@ -16,7 +16,7 @@ from frcnn.core.changes import Changes, with_changes
 from frcnn.core.console import log, note, progress_bar
 from frcnn.core.errors import DatasetError, SettingError, TrainingError
 from frcnn.core.instances import ArrayInstances, Instances
-from frcnn.core.presets import DEFAULT_PRESET, preset_named
+from frcnn.core.presets import DEFAULT_PRESET, preset_named, without_edge_head
 from frcnn.core.recipe import Recipe
 from frcnn.core.tiles import merge
 from frcnn.core.transform import Transform
@@ -40,7 +40,9 @@ from frcnn.training.views import ViewKey, Views
 from frcnn.training.warming import CacheWarmer
 
 # Covering every image matters more here than detail does, so the input may shrink further than in training.
-_PRESET = with_changes(preset_named(DEFAULT_PRESET), {"input.long_side": 392})
+# The ranking's odds were fitted to the scores of a head that does not weigh in how sharp a box's edges are.
+_DEFAULT = preset_named(DEFAULT_PRESET)
+_PRESET = with_changes(_DEFAULT, without_edge_head(_DEFAULT) | {"input.long_side": 392})
 _CUTTING_FRACTION = 0.1  # of the time, for tiles
 _TIMED_IMAGES = 8
 _STEP_PER_PREDICTION = 3  # how much longer it takes to learn from an image than to detect in it

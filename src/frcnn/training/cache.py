@@ -4,8 +4,8 @@ import shutil
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch.utils.data
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -15,7 +15,7 @@ from frcnn.core.console import log
 from frcnn.core.files import replacing
 from frcnn.core.recipe import Caching
 
-Features = Sequence[NDArray[np.float16]]
+Features = Sequence[NDArray[Any]]
 
 
 class FeatureCache:

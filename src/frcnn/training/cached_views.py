@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 import PIL
 import torch.utils.data
+from numpy.typing import NDArray
 
 from frcnn.core.boxes import Size
 from frcnn.core.instances import transformed
@@ -18,7 +20,7 @@ from frcnn.core.transform import Transform
 from frcnn.model.batch import Target
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
-from frcnn.training.cache import FeatureCache
+from frcnn.training.cache import FeatureCache, Features
 from frcnn.training.views import View, ViewKey, Views
 from frcnn.weights.hub import sha256_of
 
@@ -34,6 +36,7 @@ class CachedViews(torch.utils.data.Dataset[View]):
         self.counts: dict[int, int] = {}
         """How many views of each image are kept and taken in turn."""
         self._strides, self._backbone_digest = network.backbone.strides, _digest_of_backbone(network, runtime)
+        self._keeps_pixels = network.head.reads_pixels
         self._file_digests: dict[Path, str] = {}
 
     def key(self, image: int, visits: int) -> ViewKey:
@@ -55,11 +58,21 @@ class CachedViews(torch.utils.data.Dataset[View]):
         facts = self._backbone_digest, self._file_digests.get(path), self.views.rendering(key)
         return f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.safetensors"
 
+    def put(self, view: View) -> bool:
+        """Keep a view whose features are computed, and say whether there was room."""
+        pixels = [] if view.pixels is None else [np.ascontiguousarray(view.pixels)]
+        return self.cache.put(self.name(view.key), [*(view.features or ()), *pixels])
+
     def __getitems__(self, keys: Sequence[ViewKey]) -> list[View]:
         cached = {key: self.cache.get(self.name(key)) for key in keys if self.is_kept(key)}
         missing = [key for key in keys if cached.get(key) is None]
         decoded = dict(zip(missing, self.views.__getitems__(missing) if missing else (), strict=True))
-        return [decoded.get(key) or replace(self.views.truth(key), features=cached[key]) for key in keys]
+        return [decoded.get(key) or self._restored(key, cached[key] or ()) for key in keys]
+
+    def _restored(self, key: ViewKey, arrays: Features) -> View:
+        if self._keeps_pixels:
+            return replace(self.views.truth(key), features=arrays[:-1], pixels=arrays[-1])
+        return replace(self.views.truth(key), features=arrays)
 
     def as_asked(self, view: View) -> View:
         """The view, with its features and its ground truth mirrored if its key asks for that."""
@@ -68,20 +81,22 @@ class CachedViews(torch.utils.data.Dataset[View]):
         # The maps may cover more than the image, by its padding, and it is their width that flips.
         levels = list(zip(view.features, self._strides, strict=True))
         size = Size(max(level.shape[1] * stride for level, stride in levels), view.size.height)
-        padded = [
-            np.pad(level, ((0, 0), (0, size.width // stride - level.shape[1]), (0, 0)))
-            for level, stride in levels
-        ]
         mirror, target = Transform.mirror(size), view.target
         return replace(
             view,
             size=size,
-            features=[level[:, ::-1].copy() for level in padded],
+            pixels=None if view.pixels is None else _mirrored(view.pixels, size.width),
+            features=[_mirrored(level, size.width // stride) for level, stride in levels],
             target=Target(
                 transformed(target.objects, mirror), mirror.boxes(target.ignored), target.unverified
             ),
             proposals=None if view.proposals is None else mirror.boxes(view.proposals),
         )
+
+
+def _mirrored(array: NDArray[Any], width: int) -> NDArray[Any]:
+    """An [H, W, C] array, padded on the right to this width and then flipped."""
+    return np.pad(array, ((0, 0), (0, width - array.shape[1]), (0, 0)))[:, ::-1].copy()
 
 
 def _digest_of_backbone(network: Network, runtime: Runtime) -> str:
@@ -90,7 +105,7 @@ def _digest_of_backbone(network: Network, runtime: Runtime) -> str:
     fields = msgspec.to_builtins(network.spec.backbone) | {"weights": ""}
     spec = msgspec.convert(fields, BackboneSpec)  # which makes a default of 1 the 1.0 that a file gives
     facts = spec, network.backbone.pad_size_divisor, runtime.dtype, PIL.__version__, _RENDERING_VERSION
-    digest = hashlib.sha256(repr(facts).encode())
+    digest = hashlib.sha256(repr((facts, network.head.reads_pixels)).encode())
     for tensor in network.backbone.state_dict().values():
         digest.update(tensor.cpu().numpy().tobytes())
     return digest.hexdigest()

@@ -44,6 +44,8 @@ class State:
     training_seconds: float = 0
     next_check: float = 0
     phase: int = 0
+    cooldown: tuple[float, float] | None = None
+    """The fields of the `Cooldown`, once the run has stopped improving."""
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from frcnn.training.views import View
 
 
 def collate(views: Sequence[View], device: torch.device) -> Batch:
-    """The views must all have features, or else all have pixels."""
+    """The views must all have features, or pixels, or both."""
     pixels = features = None
-    if views[0].features is None:
+    if views[0].pixels is not None:
         pixels = _stacked([view.pixels for view in views], torch.uint8, device)
-    else:
+    if views[0].features is not None:
         # A GPU is sent half as many bytes, and a CPU converts as it stacks.
         dtype = torch.float32 if device.type == "cpu" else torch.float16
         levels = zip(*(view.features or () for view in views), strict=True)

@@ -9,13 +9,15 @@ from frcnn.core.changes import Changes, with_changes
 from frcnn.core.console import log, note
 from frcnn.core.errors import SettingError
 from frcnn.core.presets import DEFAULT_PRESET, Preset, preset_named, recipe_for
+from frcnn.core.recipe import Recipe
 from frcnn.core.spec import InputSpec, ModelSpec
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import fit_to_objects, wanted_input
 from frcnn.model.backbones.choosing import preset_around
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
-from frcnn.training.pacing import affordable_input
+from frcnn.training.pacing import affordable_input, affordable_views
+from frcnn.training.scaling import strongest_backbone
 from frcnn.training.schedule import Budget
 from frcnn.training.warming import VALIDATION_FRACTION
 from frcnn.weights.hub import fetch
@@ -46,6 +48,10 @@ class Request:
     seed: int = 0
     weights: str | None = None
     backbone: str | None = None
+    implied: Changes = field(default_factory=dict)
+    """Changes that the caller makes before the user's. Nobody typed them, so nobody has to repeat them."""
+    scales_up: bool = False
+    """Whether the user has left the choice of the backbone to the run."""
 
 
 def asked_preset(request: Request) -> Preset:
@@ -64,7 +70,7 @@ def asked_preset(request: Request) -> Preset:
         preset = Preset(with_changes(spec, _NOT_INHERITED), recipe_for(spec))
     else:
         preset = preset_named(request.preset or DEFAULT_PRESET)
-    preset = with_changes(preset, request.changes)
+    preset = with_changes(with_changes(preset, request.implied), request.changes)
     if preset.model.head.ablation.unshared != "nothing":
         raise SettingError("head.ablation.unshared follows from the scheme; use --set scheme=unshared")
     return preset
@@ -101,9 +107,32 @@ def _fitted_input(
         return replace(spec.input, tile=wanted.tile)
     if not budget.timed or wanted.tile:
         return wanted
-    seconds = max(budget.seconds_left(), 0) * recipe.cache.time_fraction * (1 - VALIDATION_FRACTION)
-    seconds *= runtime.group.size / (_PASSES_WHEN_LEARNING if recipe.trained_stages else 1)
+    seconds = _backbone_seconds(recipe, budget, runtime)
     return affordable_input(wanted, Network(spec, train.classes).to(runtime.device), runtime, train, seconds)
+
+
+def _backbone_seconds(recipe: Recipe, budget: Budget, runtime: Runtime) -> float:
+    """The time that all processes together have for the backbone's first pass over the training images."""
+    seconds = max(budget.seconds_left(), 0) * recipe.cache.time_fraction * (1 - VALIDATION_FRACTION)
+    return seconds * runtime.group.size / (_PASSES_WHEN_LEARNING if recipe.trained_stages else 1)
+
+
+def scaled_up(
+    preset: Preset, request: Request, train: Dataset, budget: Budget, runtime: Runtime
+) -> ModelSpec:
+    """A fitted preset's specification, with a stronger backbone if there is time to spare for one."""
+    spec, recipe, usual = preset.model, preset.recipe, preset_named(DEFAULT_PRESET).model
+    is_free = request.scales_up and recipe.fits_data and spec.backbone == usual.backbone
+    if not (is_free and budget.timed) or recipe.trained_stages or spec.input.tile:
+        return spec
+    # As with a few photos, small ones alone are no reason for a larger model.
+    size = spec.input.with_side(max(spec.input.long_side, usual.input.long_side))
+    network, seconds = (
+        Network(spec, train.classes).to(runtime.device),
+        _backbone_seconds(recipe, budget, runtime),
+    )
+    views = affordable_views(size, network, runtime, train, seconds)
+    return replace(spec, backbone=strongest_backbone(views, len(train)))
 
 
 def first_network(spec: ModelSpec, classes: tuple[str, ...], request: Request) -> Network:

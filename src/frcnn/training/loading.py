@@ -99,12 +99,15 @@ class Loader:
         return plan
 
     def computed(self, views: Sequence[View]) -> list[View]:
-        """Views of one size, with the backbone's features in place of their pixels."""
+        """Views of one size, with the backbone's features, and without their pixels if nothing reads them."""
         with torch.no_grad(), self._runtime.autocast():
             maps = self._network.features(collate(views, self._runtime.device))
         levels = [level.permute(0, 2, 3, 1).half().contiguous().cpu().numpy() for level in maps]
+        keeps_pixels = self._network.head.reads_pixels
         return [
-            replace(view, pixels=None, features=[level[n] for level in levels])
+            replace(
+                view, pixels=view.pixels if keeps_pixels else None, features=[level[n] for level in levels]
+            )
             for n, view in enumerate(views)
         ]
 
@@ -121,7 +124,7 @@ class Loader:
             for view in self.computed([missing[key] for key in keys]):
                 missing[view.key] = view
                 if cached.is_kept(view.key) and not view.error and cached.name(view.key) not in cached.cache:
-                    cached.cache.put(cached.name(view.key), view.features or ())
+                    cached.put(view)
         return [cached.as_asked(missing.get(view.key, view)) for view in views]
 
     def _note_readability(self, view: View) -> None:

@@ -25,6 +25,7 @@ from frcnn.training.hooks import NO_HOOKS, Hooks
 from frcnn.training.loading import Loader
 from frcnn.training.optimiser import Updater
 from frcnn.training.phases import Phase
+from frcnn.training.plateau import Cooldown, has_plateaued
 from frcnn.training.run_folder import RunFolder
 from frcnn.training.schedule import Budget, Clock
 from frcnn.training.schemes import phases_of
@@ -35,6 +36,7 @@ from frcnn.weights.model_file import backbone_tensors, save_model
 CLOSING_SECONDS = 3
 _MAX_BAD_STEPS = 10  # in a row
 _VALIDATION_FRACTION = 0.05  # of a timed run, for validating and saving the best model
+_LAST_COOLDOWN = 0.7  # of the schedule; a later one would save next to no time
 
 
 class _PhaseLosses(nn.Module):
@@ -65,10 +67,13 @@ class Loop:
         folder: RunFolder,
         state: State,
         hooks: Hooks = NO_HOOKS,
+        *,
+        keeps_best: bool = True,
     ) -> None:
+        """Without `keeps_best`, validation only reports, and the last weights are kept."""
         self.network, self._runtime, self._group, self._recipe = network, runtime, runtime.group, recipe
         self._loader, self._folder, self._state, self._hooks = loader, folder, state, hooks
-        self._phases = phases_of(network, recipe)
+        self._phases, self._keeps_best = phases_of(network, recipe), keeps_best
         for index in range(state.phase + 1):  # a resumed run's network goes through the same changes
             self._begin_phase(index)
         seed = loader.views.seed + self._group.rank
@@ -90,13 +95,15 @@ class Loop:
                 self._step(keys, batch)
                 votes = (
                     clock.progress(epoch, state.reserve),
+                    Cooldown(*state.cooldown).progress_at(clock.seconds()) if state.cooldown else 0,
                     clock.seconds() >= state.next_check,
                     time.monotonic() >= next_checkpoint,
                     stop.asked,
                 )
-                state.progress, may_validate, must_save, must_stop = np.max(
+                *progress, may_validate, must_save, must_stop = np.max(
                     self._group.all_gather(votes), 0
                 ).tolist()
+                state.progress = max(progress)
                 bar.update(task, completed=state.progress, description=f"Training, epoch {math.ceil(epoch)}")
                 # Before the last phase there is no detector to score.
                 in_last_phase = state.phase == len(self._phases) - 1
@@ -218,6 +225,17 @@ class Loop:
                 took + CLOSING_SECONDS,
                 clock.seconds() + took / _VALIDATION_FRACTION,
             )
+            if self._keeps_best and not state.cooldown:
+                self._cool_down_on_a_plateau(clock)
+
+    def _cool_down_on_a_plateau(self, clock: Clock) -> None:
+        state = self._state
+        if state.progress < _LAST_COOLDOWN and has_plateaued(state.records, self._recipe.patience):
+            state.cooldown = clock.seconds(), state.progress
+            note(
+                "The validation AP has stopped improving, so the learning rate now falls to zero "
+                "and the run ends early. To use all the time, --set patience=0."
+            )
 
     def _record(self, epoch: float, budget: Budget, validating: bool) -> None:
         """Log the mean losses since the last record, and perhaps validate."""
@@ -242,7 +260,8 @@ class Loop:
         keep, best, figures = True, self._state.best, {}
         if validation := validate(self.network, self._runtime, self._loader, self._state.val):
             figures, self.network.best_thresholds = validation.figures, validation.best_thresholds
-            keep = math.isfinite(figures["val_loss"]) and (best is None or figures["AP"] >= best)
+            is_best = best is None or figures["AP"] >= best
+            keep = math.isfinite(figures["val_loss"]) and (is_best or not self._keeps_best)
             self._state.best = figures["AP"] if keep else best
             line += "  val loss {val_loss:.3f}  AP50 {AP50:.3f}  AP {AP:.3f}".format_map(figures)
         if keep and self._group.is_rank_zero:

@@ -1,4 +1,4 @@
-"""Fitting the input size to the time that there is."""
+"""Timing the backbone, to fit a design to the time that there is."""
 
 import time
 
@@ -12,6 +12,7 @@ from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 
 _TRIALS = 5  # the first pay for warming up, and any may meet a busy moment
+_VIEW_TRIALS = 2
 
 
 def affordable_input(
@@ -21,19 +22,31 @@ def affordable_input(
     smallest = min(wanted.long_side, MIN_SCALE * network.spec.input.long_side)
     if wanted.long_side - smallest < wanted.size_divisor:
         return wanted
-    sizes = sorted((s.size for s in train.samples if s.size), key=lambda size: min(size) / max(size))
 
     def affordable_side(trial: InputSpec) -> float:
-        width, height = trial.size_for(sizes[len(sizes) // 2])
-        pixels = torch.zeros(1, height, width, 3, dtype=torch.uint8, device=runtime.device)
-        started = time.monotonic()
-        with torch.no_grad(), runtime.autocast():
-            network.backbone(pixels)[-1].cpu()  # the copy waits for a GPU
+        needed = len(train) * _seconds_for_a_view(trial, network, runtime, train)
         # Time grows with the area, and a little faster where there is attention.
-        return trial.long_side * (seconds / (len(train) * (time.monotonic() - started))) ** 0.4
+        return trial.long_side * (seconds / needed) ** 0.4
 
     # Each trial is at the best guess so far, which is quicker and closer than one at the wanted size.
     best = wanted.with_side(smallest)
     for _ in range(_TRIALS):
         best = wanted.with_side(np.clip(affordable_side(best), best.long_side, wanted.long_side))
     return best
+
+
+def affordable_views(
+    size: InputSpec, network: Network, runtime: Runtime, train: Dataset, seconds: float
+) -> float:
+    """How many views of this size the backbone computes in `seconds`."""
+    return seconds / min(_seconds_for_a_view(size, network, runtime, train) for _ in range(_VIEW_TRIALS))
+
+
+def _seconds_for_a_view(size: InputSpec, network: Network, runtime: Runtime, train: Dataset) -> float:
+    shapes = sorted((s.size for s in train.samples if s.size), key=lambda shape: min(shape) / max(shape))
+    width, height = size.size_for(shapes[len(shapes) // 2])
+    pixels = torch.zeros(1, height, width, 3, dtype=torch.uint8, device=runtime.device)
+    started = time.monotonic()
+    with torch.no_grad(), runtime.autocast():
+        network.backbone(pixels)[-1].cpu()  # the copy waits for a GPU
+    return max(time.monotonic() - started, 1e-6)

@@ -15,6 +15,7 @@ from frcnn.core.console import note
 from frcnn.core.errors import TrainingError
 from frcnn.core.presets import Preset
 from frcnn.core.recipe import Recipe
+from frcnn.core.spec import ModelSpec
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import audited_input
 from frcnn.model.network import Network
@@ -27,6 +28,7 @@ from frcnn.training.design import (
     asked_preset,
     first_network,
     fitted_spec,
+    scaled_up,
     sets_input_size,
 )
 from frcnn.training.feed import Feed
@@ -99,6 +101,12 @@ class _Run:
         train, val, preset = self._prepare(preset, max_images, is_fitted=bool(earlier))
         network = first_network(preset.model, train.classes, request).to(self.runtime.device)
         note(announcement(network.spec, preset.recipe.trained_stages, request, self.runtime))
+        keeps_best = len(val) >= preset.recipe.min_validation_images
+        if len(val) and not keeps_best:
+            note(
+                "So few validation images cannot tell which weights are best, so the last are kept. "
+                "To learn from those images too, give --val-split none."
+            )
         settings = (earlier or {}) | {"data": str(self.dataset.path), **asked, "runtime": str(self.runtime)}
         settings |= {"model": network.spec, "recipe": preset.recipe, "max_images": max_images}
         if not earlier or (checkpoint and checkpoint.format_version == 1):  # whose features had other names
@@ -111,7 +119,7 @@ class _Run:
             with closing(
                 Feed(network, self.runtime, preset.recipe, request.seed, folder, train, val)
             ) as feed:
-                self._train(network, preset.recipe, feed, settings, checkpoint, stop)
+                self._train(network, preset.recipe, feed, settings, checkpoint, stop, keeps_best)
         except TrainingError:  # going on would fail again, so the room is freed
             if folder.model_path.exists():
                 folder.clear_scratch()
@@ -126,6 +134,7 @@ class _Run:
             "changes": plain_changes(request.changes),
             "classes": list(self.dataset.classes),
         }
+        del asked["implied"], asked["scales_up"]  # a resumed run keeps the design that it was given
         return asked | {
             "epochs": budget.epochs,
             "minutes": budget.minutes,
@@ -146,14 +155,16 @@ class _Run:
             f"and {len(val)} validation images."
         )
         if not is_fitted:
-            spec = self.runtime.group.from_rank_zero(
-                lambda: fitted_spec(preset, request.changes, train, self.budget, self.runtime)
-            )
+            spec = self.runtime.group.from_rank_zero(lambda: self._design(preset, train))
         audited = spec.input
         if not (sets_input_size(request.changes) or is_fitted):
             audited = audited_input(preset, train.holding(train.samples + val.samples))
         report_data(as_used(train, val), len(self.dataset.warnings) + mended, audited, spec.input)
         return with_proposals(train, spec), with_proposals(val, spec), Preset(spec, preset.recipe)
+
+    def _design(self, preset: Preset, train: Dataset) -> ModelSpec:
+        fitted = fitted_spec(preset, self.request.changes, train, self.budget, self.runtime)
+        return scaled_up(Preset(fitted, preset.recipe), self.request, train, self.budget, self.runtime)
 
     def _train(
         self,
@@ -163,6 +174,7 @@ class _Run:
         settings: dict[str, object],
         checkpoint: Checkpoint | None,
         stop: Stop,
+        keeps_best: bool,
     ) -> None:
         runtime, folder, budget = self.runtime, self.folder, self.budget
         if checkpoint:
@@ -182,7 +194,7 @@ class _Run:
             runtime.group.from_rank_zero(lambda: folder.write_settings(settings | used))
 
         network.provenance = network.provenance.with_run(*feed.files_used(state))
-        loop = Loop(network, runtime, recipe, loader, folder, state, self.hooks)
+        loop = Loop(network, runtime, recipe, loader, folder, state, self.hooks, keeps_best=keeps_best)
         if checkpoint:
             loop.restore(migrated_checkpoint(checkpoint, network, recipe))
             checkpoint.weights.clear()

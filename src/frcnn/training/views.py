@@ -52,7 +52,7 @@ class View:
     proposals: Floats | None
     pixels: Pixels | None = None
     features: Sequence[NDArray[np.float16]] | None = None
-    """A frozen backbone's [H, W, C] maps, in place of the pixels."""
+    """A frozen backbone's [H, W, C] maps. The pixels stay beside them only if the head reads them too."""
     error: str = ""
     """Why the image could not be read. The view is then blank, and wholly ignored."""
 

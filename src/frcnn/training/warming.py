@@ -13,6 +13,7 @@ from frcnn.core.recipe import Caching
 from frcnn.training.cached_views import CachedViews
 from frcnn.training.loading import Loader
 from frcnn.training.schedule import MIN_IMAGES, Budget
+from frcnn.training.selection import most_instructive_first
 from frcnn.training.views import ViewKey
 
 VALIDATION_FRACTION = 0.14
@@ -41,7 +42,8 @@ class CacheWarmer:
         ):
             val = self._kept(val)
 
-        shuffled = np.random.default_rng(seed).permutation(train).tolist()
+        samples = [self.cached.views.samples[image] for image in train]
+        shuffled = [train[index] for index in most_instructive_first(samples, np.random.default_rng(seed))]
         # Whatever the estimate was, a little extra time is better spent than an image left out.
         outcome = self.cache(shuffled, 0, started + _OVERRUN * seconds, "Features")
         kept = self._kept(shuffled)
@@ -92,7 +94,7 @@ class CacheWarmer:
                     for view in self.loader.computed(views):
                         if view.error:
                             continue
-                        if not cached.cache.put(cached.name(view.key), view.features or ()):
+                        if not cached.put(view):
                             return "out of room"
                         cached.counts[view.key.image] = number + 1
                     done += len(views)

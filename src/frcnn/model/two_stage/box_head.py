@@ -14,6 +14,7 @@ from frcnn.model.batch import Target
 from frcnn.model.boxes import box_regression_losses, decode
 from frcnn.model.head import Losses
 from frcnn.model.layers import Conv3x3, dropout, init_normal
+from frcnn.model.pooler import Rois
 from frcnn.model.two_stage.roi_sampler import SampledRois
 
 _DELTA_WEIGHTS = (10, 5)  # of the shifts, and of the log growths
@@ -81,13 +82,22 @@ class BoxHead(nn.Module):
             masks = [all_verified if target.unverified is None else target.unverified for target in targets]
             unverified = F.pad(torch.stack(masks), (1, self.spec.spare_logits))
             logits = logits.masked_fill(unverified[sampled.rois.images], -torch.inf)
-        deltas = outputs.deltas.expand(-1, 1 + self.class_count, -1)[positives, classes[positives]]
+        deltas = self._deltas_of_positives(outputs, sampled)
         loss, references = self.spec.box_loss, sampled.rois.boxes[positives].detach()
         errors = box_regression_losses(deltas, references, sampled.true_boxes, loss, _DELTA_WEIGHTS)
         return {
             "head_class": F.cross_entropy(logits, classes, reduction="sum") / max(len(classes), 1),
             "head_box": errors.sum() / max(len(positives if loss.per == "positive" else classes), 1),
         }
+
+    def regressed_positives(self, outputs: BoxOutputs, sampled: SampledRois) -> Rois:
+        """The positives, each moved as its true class would have it."""
+        positives, deltas = sampled.rois[sampled.positives], self._deltas_of_positives(outputs, sampled)
+        return Rois(decode(deltas, positives.boxes, _DELTA_WEIGHTS).nan_to_num(), positives.images)
+
+    def _deltas_of_positives(self, outputs: BoxOutputs, sampled: SampledRois) -> Tensor:
+        by_class = outputs.deltas.expand(-1, 1 + self.class_count, -1)
+        return by_class[sampled.positives, sampled.classes[sampled.positives]]
 
     def scores(self, outputs: BoxOutputs) -> Tensor:
         """The [R, K] probabilities of the classes."""

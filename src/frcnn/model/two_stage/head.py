@@ -1,10 +1,11 @@
 """The two stages together."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from frcnn.core.boxes import Size
 from frcnn.core.instances import Instances
 from frcnn.core.spec import ModelSpec
 from frcnn.core.two_stage_spec import AblationSpec, PoolerSpec
@@ -18,6 +19,7 @@ from frcnn.model.pooler import Pooler, Rois
 from frcnn.model.suppression import select_detections
 from frcnn.model.two_stage.ablations import AblatedRpn, SlidingWindows
 from frcnn.model.two_stage.box_head import BoxHead, BoxOutputs
+from frcnn.model.two_stage.edge_head import EdgeHead
 from frcnn.model.two_stage.proposals import GivenProposals, Proposals, ProposalSource
 from frcnn.model.two_stage.roi_sampler import SampledRois, sample_rois
 from frcnn.model.two_stage.rpn import Rpn
@@ -34,6 +36,9 @@ class TwoStageHead(Head):
         self.pooler = Pooler(self.spec.pooler, neck.pooled_strides)
         self._backbone_pooler = Pooler(_MEAN_OVER_BOX, backbone.strides[-1:])
         self.box_head = BoxHead(model, neck.channels, backbone.channels[-1], class_count)
+        self.reads_pixels, self.edge_head = self.spec.edge_head.enabled, None
+        if self.spec.edge_head.enabled:
+            self.edge_head = EdgeHead(self.spec.edge_head, neck.channels, neck.strides[0])
 
     def losses(self, maps: FeatureMaps, generator: torch.Generator) -> Losses:
         proposals, losses = self.proposal_source.proposals_and_losses(maps, generator)
@@ -43,7 +48,12 @@ class TwoStageHead(Head):
     def roi_losses(self, maps: FeatureMaps, sampled: SampledRois, generator: torch.Generator) -> Losses:
         """The losses of the second stage."""
         outputs = self.box_outputs(maps, sampled.rois, generator)
-        return self.box_head.losses(outputs, sampled, maps.batch.targets)
+        losses = self.box_head.losses(outputs, sampled, maps.batch.targets)
+        if self.edge_head:
+            with torch.no_grad():
+                regressed = self.box_head.regressed_positives(outputs, sampled)
+            losses |= self.edge_head.losses(maps, regressed, sampled.true_boxes, generator)
+        return losses
 
     def predict(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
         return [
@@ -58,8 +68,9 @@ class TwoStageHead(Head):
         return self.box_head(self.pooler(maps.levels, rois), means, generator)
 
     def parameter_groups(self) -> ParameterGroups:
+        outputs = [*self.proposal_source.output_layers(), *self.class_layers()]
         return ParameterGroups.of_new_layers(
-            self, [*self.proposal_source.output_layers(), *self.class_layers()]
+            self, [*outputs, self.edge_head.output] if self.edge_head else outputs
         )
 
     def class_layers(self) -> list[nn.Module]:
@@ -75,30 +86,47 @@ class TwoStageHead(Head):
         for _ in range(self.spec.passes):
             outputs = self._box_outputs_in_parts(maps, rois)
             scores_by_pass.append(self.box_head.scores(outputs))
-            by_image = zip(
-                self.box_head.boxes(outputs, rois.boxes).split(counts), maps.batch.sizes, strict=True
-            )
-            boxes = torch.cat([clip(regressed, size) for regressed, size in by_image])
+            boxes = _clipped(self.box_head.boxes(outputs, rois.boxes), counts, maps.batch.sizes)
             boxes = boxes.expand(-1, self.box_head.class_count, -1)
             likeliest = scores_by_pass[-1].argmax(dim=1)[:, None, None].expand(-1, 1, 4)
             rois = Rois(boxes.gather(1, likeliest)[:, 0], rois.images)
         scores = torch.stack(scores_by_pass).mean(dim=0)
         if weight := self.spec.objectness_weight:
             objectness = torch.cat([proposed.scores for proposed in proposals])
-            scores = scores ** (1 - weight) * objectness[:, None] ** weight
+            scores = _geometric_mean(scores, objectness, weight)
+        if self.edge_head:
+            parts = _in_parts(rois, self.edge_head.values_per_roi)
+            edges = self.edge_head.edges(
+                torch.cat([self.edge_head(maps, part) for part in parts]), rois.boxes
+            )
+            boxes = _clipped(edges.boxes[:, None], counts, maps.batch.sizes).expand_as(boxes)
+            scores = _geometric_mean(scores, edges.quality, self.spec.edge_head.quality_weight)
         return list(zip(boxes.split(counts), scores.split(counts), strict=True))
 
     def _box_outputs_in_parts(self, maps: FeatureMaps, rois: Rois) -> BoxOutputs:
-        """`box_outputs` for a few RoIs at a time, so that memory does not grow with their number."""
-        if torch.compiler.is_exporting():
-            return self.box_outputs(maps, rois)
-        values = _POOLED_AT_ONCE if rois.boxes.is_cpu else 64 * _POOLED_AT_ONCE
-        count = max(values // (maps.levels[0].shape[1] * self.spec.pooler.output_size**2), 1)
-        starts = range(0, max(len(rois.boxes), 1), count)
-        parts = [self.box_outputs(maps, rois[start : start + count]) for start in starts]
+        values_per_roi = maps.levels[0].shape[1] * self.spec.pooler.output_size**2
+        parts = [self.box_outputs(maps, part) for part in _in_parts(rois, values_per_roi)]
         return BoxOutputs(
             torch.cat([part.logits for part in parts]), torch.cat([part.deltas for part in parts])
         )
+
+
+def _in_parts(rois: Rois, values_per_roi: int) -> list[Rois]:
+    """A few RoIs at a time, so that memory does not grow with their number."""
+    if torch.compiler.is_exporting():
+        return [rois]
+    count = max((_POOLED_AT_ONCE if rois.boxes.is_cpu else 64 * _POOLED_AT_ONCE) // values_per_roi, 1)
+    return [rois[start : start + count] for start in range(0, max(len(rois.boxes), 1), count)]
+
+
+def _geometric_mean(scores: Tensor, evidence: Tensor, weight: float) -> Tensor:
+    """[R, K] scores joined with [R] others that hold for every class."""
+    return scores ** (1 - weight) * evidence[:, None] ** weight
+
+
+def _clipped(boxes: Tensor, counts: list[int], sizes: Sequence[Size]) -> Tensor:
+    """The boxes of a batch, of which each image has so many, each clipped to its own image."""
+    return torch.cat([clip(part, size) for part, size in zip(boxes.split(counts), sizes, strict=True)])
 
 
 def build_proposal_source(model: ModelSpec, backbone: Backbone, neck: Neck) -> ProposalSource:

@@ -1,0 +1,128 @@
+"""The edge head, which looks at an object's pixels and says where each of its four edges lies.
+
+As in LocNet and side-aware boundary localisation (SABL), an edge is a distribution over positions across
+the RoI. The head is convolutional, so what it learns of an edge in one place holds in every other, and a few
+hundred steps teach it more than they teach the box head's linear layers.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from frcnn.core.boxes import Size
+from frcnn.core.two_stage_spec import EdgeHeadSpec, PoolerSpec
+from frcnn.model.boxes import centres_and_sides, clip, decode, enlarge, giou_loss
+from frcnn.model.head import FeatureMaps, Losses
+from frcnn.model.layers import init_normal
+from frcnn.model.pooler import Pooler, Rois
+
+_PIXELS_PER_BIN = 2
+_MIN_CONTRAST = 6  # grey levels; keeps the noise of a flat crop from being blown up
+_PRIOR_SCALE = 0.12  # of a side; at first an edge is expected about this near to where it is
+_JITTER = 0.05  # the standard deviation of the deltas by which a training box is moved
+_QUALITY_POWER = 3  # gives a fair box, with an IoU of 0.8, a quality near the default threshold of 0.5
+_DISTRIBUTION_WEIGHT, _GIOU_WEIGHT = 0.5, 2
+
+
+class Edges(NamedTuple):
+    boxes: Tensor
+    """[R, 4] boxes, with each edge at the mean of its distribution."""
+    quality: Tensor
+    """[R], from 0 to 1. It falls as the distributions widen."""
+
+
+class EdgeHead(nn.Module):
+    positions: Tensor
+    """[bins] centres of the bins, from the box's centre and in units of its side."""
+
+    def __init__(self, spec: EdgeHeadSpec, channels: int, stride: int) -> None:
+        super().__init__()
+        self.spec, width, bins = spec, spec.channels, spec.bins
+        self.values_per_roi = bins * bins * width
+        self._pooler = Pooler(PoolerSpec(bins, sampling_ratio=1, context=spec.context), [stride])
+        self.from_features = nn.Conv2d(channels, width, 1)
+        self.from_pixels = nn.Conv2d(3, width, 2 * _PIXELS_PER_BIN, _PIXELS_PER_BIN, _PIXELS_PER_BIN // 2)
+        # It is flat, so that the optimiser treats it as it does a bias.
+        self.position_embedding = nn.Parameter(torch.zeros(self.values_per_roi))
+        self.hidden = nn.Sequential(nn.ReLU(), nn.Conv2d(width, width, 3, padding=1), nn.ReLU(inplace=True))
+        self.output = nn.Conv2d(width, 2 * 4, 3, padding=1)
+        init_normal(self.output, 0.01)
+        self.register_buffer("positions", (_cell_centres(bins) - 0.5) * spec.context, persistent=False)
+        distances = (self.positions - torch.tensor([[-0.5], [-0.5], [0.5], [0.5]])).abs()
+        self.prior = nn.Parameter(-distances.flatten() / _PRIOR_SCALE)
+
+    def forward(self, maps: FeatureMaps, rois: Rois) -> Tensor:
+        """The [R, 4, bins] logits of where the left, top, right and bottom edges lie."""
+        assert maps.batch.pixels is not None
+        bins, surroundings = self.spec.bins, Rois(enlarge(rois.boxes, self.spec.context), rois.images)
+        crops = crop_pixels(maps.batch.pixels, maps.batch.sizes, surroundings, _PIXELS_PER_BIN * bins)
+        pooled = self._pooler([self.from_features(maps.levels[0])], rois)
+        pooled = (pooled + self.position_embedding.view(bins, bins, -1)).permute(0, 3, 1, 2)
+        x = self.hidden(pooled + self.from_pixels(_standardised(crops)))
+        evidence, attention = self.output(x).float().chunk(2, dim=1)  # each [R, 4, bins, bins]
+        # An object touches a side of its box in few places, so attention picks those along the side.
+        left, right = (evidence[:, 0::2] * attention[:, 0::2].softmax(dim=2)).sum(dim=2).unbind(dim=1)
+        top, bottom = (evidence[:, 1::2] * attention[:, 1::2].softmax(dim=3)).sum(dim=3).unbind(dim=1)
+        return torch.stack([left, top, right, bottom], dim=1) + self.prior.view(4, bins)
+
+    def edges(self, logits: Tensor, references: Tensor) -> Edges:
+        """What the logits say of the [R, 4] boxes that they were computed for."""
+        probabilities = logits.softmax(dim=2)
+        means = (probabilities * self.positions).sum(dim=2)
+        deviations = (probabilities * (self.positions - means[..., None]).abs()).sum(dim=2)
+        centres, sides = centres_and_sides(references)
+        # To first order, a box loses as much IoU as its four edges are off, in units of its sides.
+        expected_iou = (-deviations.sum(dim=1)).exp()
+        return Edges(centres.repeat(1, 2) + means * sides.repeat(1, 2), expected_iou**_QUALITY_POWER)
+
+    def losses(self, maps: FeatureMaps, rois: Rois, true_boxes: Tensor, generator: torch.Generator) -> Losses:
+        """Learn from a sample of the boxes that the box head gave for these true ones."""
+        count = min(len(true_boxes), self.spec.count * len(maps.batch))
+        chosen = torch.randperm(len(true_boxes), generator=generator)[:count, None]
+        jitter = _JITTER * torch.randn(count, 4, generator=generator)
+        drawn = torch.cat([chosen, jitter], dim=1).to(true_boxes.device)  # since each transfer stalls a GPU
+        rows = drawn[:, 0].long()
+        rois, true_boxes = Rois(decode(drawn[:, 1:], rois.boxes[rows]), rois.images[rows]), true_boxes[rows]
+
+        logits = self(maps, rois)
+        distribution = -(self.target_distributions(true_boxes, rois.boxes) * logits.log_softmax(dim=2))
+        overlap = giou_loss(self.edges(logits, rois.boxes).boxes, true_boxes)
+        errors = _DISTRIBUTION_WEIGHT * distribution.sum(dim=2).mean(dim=1) + _GIOU_WEIGHT * overlap
+        return {"head_edges": errors.sum() / max(count, 1)}
+
+    def target_distributions(self, true_boxes: Tensor, references: Tensor) -> Tensor:
+        """[R, 4, bins], in which the two bins beside a true edge share it, as in distribution focal loss."""
+        centres, sides = centres_and_sides(references)
+        true = (true_boxes - centres.repeat(1, 2)) / sides.repeat(1, 2).clamp(min=1e-6)
+        true = true.clamp(self.positions[0], self.positions[-1])
+        bin_width = self.spec.context / self.spec.bins
+        return (1 - (true[..., None] - self.positions).abs() / bin_width).relu()
+
+
+def crop_pixels(pixels: Tensor, sizes: Sequence[Size], rois: Rois, side: int) -> Tensor:
+    """[R, 3, side, side] crops of [N, H, W, 3] images. Beyond an image's own size, its border goes on."""
+    count, height, width, _ = pixels.shape
+    boxes, fractions = rois.boxes, _cell_centres(side, rois.boxes.device)
+    far_corners = torch.stack([clip(boxes.new_full((4,), torch.inf), size)[2:] for size in sizes])
+    points = boxes[:, :2, None] + (boxes[:, 2:] - boxes[:, :2])[..., None] * fractions  # [R, 2, side]
+    x, y = torch.minimum(points.clamp(min=0.5), far_corners[rois.images, :, None] - 0.5).unbind(dim=1)
+    # The images lie one below the other, as do the crops, so that one call samples them all.
+    column = pixels.reshape(1, count * height, width, 3).permute(0, 3, 1, 2).float()
+    x, y = 2 * x / width - 1, 2 * (y + rois.images[:, None] * height) / (count * height) - 1
+    grid = torch.stack([x[:, None, :].expand(-1, side, -1), y[:, :, None].expand(-1, -1, side)], dim=-1)
+    crops = F.grid_sample(column, grid.flatten(0, 1)[None], align_corners=False)  # [1, 3, R * side, side]
+    return crops[0].unflatten(1, (boxes.shape[0], side)).transpose(0, 1)
+
+
+def _standardised(crops: Tensor) -> Tensor:
+    """The same brightness and contrast for every crop, so that a faint edge looks like a strong one."""
+    centred = crops - crops.mean(dim=(2, 3), keepdim=True)
+    contrast = centred.square().mean(dim=(1, 2, 3), keepdim=True).sqrt()
+    return (centred / (contrast + _MIN_CONTRAST)).contiguous(memory_format=torch.channels_last)
+
+
+def _cell_centres(count: int, device: torch.device | None = None) -> Tensor:
+    return (torch.arange(count, device=device) + 0.5) / count
