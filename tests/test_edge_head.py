@@ -5,17 +5,28 @@ import pytest
 import torch
 from torchvision.ops import roi_align
 
+import frcnn
 from frcnn.core.boxes import Size
 from frcnn.core.changes import with_changes
+from frcnn.core.errors import ModelError
 from frcnn.core.presets import PRESETS
+from frcnn.core.recipe import Augmentation, Caching
 from frcnn.core.two_stage_spec import EdgeHeadSpec
+from frcnn.data.cleaning import clean
 from frcnn.inference.backend import Selection
 from frcnn.model.batch import Batch
 from frcnn.model.boxes import decode, iou
 from frcnn.model.head import FeatureMaps
 from frcnn.model.network import Network
 from frcnn.model.pooler import Rois
+from frcnn.model.runtime import Runtime
 from frcnn.model.two_stage.edge_head import EdgeHead, Edges, crop_pixels
+from frcnn.training.cache import FeatureCache
+from frcnn.training.cached_views import CachedViews
+from frcnn.training.loading import Loader
+from frcnn.training.views import ViewKey, Views
+from frcnn.training.warming import CacheWarmer
+from frcnn.weights.model_file import load_model, save_model
 from networks import noise
 from shapes import SMALL_FROZEN_MODEL, draw_shapes
 
@@ -93,3 +104,29 @@ def test_a_score_is_its_geometric_mean_with_the_quality(weight, monkeypatch):
     plain = best_score({"head.edge_head.enabled": False})
     expected = plain ** (1 - weight) * 0.7**weight
     assert best_score({"head.edge_head.quality_weight": weight}) == pytest.approx(expected)
+
+
+def test_a_stored_model_can_do_without_its_edge_head_but_cannot_gain_one(tmp_path):
+    spec = with_changes(PRESETS["dinov2-small"], SMALL_FROZEN_MODEL).model
+    save_model(Network(spec, "a"), path := tmp_path / "model.safetensors")
+    plain = load_model(path, {"head.edge_head.enabled": False})
+    assert plain.head.edge_head is None
+    save_model(plain, path)
+    with pytest.raises(ModelError, match="only training can do"):
+        load_model(path, {"head.edge_head.enabled": True})
+
+
+@pytest.mark.parametrize("is_flipped", [False, True])
+def test_cached_pixels_still_show_the_objects_where_their_boxes_are(is_flipped, few_shapes, tmp_path):
+    dataset, runtime = frcnn.read_dataset(few_shapes / "train"), Runtime.choose("cpu", "float32")
+    network = Network(with_changes(PRESETS["dinov2-small"], SMALL_FROZEN_MODEL).model, dataset.classes)
+    views = Views(
+        dict(enumerate(clean(dataset)[0].samples)), dataset.classes, network.spec.input, Augmentation()
+    )
+    cached = CachedViews(views, FeatureCache(Caching(memory_gb=0), tmp_path), network, runtime)
+    CacheWarmer(cached, Loader(views, network, runtime)).cache(list(views.samples), 0, math.inf, "Features")
+    (batch,) = Loader(cached, network, runtime).batches([[ViewKey(n, 0, is_flipped) for n in views.samples]])
+    true = Rois.of([target.objects.boxes for target in batch.targets])
+    centres = crop_pixels(batch.pixels, batch.sizes, true, 1)
+    assert batch.features and len(centres) > 5
+    assert centres.min() >= 130  # the darkest of any shape, where the background is under 70

@@ -107,6 +107,7 @@ def train(
     """Train a detector into the folder `out`, and return it with its best weights.
 
     The whole call takes `minutes`, or ten if neither they nor `epochs` are given. `backbone` is a timm name.
+    Without that or a `preset`, a run that has time to spare takes a stronger backbone than the default's.
     `weights` is a model to start from, whose design is kept unless a `preset` or a `backbone` is named.
     `val_split="none"` trains on all but the test split and keeps the last weights. `settings` changes fields
     of the model or the recipe by their dotted names. `resume` goes on from what an interrupted call saved.

@@ -18,7 +18,10 @@ def train(
     out: Annotated[Path, Option(help="The folder for the model, its log and its pictures.")],
     preset: Annotated[
         str | None,
-        Option(help=f"{', '.join(PRESETS)}.", show_default=f"{DEFAULT_PRESET}, or the design of --weights"),
+        Option(
+            help=f"{', '.join(PRESETS)}.",
+            show_default=f"{DEFAULT_PRESET}, scaled to the time, or the design of --weights",
+        ),
     ] = None,
     backbone: Annotated[
         str | None,

@@ -82,7 +82,8 @@ def _trial(device: torch.device) -> list[torch.Tensor]:
         resized = F.interpolate(features, (9, 9), mode="bicubic", antialias=True)
         pooled = roi_align(resized, boxes, images, 3, 2)
         (gradient,) = torch.autograd.grad(pooled.sum(), features)
-    return [pooled.detach(), gradient, nms(boxes, boxes[:, 2], 0.5, 8, images).float()]
+    sampled = F.grid_sample(features.detach(), boxes.view(2, 8, 8, 2) / 4 - 1, align_corners=False)
+    return [pooled.detach(), gradient, sampled, nms(boxes, boxes[:, 2], 0.5, 8, images).float()]
 
 
 def _named_device(name: str) -> torch.device:

@@ -14,6 +14,7 @@ _PANELS = {
         "rpn_box": "RPN box",
         "head_class": "box head class",
         "head_box": "box head box",
+        "head_edges": "edge head",
     },
     "Validation AP": {"AP50": "AP50", "AP": "AP (IoU 0.5 to 0.95)"},
 }

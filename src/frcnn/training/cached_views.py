@@ -95,7 +95,8 @@ class CachedViews(torch.utils.data.Dataset[View]):
 
 
 def _mirrored(array: NDArray[Any], width: int) -> NDArray[Any]:
-    """An [H, W, C] array, padded on the right to this width and then flipped."""
+    """An [H, W, C] array, padded or cut on the right to this width and then flipped."""
+    array = array[:, :width]
     return np.pad(array, ((0, 0), (0, width - array.shape[1]), (0, 0)))[:, ::-1].copy()
 
 

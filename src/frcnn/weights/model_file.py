@@ -101,7 +101,8 @@ def load_model(path: Path, changes: Changes | None = None) -> Network:
         if header.backbone_sha256:
             load_pretrained(network, fetch_checked(header.spec.backbone.weights, header.backbone_sha256))
             tensors |= backbone_tensors(network)
-        if had_rpn and not has_rpn:
+        drops_edge_head = header.spec.head.edge_head.enabled and not spec.head.edge_head.enabled
+        if drops_edge_head or (had_rpn and not has_rpn):
             tensors = {name: tensors[name] for name in tensors.keys() & network.state_dict().keys()}
         try:
             network.load_state_dict(tensors)
