@@ -38,7 +38,13 @@ def sample_rois(
     labels = torch.cat([target.objects.labels for target in targets])
     # Random numbers come from the host, in one piece for the batch, since each transfer stalls a GPU.
     jitter = _JITTER * torch.randn(len(true_boxes), spec.jittered_copies, 4, generator=generator)
-    jittered = decode(jitter.to(true_boxes.device), true_boxes[:, None])
+    counts = [
+        len(proposed) + (1 + spec.jittered_copies) * len(target.objects)
+        for proposed, target in zip(proposals, targets, strict=True)
+    ]
+    random = torch.cat([jitter.flatten(), torch.rand(sum(counts), generator=generator)]).to(true_boxes.device)
+    deltas, *noises = random.split([jitter.numel(), *counts])
+    jittered = decode(deltas.view_as(jitter), true_boxes[:, None])
     copies = torch.cat([true_boxes[:, None], jittered], dim=1).split(
         [len(target.objects) for target in targets]
     )
@@ -49,8 +55,6 @@ def sample_rois(
     matches = [
         match(boxes.detach(), target, spec.matcher) for boxes, target in zip(candidates, targets, strict=True)
     ]
-    counts = [len(boxes) for boxes in candidates]
-    noises = torch.rand(sum(counts), generator=generator).to(true_boxes.device).split(counts)
     masks = [sample(indices, spec.sampler, noise) for indices, noise in zip(matches, noises, strict=True)]
 
     drawn = torch.cat(masks).nonzero()[:, 0]
