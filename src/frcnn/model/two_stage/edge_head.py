@@ -42,7 +42,7 @@ class EdgeHead(nn.Module):
         super().__init__()
         self.spec, width, bins = spec, spec.channels, spec.bins
         self.values_per_roi = bins * bins * width
-        self._pooler = Pooler(PoolerSpec(bins, sampling_ratio=1, context=spec.context), [stride])
+        self._pooler = Pooler(PoolerSpec(bins, sampling_ratio=1, context=1), [stride])
         self.from_features = nn.Conv2d(channels, width, 1)
         self.from_pixels = nn.Conv2d(3, width, 2 * _PIXELS_PER_BIN, _PIXELS_PER_BIN, _PIXELS_PER_BIN // 2)
         # It is flat, so that the optimiser treats it as it does a bias.
@@ -59,7 +59,7 @@ class EdgeHead(nn.Module):
         assert maps.batch.pixels is not None
         bins, surroundings = self.spec.bins, Rois(enlarge(rois.boxes, self.spec.context), rois.images)
         crops = crop_pixels(maps.batch.pixels, maps.batch.sizes, surroundings, _PIXELS_PER_BIN * bins)
-        pooled = self._pooler([self.from_features(maps.levels[0])], rois)
+        pooled = self._pooler([self.from_features(maps.levels[0])], surroundings)
         pooled = (pooled + self.position_embedding.view(bins, bins, -1)).permute(0, 3, 1, 2)
         x = self.hidden(pooled + self.from_pixels(_standardised(crops)))
         evidence, attention = self.output(x).float().chunk(2, dim=1)  # each [R, 4, bins, bins]
