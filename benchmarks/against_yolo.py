@@ -2,6 +2,7 @@
 
 python benchmarks/against_yolo.py DATA... --yolo WEIGHTS --out DIR [--checkout FOLDER]... [--split test]
 python benchmarks/against_yolo.py DATA --yolo WEIGHTS --out DIR --minutes 2 --photos 5 10 20 50 --seeds 3
+python benchmarks/against_yolo.py DATA --yolo SEGMENTATION_WEIGHTS --out DIR --masks
 
 Each DATA needs a training split and the split that is scored. Trials that DIR already holds are not repeated.
 """
@@ -23,15 +24,16 @@ BENCHMARKS = Path(__file__).resolve().parent
 @dataclass(frozen=True)
 class Checkout:
     folder: Path
+    flags: tuple[str, ...] = ()
 
     @property
     def name(self):
         commit = output_of(["git", "-C", self.folder, "describe", "--always", "--dirty"]).strip()
-        return f"frcnn {commit}"
+        return " ".join(["frcnn", commit, *self.flags])
 
     def detections(self, data, photos, run, minutes, seed):
         command, source = [sys.executable, "-m", "frcnn"], str(self.folder.resolve() / "src")
-        training = ["train", data, "--out", run, "--minutes", minutes, "--seed", seed]
+        training = ["train", data, "--out", run, "--minutes", minutes, "--seed", seed, *self.flags]
         output_of([*command, *training], PYTHONPATH=source)
         detection = ["detect", photos, "--model", run, "--threshold", 0.001, "--json"]
         return output_of([*command, *detection], PYTHONPATH=source)
@@ -59,15 +61,15 @@ def write_copies(source, folder, split, photo_count, seed):
     """What every trainer learns from, and apart from it what it is scored on."""
     dataset = frcnn.read_dataset(source)
     learned = dataset.split("train").shuffled(seed).samples[:photo_count]
-    # Someone with a few labelled photos has no others to validate on.
-    if photo_count is None and "val" in dataset.splits:
+    # Someone with a few labelled photos has no others to validate on. The scored split chooses no weights.
+    if photo_count is None and "val" in dataset.splits and split != "val":
         learned = (*learned, *dataset.split("val").samples)
     frcnn.write_dataset(dataset.split(split), folder / "truth", "yolo")
     frcnn.write_dataset(dataset.holding(learned), folder / "data", "yolo")
 
 
 def trial(trainer, source, photo_count, seed, options):
-    """One trainer's AP and AP50 after one training."""
+    """One trainer's AP and AP50 after one training, and then those of its masks if it gives any."""
     folder = options.out / f"{source.name}, {photo_count or 'all'} photos, seed {seed}, {options.split}"
     if not (folder / "data").exists():
         write_copies(source, folder, options.split, photo_count, seed)
@@ -75,8 +77,9 @@ def trial(trainer, source, photo_count, seed, options):
     if not (found := folder / f"{name}.jsonl").exists():
         photos = folder / "truth" / "images" / options.split
         found.write_text(trainer.detections(folder / "data", photos, folder / name, options.minutes, seed))
-    summary = frcnn.evaluate(folder / "truth", found).summary
-    return summary["AP"], summary["AP50"]
+    kinds = ["bbox", "segm"] if '"mask":' in found.read_text() else ["bbox"]
+    summaries = [frcnn.evaluate(folder / "truth", found, iou_type=kind).summary for kind in kinds]
+    return [summary[name] for summary in summaries for name in ("AP", "AP50")]
 
 
 def main():
@@ -88,13 +91,22 @@ def main():
     parser.add_argument("--split", choices=["val", "test"], default="val", help="choose designs on val")
     parser.add_argument("--photos", type=int, nargs="+", default=[None], help="learn from so many photos")
     parser.add_argument("--seeds", type=int, default=1, help="each cell is the mean of so many trainings")
+    parser.add_argument("--masks", action="store_true", help="also train with --no-masks, to see their cost")
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
     trainers = [Checkout(folder) for folder in options.checkout or [BENCHMARKS.parent]]
+    if options.masks:
+        trainers.append(Checkout(trainers[0].folder, ("--no-masks",)))
     if options.yolo:
         trainers.append(Yolo(options.yolo))
 
-    rows = [["AP, and AP50", "Photos", *(trainer.name for trainer in trainers)]]
+    rows = [
+        [
+            "AP and AP50" + " of boxes, then of masks" * options.masks,
+            "Photos",
+            *(trainer.name for trainer in trainers),
+        ]
+    ]
     rows.append(["---"] * len(rows[0]))
     for source, photo_count in product(options.data, options.photos):
         rows.append([source.name, str(photo_count or "all")])

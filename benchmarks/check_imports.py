@@ -6,7 +6,6 @@ PYTHON is that of an environment with Detectron2, in which this script then runs
 """
 
 import argparse
-import json
 import pickle
 import subprocess
 import tempfile
@@ -16,20 +15,25 @@ import numpy as np
 import torch
 from PIL import Image
 
-from peers import agreeing, as_tensor, spread, torchvision_model
+from peers import agreeing, agreeing_masks, detections_of, spread, torchvision_model
 
-DETECTRON2 = {"faster_rcnn_R_50_FPN_1x": "pkl", "faster_rcnn_R_50_C4_1x": "pth"}
+DETECTRON2 = {
+    "faster_rcnn_R_50_FPN_1x": "pkl",
+    "faster_rcnn_R_50_C4_1x": "pth",
+    "mask_rcnn_R_50_FPN_1x": "pkl",
+}
 
 
-def run_detectron2(folder, photos):
+def run_detectron2(folder, photos, names):
     """Write each model's checkpoint and its detections."""
     from detectron2 import model_zoo
     from detectron2.engine import DefaultPredictor
 
     images = [np.array(photo)[..., ::-1] for photo in photos]
-    for name, suffix in DETECTRON2.items():
+    for name in names:
         torch.manual_seed(0)
-        config = model_zoo.get_config(f"COCO-Detection/{name}.yaml")
+        suffix, task = DETECTRON2[name], "InstanceSegmentation" if "mask" in name else "Detection"
+        config = model_zoo.get_config(f"COCO-{task}/{name}.yaml")
         config.MODEL.DEVICE, config.MODEL.WEIGHTS = "cpu", ""
         predictor = DefaultPredictor(config)
         weights = spread(predictor.model, lambda predictor=predictor: predictor(images[0])).state_dict()
@@ -43,11 +47,10 @@ def run_detectron2(folder, photos):
             else:
                 torch.save({"model": weights, "iteration": 0}, file)
         found = [predictor(image)["instances"] for image in images]
-        rows = [
-            [image.pred_boxes.tensor.tolist(), image.scores.tolist(), image.pred_classes.tolist()]
-            for image in found
-        ]
-        (folder / f"{name}.json").write_text(json.dumps(rows))
+        for number, image in enumerate(found):
+            columns = [image.pred_boxes.tensor, image.scores, image.pred_classes]
+            columns += [image.pred_masks] if image.has("pred_masks") else []
+            np.savez(folder / f"{name}-{number}.npz", *(column.numpy() for column in columns))
 
 
 def compare(checkpoint, preset, photos, expected):
@@ -55,48 +58,44 @@ def compare(checkpoint, preset, photos, expected):
 
     frcnn.import_model(checkpoint, model := checkpoint.with_suffix(".safetensors"), preset=preset)
     detector = frcnn.load(model, device="cpu", precision="float32")
-    found = detector.detect_many(photos, 0.05, max_detections=100)
-    same = [
-        agrees for theirs, ours in zip(expected, found, strict=True) for agrees in agreeing(*theirs, ours)
-    ]
+    found, boxes, masks = detector.detect_many(photos, 0.05, max_detections=100), [], []
+    for (their_boxes, scores, labels, *their_masks), ours in zip(expected, found, strict=True):
+        boxes += agreeing(their_boxes, scores, labels, ours)
+        masks += agreeing_masks(their_boxes, labels, *their_masks, ours) if their_masks else []
     scores = np.concatenate([theirs[1] for theirs in expected])
-    print(
-        f"| {checkpoint.name} | {len(same)} | {min(scores):.2f} to {max(scores):.2f} | {np.mean(same):.1%} |",
-        flush=True,
-    )
+    cells = [checkpoint.name, len(boxes), f"{min(scores):.2f} to {max(scores):.2f}"]
+    cells += [f"{np.mean(same):.1%}" if same else "" for same in (boxes, masks)]
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", nargs="+")
     parser.add_argument("--detectron2", metavar="PYTHON", help="check Detectron2, and not torchvision")
+    parser.add_argument("--only", default="", help="check the models whose names hold this")
     parser.add_argument("--write-to", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     photos = [Image.open(path).convert("RGB") for path in options.photos]
+    of_detectron2 = [name for name in DETECTRON2 if options.only in name]
     if options.write_to:
-        return run_detectron2(options.write_to, photos)
-    from frcnn.core.published import TORCHVISION
+        return run_detectron2(options.write_to, photos, of_detectron2)
+    from frcnn.core.published import RELEASED
 
-    print("| Checkpoint | Their boxes | Their scores | That we have too |\n| --- | --- | --- | --- |")
+    print("| Checkpoint | Their boxes | Their scores | That we have too | With the same mask |")
+    print("| --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         if options.detectron2:
-            subprocess.run([options.detectron2, __file__, *options.photos, "--write-to", folder], check=True)
-            for name, suffix in DETECTRON2.items():
-                compare(
-                    folder / f"{name}.{suffix}",
-                    None,
-                    photos,
-                    json.loads((folder / f"{name}.json").read_text()),
-                )
+            flags = ["--write-to", folder, "--only", options.only]
+            subprocess.run([options.detectron2, __file__, *options.photos, *flags], check=True)
+            for name in of_detectron2:
+                expected = [list(np.load(folder / f"{name}-{n}.npz").values()) for n in range(len(photos))]
+                compare(folder / f"{name}.{DETECTRON2[name]}", None, photos, expected)
             return None
-        for name in TORCHVISION:
+        for name in (name for name in RELEASED if options.only in name):
             model = torchvision_model(name, photos[0])
             torch.save(model.state_dict(), folder / f"{name}.pth")
-            with torch.inference_mode():
-                found = [model([as_tensor(photo)])[0] for photo in photos]
-            expected = [[output[key].numpy() for key in ("boxes", "scores", "labels")] for output in found]
-            compare(folder / f"{name}.pth", name, photos, expected)
+            compare(folder / f"{name}.pth", name, photos, [detections_of(model, photo) for photo in photos])
     return None
 
 

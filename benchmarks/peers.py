@@ -10,6 +10,8 @@ DEVIATIONS = {
     "anchor_deltas": 0.2,
     "bbox_pred": 0.3,
     "cls_score": 2.5,
+    "mask_fcn_logits": 3,
+    "predictor": 3,
 }
 
 
@@ -58,6 +60,14 @@ def as_tensor(photo):
     return torch.from_numpy(np.array(photo)).permute(2, 0, 1) / 255
 
 
+def detections_of(model, photo):
+    """A torchvision model's boxes, scores and labels, and its masks if it gives them."""
+    with torch.inference_mode():
+        (found,) = model([as_tensor(photo)])
+    masks = [found["masks"][:, 0] > 0.5] if "masks" in found else []
+    return [column.numpy() for column in (found["boxes"], found["scores"], found["labels"], *masks)]
+
+
 def agreeing(boxes, scores, labels, found):
     """For each of a peer's detections, whether we have it too: at an IoU of 0.98 and within 0.01 in score."""
     from frcnn.core.boxes import iou
@@ -66,3 +76,14 @@ def agreeing(boxes, scores, labels, found):
         abs(np.asarray(scores)[:, None] - found.scores) <= 0.01
     )
     return (same & (iou(np.reshape(boxes, (-1, 4)), found.boxes) >= 0.98)).any(axis=1).tolist()
+
+
+def agreeing_masks(boxes, labels, masks, found):
+    """For each of a peer's [H, W] masks, whether our nearest detection of its class has an IoU of 0.98."""
+    from frcnn.core.boxes import iou
+
+    nearness = (np.asarray(labels)[:, None] == np.array(found.names, int)) * iou(
+        np.asarray(boxes), found.boxes
+    )
+    pairs = zip(masks, (found[index].mask for index in nearness.argmax(axis=1)), strict=True)
+    return [(theirs & ours).sum() >= 0.98 * (theirs | ours).sum() for theirs, ours in pairs]

@@ -1,7 +1,7 @@
 """Time COCO scoring, from starting Python to the twelve numbers, beside other evaluators.
 
 pip install '.[benchmarks]'
-python benchmarks/scoring.py [--scale 10] [--peers hotcoco]
+python benchmarks/scoring.py [--scale 10] [--peers hotcoco] [--iou-type segm]
 """
 
 import argparse
@@ -11,9 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from processes import in_own_process, measure, random_boxes, random_labels, write_truth
+from processes import HEIGHT, WIDTH, in_own_process, measure, random_boxes, random_labels, write_truth
 
 IMAGES, OBJECTS, DETECTIONS = 5_000, 37_000, 500_000
+_ANGLES = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+_CIRCLE = np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)])
 PEERS = {
     "hotcoco": "from hotcoco import COCO, COCOeval",
     "faster-coco-eval": "from faster_coco_eval import COCO, COCOeval_faster as COCOeval",
@@ -22,13 +24,31 @@ PEERS = {
 PEER_PROGRAM = """
 import json, sys
 truth = COCO(sys.argv[1])
-evaluation = COCOeval(truth, truth.loadRes(sys.argv[2]), "bbox")
+evaluation = COCOeval(truth, truth.loadRes(sys.argv[2]), sys.argv[3])
 evaluation.evaluate(); evaluation.accumulate(); evaluation.summarize()
 print(json.dumps([float(value) for value in evaluation.stats[:12]]))
 """
 
 
-def write_files(truth, detections, scale):
+def oval_in(box):
+    x, y, width, height = box
+    return ((_CIRCLE + 1) / 2 * (width, height) + (x, y)).round(2).ravel().tolist()
+
+
+def add_masks(truth, entries):
+    """Give each object a polygon, and each detection RLE in place of its box."""
+    from pycocotools import mask as coco
+
+    content = json.loads(truth.read_text())
+    for annotation in content["annotations"]:
+        annotation["segmentation"] = [oval_in(annotation["bbox"])]
+    truth.write_text(json.dumps(content))
+    for entry in entries:
+        (rle,) = coco.frPyObjects([oval_in(entry.pop("bbox"))], HEIGHT, WIDTH)
+        entry["segmentation"] = rle | {"counts": rle["counts"].decode()}
+
+
+def write_files(truth, detections, scale, iou_type):
     """Each object is detected four times, more or less loosely. The rest of the detections are clutter."""
     rng = np.random.default_rng(0)
     images, labels, boxes = (
@@ -45,19 +65,27 @@ def write_files(truth, detections, scale):
     order = np.lexsort((-columns[3], columns[0]))
     rows = zip(*(column[order].tolist() for column in columns), strict=True)
     keys = ("image_id", "category_id", "bbox", "score")
-    detections.write_text(json.dumps([dict(zip(keys, row, strict=True)) for row in rows]))
+    entries = [dict(zip(keys, row, strict=True)) for row in rows]
+    if iou_type == "segm":
+        add_masks(truth, entries)
+    detections.write_text(json.dumps(entries))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--scale", type=int, default=1, help="a multiple of the size of COCO's val2017")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--iou-type", choices=["bbox", "segm"], default="bbox")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         truth, detections = Path(folder, "truth.json"), Path(folder, "detections.json")
-        in_own_process(write_files, truth, detections, options.scale)
-        commands = {"frcnn": ("-m", "frcnn", "evaluate", truth, "--detections", detections, "--json")}
-        commands |= {name: ("-c", PEERS[name] + PEER_PROGRAM, truth, detections) for name in options.peers}
+        in_own_process(write_files, truth, detections, options.scale, options.iou_type)
+        flags = "--detections", detections, "--iou-type", options.iou_type, "--json"
+        commands = {"frcnn": ("-m", "frcnn", "evaluate", truth, *flags)}
+        commands |= {
+            name: ("-c", PEERS[name] + PEER_PROGRAM, truth, detections, options.iou_type)
+            for name in options.peers
+        }
         runs = {name: [] for name in commands}
         for _ in range(5):  # in turns, so that a busy moment costs all alike; a slow tool stops early
             for name, command in commands.items():

@@ -12,16 +12,19 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
+from pycocotools import mask as coco
 
 os.environ["YOLO_OFFLINE"] = "true"
 
 
 def trained(options, threads):
     from ultralytics import YOLO
-    from ultralytics.models.yolo.detect import DetectionTrainer
 
-    class Unvalidated(DetectionTrainer):
+    model = YOLO(options.weights)
+
+    class Unvalidated(model.task_map[model.task]["trainer"]):
         """All the time goes to training, and the last weights are kept."""
 
         def validate(self):
@@ -30,7 +33,6 @@ def trained(options, threads):
         def final_eval(self):
             pass
 
-    model = YOLO(options.weights)
     # Ultralytics would leave one core idle.
     model.add_callback("on_train_start", lambda _: torch.set_num_threads(threads))
     model.train(
@@ -56,6 +58,12 @@ def trained(options, threads):
     return YOLO(options.out / "weights" / "last.pt")
 
 
+def masks_of(found):
+    masks = [] if found.masks is None else found.masks.data.numpy()
+    encoded = (coco.encode(np.asfortranarray(mask, np.uint8)) for mask in masks)
+    return [rle | {"counts": rle["counts"].decode()} for rle in encoded]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("weights")
@@ -68,11 +76,13 @@ def main():
     options, threads, results = parser.parse_args(), torch.get_num_threads(), sys.stdout
     with contextlib.redirect_stdout(sys.stderr):
         model = trained(options, threads)
-        for found in model.predict(options.photos, conf=0.001, stream=True, verbose=False):
+        for found in model.predict(options.photos, conf=0.001, retina_masks=True, stream=True, verbose=False):
             rows = found.boxes.data.tolist()
             detections = [
                 {"class": found.names[int(row[5])], "score": row[4], "box": row[:4]} for row in rows
             ]
+            for detection, mask in zip(detections, masks_of(found), strict=False):
+                detection["mask"] = mask
             height, width = found.orig_shape
             record = {"image": found.path, "width": width, "height": height, "detections": detections}
             print(json.dumps(record), file=results)

@@ -71,7 +71,16 @@ def draw_shapes(rng):
     return image, objects
 
 
-def write_shapes(root, **counts):
+def outline(label, x1, y1, x2, y2):
+    """The polygon of a shape that `draw_shapes` drew, as a flat list."""
+    if label == 0:
+        angles = np.linspace(0, 2 * np.pi, 32, endpoint=False)
+        points = (np.column_stack([np.cos(angles), np.sin(angles)]) + 1) / 2 * (x2 - x1, y2 - y1) + (x1, y1)
+        return points.round(2).ravel().tolist()
+    return [x1, y1, x2, y1, x2, y2, x1, y2] if label == 1 else [x1, y2, x2, y2, (x1 + x2) / 2, y1]
+
+
+def write_shapes(root, outlined=False, **counts):
     """Write a COCO dataset with a folder for each split."""
     rng = np.random.default_rng(0)
     categories = [{"id": label + 1, "name": name} for label, name in enumerate(CLASSES)]
@@ -86,6 +95,8 @@ def write_shapes(root, **counts):
             for label, x1, y1, x2, y2 in objects:
                 box = [x1, y1, x2 - x1, y2 - y1]
                 annotations.append({"image_id": number, "category_id": label + 1, "bbox": box})
+                if outlined:
+                    annotations[-1]["segmentation"] = [outline(label, x1, y1, x2, y2)]
         content = {"images": images, "annotations": annotations, "categories": categories}
         (root / split / "labels.json").write_text(json.dumps(content))
     return root

@@ -16,11 +16,11 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 import frcnn
 from frcnn.api.conversion import SAMPLE_PHOTO
 from frcnn.core.errors import DatasetError
-from frcnn.core.published import TORCHVISION
+from frcnn.core.published import RELEASED, TORCHVISION
 from frcnn.data.class_names import read_class_names
 from frcnn.weights.foreign import read_tensors
 from frcnn.weights.model_file import read_header
-from peers import agreeing, as_tensor, torchvision_model
+from peers import agreeing, agreeing_masks, as_tensor, detections_of, torchvision_model
 from shapes import as_options
 
 FPN, MOBILENET = "fasterrcnn_resnet50_fpn", "fasterrcnn_mobilenet_v3_large_320_fpn"
@@ -31,17 +31,21 @@ OUR_SIZE = {"input.short_side": 150, "input.long_side": 250, "head.rpn.post_nms_
 
 @cache
 def peer(name, classes=4):
-    return torchvision_model(name, PHOTO, num_classes=classes, **THEIR_SIZE)
+    fewer = {"rpn_post_nms_top_n_test": 12} if "mask" in name else {}
+    return torchvision_model(name, PHOTO, num_classes=classes, **THEIR_SIZE | fewer)
 
 
 def fraction_agreeing(model, detector, photo=PHOTO):
-    with torch.inference_mode():
-        (theirs,) = model([as_tensor(photo)])
-    assert len(theirs["scores"]) >= 10
-    assert theirs["scores"].max() - theirs["scores"].min() > 0.3
+    boxes, scores, labels, *masks = detections_of(model, photo)
+    assert len(scores) >= 10
+    assert scores.max() - scores.min() > 0.3
     found = detector.detect(photo, 0.05, max_detections=100)
-    assert len(found) == pytest.approx(len(theirs["scores"]), abs=1)
-    return np.mean(agreeing(*(theirs[key].numpy() for key in ("boxes", "scores", "labels")), found))
+    assert len(found) == pytest.approx(len(scores), abs=1)
+    same = np.array(agreeing(boxes, scores, labels, found))
+    if masks:
+        assert 0.001 < masks[0].mean() < 0.5
+        same &= agreeing_masks(boxes, labels, masks[0], found)
+    return same.mean()
 
 
 @pytest.fixture(scope="module")
@@ -50,11 +54,12 @@ def checkpoint(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("name", TORCHVISION)
+@pytest.mark.parametrize("name", RELEASED)
 def test_an_imported_model_gives_the_detections_of_torchvision(name, tmp_path):
     torch.save(peer(name).state_dict(), tmp_path / "in.pth")
     preset = name if "mobilenet" in name else None
-    frcnn.import_model(tmp_path / "in.pth", tmp_path / "m.safetensors", preset=preset, settings=OUR_SIZE)
+    settings = OUR_SIZE | {"head.rpn.post_nms_top_k": peer(name).rpn.post_nms_top_n()}
+    frcnn.import_model(tmp_path / "in.pth", tmp_path / "m.safetensors", preset=preset, settings=settings)
     detector = frcnn.load(tmp_path / "m.safetensors", device="cpu", precision="float32")
     assert detector.classes == ("1", "2", "3")
     for photo in (PHOTO, PHOTO.crop((100, 0, 220, 363))):

@@ -11,6 +11,7 @@ from frcnn.core.console import note
 from frcnn.core.errors import ModelError, SettingError, needing_extra
 from frcnn.core.files import PathLike, replacing
 from frcnn.core.outputs import guard_outputs
+from frcnn.core.presets import with_masks
 from frcnn.data.class_names import read_class_names
 from frcnn.data.images import read_image
 
@@ -62,32 +63,39 @@ def export_model(
     size: int | None = None,
     settings: Mapping[str, object] | None = None,
     int8: bool = False,
+    masks: bool | None = None,
 ) -> None:
     """Write a model, or the built-in one, as an ONNX file that takes an image of any size.
 
-    The file is kept only if it gives the model's own detections on some trial images. `size` and `settings`
-    are as in `load`.
+    The file is kept only if it gives the model's own detections on some trial images. `size`, `settings`
+    and `masks` are as in `load`.
     """
     path = _model_file(out, ".onnx")
     guard_outputs([path], [Path(model)] if model else [])
     with needing_extra("export"):
         from frcnn.weights.onnx_export import quantise, write_onnx
-    from frcnn.inference.agreement import FLOAT32, INT8, agreement
+    from frcnn.inference.agreement import FLOAT32, INT8, agreement, masks_agree
     from frcnn.model.runtime import Runtime
 
-    network, photo = open_network(model, size, settings), read_image(SAMPLE_PHOTO)
+    network, photo = (
+        open_network(model, size, {**(settings or {}), **with_masks(masks)}),
+        read_image(SAMPLE_PHOTO),
+    )
     with replacing(path) as draft:
         write_onnx(network, draft)
         if int8:
             quantise(draft)
         original = as_detector(network, Runtime.choose("cpu", "float32"), tile=0)
         exported = load(draft, tile=0, device="cpu")
-        agreeing, compared, suffices = agreement(original, exported, photo, INT8 if int8 else FLOAT32)
+        tolerance = INT8 if int8 else FLOAT32
+        agreeing, compared, suffices = agreement(original, exported, photo, tolerance)
         if not suffices:
             raise ModelError(
                 f"{path} was not written: it gave only {agreeing} of the model's {compared} stable "
                 f"detections on the trial images{'; try without --int8' if int8 else ''}"
             )
+        if original.gives_masks and not masks_agree(original, exported, photo, tolerance):
+            raise ModelError(f"{path} was not written: its masks differ from the model's; try --no-masks")
     note(f"Checked on trial images: the file gives {'nearly ' if int8 else ''}the model's own detections.")
 
 

@@ -16,6 +16,7 @@ from frcnn.data.dataset import Dataset
 from frcnn.data.export import export, guard_export
 from frcnn.data.files import as_file_name
 from frcnn.data.fitting import audited_input
+from frcnn.data.outlines import load_outlines, outlined_fraction, without_outlines
 from frcnn.data.problems import Fault, Problem, summarise
 from frcnn.data.statistics import Statistics, describe
 from frcnn.data.writers import writer_named
@@ -43,7 +44,7 @@ def check_dataset(data: Dataset | PathLike, *, preset: str = DEFAULT_PRESET) -> 
     """Every problem with the labels and the images, as training with this preset would meet them."""
     design = preset_named(preset)
     dataset = data if isinstance(data, Dataset) else formats.read_dataset(data)
-    cleaned, problems = clean(dataset)
+    cleaned, problems = clean(dataset, outlines=True)
     unread = [Problem(Fault.LABELS, warning) for warning in dataset.warnings]
     return [*unread, *_lack_of_labels(cleaned), *problems, *audit(cleaned, audited_input(design, cleaned))]
 
@@ -86,7 +87,7 @@ def draw_dataset(data: Dataset | PathLike, out: PathLike, *, count: int = 24) ->
         for number, sample in enumerate(dataset.samples[:count], 1)
     }
     guard_outputs(pictures.values(), dataset.files())
-    shown, problems = clean(dataset.holding(dataset.samples[:count]))
+    shown, problems = clean(dataset.holding(dataset.samples[:count]), outlines=True)
     summarise(problems)
     if not len(shown):
         raise DatasetError(f"none of the chosen images of {dataset.path} can be read")
@@ -95,19 +96,25 @@ def draw_dataset(data: Dataset | PathLike, out: PathLike, *, count: int = 24) ->
     return [pictures[sample.path] for sample in shown.samples]
 
 
-def write_dataset(data: Dataset | PathLike, out: PathLike, format: str) -> None:
+def write_dataset(data: Dataset | PathLike, out: PathLike, format: str, *, masks: bool = True) -> None:
     """Write a cleaned dataset in another format, and log what that format cannot hold.
 
     The formats are `coco`, `voc`, `yolo`, `csv`, `labelstudio`, `cvat` and `labelme`. A single file of
-    labels points at the images where they are. A folder gets copies of them.
+    labels points at the images where they are. A folder gets copies of them. `masks=False` writes the
+    boxes alone.
     """
     writer, dataset = writer_named(format), as_dataset(data)
     guard_export(dataset, Path(out), writer)
+    # A format that holds an outline in place of its box gains nothing by one that is just that box.
+    if not masks or (writer.name != "coco" and not outlined_fraction(dataset)):
+        dataset = without_outlines(dataset)
     if any(sample.path.exists() for sample in dataset.samples):
-        dataset, problems = clean(dataset)
+        dataset, problems = clean(dataset, outlines=True)
     else:
         log.warning("none of the images of %s is there, so its labels are taken unchecked", dataset.path)
-        dataset, problems = clean_boxes(dataset)
+        dataset, of_boxes = clean_boxes(dataset)
+        dataset, of_outlines = load_outlines(dataset)
+        problems = of_boxes + of_outlines
     for problem in problems:
         log.warning("%s", problem.message)
     export(dataset, Path(out), writer)

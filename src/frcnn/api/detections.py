@@ -4,12 +4,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from frcnn.api.datasets import as_dataset
 from frcnn.core.boxes import Size
+from frcnn.core.console import log
 from frcnn.core.detections import Detections
 from frcnn.core.errors import SettingError
 from frcnn.core.files import PathLike, write_new
 from frcnn.core.outputs import check_writable
+from frcnn.core.shapes import Bitmap
 from frcnn.data.dataset import Dataset, Sample, by_image, make_objects
 from frcnn.data.export import export, guard_export
 from frcnn.data.files import walk
@@ -56,14 +60,20 @@ def write_detections(
     if dataset is None:
         renaming = _for_classes(renaming, found[0].classes if found else ())
         dataset = _unlabelled(found, renaming)
-    results = collect(Naming(dataset, renaming), found, whole=False)
+    are_masked = bool(found) and all(isinstance(one, Detections) and one.shapes is not None for one in found)
+    if are_masked and format in SUBMISSIONS and format != "coco-results":
+        log.warning("%s holds only boxes, so the masks were left out", format)
+        are_masked = False
+    results = collect(Naming(dataset, renaming, wants_masks=are_masked), found, whole=False)
     results = results[results["label"] >= 0]
     if format in SUBMISSIONS:
         write_new(folder, SUBMISSIONS[format].write(dataset, results))
         return
     objects = make_objects(results["box"], results["label"], score=results["score"])
+    shapes = tuple(map(Bitmap.of_image, results["mask"])) if are_masked else ()
+    objects["shape"][: len(shapes)] = np.arange(len(shapes))
     pairs = zip(dataset.samples, by_image(objects, results["image"], len(dataset)), strict=True)
-    labelled = (replace(sample, objects=image_objects) for sample, image_objects in pairs)
+    labelled = (replace(sample, objects=image_objects, shapes=shapes) for sample, image_objects in pairs)
     export(dataset.holding(labelled), folder, WRITERS[format])
 
 

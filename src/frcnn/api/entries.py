@@ -12,17 +12,19 @@ from frcnn.api.distributed import joined_process_group
 from frcnn.core.boxes import Ints
 from frcnn.core.console import track
 from frcnn.core.detections import Detections
-from frcnn.core.errors import DatasetError
+from frcnn.core.errors import DatasetError, SettingError
 from frcnn.core.files import PathLike
 from frcnn.data.cleaning import check_images
 from frcnn.data.dataset import Dataset
 from frcnn.data.problems import summarise
 from frcnn.evaluation.entries import Entry
 from frcnn.evaluation.fairness import unseen_images
+from frcnn.evaluation.masks import outlined_images, with_true_masks
 from frcnn.evaluation.results import Naming, collect
+from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.submissions import read_results
 from frcnn.inference.backend import SCORING_THRESHOLD, UNLIMITED
-from frcnn.inference.detector import Detector, origin_of, provenance_of
+from frcnn.inference.detector import Detector, origin_of, provenance_of, without_masks
 
 Source = Detector | PathLike | Iterable[Detections]
 """A model, a file or folder of results, or each image's detections."""
@@ -54,22 +56,33 @@ def gather_entries(
     threshold: float | None,
     *,
     may_choose: bool,
-    drops_unknown_images: bool,
+    protocol: Protocol,
 ) -> tuple[Dataset, list[Entry]]:
     """The images that every source can fairly be scored on, and each source's results for them."""
     models = {name: source for name, source in sources.items() if isinstance(source, Detector)}
-    scored = dataset
+    if protocol.scores_masks:
+        dataset = with_true_masks(dataset)
+    scored = outlined_images(dataset) if protocol.scores_masks else dataset
     for name, model in models.items():
         who = f"model {name}" if len(sources) > 1 else "model"
         scored = unseen_images(scored, provenance_of(model), who, may_choose=may_choose)
     if models:
         scored = _readable(scored)
     # Whatever can be refused comes before the first model runs.
-    namings = {name: _model_naming(name, model, scored, class_map) for name, model in models.items()}
+    namings = {
+        name: _model_naming(name, model, scored, class_map, protocol.scores_masks)
+        for name, model in models.items()
+    }
     entries, kept = {}, None if len(scored) == len(dataset) else _places(scored, dataset)
     for name, source in sources.items():
         if not isinstance(source, Detector):
-            naming = Naming(dataset, class_map, drops_unknown_images=drops_unknown_images, scored=kept)
+            naming = Naming(
+                dataset,
+                class_map,
+                drops_unknown_images=protocol.drops_unknown_images,
+                scored=kept,
+                wants_masks=protocol.scores_masks,
+            )
             entry = _stored_entry(name, source, naming)
             entries[name] = entry if kept is None else entry.narrowed(kept)
     entries |= {name: _model_entry(name, model, namings[name], threshold) for name, model in models.items()}
@@ -97,8 +110,12 @@ def _stored_entry(name: str, source: PathLike | Iterable[Detections], naming: Na
     return Entry(name, results, naming.unknown_classes)
 
 
-def _model_naming(name: str, model: Detector, dataset: Dataset, class_map: Mapping[str, str]) -> Naming:
-    naming = Naming(dataset, class_map)
+def _model_naming(
+    name: str, model: Detector, dataset: Dataset, class_map: Mapping[str, str], wants_masks: bool
+) -> Naming:
+    if wants_masks and not model.gives_masks:
+        raise SettingError(f"{name} gives no masks; if it has a mask head, load it with masks=True")
+    naming = Naming(dataset, class_map, wants_masks=wants_masks)
     if (naming.labels(model.classes) < 0).all():
         raise DatasetError(
             f"{name}: the model's classes ({', '.join(model.classes)}) and those of {dataset.path} "
@@ -111,7 +128,7 @@ def _model_entry(name: str, model: Detector, naming: Naming, threshold: float | 
     dataset = naming.dataset
     labels = {own: label for own in model.classes if (label := naming.label(own)) >= 0}
     detect = partial(
-        model.detect_many,
+        (model if naming.wants_masks else without_masks(model)).detect_many,
         threshold=SCORING_THRESHOLD if threshold is None else threshold,
         classes=list(labels),
         max_detections=UNLIMITED,  # any cap is the protocol's to apply

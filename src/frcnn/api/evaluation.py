@@ -45,15 +45,16 @@ def evaluate(
     class_map: Mapping[str, str] | PathLike | None = None,
     report: PathLike | None = None,
     diagnose: bool = False,
+    iou_type: str = "bbox",
 ) -> Scores:
     """Score a detector, a file or folder of results, or each image's detections, by a benchmark's rules.
 
     Without `split` this takes the test split, else the validation split, else every image. `iou` and
     `max_detections` replace the protocol's own, and `threshold` drops the detections that score less.
     `class_map` renames the detector's classes. `diagnose` adds the analysis of errors to the scores, and
-    `report` also writes it as a page.
+    `report` also writes it as a page. `iou_type="segm"` scores masks in place of boxes.
     """
-    request = _Request(protocol, iou, threshold, max_detections, report, diagnose, split, class_map)
+    request = _Request(protocol, iou, threshold, max_detections, report, diagnose, split, class_map, iou_type)
     return _evaluate(_subject(data, by_name([detector]), request), request)
 
 
@@ -94,12 +95,13 @@ def compare(
     class_map: Mapping[str, str] | PathLike | None = None,
     report: PathLike | None = None,
     diagnose: bool = False,
+    iou_type: str = "bbox",
 ) -> Comparison:
     """Score several detectors on the same images, and tell how each differs from the first.
 
     Each is anything that `evaluate` takes, and a mapping gives them names. The options apply to all alike.
     """
-    request = _Request(protocol, iou, threshold, max_detections, report, diagnose, split, class_map)
+    request = _Request(protocol, iou, threshold, max_detections, report, diagnose, split, class_map, iou_type)
     subject = _subject(data, _competitors(detectors), request)
     cases = _cases(subject, request.threshold)
     scores = {entry.name: _scores(cases[entry.name], entry, request) for entry in subject.entries}
@@ -140,6 +142,7 @@ class _Request:
     diagnose: bool
     split: str | None = None
     class_map: Mapping[str, str] | PathLike | None = None
+    iou_type: str = "bbox"
 
     def __post_init__(self) -> None:
         if self.threshold is not None and not math.isfinite(self.threshold):
@@ -152,7 +155,7 @@ class _Request:
 
     @cached_property
     def rules(self) -> Protocol:
-        rules = protocol_named(self.protocol)
+        rules = protocol_named(self.protocol).for_iou_type(self.iou_type)
         rules = rules if self.iou is None else rules.at_iou(self.iou)
         return rules if self.max_detections is None else rules.with_limit(self.max_detections)
 
@@ -161,6 +164,7 @@ class _Request:
         """Those that change the figures, by their flags."""
         options = {
             "--protocol": self.rules.name,
+            "--iou-type": "segm" if self.rules.scores_masks else None,
             "--iou": self.iou,
             "--threshold": self.threshold,
             "--max-detections": self.max_detections,
@@ -197,7 +201,7 @@ def _subject(data: Dataset | PathLike, sources: Mapping[str, Source], request: _
             read_class_map(request.class_map),
             request.threshold,
             may_choose=split is None,
-            drops_unknown_images=request.rules.drops_unknown_images,
+            protocol=request.rules,
         )
         warn_of_weak_truth(dataset)
     left_out = len(offered) - len(dataset)

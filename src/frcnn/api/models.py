@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from frcnn.api.datasets import as_dataset
 from frcnn.api.distributed import join_process_group
 from frcnn.core.console import note
-from frcnn.core.errors import SettingError, needing_extra
+from frcnn.core.errors import ModelError, SettingError, needing_extra
 from frcnn.core.files import PathLike
-from frcnn.core.presets import DEFAULT_PRESET
+from frcnn.core.presets import DEFAULT_PRESET, with_masks
 from frcnn.core.spec import MAX_SIDE, MIN_SIDE, MIN_TILE
 from frcnn.data.dataset import Dataset
-from frcnn.inference.detector import Detector, Origin
+from frcnn.inference.detector import Detector, Origin, without_masks
 from frcnn.inference.proposers import proposer_for
 from frcnn.training.hooks import Hooks, OnEpoch
 from frcnn.training.schedule import Budget
@@ -30,13 +30,16 @@ def load(
     settings: Mapping[str, object] | None = None,
     device: str = "auto",
     precision: str = "auto",
+    masks: bool | None = None,
 ) -> Detector:
     """Load a model: the built-in one, a `.safetensors` or `.onnx` file, a run's folder, or a released name.
 
     `tile` cuts large images into tiles of that many pixels, and 0 takes them whole. `size` is the long side
     of the network's input, which trades accuracy for speed. Without those the model does as it did in
     training. `settings` changes fields of the model that need no training, by their dotted names.
+    A model that learned masks gives them unless `masks` is False, and the built-in one if it is True.
     """
+    changes = {**(settings or {}), **with_masks(masks)}
     if tile and tile < MIN_TILE:
         raise SettingError(f"a tile must measure {MIN_TILE} pixels or more, or 0 for none, not {tile}")
     options = [f"--{name} {value}" for name, value in (("size", size), ("tile", tile)) if value is not None]
@@ -52,11 +55,14 @@ def load(
         backend = OnnxBackend(Path(path), device)
         if device == "auto":
             note(f"Running on {backend.device} in ONNX Runtime.")
-        return Detector(backend, tile, origin=origin)
+        if masks and not backend.gives_masks:
+            raise ModelError(f"{path} gives no masks; export it again, with --masks")
+        detector = Detector(backend, tile, origin=origin)
+        return without_masks(detector) if masks is False else detector
     from frcnn.model.runtime import Runtime
 
     runtime = Runtime.choose(device, precision)
-    detector = as_detector(open_network(path, size, settings), runtime, tile, origin)
+    detector = as_detector(open_network(path, size, changes), runtime, tile, origin)
     if "auto" in (device, precision):
         note(f"Running on {runtime}.")
     return detector
@@ -91,6 +97,7 @@ def train(
     preset: str | None = None,
     backbone: str | None = None,
     weights: PathLike | None = None,
+    masks: bool | None = None,
     train_split: str | None = None,
     val_split: str | None = None,
     epochs: int | None = None,
@@ -109,6 +116,7 @@ def train(
     The whole call takes `minutes`, or ten if neither they nor `epochs` are given. `backbone` is a timm name.
     Without that or a `preset`, a run that has time to spare takes a stronger backbone than the default's.
     `weights` is a model to start from, whose design is kept unless a `preset` or a `backbone` is named.
+    `masks` says whether to learn masks too, which by default it does if most objects have outlines.
     `val_split="none"` trains on all but the test split and keeps the last weights. `settings` changes fields
     of the model or the recipe by their dotted names. `resume` goes on from what an interrupted call saved.
 
@@ -125,10 +133,19 @@ def train(
     from frcnn.training.run import run_training
 
     runtime, start = Runtime.choose(device, precision, group), None if weights is None else str(weights)
+    changes = {**(settings or {}), **with_masks(masks)}
     is_default = not (preset or start or backbone)
     preset = DEFAULT_PRESET if is_default else preset or None
     request = Request(
-        preset, settings or {}, train_split, val_split, seed, start, backbone, scales_up=is_default
+        preset,
+        changes,
+        train_split,
+        val_split,
+        seed,
+        start,
+        backbone,
+        scales_up=is_default,
+        chooses_masks=True,
     )
     network = run_training(dataset, Path(out), request, budget, runtime, resume, hooks)
     return as_detector(network, runtime, origin=Origin(str(out)))

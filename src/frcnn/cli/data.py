@@ -82,7 +82,11 @@ def stats(
     guard_outputs([plot] if plot else [], dataset.files())
     statistics = describe_dataset(dataset, preset=preset)
     if as_json:
-        print(json.dumps(asdict(statistics)))
+        print(
+            json.dumps(
+                {key: value for key, value in asdict(statistics).items() if value or key != "outlined"}
+            )
+        )
     else:
         _print_statistics(statistics)
     if plot:
@@ -151,6 +155,7 @@ def convert(
         list[Path] | None,
         Option(metavar="FILE", help="Mend the copy as a review's decisions.csv says.", show_default=False),
     ] = None,
+    masks: Annotated[bool, Option(help="Keep the outlines, or write boxes alone.")] = True,
     split: Split = None,
     data_format: DataFormat = None,
 ) -> None:
@@ -159,7 +164,7 @@ def convert(
     if apply:
         guard_export(dataset, out, writer_named(to))
         dataset = mend_dataset(dataset, *apply)
-    write_dataset(dataset if split is None else dataset.split(split), out, to)
+    write_dataset(dataset if split is None else dataset.split(split), out, to, masks=masks)
     print(out)
 
 
@@ -175,6 +180,8 @@ def _print_statistics(figures: Statistics) -> None:
     images = f"{figures.images} images ({splits})" if splits else f"{figures.images} images"
     print(f"{images}, of which {figures.empty_images} hold no objects")
     print(f"{figures.objects} objects, and {figures.ignored} crowded, difficult or ignored boxes")
+    if figures.outlined:
+        print(f"{figures.outlined} of the objects have an outline")
     print(f"{figures.objects_per_image:.1f} objects and {figures.classes_per_image:.1f} classes an image")
     rows = (
         [name, str(c.images), str(c.objects), f"{c.objects / max(figures.objects, 1):.1%}"]

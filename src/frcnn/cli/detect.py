@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +16,7 @@ from frcnn.api.detection_tables import TABLE_FORMATS, Tables
 from frcnn.api.detections import SUFFIXES, write_detections
 from frcnn.api.distributed import join_process_group
 from frcnn.cli.detect_text import describe, with_totals
-from frcnn.cli.options import ClassMap, ModelOptions, with_model_options
+from frcnn.cli.options import ClassMap, Masks, ModelOptions, with_model_options
 from frcnn.cli.stopping import stopping_on_signals
 from frcnn.core.console import log, note, track
 from frcnn.core.errors import SettingError
@@ -79,6 +80,7 @@ def detect(
     ] = None,
     class_map: ClassMap = None,
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each image.")] = False,
+    masks: Masks = None,
     crops: Annotated[
         Path | None,
         Option(
@@ -160,7 +162,7 @@ def detect(
     cropper = Crops(crops, inputs) if crops else None
 
     group = join_process_group()
-    detector = options.load()
+    detector = replace(options, masks=masks).load()
     names = [name for text in classes or [] if text for name in _class_names(text, detector.classes)] or None
     min_scores = threshold.resolved(detector.classes, detector.best_thresholds)
     run = DetectionRun(detector, group, min_scores, names, max_detections, every, pictures, new_tracker)

@@ -18,7 +18,7 @@ from frcnn.core.console import note, warn_all
 from frcnn.core.errors import SettingError
 from frcnn.data.formats import read_dataset
 from frcnn.evaluation.comparison import Comparison, Difference, signed
-from frcnn.evaluation.protocols import PROTOCOLS
+from frcnn.evaluation.protocols import PROTOCOLS, protocol_named
 from frcnn.evaluation.scores import UNDEFINED, Scores
 from frcnn.evaluation.windows import USUAL_RATE, WindowCurve, evaluate_window_file
 
@@ -53,6 +53,7 @@ def evaluate(
     protocol: Annotated[
         str, Option(help=f"{', '.join(PROTOCOLS)}; or {_WINDOWS} for window scores.")
     ] = "coco",
+    iou_type: Annotated[str, Option(metavar="bbox|segm", help="Score the boxes, or the masks.")] = "bbox",
     iou: Annotated[
         float | None, Option(help="The overlap of a match.", show_default="the protocol's")
     ] = None,
@@ -83,6 +84,7 @@ def evaluate(
         _print_windows(evaluate_window_file(truth), as_json)
         return
     group = join_process_group()
+    options = replace(options, masks=protocol_named(protocol).for_iou_type(iou_type).scores_masks)
     dataset = read_dataset(truth, format=data_format, find_images=bool(report or model or not detections))
     warn_all(dataset.warnings)
     given: dict[str, Sequence[Source]] = {
@@ -104,6 +106,7 @@ def evaluate(
         max_detections=max_detections,
         class_map=class_map,
         report=report,
+        iou_type=iou_type,
     )
     if not group.is_rank_zero:
         return
@@ -121,8 +124,13 @@ def _cells(values: Iterable[float]) -> list[str]:
     return ["-" if value == UNDEFINED else f"{value:.3f}" for value in values]
 
 
+def _heading(scores: Scores) -> str:
+    of_masks = "The masks in " if scores.iou_type == "segm" else ""
+    return f"{of_masks}{scores.images} images, by the {scores.protocol} protocol"
+
+
 def _print_scores(scores: Scores) -> None:
-    print(f"{scores.images} images, by the {scores.protocol} protocol")
+    print(_heading(scores))
     names, objects = list(scores.summary)[: 1 if scores.subsets else _MAX_COLUMNS], scores.objects
 
     def row(figures: Mapping[str, float]) -> list[str]:
@@ -149,7 +157,7 @@ def _print_scores(scores: Scores) -> None:
 def _print_comparison(comparison: Comparison) -> None:
     letters, baseline = comparison.letters, comparison.scores[comparison.baseline]
     headline = next(iter(baseline.summary))
-    print(f"{baseline.images} images, by the {baseline.protocol} protocol")
+    print(_heading(baseline))
     for name, letter in letters.items():
         print(f"{letter}: {name}")
     if len(letters) > 2:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from frcnn.api.conversion import export_model, import_model
-from frcnn.cli.options import InputSide, Model, ModelSettings, parse_settings
+from frcnn.cli.options import InputSide, Masks, Model, ModelSettings, parse_settings
 from frcnn.core.errors import SettingError
 from frcnn.core.published import DETECTRON2, TORCHVISION
 
@@ -20,7 +20,7 @@ _Statistic = Annotated[
 
 def import_(
     checkpoint: Annotated[
-        Path, Argument(help="A Faster R-CNN of torchvision or Detectron2: .pth, .pt or .pkl.")
+        Path, Argument(help="A Faster or Mask R-CNN of torchvision or Detectron2: .pth, .pt or .pkl.")
     ],
     out: Annotated[Path, Option(metavar="FILE.safetensors", help="The model file to write.")],
     preset: Annotated[
@@ -59,10 +59,11 @@ def export(
     int8: Annotated[
         bool, Option("--int8", help="Round a transformer's weights to 8 bits, for speed.")
     ] = False,
+    masks: Masks = None,
     settings: ModelSettings = None,
 ) -> None:
     """Write a model as one ONNX file, which takes any image and runs without PyTorch."""
-    export_model(model, out, size=size, settings=parse_settings(settings), int8=int8)
+    export_model(model, out, size=size, settings=parse_settings(settings), int8=int8, masks=masks)
     print(out)
 
 

@@ -36,6 +36,12 @@ ModelSettings = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change a field of the model: head.nms_iou=0.6."),
 ]
+Masks = Annotated[
+    bool | None,
+    Option(
+        "--masks/--no-masks", help="Give each object's mask.", show_default="if the model was trained for it"
+    ),
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Precision = Annotated[str, Option(help="auto, float32 (exact), bfloat16 or float16.")]
@@ -64,6 +70,8 @@ class ModelOptions:
     settings: ModelSettings = None
     device: Device = "auto"
     precision: Precision = "auto"
+    masks: bool | None = None
+    """This is no option of every command. Those that can use masks set it."""
 
     def load(self) -> Detector:
         changes = parse_settings(self.settings)
@@ -74,6 +82,7 @@ class ModelOptions:
             settings=changes,
             device=self.device,
             precision=self.precision,
+            masks=self.masks,
         )
 
 
@@ -84,7 +93,9 @@ def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
     """
     own = inspect.signature(command).parameters
     fields = {
-        name: field for name, field in inspect.signature(ModelOptions).parameters.items() if name not in own
+        name: field
+        for name, field in inspect.signature(ModelOptions).parameters.items()
+        if name not in (*own, "masks")
     }
 
     @wraps(command)

@@ -1,11 +1,12 @@
 """`frcnn serve`."""
 
 import socket
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Option
 
-from frcnn.cli.options import ModelOptions, with_model_options
+from frcnn.cli.options import Masks, ModelOptions, with_model_options
 from frcnn.core.console import note
 from frcnn.core.errors import SettingError, needing_extra
 
@@ -15,6 +16,7 @@ _SHUTDOWN_SECONDS = 5  # for the requests under way, of which a stalled upload w
 @with_model_options
 def serve(
     options: ModelOptions,
+    masks: Masks = None,
     host: Annotated[
         str, Option(help="The address to listen on. 0.0.0.0 lets other machines in.")
     ] = "127.0.0.1",
@@ -38,7 +40,7 @@ def serve(
             f"cannot listen on {host}, port {port}: {error.strerror}; change --host or --port"
         ) from error
     with listener:
-        detector = options.load()
+        detector = replace(options, masks=masks).load()
         app = create_app(detector, Limits(queue, int(max_megabytes * 1e6), int(max_megapixels * 1e6)))
         note(f"Serving on http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
         uvicorn.Server(

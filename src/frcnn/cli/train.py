@@ -33,6 +33,10 @@ def train(
             help="A model to start from, or builtin. Classes of the same name carry over.", show_default=False
         ),
     ] = None,
+    masks: Annotated[
+        bool | None,
+        Option("--masks/--no-masks", help="Learn masks too.", show_default="if most objects have outlines"),
+    ] = None,
     train_split: Annotated[str | None, Option(help="The split to learn from.", show_default="train")] = None,
     val_split: Annotated[
         str | None,
@@ -60,6 +64,7 @@ def train(
         preset=preset,
         backbone=backbone,
         weights=weights,
+        masks=masks,
         train_split=train_split,
         val_split=val_split,
         epochs=epochs,

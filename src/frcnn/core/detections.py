@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core.boxes import Floats, Size, rescale
+from frcnn.core.boxes import Flags, Floats, Size, rescale
 from frcnn.core.console import shortened
 from frcnn.core.errors import FrcnnError, SettingError
 from frcnn.core.instances import ArrayInstances
+from frcnn.core.shapes import Shape, pasted
+from frcnn.core.tracing import polygons_of
 
 if TYPE_CHECKING:
     import supervision
@@ -37,10 +39,25 @@ class Detection:
     id: int | None = None
     """Its track, if it is tracked and the track is confirmed."""
 
+    @property
+    def mask(self) -> Flags | None:
+        """Its [H, W] mask, if it has one, made anew each time."""
+        return None
+
     def __repr__(self) -> str:
         track = "" if self.id is None else f" #{self.id}"
         x1, y1, x2, y2 = self.box
         return f"<Detection {self.name}{track} {self.score:.0%} at {x1:.0f},{y1:.0f} to {x2:.0f},{y2:.0f}>"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class _OutlinedDetection(Detection):
+    shape: Shape = field(compare=False)
+    image_size: Size
+
+    @property
+    def mask(self) -> Flags:
+        return self.shape.mask(self.image_size)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,10 +105,32 @@ class Detections(ArrayInstances):
             return None
         return [None if track == UNCONFIRMED else track for track in self.track_ids.tolist()]
 
+    @property
+    def masks(self) -> Flags | None:
+        """The [N, H, W] masks, or None without masks. They are made anew each time, at a byte a pixel."""
+        return None if self.shapes is None else pasted(self.shapes, self._size)
+
+    @property
+    def polygons(self) -> list[list[Floats]] | None:
+        """For each object, a [P, 2] polygon around each of its parts, or None without masks.
+
+        As in COCO's files, a polygon reaches a hole by a cut of no width.
+        """
+        if self.shapes is None:
+            return None
+        return [[] if shape is None else polygons_of(shape, self._size) for shape in self.shapes]
+
     def __iter__(self) -> Iterator[Detection]:
+        nothing = [None] * len(self)
         columns = self.scores.tolist(), self.boxes.tolist(), self.labels.tolist()
-        for score, box, label, track in zip(*columns, self.ids or [None] * len(self), strict=True):
-            yield Detection(self.classes[label], score, tuple(box), label, track)
+        for score, box, label, track, shape in zip(
+            *columns, self.ids or nothing, self.shapes or nothing, strict=True
+        ):
+            values = self.classes[label], score, tuple(box), label, track
+            if shape is None:
+                yield Detection(*values)
+            else:
+                yield _OutlinedDetection(*values, shape=shape, image_size=self._size)
 
     def __contains__(self, wanted: object) -> bool:
         return wanted in (self.names if isinstance(wanted, str) else list(self))
@@ -140,7 +179,13 @@ class Detections(ArrayInstances):
             "width": self.width,
             "height": self.height,
             "detections": [
-                {"class": one.name, "score": one.score, "box": list(one.box), **self._track(one)}
+                {
+                    "class": one.name,
+                    "score": one.score,
+                    "box": list(one.box),
+                    **self._track(one),
+                    **_mask(one),
+                }
                 for one in self
             ],
         }
@@ -164,6 +209,7 @@ class Detections(ArrayInstances):
             raise FrcnnError(f"to_supervision needs {error.name}; run `pip install supervision`") from error
         return supervision.Detections(
             xyxy=self.boxes.astype(np.float32),
+            mask=self.masks,
             confidence=self.scores.astype(np.float32),
             class_id=self.labels.astype(int),
             tracker_id=None if self.track_ids is None else self.track_ids.copy(),
@@ -183,6 +229,10 @@ class Detections(ArrayInstances):
 
         return detections_html(self)
 
+    @property
+    def _size(self) -> Size:
+        return Size(self.width, self.height)
+
     def _extra_columns(self) -> dict[str, Any]:
         """The arrays with a row for each box, beyond those of any `Instances`."""
         return {} if self.track_ids is None else {"track_ids": self.track_ids}
@@ -193,6 +243,10 @@ class Detections(ArrayInstances):
 
     def _track(self, one: Detection) -> dict[str, int | None]:
         return {} if self.track_ids is None else {"id": one.id}
+
+
+def _mask(one: Detection) -> dict[str, object]:
+    return {"mask": one.shape.encoded(one.image_size)} if isinstance(one, _OutlinedDetection) else {}
 
 
 def known_classes(names: str | Iterable[str], classes: Sequence[str]) -> set[str]:

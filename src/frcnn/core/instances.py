@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from frcnn.core.shapes import Shape
 from frcnn.core.transform import Transform
 
 if TYPE_CHECKING:
@@ -14,12 +15,6 @@ if TYPE_CHECKING:
 
 Array = TypeVar("Array", bound="NDArray[Any] | Tensor")
 OtherArray = TypeVar("OtherArray", bound="NDArray[Any] | Tensor")
-
-
-class Shape(Protocol):
-    """What an object may have beside its box, such as an outline or a mask."""
-
-    def transformed(self, transform: Transform) -> Self: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +27,7 @@ class Instances(Generic[Array]):
     """[N], from 0 to 1. Ground truth scores 1."""
     labels: Array
     """[N] class indices, from 0. Proposals all have the label 0."""
-    shapes: tuple[Shape | None, ...] | None = field(default=None, kw_only=True, repr=False)
+    shapes: Sequence[Shape | None] | None = field(default=None, kw_only=True, repr=False)
     """Each object's shape, if any has one. Shapes differ in size, so they are never packed into an array."""
 
     def __len__(self) -> int:

@@ -122,3 +122,13 @@ def without_edge_head(preset: Preset) -> dict[str, object]:
 def proposing(count: int) -> dict[str, object]:
     """The changes that make an RPN give `count` proposals, which needs far more boxes before NMS."""
     return {"head.rpn.post_nms_top_k": count, "head.rpn.pre_nms_top_k": max(3 * count, 6000)}
+
+
+MASKS = "head.mask_head.enabled"
+
+
+def with_masks(masks: bool | None) -> dict[str, object]:
+    """The change that `--masks` or `--no-masks` stands for, if either was given."""
+    if masks not in (None, True, False):
+        raise SettingError(f"masks must be True, False or None, not {masks!r}")
+    return {} if masks is None else {MASKS: bool(masks)}

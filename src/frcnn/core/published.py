@@ -10,6 +10,7 @@ from frcnn.core.two_stage_spec import (
     AnchorSpec,
     BoxHeadSpec,
     BoxLossSpec,
+    MaskHeadSpec,
     MatcherSpec,
     PoolerSpec,
     RoiSamplerSpec,
@@ -94,6 +95,9 @@ _SIZES = (32, 64, 128, 256, 512)
 _SHARP_L1 = BoxLossSpec("smooth_l1", beta=1 / 9, per="sample")
 _L1 = BoxLossSpec("smooth_l1", beta=0, per="sample")
 
+MASK_HEAD = MaskHeadSpec(kind="deconvolution", channels=256, convolutions=4, class_specific=True, count=128)
+"""Mask R-CNN's, which gives 28 by 28 for each class."""
+
 _FPN = ModelSpec(
     input=InputSpec(1333, 1, short_side=800, rounding="down", antialias=False, pad_size_divisor=32),
     backbone=BackboneSpec("resnet50", "timm/resnet50.a1_in1k", layers=(1, 2, 3, 4)),
@@ -113,6 +117,7 @@ _FPN = ModelSpec(
         roi_sampler=RoiSamplerSpec(sampler=SamplerSpec(512, 0.25), jittered_copies=0),
         pooler=PoolerSpec(context=1, aligned=False),
         box_head=replace(_PAPER_HEAD.box_head, width=1024, dropout=0, box_loss=_SHARP_L1),
+        mask_head=replace(MASK_HEAD, snaps_to_pixels=True),
         passes=1,
         objectness_weight=0,
     ),
@@ -134,6 +139,8 @@ TORCHVISION = {
         head={"rpn": {"pre_nms_top_k": 150, "post_nms_top_k": 150}},
     ),
 }
+RELEASED = (*TORCHVISION, "maskrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn_v2")
+"""torchvision's COCO models. Its Mask R-CNN is its Faster R-CNN with the mask head turned on."""
 
 _DETECTRON2_FPN = _variant(
     _FPN,
@@ -144,6 +151,7 @@ _DETECTRON2_FPN = _variant(
         "rpn": {"post_nms_top_k_train": 1000, "box_loss": _L1, "min_size": 1e-6},
         "pooler": {"sampling_ratio": 0, "aligned": True},
         "box_head": {"box_loss": _L1},
+        "mask_head": replace(MASK_HEAD, sampling_ratio=0),
     },
 )
 DETECTRON2 = {

@@ -56,8 +56,9 @@ class Recipe(Settings, frozen=True):
     """The norm that gradients are clipped to. 0 turns clipping off."""
     trained_stages: Annotated[int, Meta(ge=0)] = 0
     """How many of the backbone's last stages or blocks learn. With 0 it is frozen, and its output cached."""
-    scheme: Literal["joint", "full-joint", "alternating", "unshared"] = "joint"
-    """How the RPN and the box head take turns. `joint` is the paper's approximate joint training."""
+    scheme: Literal["joint", "full-joint", "alternating", "unshared", "masks"] = "joint"
+    """How the RPN and the box head take turns. `joint` is the paper's approximate joint training.
+    With `masks`, only the mask head learns."""
     repeat_factor_threshold: Fraction = 0.25
     """Repeat-factor sampling repeats images of a class that is in a smaller fraction of them. 0 is off."""
     held_out_fraction: Annotated[float, Meta(gt=0, lt=1)] = 0.15

@@ -187,6 +187,30 @@ class EdgeHeadSpec(Settings, frozen=True):
     """A score becomes its geometric mean with the box's quality, which has this weight. 0 is off."""
 
 
+class MaskHeadSpec(Settings, frozen=True):
+    """The branch that gives each detection a mask, as in Mask R-CNN."""
+
+    enabled: bool = False
+    """Whether there is a mask head. Unless it is set, training turns it on if most objects have outlines."""
+    kind: Literal["refining", "deconvolution"] = "refining"
+    """`refining` enlarges the pooled grid eight times with the help of the pixels. `deconvolution` is the
+    published head, which doubles it."""
+    output_size: Annotated[int, Meta(ge=2, le=32)] = 14
+    """The number of bins along each side of the grid that is pooled."""
+    sampling_ratio: Annotated[int, Meta(ge=0, le=16)] = 2
+    """RoIAlign's samples in a bin, along each axis. 0 takes one for each cell that the bin spans."""
+    channels: Annotated[int, Meta(ge=4, le=1024)] = 64
+    """The channels of the convolutions on that grid."""
+    convolutions: Depth = 3
+    """How many of them there are."""
+    class_specific: bool = False
+    """Whether there is a mask for each class, or one class-agnostic mask."""
+    count: BoxCount = 6
+    """How many positives of each image are drawn for the loss, on average."""
+    snaps_to_pixels: bool = False
+    """Whether a box is rounded to whole pixels before its mask is pasted, as in torchvision."""
+
+
 class AblationSpec(Settings, frozen=True):
     """The paper's ablations of the RPN."""
 
@@ -208,6 +232,7 @@ class TwoStageSpec(Settings, frozen=True, tag_field=TAG, tag="two_stage"):
     pooler: PoolerSpec = PoolerSpec()
     box_head: BoxHeadSpec = BoxHeadSpec()
     edge_head: EdgeHeadSpec = EdgeHeadSpec()
+    mask_head: MaskHeadSpec = MaskHeadSpec()
     ablation: AblationSpec = AblationSpec()
     passes: Depth = 2
     """How often detection runs the box head, each time on the boxes that it last gave."""

@@ -1,25 +1,33 @@
 """Holding annotations against their images. Each step gives the dataset as mended, and what was wrong."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from frcnn.core.boxes import Floats, Size, sides
 from frcnn.core.errors import ImageError
-from frcnn.data.dataset import Dataset, Objects, Sample, by_image
+from frcnn.core.rle import Patch
+from frcnn.core.shapes import Bitmap, Polygons, Shape
+from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, by_image
+from frcnn.data.deferred import DeferredShapes, Drawn
 from frcnn.data.images import QUARTER_TURNS, inspect_image
+from frcnn.data.outlines import has_outline, load_outlines, without_outlines
 from frcnn.data.problems import Fault, Problem
 
 # Tools that count from 0 in a format that counts from 1 overhang by a pixel; that is worth no warning.
 _QUIET_OVERHANG = 1.001
 
 
-def clean(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
-    readable, of_images = check_images(dataset)
+def clean(dataset: Dataset, *, outlines: bool = False) -> tuple[Dataset, list[Problem]]:
+    """With `outlines` those are read and checked too, and otherwise they are dropped unread."""
+    readable, of_images = check_images(dataset if outlines else without_outlines(dataset))
     cleaned, of_boxes = clean_boxes(readable)
-    return cleaned, of_images + of_boxes
+    cleaned, of_outlines = load_outlines(cleaned)
+    return cleaned, of_images + of_boxes + of_outlines
 
 
 def check_images(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
@@ -78,7 +86,13 @@ def _check_image(sample: Sample) -> tuple[Sample | None, Problem | None]:
         message = (
             f"{sample.source}: the boxes of {sample.path.name} were drawn sideways; they were turned upright"
         )
-        return replace(sample, size=size, objects=objects), Problem(Fault.SIZE, message)
+        shapes = sample.instances().shapes or ()
+        if shapes:
+            objects["shape"] = np.where(has_outline(objects), np.arange(len(objects)), NO_SHAPE)
+            shapes = DeferredShapes(
+                sample.source, len(shapes), partial(_turned_shapes, shapes, orientation, size)
+            )
+        return replace(sample, size=size, objects=objects, shapes=shapes), Problem(Fault.SIZE, message)
     message = (
         f"{sample.source} gives {sample.path.name} the size {sample.size.width}x{sample.size.height}, "
         f"but it is {size.width}x{size.height}; the boxes were taken as they stand"
@@ -100,3 +114,19 @@ def _turn_upright(boxes: Floats, orientation: int, upright: Size) -> Floats:
     if orientation in (7, 8):
         y1, y2 = upright.height - y2, upright.height - y1
     return np.stack([x1, y1, x2, y2], axis=1)
+
+
+def _turned_shapes(shapes: Sequence[Shape | None], orientation: int, upright: Size) -> list[Drawn]:
+    def turned(index: int) -> Shape | None:
+        if (shape := shapes[index]) is None:
+            return None
+        if isinstance(shape, Polygons):  # a point is a box of no size
+            return Polygons.of(
+                *(_turn_upright(np.tile(part, 2), orientation, upright)[:, :2] for part in shape.parts)
+            )
+        patch = shape.patch(Size(upright.height, upright.width))
+        left, top, _, _ = _turn_upright(np.array([patch.box], float), orientation, upright)[0]
+        down, across = (-1 if orientation in flipping else 1 for flipping in ((7, 8), (6, 7)))
+        return Bitmap.of(Patch(int(left), int(top), patch.pixels.T[::down, ::across]))
+
+    return [partial(turned, index) for index in range(len(shapes))]

@@ -12,7 +12,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from frcnn.core.boxes import Flags, Floats, Ints, Size, sides
 from frcnn.core.errors import DatasetError, ImageError
-from frcnn.core.instances import ArrayInstances, Instances, Shape
+from frcnn.core.instances import ArrayInstances, Instances
+from frcnn.core.shapes import Shape
+from frcnn.data.deferred import PickedShapes
 from frcnn.data.images import inspect_image
 from frcnn.data.labelled_image import LabelledImage
 
@@ -119,8 +121,8 @@ class Sample:
     """The only classes that were looked for in this image, if not all were."""
     proposals: Floats | None = None
     """[R, 4] boxes for a head to learn from, where they do not come from its own network."""
-    shapes: Sequence[Shape] = ()
-    """The ragged store that the objects' `shape` indices point into."""
+    shapes: Sequence[Shape | None] = ()
+    """The ragged store that the objects' `shape` indices point into. It may read its file on first use."""
     labelled: bool = True
     """False for an image that has no label file or row, and only lies beside labelled ones."""
     origin: Path | None = None
@@ -129,11 +131,8 @@ class Sample:
     def instances(self) -> ArrayInstances:
         """All the objects, in the container that training and drawing take."""
         boxes, labels = (np.ascontiguousarray(self.objects[name]) for name in ("box", "label"))
-        shapes = None
-        if self.shapes:
-            shapes = tuple(
-                None if index == NO_SHAPE else self.shapes[index] for index in self.objects["shape"]
-            )
+        is_outlined = (self.objects["shape"] != NO_SHAPE).any()
+        shapes = PickedShapes(self.shapes, self.objects["shape"]) if is_outlined else None
         return Instances(boxes, np.ones(len(boxes)), labels, shapes=shapes)
 
 

@@ -1,10 +1,16 @@
-"""The upright boxes around the shapes that annotation tools draw."""
+"""The shapes that annotation tools draw, and the upright boxes around them."""
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
+from frcnn.core.shapes import Polygons
+
 Point = Sequence[float]
 Box = tuple[float, float, float, float]
+
+_ELLIPSE_POINTS = 64
 
 
 class NoAreaError(ValueError):
@@ -51,6 +57,12 @@ def ellipse_envelope(x: float, y: float, rx: float, ry: float, degrees: float = 
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     width, height = math.hypot(rx * cos, ry * sin), math.hypot(rx * sin, ry * cos)
     return envelope([(x - width, y - height), (x + width, y + height)])
+
+
+def ellipse_outline(x: float, y: float, rx: float, ry: float, degrees: float = 0) -> Polygons:
+    angles = np.linspace(0, 2 * np.pi, _ELLIPSE_POINTS, endpoint=False)
+    points = complex(x, y) + (rx * np.cos(angles) + 1j * ry * np.sin(angles)) * 1j ** (degrees / 90)
+    return Polygons.of(np.column_stack([points.real, points.imag]))
 
 
 def with_last_pixel(box: Box) -> Box:

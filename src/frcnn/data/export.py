@@ -12,6 +12,7 @@ from frcnn.core.files import relative_path, write_new, write_with_backup
 from frcnn.core.outputs import check_writable, guard_outputs, is_ours
 from frcnn.data.dataset import FRACTIONS, Dataset, Objects, box_areas, is_ordinary
 from frcnn.data.files import as_file_name, folder_of
+from frcnn.data.outlines import has_outline, with_mask_areas
 from frcnn.data.writers import Writer
 
 # Each loss's warning, and how many things it touches.
@@ -26,7 +27,12 @@ LOSSES: dict[str, tuple[str, Callable[[Dataset, Objects], int]]] = {
     ),
     "areas": (
         "masks' areas were left out",
-        lambda _, o: (abs(o["area"] - box_areas(o)) > 0.1 * o["area"]).sum(),
+        lambda _, o: ((abs(o["area"] - box_areas(o)) > 0.1 * o["area"]) & ~has_outline(o)).sum(),
+    ),
+    "outlines": ("outlines were left out, and their boxes kept", lambda _, o: has_outline(o).sum()),
+    "bare boxes": (
+        "boxes without an outline were written as polygons, like the other objects of their images",
+        lambda _, o: (np.isin(o["image"], o["image"][has_outline(o)]) & ~has_outline(o)).sum(),
     ),
     "unused classes": (
         "classes without objects were left out",
@@ -76,6 +82,8 @@ def export(dataset: Dataset, out: Path, writer: Writer) -> None:
         raise DatasetError(
             f"{unsized[0].source} gives boxes as fractions of {unsized[0].path}, which is missing"
         )
+    if "areas" not in writer.loses:
+        dataset = with_mask_areas(dataset)
     if _is_one_file(out, writer):
         root = dataset.folder or folder_of(dataset.path)
         places = [PurePosixPath(relative_path(s.path, root).as_posix()) for s in dataset.samples]

@@ -4,12 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from frcnn.core.boxes import Size
 from frcnn.core.errors import DatasetError
-from frcnn.data.dataset import Dataset, Objects, Sample, make_objects
+from frcnn.core.shapes import Shape
+from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, make_objects
+from frcnn.data.deferred import DeferredShapes, Drawn
 from frcnn.data.envelopes import NoAreaError
 from frcnn.data.files import written_path
 from frcnn.data.folder import Folder
@@ -27,6 +30,7 @@ class Named(NamedTuple):
     crowd: bool = False
     difficult: bool = False
     score: float | None = None
+    outline: Drawn = None
 
 
 def class_name(label: object) -> str:
@@ -39,14 +43,15 @@ def class_name(label: object) -> str:
 def as_objects(objects: Sequence[Named], label_of: Mapping[str, int]) -> Objects:
     if not objects:
         return make_objects()
-    names, boxes, crowd, difficult, scores = zip(*objects, strict=True)
+    names, boxes, crowd, difficult, scores, outlines = zip(*objects, strict=True)
     labels = [label_of[name] for name in names]
     known_scores = [math.nan if score is None else score for score in scores]
-    return make_objects(boxes, labels, crowd=crowd, difficult=difficult, score=known_scores)
+    shapes = [NO_SHAPE if outline is None else index for index, outline in enumerate(outlines)]
+    return make_objects(boxes, labels, crowd=crowd, difficult=difficult, score=known_scores, shape=shapes)
 
 
 def _unordered(objects: Sequence[Named]) -> Counter[Named]:
-    return Counter(named._replace(box=tuple(named.box)) for named in objects)
+    return Counter(named._replace(box=tuple(named.box), outline=None) for named in objects)
 
 
 @dataclass(slots=True)
@@ -63,6 +68,14 @@ class Labels:
     is_damaged: bool = False
     """Whether an object could not be read."""
     labelled: bool = True
+    read_outlines: Callable[[], Sequence[Drawn]] | None = None
+    """Gives each object's outline, in a format whose objects only mark that they have one."""
+
+    def shapes(self) -> Sequence[Shape | None]:
+        outlines = [named.outline for named in self.objects]
+        if not any(outlines):
+            return ()
+        return DeferredShapes(self.source, len(outlines), self.read_outlines or partial(list, outlines))
 
     def read(self, unit: str, entries: Iterable[tuple[int, T]], parse: Callable[[T], Named | None]) -> None:
         """Add an object for each numbered entry. A `ValueError` from `parse` costs only its entry."""
@@ -176,7 +189,16 @@ class Gathering:
         samples = []
         for image, (labels, splits) in self._images.items():
             objects, labelled = as_objects(labels.objects, label_of), labels.labelled or bool(labels.objects)
-            sample = Sample(image.stem, image, labels.source, objects, labels.size, splits, labelled=labelled)
+            sample = Sample(
+                image.stem,
+                image,
+                labels.source,
+                objects,
+                labels.size,
+                splits,
+                shapes=labels.shapes(),
+                labelled=labelled,
+            )
             if labels.regions:
                 sample = replace(sample, regions=make_objects(labels.regions, 0, crowd=True))
             samples.append(sample)

@@ -137,6 +137,12 @@ def _warn_once(path: Path, fault: str) -> None:
         log.warning("%s %s. Others like it will not be named", path, fault)
 
 
+def read_raw_pixels(path: Path) -> tuple[NDArray[Any], str]:
+    """The numbers that a file holds, such as a palette's indices, and Pillow's name for what they mean."""
+    with _opened(path, path) as image:
+        return np.asarray(image), image.mode
+
+
 def decode_image(content: bytes, name: str, max_pixels: int) -> Image.Image:
     """Like `read_image`, for a file's content."""
     with _opened(BytesIO(content), name, max_pixels) as image:

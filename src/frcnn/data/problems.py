@@ -32,6 +32,7 @@ class Fault(Enum):
         "Boxes outside the image",
         "Draw the box again. If there are many, check that the images were not resized.",
     )
+    OUTLINE = "Outlines that cannot be used", "Draw the outline again, or export the labels again."
     REPEATED_BOX = "Duplicate boxes", "Delete the copy, since no detector gets credit for both."
     REPEATED_IMAGE = "Duplicate images", "Delete the copy."
     LEAK = "Images in two splits", "Keep each in one split, or the scores will flatter."

@@ -12,6 +12,7 @@ from frcnn.core.spec import ModelSpec
 from frcnn.core.two_stage_spec import AnchorSpec
 from frcnn.data.dataset import FRACTIONS, Dataset, Objects, is_ordinary
 from frcnn.data.fitting import fit_to_objects, input_sides, wanted_input
+from frcnn.data.outlines import has_outline
 
 GRID = 16
 _PAPER_ANCHORS = AnchorSpec(((128, 256, 512),))
@@ -55,6 +56,8 @@ class Statistics:
     """How many objects have their centre in each cell of a grid over the image, row by row."""
     anchors: dict[str, Coverage]
     """For the anchors that training would fit, and for the paper's."""
+    outlined: int = 0
+    """How many of the objects have an outline."""
 
 
 def describe(dataset: Dataset, spec: ModelSpec) -> Statistics:
@@ -81,6 +84,7 @@ def describe(dataset: Dataset, spec: ModelSpec) -> Statistics:
         sizes={size: float(np.mean(ranges == place)) for place, size in enumerate(SIZES) if len(placed)},
         centres=_centres(sized, placed),
         anchors=_coverages(sized, placed, spec) if len(placed) else {},
+        outlined=int(has_outline(objects).sum()),
     )
 
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from frcnn.core.boxes import Flags, Floats, Ints
 from frcnn.data.dataset import Dataset, Objects, Sample
+from frcnn.evaluation.masks import has_masks, true_masks
 from frcnn.evaluation.matching import places_in_runs
 from frcnn.evaluation.results import Results
 
@@ -23,7 +24,8 @@ class Case:
 
 
 def make_case(dataset: Dataset, results: Results) -> Case:
-    truth = _with_ancestors(dataset.all_objects(), dataset)
+    """Results that have masks are held against the true masks."""
+    truth = _with_ancestors(true_masks(dataset) if has_masks(results) else dataset.all_objects(), dataset)
     truth = truth[_verified(truth, dataset) & ~_in_ignored_regions(truth, dataset)]
     return Case(dataset, truth, results).keeping(
         _verified(results, dataset) & ~_in_ignored_regions(results, dataset)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from frcnn.core.boxes import Flags, Floats, Ints
 from frcnn.data.dataset import Dataset, Objects, box_areas
 from frcnn.evaluation.case import Case, places_in_images
+from frcnn.evaluation.masks import detected_areas
 from frcnn.evaluation.matching import NO_MATCH, Pairs, match, overlapping_pairs, places_in_runs, stable_order
 from frcnn.evaluation.results import Results
 from frcnn.evaluation.rules import AreaRange, Metric, Protocol
@@ -75,7 +76,7 @@ def judge(case: Case, protocol: Protocol, metrics: Sequence[Metric]) -> Outcomes
     absorbs = truth["crowd"] | (truth["difficult"] & protocol.difficult_absorbs)
     contenders, winners = match(pairs, groups, iou_thresholds, np.ascontiguousarray(ignored.T), absorbs)
 
-    states = outside(box_areas(found)).astype(np.int8)[:, None].repeat(len(thresholds), axis=1)
+    states = outside(detected_areas(found)).astype(np.int8)[:, None].repeat(len(thresholds), axis=1)
     for size, step in np.ndindex(states.shape[:2]):
         matched = np.flatnonzero(winners[size, step] != NO_MATCH)
         objects, detections = winners[size, step, matched], contenders[matched]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from frcnn.core.boxes import Floats, Ints
+from frcnn.core.boxes import Floats, Ints, Size
 from frcnn.core.console import log
 from frcnn.core.detections import Detections
 from frcnn.core.errors import DatasetError
@@ -18,6 +18,7 @@ from frcnn.data.formats.coco import Id, looked_up
 from frcnn.data.images import inspect_image
 from frcnn.data.tables import read_pairs
 from frcnn.evaluation.image_index import ImageIndex
+from frcnn.evaluation.masks import has_masks, with_masks
 
 RESULT = np.dtype([*BOX_FIELDS, ("score", np.float64)])
 Results = NDArray[np.void]
@@ -41,6 +42,8 @@ def make_results(
 def joined(parts: Sequence[Results]) -> Results:
     if len(parts) == 1:
         return parts[0]
+    if parts and has_masks(parts[0]):
+        return np.concatenate(parts, dtype=parts[0].dtype)
     # NumPy's own concatenation compares the fields of every piece, which takes far longer.
     return np.frombuffer(bytearray().join(part.data for part in parts), RESULT)
 
@@ -64,8 +67,10 @@ class Naming:
         *,
         drops_unknown_images: bool = False,
         scored: Collection[int] | None = None,
+        wants_masks: bool = False,
     ) -> None:
         """`scored` gives the places of the images that will be scored, if not all will."""
+        self.wants_masks = wants_masks
         self.scored = range(len(dataset)) if scored is None else scored
         self.dataset, self.class_map = dataset, class_map or {}
         self._key_of = {old.casefold(): old for old in self.class_map}
@@ -144,6 +149,12 @@ class Naming:
     def finish(self, parts: Iterable[Results], source: str) -> Results:
         """Join the parts. Detections of unknown classes stay, since they can use up a protocol's places."""
         results = joined(list(parts))
+        if self.wants_masks and not has_masks(results):
+            if len(results):
+                raise DatasetError(
+                    f"{source} is in a format whose masks are not read; give COCO's JSON results"
+                )
+            results = with_masks(results, [])
         for warning in self._warnings.values():
             log.warning("%s %s", source, warning)
         if unknown := self.unknown_classes:
@@ -207,7 +218,8 @@ def collect(
         if samples and samples[image].size == FRACTIONS:
             boxes = boxes / [found.width, found.height, found.width, found.height]
         naming.expect(found.classes)
-        parts.append(make_results(image, naming.labels(found.names), found.scores, boxes))
+        part = make_results(image, naming.labels(found.names), found.scores, boxes)
+        parts.append(_with_masks_of(found, part, samples[image].size, where) if naming.wants_masks else part)
     if whole and (missing := len(set(naming.scored) - seen)):
         log.warning(
             "%s leaves out %d of the %d images; their objects count as missed",
@@ -216,6 +228,15 @@ def collect(
             len(naming.scored),
         )
     return naming.finish(parts, source)
+
+
+def _with_masks_of(found: Detections, results: Results, true_size: Size | None, where: str) -> Results:
+    size, shapes = Size(found.width, found.height), list(filter(None, found.shapes or ()))
+    if len(shapes) < len(found):
+        raise DatasetError(f"{where} has detections without masks; detect with --masks, or score the boxes")
+    if shapes and true_size not in (None, size) and results["image"][0] != UNKNOWN:
+        raise DatasetError(f"{where} has masks of {size.width}x{size.height} pixels, unlike its labels")
+    return with_masks(results, [shape.encoded(size) for shape in shapes])
 
 
 def _only(matches: list[int]) -> int:

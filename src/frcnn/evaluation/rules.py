@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from frcnn.core.errors import SettingError
 from frcnn.evaluation.case import Case
+from frcnn.evaluation.masks import mask_iou
 from frcnn.evaluation.overlap import Overlap, box_iou
 
 AreaRange = tuple[float, float]
@@ -66,6 +67,20 @@ class Protocol:
     @property
     def limit(self) -> float:
         return max(metric.limit for metric in self.metrics.values())
+
+    @property
+    def scores_masks(self) -> bool:
+        return self.overlap is mask_iou
+
+    def for_iou_type(self, iou_type: str) -> Self:
+        """These rules for boxes or for masks, which COCO calls `bbox` and `segm`."""
+        if str(iou_type).lower() not in ("bbox", "segm"):
+            raise SettingError(f"the IoU type must be bbox for boxes or segm for masks, not {iou_type!r}")
+        if iou_type.lower() == "bbox":
+            return self
+        if self.slack or self.metrics[self.headline].kind == "miss rate":
+            raise SettingError(f"the {self.name} protocol's rules are about boxes; score masks by coco")
+        return replace(self, overlap=mask_iou)
 
     def thresholds_of(self, metric: Metric) -> tuple[float, ...]:
         return self.iou_thresholds if metric.iou is None else (metric.iou,)

@@ -50,6 +50,8 @@ class Scores:
     """For Open Images and ILSVRC: what the benchmark calls each class."""
     diagnosis: Diagnosis | None = None
     """The analysis of errors, if it or a report was asked for."""
+    iou_type: str = "bbox"
+    """`bbox` if boxes were scored, or `segm` if masks were."""
 
     @property
     def objects(self) -> dict[str, int]:
@@ -59,7 +61,8 @@ class Scores:
     def __repr__(self) -> str:
         figures = [f"{name} {value:.3f}" for name, value in self.summary.items() if value != UNDEFINED]
         images = "1 image" if self.images == 1 else f"{self.images} images"
-        return f"<Scores by {self.protocol} on {images}: {shortened(figures, 3) or 'no objects'}>"
+        of_masks = " of masks" if self.iou_type == "segm" else ""
+        return f"<Scores{of_masks} by {self.protocol} on {images}: {shortened(figures, 3) or 'no objects'}>"
 
     def _repr_html_(self) -> str:
         from frcnn.report.notebook import scores_html
@@ -73,6 +76,8 @@ class Scores:
             per_class[self.codes.get(name, name)]["weight"] = weight
         record = {"protocol": self.protocol, "images": self.images, "summary": dict(self.summary)}
         record["per_class"] = per_class
+        if self.iou_type != "bbox":
+            record["iou_type"] = self.iou_type
         if list(self.summary) == ["mAP"]:
             record["per_class"] = bare = {
                 key: figures["mAP"] for key, figures in per_class.items() if figures["mAP"] >= 0

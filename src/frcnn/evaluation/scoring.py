@@ -35,6 +35,7 @@ def score(case: Case, protocol: Protocol) -> Scores:
         },
         weights=dict(zip(dataset.classes, weights, strict=True)) if protocol.weighs_by_images else {},
         codes=dataset.codes,
+        iou_type="segm" if protocol.scores_masks else "bbox",
     )
     return _with_superclasses(scores, table, case, protocol) if protocol.reports_superclasses else scores
 

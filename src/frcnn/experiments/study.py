@@ -25,6 +25,7 @@ from frcnn.core.two_stage_spec import ProposalSpec
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import read_json
 from frcnn.data.images import read_image, resized_pixels
+from frcnn.data.outlines import without_outlines
 from frcnn.evaluation.case import make_case
 from frcnn.evaluation.protocols import protocol_named
 from frcnn.evaluation.recall import COUNTS, recall_curves
@@ -193,7 +194,12 @@ class Study:
 
     def _loader(self, network: Network, samples: tuple[Sample, ...]) -> Loader:
         recipe = self.preset.recipe
-        views = Views(dict(enumerate(samples)), network.classes, network.spec.input, recipe.augmentation)
+        views = Views(
+            dict(enumerate(without_outlines(self.train.holding(samples)).samples)),
+            network.classes,
+            network.spec.input,
+            recipe.augmentation,
+        )
         of_pixels = Loader(views, network, self.runtime)
         if recipe.trained_stages or network.spec.head.ablation.unshared == "backbone":
             return of_pixels

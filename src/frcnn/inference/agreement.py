@@ -13,7 +13,7 @@ from scipy.special import logit
 from frcnn.core.boxes import Flags, Size, iou
 from frcnn.core.detections import Detections
 from frcnn.data.images import Pixels
-from frcnn.inference.detector import Detector
+from frcnn.inference.detector import Detector, without_masks
 
 TRIAL_SIZES = (Size(640, 480), Size(300, 900), Size(1200, 400), Size(40, 30))
 _COMPARED, _SEARCHED = 15, 500  # of each image's best detections
@@ -41,6 +41,8 @@ class Agreement(NamedTuple):
 
 
 def agreement(original: Detector, exported: Detector, photo: Image.Image, tolerance: Tolerance) -> Agreement:
+    """Whether the boxes and the scores agree."""
+    original, exported = without_masks(original), without_masks(exported)
     rng, verdicts = np.random.default_rng(0), []
     for size in TRIAL_SIZES:
         pixels = np.asarray(photo.resize(size))
@@ -58,6 +60,19 @@ def agreement(original: Detector, exported: Detector, photo: Image.Image, tolera
     verdicts.append(bool(abs(best - best_exported) <= tolerance.max_logit_gap / 4))
     needed = max(int(tolerance.min_fraction * len(verdicts)), 1)
     return Agreement(sum(verdicts), len(verdicts), sum(verdicts) >= needed)
+
+
+def masks_agree(original: Detector, exported: Detector, photo: Image.Image, tolerance: Tolerance) -> bool:
+    """Whether the boxes that both find typically hold the same mask."""
+    wanted = original.detect(photo, 0, max_detections=_COMPARED)
+    found = exported.detect(photo, 0.9 * float(wanted.scores.min(initial=1)))
+    alike = (wanted.labels[:, None] == found.labels) * iou(wanted.boxes, found.boxes)
+    differences = []
+    for row in np.flatnonzero(alike.max(axis=1, initial=0) >= tolerance.min_iou):
+        ours, theirs = wanted[row].mask, found[alike[row].argmax()].mask
+        assert ours is not None and theirs is not None
+        differences.append((ours ^ theirs).sum() / max((ours | theirs).sum(), 1))
+    return not differences or bool(np.median(differences) <= 1 - tolerance.min_iou)
 
 
 def _found_again(wanted: Detections, detector: Detector, pixels: Pixels, tolerance: Tolerance) -> Flags:

@@ -30,11 +30,13 @@ class Selection:
     max_detections: int = DEFAULT_MAX_DETECTIONS
     by_class: tuple[float, ...] | None = None
     """Each class's own threshold, where they differ. That of an unwanted class is infinite."""
+    max_masks: int = UNLIMITED
+    """How many of an image's best detections get a mask, from a model that gives them."""
 
     @classmethod
-    def of(cls, thresholds: Sequence[float], max_detections: int) -> Self:
+    def of(cls, thresholds: Sequence[float], max_detections: int, max_masks: int = UNLIMITED) -> Self:
         by_class = tuple(thresholds) if len(set(thresholds)) > 1 else None
-        return cls(min(thresholds), max_detections, by_class)
+        return cls(min(thresholds), max_detections, by_class, max_masks)
 
     def thresholds(self, class_count: int) -> list[float]:
         return list(self.by_class or [self.threshold] * class_count)
@@ -69,6 +71,7 @@ class Backend(Protocol):
     classes: tuple[str, ...]
     input: InputSpec
     batch_size: int
+    gives_masks: bool
     provenance: Provenance
     best_thresholds: Mapping[str, float | None]
 

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby, islice
@@ -84,6 +85,7 @@ class Detector:
     ) -> None:
         self._backend, self._tile = backend, backend.input.tile if tile is None else tile
         self._proposer, self._origin, self._was_capped = proposer, origin or Origin(), False
+        self._omits_masks = False
         if proposer and self._tile:
             raise SettingError("tiles need the RPN's proposals; add --tile 0")
 
@@ -93,6 +95,10 @@ class Detector:
     @property
     def classes(self) -> tuple[str, ...]:
         return self._backend.classes
+
+    @property
+    def gives_masks(self) -> bool:
+        return not self._omits_masks and self._backend.gives_masks
 
     @property
     def best_thresholds(self) -> dict[str, float]:
@@ -144,6 +150,7 @@ class Detector:
         selection = Selection.of(
             [thresholds[name] if name in wanted else math.inf for name in self.classes],
             max_detections or DEFAULT_MAX_DETECTIONS,
+            max_masks=0 if self._omits_masks else UNLIMITED,
         )
 
         def job(pixels: Pixels, proposals: Sequence[Floats]) -> list[ArrayInstances]:
@@ -294,6 +301,13 @@ def thresholds_of(detector: Detector, threshold: Threshold) -> dict[str, float]:
 def provenance_of(detector: Detector) -> Provenance:
     """Which images the model has seen. This is no method, so that it stays out of the public interface."""
     return detector._backend.provenance
+
+
+def without_masks(detector: Detector) -> Detector:
+    """The same model, which spends no time on masks."""
+    twin = copy(detector)
+    twin._omits_masks = True
+    return twin
 
 
 def origin_of(detector: Detector) -> Origin:

@@ -12,12 +12,16 @@ from frcnn.core.console import log
 from frcnn.core.errors import ModelError, SettingError
 from frcnn.core.instances import ArrayInstances, Instances
 from frcnn.core.provenance import Provenance
+from frcnn.core.shapes import soft_masks
 from frcnn.core.spec import InputSpec
 from frcnn.data.images import Pixels
 from frcnn.inference.backend import Selection
 from frcnn.inference.thresholds import BestThresholds
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""A file without masks is written as format 1, which it still is."""
+MASK_THRESHOLD = "mask_threshold"
+"""The optional input that gives the lowest score for which a mask is made."""
 MAX_DETECTIONS = 1000
 """The graph gives this many of an image's best detections, whatever they score."""
 
@@ -29,6 +33,7 @@ class Metadata(msgspec.Struct):
     tile: int = 0
     provenance: Provenance = Provenance()
     best_thresholds: BestThresholds = {}
+    snaps_to_pixels: bool = False
 
 
 class _Unresized(InputSpec, frozen=True):
@@ -63,13 +68,15 @@ class OnnxBackend:
             )
         self.input: InputSpec = _Unresized(tile=metadata.tile)
         self.provenance, self.best_thresholds = metadata.provenance, metadata.best_thresholds
+        self.gives_masks = any(output.name == "masks" for output in self._session.get_outputs())
+        self._snaps_to_pixels = metadata.snaps_to_pixels
 
     def detect(
         self, pixels: Pixels, selection: Selection, proposals: Sequence[Floats]
     ) -> list[ArrayInstances]:
         thresholds, results = np.array(selection.thresholds(len(self.classes)), np.float32), []
         for image in pixels:
-            found: ArrayInstances = Instances(*self._session.run(None, {"image": image}))
+            found = self._run(image, selection)
             wanted = found[found.scores >= thresholds[found.labels]]
             is_capped = len(found) == MAX_DETECTIONS and found.scores[-1] >= selection.threshold
             if is_capped and len(wanted) < selection.max_detections and not self._was_capped:
@@ -77,6 +84,14 @@ class OnnxBackend:
                 self._was_capped = True
             results.append(wanted[: selection.max_detections])
         return results
+
+    def _run(self, image: Pixels, selection: Selection) -> ArrayInstances:
+        if not self.gives_masks:
+            return Instances(*self._session.run(None, {"image": image}))
+        threshold = np.array(selection.threshold if selection.max_masks else np.inf, np.float32)
+        boxes, scores, labels, levels = self._session.run(None, {"image": image, MASK_THRESHOLD: threshold})
+        shapes = soft_masks(levels, boxes, self._snaps_to_pixels) if selection.max_masks else None
+        return Instances(boxes, scores, labels, shapes=shapes)
 
     def propose(self, pixels: Pixels, proposals: Sequence[Floats]) -> list[ArrayInstances]:
         raise SettingError("an ONNX file gives no proposals; use the .safetensors file that it was made from")

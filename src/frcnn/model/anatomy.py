@@ -25,6 +25,7 @@ from frcnn.model.network import Network
 from frcnn.model.torch_backend import TorchBackend, two_stage_head
 from frcnn.model.two_stage.box_head import BoxHead
 from frcnn.model.two_stage.edge_head import EdgeHead
+from frcnn.model.two_stage.mask_head import MaskHead
 from frcnn.model.two_stage.rpn import Rpn
 from frcnn.model.two_stage.rpn_losses import match_anchors
 
@@ -45,7 +46,7 @@ def describe(spec: ModelSpec, classes: Sequence[str], size: Size) -> dict[str, A
         return sum(count(part) for part in network.modules() if isinstance(part, kind))
 
     below_heads = {"backbone": count_all(Backbone), "neck": count_all(Neck)}
-    second_stage = count_all(BoxHead) + count_all(EdgeHead)
+    second_stage = count_all(BoxHead) + count_all(EdgeHead) + count_all(MaskHead)
     field = None
     if isinstance(network.backbone, ChainBackbone) and spec.neck.kind == "none":
         field = network.backbone.receptive_field(spec.head.rpn.convolutions)

@@ -23,6 +23,15 @@ class FeatureMaps:
     levels: Sequence[Tensor]
 
 
+@dataclass(frozen=True, eq=False)
+class MaskedInstances(Instances[Tensor]):
+    """One image's detections, of which the first M have masks."""
+
+    mask_levels: Tensor
+    """[M, S, S] grids over their boxes, which are positive inside the objects."""
+    snaps_to_pixels: bool
+
+
 class ParameterGroups(NamedTuple):
     """The parameters that learn, in the groups that the optimiser treats differently."""
 

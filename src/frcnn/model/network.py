@@ -48,7 +48,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def predict(self, batch: Batch, selection: Selection) -> list[Instances[Tensor]]:
-        """Each image's detections, best first. Detecting, timing and exporting all go through this."""
+        """Each image's detections, best first. Detecting and timing go through this."""
         return self.head.predict(self.feature_maps(batch), selection)
 
     def let_learn(self, trained_stages: int) -> None:

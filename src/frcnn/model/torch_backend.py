@@ -1,6 +1,7 @@
 """Running a network for a `Detector`, in PyTorch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,9 +9,11 @@ from torch import Tensor
 from frcnn.core.boxes import Floats
 from frcnn.core.errors import SettingError
 from frcnn.core.instances import ArrayInstances, Instances
+from frcnn.core.shapes import soft_masks
 from frcnn.data.images import Pixels
 from frcnn.inference.backend import Selection
 from frcnn.model.batch import Batch
+from frcnn.model.head import MaskedInstances
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.model.tuning import bake_norms, unfuse_attention, use_winograd
@@ -31,6 +34,7 @@ class TorchBackend:
             unfuse_attention(network)  # without AMX, the fused kernel gains nothing from bfloat16
         self.network, self.runtime = network.to(runtime.device), runtime
         self.classes, self.input = network.classes, network.spec.input
+        self.gives_masks = network.spec.head.mask_head.enabled
         self.batch_size = runtime.inference_batch_size
         self.provenance, self.best_thresholds = network.provenance, network.best_thresholds
 
@@ -52,7 +56,11 @@ class TorchBackend:
 
 
 def to_arrays(instances: Instances[Tensor]) -> ArrayInstances:
-    return instances.converted(lambda column: column.cpu().numpy())
+    arrays = instances.converted(lambda column: column.cpu().numpy())
+    if not isinstance(instances, MaskedInstances):
+        return arrays
+    levels = instances.mask_levels.cpu().numpy()
+    return replace(arrays, shapes=soft_masks(levels, arrays.boxes, instances.snaps_to_pixels))
 
 
 def two_stage_head(network: Network) -> TwoStageHead:

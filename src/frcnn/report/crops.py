@@ -3,16 +3,20 @@
 import base64
 import io
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from frcnn.core.boxes import Size
 from frcnn.core.errors import ImageError
-from frcnn.data.dataset import Dataset
+from frcnn.core.shapes import Bitmap, Shape
+from frcnn.core.transform import Transform
 from frcnn.data.images import read_image
 from frcnn.evaluation.examples import Example
+from frcnn.report.mask_overlay import draw_mask
+from frcnn.report.subject import Subject
 
 _SIDE = 220
 _CONTEXT, _MIN_VIEW = 1.5, 64
@@ -26,7 +30,7 @@ class Picture(NamedTuple):
     """Why there is none."""
 
 
-def pictures_of(examples: Iterable[Example], dataset: Dataset) -> dict[Example, Picture]:
+def pictures_of(examples: Iterable[Example], subject: Subject) -> dict[Example, Picture]:
     """Each example's crop. An image is decoded once, however many examples it holds."""
     by_image = defaultdict(list)
     for example in examples:
@@ -34,12 +38,31 @@ def pictures_of(examples: Iterable[Example], dataset: Dataset) -> dict[Example, 
     pictures: dict[Example, Picture] = {}
     for index, held in by_image.items():
         try:
-            image = read_image(dataset.samples[index].path)
+            image = read_image(subject.dataset.samples[index].path)
         except ImageError as error:
             pictures |= dict.fromkeys(held, Picture(reason=str(error)))
         else:
-            pictures |= {example: _encoded(crop(image, example)) for example in held}
+            pictures |= {
+                example: _encoded(crop(image, example, _masks_of(example, subject))) for example in held
+            }
     return pictures
+
+
+def _masks_of(example: Example, subject: Subject) -> dict[str, Shape]:
+    """Where masks are scored, the true one and the detected one, by their colours."""
+    masks: dict[str, Shape] = {}
+    if not subject.protocol.scores_masks:
+        return masks
+    truth = subject.dataset.samples[example.image].instances()
+    true_box = example.box if example.score is None else example.true_box
+    for box, shape in zip(truth.boxes.tolist(), truth.shapes or (), strict=False):
+        if shape and tuple(box) == true_box:
+            masks[_TRUE] = shape
+    for results in (entry.results for entry in subject.entries if example.score is not None):
+        for record in results[(results["image"] == example.image) & (results["score"] == example.score)]:
+            if tuple(record["box"]) == example.box:
+                masks[_DETECTED] = Bitmap.of_image(record["mask"])
+    return masks
 
 
 def _encoded(picture: Image.Image) -> Picture:
@@ -48,7 +71,7 @@ def _encoded(picture: Image.Image) -> Picture:
     return Picture(base64.b64encode(data.getvalue()).decode())
 
 
-def crop(image: Image.Image, example: Example) -> Image.Image:
+def crop(image: Image.Image, example: Example, masks: Mapping[str, Shape] | None = None) -> Image.Image:
     """A square around an error, with the detection in red and the true object in green."""
     boxes = (
         {_TRUE: example.box} if example.score is None else {_TRUE: example.true_box, _DETECTED: example.box}
@@ -70,7 +93,11 @@ def crop(image: Image.Image, example: Example) -> Image.Image:
     picture.paste(part, tuple(((low - origin) * scale).round().astype(int)))
     for colour, outline in corners.items():
         # The true box is wider, so that it still shows under a detection that fits it.
-        ImageDraw.Draw(picture).rectangle(
-            ((outline - origin) * scale).ravel().tolist(), outline=colour, width=4 if colour == _TRUE else 2
-        )
+        width = 4 if colour == _TRUE else 2
+        if masks and colour in masks:
+            view = Transform((*origin, *(origin + side)), Size(_SIDE, _SIDE))
+            draw_mask(picture, masks[colour].transformed(view), colour, width - 1, tint=0)
+        else:
+            corners_in_view = ((outline - origin) * scale).ravel().tolist()
+            ImageDraw.Draw(picture).rectangle(corners_in_view, outline=colour, width=width)
     return picture

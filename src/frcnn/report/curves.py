@@ -15,8 +15,14 @@ _PANELS = {
         "head_class": "box head class",
         "head_box": "box head box",
         "head_edges": "edge head",
+        "head_mask": "mask head",
     },
-    "Validation AP": {"AP50": "AP50", "AP": "AP (IoU 0.5 to 0.95)"},
+    "Validation AP": {
+        "AP50": "AP50",
+        "AP": "AP (IoU 0.5 to 0.95)",
+        "mask_AP50": "mask AP50",
+        "mask_AP": "mask AP",
+    },
 }
 
 

@@ -1,4 +1,4 @@
-"""Boxes and their labels, drawn on images."""
+"""Boxes, masks and their labels, drawn on images."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -12,6 +12,7 @@ from frcnn.core.errors import SettingError
 from frcnn.data.dataset import Sample, is_ordinary
 from frcnn.data.images import ImageSource, read_image
 from frcnn.report.counts import draw_counts, draw_places
+from frcnn.report.mask_overlay import draw_masks
 from frcnn.report.overlay import Caption, draw_boxes, font
 from frcnn.report.palette import class_colour
 from frcnn.tracking.tracked import TrackedDetections
@@ -51,6 +52,8 @@ def draw(
     if picture is image:
         picture = picture.copy()
     boxes = boxes_at(Size(*picture.size), found)
+    if found.shapes:
+        draw_masks(picture, found.shapes, found.labels, Size(found.width, found.height))
     texts = [_caption(one, scores) if captions else () for one in found]
     if isinstance(found, TrackedDetections):  # first, so that no line strikes through a caption
         draw_places(picture, found, font_size)
@@ -75,6 +78,8 @@ def draw_labels(sample: Sample, classes: Sequence[str], long_side: int = _LABELS
     for box in rescale(sample.regions["box"], Size(*image.size), size).tolist():
         if box[0] < box[2] and box[1] < box[3]:
             ImageDraw.Draw(picture, "RGBA").rectangle(box, fill="#80808090")
+    if shapes := sample.instances().shapes:
+        draw_masks(picture, shapes, objects["label"], Size(*image.size))
     marks = np.where(is_ordinary(objects), "", np.where(objects["difficult"], " (difficult)", " (crowd)"))
     captions = [[classes[label] + mark] for label, mark in zip(objects["label"], marks.tolist(), strict=True)]
     draw_boxes(picture, rescale(objects["box"], Size(*image.size), size), objects["label"], captions)

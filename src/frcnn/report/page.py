@@ -81,7 +81,7 @@ def _render(template: str, subject: Subject, examples: Iterable[Example], **valu
         headline=protocol.headline,
         measure="miss rate" if is_miss_rate else protocol.headline,
         lower_is_better=is_miss_rate,
-        pictures=pictures_of(examples, subject.dataset),
+        pictures=pictures_of(examples, subject),
         loose_iou=LOOSE_IOU,
         resamples=RESAMPLES,
         few_images=FEW_IMAGES,

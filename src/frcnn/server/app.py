@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from fastapi import FastAPI, HTTPException, Query, Request
 from fastapi.responses import HTMLResponse, Response
 
+from frcnn.core.boxes import Size
 from frcnn.core.console import log
 from frcnn.core.errors import FrcnnError, TooLargeError
 from frcnn.data.images import decode_image
@@ -18,12 +19,12 @@ from frcnn.inference.backend import DEFAULT_MAX_DETECTIONS, DEFAULT_THRESHOLD, U
 from frcnn.inference.detector import Detector, thresholds_of
 from frcnn.report.palette import class_colour
 from frcnn.server import schema
-from frcnn.server.preview import picture_url
+from frcnn.server.preview import picture_url, rings_of
 from frcnn.server.query import check_keys
 from frcnn.server.uploads import discard, receive
 
 _POLICY = "default-src 'self'; style-src 'unsafe-inline'; img-src data:"
-_SCRIPTS = ("page", "boxes", "captions", "elements", "requests")
+_SCRIPTS = ("page", "boxes", "captions", "elements", "outlines", "requests")
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,12 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
                 raise HTTPException(413, f"{error}; frcnn serve --max-megapixels raises it") from None
             except FrcnnError as error:
                 raise HTTPException(400, str(error)) from None
-            answer = found.to_dict() | {"image": name}
+            answer: dict[str, Any] = found.to_dict() | {"image": name}
             if preview:
                 capped = len(found) == (max_detections or DEFAULT_MAX_DETECTIONS)
                 answer["preview"] = schema.Preview(picture=picture_url(image), capped=capped)
+                for entry, shape in zip(answer["detections"], found.shapes or (), strict=False):
+                    entry["rings"] = rings_of(shape, Size(*image.size)) if shape else []
             return answer
 
         try:

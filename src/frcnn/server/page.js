@@ -1,6 +1,7 @@
 // Choosing photos, and choosing which of their detections are shown.
 import { captionOf, drawBoxes } from "./boxes.js";
 import { byId, element } from "./elements.js";
+import { drawOutlines } from "./outlines.js";
 import { fetchDetections, fetchModel } from "./requests.js";
 
 const FEW_CLASSES = 12; // a longer list starts folded
@@ -44,6 +45,7 @@ function render() {
   byId("least").textContent = byId("best").checked ? "by class" : `${Math.round(100 * byId("threshold").value)}%`;
   byId("stage").hidden = !result;
   drawBoxes(shown, result ?? {}, (name) => rows.get(name).colour);
+  drawOutlines(shown, (name) => rows.get(name).colour);
   listClasses(sure);
   if (result) say(`${photos[position].file.name}: ${summary(sure, shown)}`);
 }

@@ -6,9 +6,13 @@ from io import BytesIO
 from PIL import Image
 
 from frcnn.core.boxes import Size
+from frcnn.core.shapes import Shape
+from frcnn.core.tracing import contours
+from frcnn.core.transform import Transform
 from frcnn.data.images import resized_pixels
 
 _LONG_SIDE = 2000
+_TRACED_SIDE, _RING_UNITS = 1000, 10_000
 
 
 def picture_url(image: Image.Image) -> str:
@@ -17,3 +21,13 @@ def picture_url(image: Image.Image) -> str:
     size = Size(*(max(round(side * scale), 1) for side in image.size))
     Image.fromarray(resized_pixels(image, size)).save(content := BytesIO(), "JPEG", quality=90)
     return "data:image/jpeg;base64," + b64encode(content.getvalue()).decode()
+
+
+def rings_of(shape: Shape, size: Size) -> list[list[int]]:
+    """A mask's contours, as finely as a screen shows them."""
+    scale = min(_TRACED_SIDE / max(size), 1)
+    shown = Size(*(max(round(side * scale), 1) for side in size))
+    parts = contours(shape.transformed(Transform.resize(size, shown)).patch(shown))
+    return [
+        (ring / shown * _RING_UNITS).round().astype(int).ravel().tolist() for rings in parts for ring in rings
+    ]

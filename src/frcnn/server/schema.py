@@ -11,11 +11,21 @@ Threshold = Annotated[
 ]
 
 
+class Mask(BaseModel):
+    size: tuple[int, int] = Field(description="The upright image's height and width")
+    counts: str = Field(description="COCO's compressed RLE")
+
+
 class Found(BaseModel):
     name: str = Field(alias="class")
     score: float
     box: tuple[float, float, float, float] = Field(
         description="x1, y1, x2, y2 in pixels of the upright image"
+    )
+    mask: Mask | None = Field(None, description="Present only if the model gives masks")
+    rings: list[list[int]] | None = Field(
+        None,
+        description="With a preview, the mask's contours as x, y, x, y and so on, in 10,000ths of the image",
     )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from frcnn.core.boxes import Floats, Ints, Size, area, clip
 from frcnn.core.detections import Detections
+from frcnn.core.shapes import SoftMask
 from frcnn.tracking.tracker import Tracker, latest
 
 
@@ -25,7 +26,7 @@ class Keyframe(NamedTuple):
 
 
 def between(before: Keyframe, after: Keyframe | None, number: int) -> Detections:
-    """A box moves straight to where its track is next seen, or else goes on at its own speed."""
+    """A box and its mask move straight to where its track is next seen, or else go on at its speed."""
     found, elapsed = before.found, number - before.number
     boxes = found.boxes + elapsed * np.tile(before.velocities, 2)
     if after:
@@ -33,5 +34,9 @@ def between(before: Keyframe, after: Keyframe | None, number: int) -> Detections
         rows, next_rows = np.nonzero((serials == after.serials) & (serials > 0))
         fraction = elapsed / (after.number - before.number)
         boxes[rows] = (1 - fraction) * found.boxes[rows] + fraction * after.found.boxes[next_rows]
+    shapes = found.shapes and [
+        replace(shape, window=tuple(box)) if isinstance(shape, SoftMask) else None
+        for shape, box in zip(found.shapes, boxes.tolist(), strict=True)
+    ]
     boxes = clip(boxes, Size(found.width, found.height))
-    return replace(found, boxes=boxes, shapes=None)[area(boxes) > 0]
+    return replace(found, boxes=boxes, shapes=shapes)[area(boxes) > 0]

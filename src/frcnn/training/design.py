@@ -8,11 +8,12 @@ from msgspec.structs import replace
 from frcnn.core.changes import Changes, with_changes
 from frcnn.core.console import log, note
 from frcnn.core.errors import SettingError
-from frcnn.core.presets import DEFAULT_PRESET, Preset, preset_named, recipe_for
+from frcnn.core.presets import DEFAULT_PRESET, MASKS, Preset, preset_named, recipe_for
 from frcnn.core.recipe import Recipe
 from frcnn.core.spec import InputSpec, ModelSpec
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import fit_to_objects, wanted_input
+from frcnn.data.outlines import are_mostly_outlined
 from frcnn.model.backbones.choosing import preset_around
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
@@ -21,7 +22,7 @@ from frcnn.training.scaling import strongest_backbone
 from frcnn.training.schedule import Budget
 from frcnn.training.warming import VALIDATION_FRACTION
 from frcnn.weights.hub import fetch
-from frcnn.weights.model_file import load_model, read_header
+from frcnn.weights.model_file import has_mask_head, load_model, read_header
 from frcnn.weights.pretrained import load_pretrained, suited_to_file
 from frcnn.weights.sources import model_path
 from frcnn.weights.transfer import start_from
@@ -52,6 +53,8 @@ class Request:
     """Changes that the caller makes before the user's. Nobody typed them, so nobody has to repeat them."""
     scales_up: bool = False
     """Whether the user has left the choice of the backbone to the run."""
+    chooses_masks: bool = False
+    """Whether the labels decide if masks are learned, unless the changes do."""
 
 
 def asked_preset(request: Request) -> Preset:
@@ -76,12 +79,29 @@ def asked_preset(request: Request) -> Preset:
     return preset
 
 
+def with_mask_choice(preset: Preset, request: Request, dataset: Dataset) -> Preset:
+    """The preset with or without its mask head, as suits the labels."""
+    if preset.recipe.scheme == "masks":
+        if not request.weights:
+            raise SettingError("the scheme masks adds masks to a trained detector; give one with --weights")
+        return with_changes(preset, {MASKS: True})
+    if not request.chooses_masks or request.changes.keys() & {MASKS, "head.mask_head", "head"}:
+        return preset
+    learned = dataset.split(request.train_split) if request.train_split else dataset
+    wanted = are_mostly_outlined(learned.holding(s for s in learned.samples if s.splits != {"test"}))
+    if wanted:
+        note("Most objects have outlines, so masks are learned too. For boxes alone, give --no-masks.")
+    elif preset.model.head.mask_head.enabled:
+        note("Too few objects have outlines, so the mask head is left out. To keep it, give --masks.")
+    return with_changes(preset, {MASKS: wanted})
+
+
 def fitted_spec(
     preset: Preset, changes: Changes, train: Dataset, budget: Budget, runtime: Runtime
 ) -> ModelSpec:
     """The preset's specification fitted to the data, but for the fields that the user has set."""
     spec = preset.model
-    if preset.recipe.fits_data:
+    if preset.recipe.fits_data and preset.recipe.scheme != "masks":
         spec = fit_to_objects(
             replace(spec, input=_fitted_input(preset, changes, train, budget, runtime)), train
         )
@@ -137,7 +157,8 @@ def scaled_up(
 
 def first_network(spec: ModelSpec, classes: tuple[str, ...], request: Request) -> Network:
     """The network before training: from another model, or else with its backbone's pretrained weights."""
-    source = load_model(model_path(request.weights)) if request.weights else None
+    path = model_path(request.weights) if request.weights else None
+    source = load_model(path, {MASKS: has_mask_head(path)}) if path else None
     pretrained = fetch(spec.backbone.weights) if spec.backbone.weights and not source else None
     backbone = suited_to_file(spec.backbone, pretrained) if pretrained else spec.backbone
     if source:

@@ -29,7 +29,7 @@ from frcnn.training.plateau import Cooldown, has_plateaued
 from frcnn.training.run_folder import RunFolder
 from frcnn.training.schedule import Budget, Clock
 from frcnn.training.schemes import phases_of
-from frcnn.training.validation import validate
+from frcnn.training.validation import merit, validate
 from frcnn.training.views import ViewKey
 from frcnn.weights.model_file import backbone_tensors, save_model
 
@@ -260,10 +260,12 @@ class Loop:
         keep, best, figures = True, self._state.best, {}
         if validation := validate(self.network, self._runtime, self._loader, self._state.val):
             figures, self.network.best_thresholds = validation.figures, validation.best_thresholds
-            is_best = best is None or figures["AP"] >= best
+            is_best = best is None or merit(figures) >= best
             keep = math.isfinite(figures["val_loss"]) and (is_best or not self._keeps_best)
-            self._state.best = figures["AP"] if keep else best
+            self._state.best = merit(figures) if keep else best
             line += "  val loss {val_loss:.3f}  AP50 {AP50:.3f}  AP {AP:.3f}".format_map(figures)
+            if "mask_AP" in figures:
+                line += "  mask AP50 {mask_AP50:.3f}  mask AP {mask_AP:.3f}".format_map(figures)
         if keep and self._group.is_rank_zero:
             save_model(self.network, self._folder.model_path)
         note(line + ("  saved" if keep else ""))

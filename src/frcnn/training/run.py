@@ -30,6 +30,7 @@ from frcnn.training.design import (
     fitted_spec,
     scaled_up,
     sets_input_size,
+    with_mask_choice,
 )
 from frcnn.training.feed import Feed
 from frcnn.training.hooks import NO_HOOKS, Hooks
@@ -95,6 +96,7 @@ class _Run:
         if earlier:
             preset, max_images = _as_started(preset, earlier), earlier.get("max_images")
         else:
+            preset = with_mask_choice(preset, request, self.dataset)
             max_images = on_rank_zero(
                 lambda: checkable_images(self.dataset, _CHECKING_FRACTION * self.budget.seconds_left())
             )
@@ -134,7 +136,7 @@ class _Run:
             "changes": plain_changes(request.changes),
             "classes": list(self.dataset.classes),
         }
-        del asked["implied"], asked["scales_up"]  # a resumed run keeps the design that it was given
+        del asked["implied"], asked["scales_up"], asked["chooses_masks"]  # a resumed run keeps its design
         return asked | {
             "epochs": budget.epochs,
             "minutes": budget.minutes,
@@ -147,7 +149,12 @@ class _Run:
         """The images to learn from and to validate on, and a preset that suits them."""
         request, spec = self.request, preset.model
         train, val, mended = choose_splits(
-            self.dataset, request.train_split, request.val_split, preset.recipe, max_images
+            self.dataset,
+            request.train_split,
+            request.val_split,
+            preset.recipe,
+            max_images,
+            outlines=spec.head.mask_head.enabled,
         )
         classes = "1 class" if len(train.classes) == 1 else f"{len(train.classes)} classes"
         note(

@@ -1,4 +1,4 @@
-"""The paper's other ways to train a two-stage detector, each as a list of phases."""
+"""Other ways to train a two-stage detector, each as a list of phases."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -11,14 +11,19 @@ from frcnn.core.changes import with_changes
 from frcnn.core.recipe import Recipe
 from frcnn.core.spec import ModelSpec
 from frcnn.model.batch import Batch
+from frcnn.model.boxes import decode
 from frcnn.model.head import FeatureMaps, Losses
 from frcnn.model.network import Network
+from frcnn.model.pooler import Rois
 from frcnn.model.torch_backend import two_stage_head
 from frcnn.model.two_stage.head import build_proposal_source
+from frcnn.model.two_stage.mask_head import MaskHead
 from frcnn.model.two_stage.roi_sampler import sample_rois
 from frcnn.model.two_stage.rpn import Rpn
 from frcnn.model.two_stage.rpn_losses import rpn_losses
 from frcnn.training.phases import Phase
+
+_COPIES, _JITTER = 2, 0.07  # of each true box, and the standard deviation of their deltas
 
 
 class FullJoint(Phase):
@@ -75,6 +80,21 @@ class BoxHeadAlone(_OnePart):
         return head.roi_losses(maps, sampled, generator)
 
 
+class MaskHeadAlone(Phase):
+    """Adds masks to a detector whose boxes stay as they are. It learns in jittered true boxes."""
+
+    def begin(self, network: Network, trained_stages: int) -> None:
+        network.requires_grad_(False)
+        _mask_head(network).requires_grad_(True)
+
+    def losses(self, network: Network, maps: FeatureMaps, generator: torch.Generator) -> Losses:
+        true = Rois.of([target.objects.boxes for target in maps.batch.targets])
+        objects = torch.arange(len(true.boxes), device=true.boxes.device).repeat(_COPIES)
+        jitter = _JITTER * torch.randn(len(objects), 4, generator=generator)
+        rois = Rois(decode(jitter.to(true.boxes), true.boxes[objects]), true.images[objects])
+        return _mask_head(network).losses(maps, rois, objects, generator)
+
+
 def phase_count(spec: ModelSpec, recipe: Recipe) -> int:
     if spec.head.proposals.method != "rpn":
         return 1
@@ -83,6 +103,8 @@ def phase_count(spec: ModelSpec, recipe: Recipe) -> int:
 
 def phases_of(network: Network, recipe: Recipe) -> list[Phase]:
     """The network must still have its first weights, to which the second of the four steps goes back."""
+    if recipe.scheme == "masks":
+        return [MaskHeadAlone("the mask head")]
     if network.spec.head.proposals.method != "rpn":
         return [BoxHeadAlone("Fast R-CNN")]
     if recipe.scheme == "joint":
@@ -106,6 +128,12 @@ def phases_of(network: Network, recipe: Recipe) -> list[Phase]:
         BoxHeadAlone("the box head alone", trains_shared_layers=False),
     ]
     return four_steps[: phase_count(network.spec, recipe)]
+
+
+def _mask_head(network: Network) -> MaskHead:
+    head = two_stage_head(network).mask_head
+    assert head is not None
+    return head
 
 
 def _rpn(network: Network) -> Rpn:

@@ -10,6 +10,7 @@ from frcnn.core.errors import DatasetError
 from frcnn.core.recipe import Recipe
 from frcnn.data.cleaning import check_images, clean
 from frcnn.data.dataset import Dataset, Sample, is_ordinary
+from frcnn.data.outlines import has_outline
 from frcnn.data.problems import summarise
 
 NO_VALIDATION = "none"
@@ -23,15 +24,25 @@ def choose_splits(
     val_split: str | None,
     recipe: Recipe,
     max_images: int | None = None,
+    *,
+    outlines: bool = False,
 ) -> tuple[Dataset, Dataset, int]:
     """The cleaned training and validation images, and how many problems the cleaning met.
 
-    Of each, at most `max_images` are looked at.
+    Of each, at most `max_images` are looked at. They keep their outlines only with `outlines`.
     """
     train, val = _as_named(dataset, train_split, val_split)
     train, val = _without_unlabelled(train, val, dataset, recipe)
-    (train, of_train), (val, of_val) = clean(_at_most(train, max_images)), clean(_at_most(val, max_images))
+    if recipe.scheme == "masks":  # which learns nothing from the other images
+        train, val = (
+            part.holding(s for s in part.samples if has_outline(s.objects).any()) for part in (train, val)
+        )
+    (train, of_train), (val, of_val) = (
+        clean(_at_most(part, max_images), outlines=outlines) for part in (train, val)
+    )
     summarise(of_train + of_val)
+    if outlines and not has_outline(train.all_objects()).any():
+        raise DatasetError(f"{dataset.path} has no outlines to learn masks from; leave --masks out")
     if not _has_objects(train):
         raise DatasetError(
             f"{dataset.path} has no objects to learn from in its {len(train)} readable training images"

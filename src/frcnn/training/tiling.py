@@ -18,6 +18,7 @@ from frcnn.core.tiles import Tile, tiles_of
 from frcnn.core.transform import Transform
 from frcnn.data.dataset import Dataset, Objects, Sample, is_ordinary, make_objects
 from frcnn.data.images import read_image, resampled
+from frcnn.data.outlines import with_shapes
 from frcnn.training.run_folder import image_name, root_of
 from frcnn.training.schedule import MIN_IMAGES
 from frcnn.training.views import MIN_VISIBLE
@@ -95,8 +96,9 @@ class Tiler:
             size=transform.size,
             objects=_in_tile(sample.objects, tile, transform),
             regions=_in_tile(sample.regions, tile, transform),
-            shapes=[shape.transformed(transform) for shape in sample.shapes],
         )
+        if shapes := part.instances().shapes:
+            part = with_shapes(part, [shape and shape.transformed(transform) for shape in shapes])
         self._origins[part] = sample.path, transform, tile
         return part
 

@@ -1,7 +1,7 @@
 """Scoring the network while it trains."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +10,11 @@ import torch
 from frcnn.core.detections import Detections
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.evaluation.case import make_case
+from frcnn.evaluation.masks import is_outlined
 from frcnn.evaluation.protocols import COCO
 from frcnn.evaluation.results import Naming, collect
+from frcnn.evaluation.rules import Protocol
+from frcnn.evaluation.scores import UNDEFINED
 from frcnn.evaluation.scoring import max_objects, score
 from frcnn.evaluation.thresholds import best_threshold
 from frcnn.inference.backend import SCORING_THRESHOLD, UNLIMITED, Selection
@@ -27,13 +30,18 @@ from frcnn.training.views import ViewKey
 
 _MAX_TIME_FRACTION = 0.05  # of a timed run, for one evaluation
 _TRIALS = 3  # the first pays for warming up
-_DETECTIONS_PER_OBJECT = 2
+_DETECTIONS_PER_OBJECT, _SPARE_MASKS = 2, 6
 
 
 @dataclass(frozen=True)
 class Validation:
     figures: dict[str, float]
     best_thresholds: BestThresholds
+
+
+def merit(figures: Mapping[str, float]) -> float:
+    """What the best weights have most of: the AP, or with masks the mean of both."""
+    return (figures["AP"] + figures.get("mask_AP", figures["AP"])) / 2
 
 
 @torch.no_grad()
@@ -48,7 +56,11 @@ def predict(
             continue
         with runtime.autocast():
             maps = network.feature_maps(collate(views, runtime.device))  # once, for the losses too
-            results = network.head.predict(maps, Selection(SCORING_THRESHOLD, UNLIMITED))
+            # Masks are dear, and those of an image's unlikeliest detections would hardly change the AP.
+            max_masks = _SPARE_MASKS + _DETECTIONS_PER_OBJECT * max(
+                len(view.target.objects) for view in views
+            )
+            results = network.head.predict(maps, Selection(SCORING_THRESHOLD, UNLIMITED, max_masks=max_masks))
             if with_loss:
                 loss += len(views) * float(sum(network.head.losses(maps, generator).values()))
         for view, found in zip(views, results, strict=True):
@@ -78,7 +90,23 @@ def validate(network: Network, runtime: Runtime, loader: Loader, images: Sequenc
         "AP50": scores.summary["AP50"],
         "AP": scores.summary["AP"],
     }
+    if network.spec.head.mask_head.enabled:
+        figures |= _mask_figures(dataset, detections, protocol)
     return Validation(figures, {name: best_threshold(curve) for name, curve in scores.curves.items()})
+
+
+def _mask_figures(
+    dataset: Dataset, detections: Mapping[Sample, Detections], protocol: Protocol
+) -> dict[str, float]:
+    outlined = dataset.holding(filter(is_outlined, dataset.samples))
+    masked = (
+        found[: sum(map(bool, found.shapes or ()))] for found in map(detections.__getitem__, outlined.samples)
+    )
+    case = make_case(outlined, collect(Naming(outlined, wants_masks=True), masked))
+    summary = score(case, protocol.for_iou_type("segm")).summary if len(outlined) else {}
+    return {
+        f"mask_{name}": summary[name] for name in ("AP50", "AP") if summary.get(name, UNDEFINED) != UNDEFINED
+    }
 
 
 def affordable_validation(

@@ -1,4 +1,4 @@
-"""Making our network of another library's Faster R-CNN."""
+"""Making our network of another library's Faster R-CNN or Mask R-CNN."""
 
 import re
 from collections import Counter
@@ -13,6 +13,7 @@ from torchvision.models import get_model_weights
 from frcnn.core.changes import Changes, with_changes
 from frcnn.core.console import log
 from frcnn.core.errors import ModelError, SettingError
+from frcnn.core.presets import MASKS
 from frcnn.core.spec import ModelSpec
 from frcnn.model.network import Network
 from frcnn.weights.foreign import read_tensors
@@ -29,7 +30,8 @@ _BACKGROUND = re.compile(r"_*(background|bg)_*", re.IGNORECASE)
 _ANCHOR_OUTPUTS = re.compile(r"rpn.head\.(cls_logits|objectness_logits)")
 _KEYS_SHOWN = 4
 # These released weights were trained without an epsilon in their norms, which their file does not say.
-_WITHOUT_EPSILON, _NO_EPSILON = "fasterrcnn_resnet50_fpn", {"backbone.norm_epsilon": 0}
+_WITHOUT_EPSILON = ("fasterrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn")
+_NO_EPSILON = {"backbone.norm_epsilon": 0}
 
 
 class Imported(NamedTuple):
@@ -45,7 +47,8 @@ def import_checkpoint(
         raise ModelError(f"{path} is a model of frcnn already; give it to --model as it is")
     tensors = read_tensors(path)
     # A released file's name ends in the start of its checksum.
-    if Path(get_model_weights(_WITHOUT_EPSILON).COCO_V1.url).stem.endswith(sha256_of(path)[:8]):
+    checksum = sha256_of(path)[:8]
+    if any(Path(get_model_weights(name).COCO_V1.url).stem.endswith(checksum) for name in _WITHOUT_EPSILON):
         changes = {**_NO_EPSILON, **changes}
     return _convert(tensors, str(path), preset, names, changes, pixels)
 
@@ -60,7 +63,7 @@ def import_released(name: str) -> Network:
             f"{name} could not be downloaded ({error}). Fetch {released.url} and put it in "
             f"{Path(torch.hub.get_dir()) / 'checkpoints'}"
         ) from error
-    changes = _NO_EPSILON if name == _WITHOUT_EPSILON else {}
+    changes = _NO_EPSILON if name in _WITHOUT_EPSILON else {}
     return _convert(tensors, name, name, released.meta["categories"], changes, PixelFormat()).network
 
 
@@ -78,7 +81,11 @@ def _convert(
     named = [row for row, name in enumerate(names, 1) if name.casefold() not in _NO_CLASS]
     spare = sorted(set(range(1, 1 + len(names))) - set(named))
     pixels = pixels.filled_from(layout.usual_pixels)
-    implied = {"head.box_head.spare_logits": len(spare), **pixels.as_changes(layout.pixel_scale)}
+    implied = {
+        "head.box_head.spare_logits": len(spare),
+        MASKS: layout.has_mask_head,
+        **pixels.as_changes(layout.pixel_scale),
+    }
     spec = with_changes(with_changes(spec, implied), changes)
     with torch.random.fork_rng(devices=[]):
         network = Network(spec, [names[row - 1] for row in named])
@@ -94,7 +101,7 @@ def _check_fit(layout: Layout, source: str) -> None:
     missing, misshapen = layout.missing, layout.misshapen
     unknown = sorted(key for key in layout.unread if not _NO_WEIGHTS.search(key))
     if any(map(_MASKS_AND_POINTS.match, unknown)):
-        log.warning("%s also predicts masks or keypoints; only its boxes are imported", source)
+        log.warning("%s also has a head for keypoints or masks that is not imported", source)
     unknown = [key for key in unknown if not _MASKS_AND_POINTS.match(key)]
     faults = {"it lacks": missing, "these have other shapes:": misshapen, "these have no place:": unknown}
     if said := [f"{what} {_some(keys)}" for what, keys in faults.items() if keys]:
@@ -131,7 +138,7 @@ def _layout(tensors: Weights, source: str) -> Layout:
 
 
 def _chosen(candidates: Mapping[str, ModelSpec], source: str, preset: str | None) -> ModelSpec:
-    wanted = (preset or "").lower().replace("-", "_")
+    wanted = (preset or "").lower().replace("-", "_").replace("maskrcnn", "fasterrcnn")
     fitting = [spec for name, spec in candidates.items() if name.endswith(wanted)]
     if len(fitting) != 1:
         fault = f"is no {preset}" if not fitting else "has a layout that two models share"
@@ -145,7 +152,7 @@ def _row_names(layout: Layout, names: Sequence[str] | None, source: str) -> Sequ
     if names is None:
         return [str(layout.first_label + label) for label in range(count)]
     names = _without_background(names, count)
-    coco = get_model_weights(_WITHOUT_EPSILON).COCO_V1.meta["categories"][1:]
+    coco = get_model_weights("fasterrcnn_resnet50_fpn").COCO_V1.meta["categories"][1:]
     used = [name.casefold() not in _NO_CLASS for name in coco]
     if (count, len(names)) == (len(used), sum(used)):  # COCO's 80 names, for rows that go by its ids
         remaining = iter(names)

@@ -14,6 +14,7 @@ from frcnn.model.neck import Fpn
 from frcnn.model.network import Network
 from frcnn.model.torch_backend import two_stage_head
 from frcnn.model.two_stage.box_head import BoxHead
+from frcnn.model.two_stage.mask_networks import DeconvolutionMaskHead
 from frcnn.model.two_stage.rpn import Rpn
 from frcnn.weights.pixel_format import PixelFormat
 from frcnn.weights.pretrained import BATCH_COUNTER, Weights, cells_first
@@ -40,12 +41,19 @@ class Layout:
     """What turns the library's pixel statistics into units of 0 to 255."""
     _first_linear: str
     _second_linear: str
+    _mask_layers: tuple[str, ...]
+    """The mask head's four convolutions, its deconvolution and its output layer."""
 
     def __init__(self, tensors: Weights) -> None:
         self.tensors, self.class_count = tensors, len(tensors[MARK]) - 1
         self.unread = set(tensors)
         self.missing: list[str] = []
         self.misshapen: list[str] = []
+
+    @property
+    def has_mask_head(self) -> bool:
+        """Whether it has the published one. That of a C4 model differs, since it has no convolutions."""
+        return all(f"{layer}.weight" in self.tensors for layer in self._mask_layers)
 
     def candidates(self) -> dict[str, ModelSpec]:
         """The specifications that have this layout, by name."""
@@ -71,6 +79,16 @@ class Layout:
         self._copy(
             box_head.regressor, f"{_PREDICTOR}.bbox_pred", lambda x: self._deltas(x)[box_rows].flatten(0, 1)
         )
+        if isinstance(head.mask_head, DeconvolutionMaskHead):
+            self._fill_mask_head(head.mask_head, box_rows[1:])
+
+    def _fill_mask_head(self, head: DeconvolutionMaskHead, rows: list[int]) -> None:
+        *hidden, output = self._mask_layers
+        for layer, prefix in zip((*head.convolutions, head.deconvolution), hidden, strict=False):
+            self._copy(layer, prefix)
+        # Only torchvision has a mask for background, and in Detectron2 the classes may share one.
+        masks = [row - 1 + self.first_label for row in rows]
+        self._copy(head.output, output, lambda x: x[masks if len(x) > 1 else [0] * len(masks)])
 
     def _copy(
         self, module: nn.Module, prefix: str, convert: Callable[[Tensor], Tensor] = lambda x: x
@@ -126,6 +144,11 @@ class Torchvision(Layout):
     first_label, pixel_scale = 1, 255
     usual_pixels = PixelFormat((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "RGB")
     _second_linear = "roi_heads.box_head.fc7"
+    _mask_layers = (
+        *(f"roi_heads.mask_head.{index}.0" for index in range(4)),
+        "roi_heads.mask_predictor.conv5_mask",
+        "roi_heads.mask_predictor.mask_fcn_logits",
+    )
 
     def __init__(self, tensors: Weights) -> None:
         super().__init__({_nested_as_today(key): tensor for key, tensor in tensors.items()})
@@ -174,6 +197,10 @@ class Torchvision(Layout):
 class Detectron2(Layout):
     first_label, pixel_scale = 0, 1
     _first_linear, _second_linear = "roi_heads.box_head.fc1", "roi_heads.box_head.fc2"
+    _mask_layers = tuple(
+        f"roi_heads.mask_head.{name}"
+        for name in ("mask_fcn1", "mask_fcn2", "mask_fcn3", "mask_fcn4", "deconv", "predictor")
+    )
     _MEAN, _RESNEXT_STD = (103.530, 116.280, 123.675), (57.375, 57.120, 58.395)
 
     def __init__(self, tensors: Weights) -> None:
@@ -239,6 +266,7 @@ def _of_shape(tensor: Tensor, shape: torch.Size) -> Tensor:
 def _nested_as_today(key: str) -> str:
     """Older files of torchvision lack a level or two of nesting."""
     key = re.sub(r"(fpn\.\w+_blocks\.\d)\.(weight|bias)", r"\1.0.\2", key)
+    key = re.sub(r"mask_head\.mask_fcn(\d)", lambda match: f"mask_head.{int(match[1]) - 1}.0", key)
     return re.sub(r"(rpn\.head\.conv)\.(weight|bias)", r"\1.0.0.\2", key)
 
 

@@ -14,7 +14,7 @@ from frcnn.core.changes import Changes, in_current_names, with_changes
 from frcnn.core.errors import ModelError, SettingError
 from frcnn.core.files import write_durably
 from frcnn.core.provenance import Provenance
-from frcnn.core.published import TORCHVISION
+from frcnn.core.published import RELEASED
 from frcnn.core.spec import ModelSpec
 from frcnn.inference.thresholds import BestThresholds
 from frcnn.model.network import Network
@@ -24,6 +24,7 @@ from frcnn.weights.pretrained import Weights, load_pretrained
 
 FORMAT_VERSION = 3
 MODEL_NAME = "model.safetensors"
+MASK_HEAD = "head.mask_head."
 _KEY = "frcnn"
 
 
@@ -85,6 +86,12 @@ def is_model_file(path: Path) -> bool:
     return True
 
 
+def has_mask_head(path: Path) -> bool:
+    """The built-in model's file holds one, although its specification leaves it off."""
+    with _reading(path) as path, safe_open(path, "pt") as file:
+        return any(name.startswith(MASK_HEAD) for name in file.keys())  # noqa: SIM118 (it is no mapping)
+
+
 def load_model(path: Path, changes: Changes | None = None) -> Network:
     """Load a model file, or the one in a run's folder, with changes to settings that need no training."""
     header = read_header(path)
@@ -92,6 +99,8 @@ def load_model(path: Path, changes: Changes | None = None) -> Network:
     had_rpn, has_rpn = (model.head.proposals.method == "rpn" for model in (header.spec, spec))
     if has_rpn and not had_rpn:
         raise ModelError(f"{path} learned from proposals that were not an RPN's, so its RPN is untrained")
+    if spec.head.mask_head.enabled and not has_mask_head(path):
+        raise ModelError(f"{path} has no mask head; train a model on labels that have outlines")
     with _reading(path) as path:
         tensors = read_tensors(path)
         # The random first weights are thrown away, and must not advance the caller's generator.
@@ -101,6 +110,8 @@ def load_model(path: Path, changes: Changes | None = None) -> Network:
         if header.backbone_sha256:
             load_pretrained(network, fetch_checked(header.spec.backbone.weights, header.backbone_sha256))
             tensors |= backbone_tensors(network)
+        if not spec.head.mask_head.enabled:
+            tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(MASK_HEAD)}
         drops_edge_head = header.spec.head.edge_head.enabled and not spec.head.edge_head.enabled
         if drops_edge_head or (had_rpn and not has_rpn):
             tensors = {name: tensors[name] for name in tensors.keys() & network.state_dict().keys()}
@@ -137,7 +148,7 @@ def backbone_tensors(network: Network) -> Weights:
 def _reading(path: Path) -> Iterator[Path]:
     path = path / MODEL_NAME if path.is_dir() else path
     if not path.exists():
-        names = f"; the released models are {', '.join(TORCHVISION)}" if "rcnn_" in path.name else ""
+        names = f"; the released models are {', '.join(RELEASED)}" if "rcnn_" in path.name else ""
         raise ModelError(f"{path} does not exist{names}")
     if path.suffix.lower() in (".pt", ".pth", ".pkl", ".ckpt"):
         raise ModelError(f"{path} is another library's checkpoint; convert it with `frcnn import`")

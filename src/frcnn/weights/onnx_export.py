@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import onnx
 import torch
+import torch.nn.functional as F
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxscript import FLOAT, opset18
 from torch import Tensor, nn
@@ -17,13 +18,15 @@ from frcnn.core.errors import SettingError
 from frcnn.core.outputs import SIGNATURE
 from frcnn.core.spec import InputSpec
 from frcnn.inference.backend import Selection
-from frcnn.inference.onnx_backend import FORMAT_VERSION, MAX_DETECTIONS, Metadata
+from frcnn.inference.onnx_backend import FORMAT_VERSION, MASK_THRESHOLD, MAX_DETECTIONS, Metadata
 from frcnn.model.batch import Batch
 from frcnn.model.boxes import clip
 from frcnn.model.network import Network
+from frcnn.model.torch_backend import two_stage_head
 from frcnn.model.tuning import bake_norms
 
 _OPSET = 18  # the first whose Resize can antialias
+_USUAL_MASK_THRESHOLD = 0.25
 op: Any = opset18  # its annotations leave out the plain lists that it accepts
 
 
@@ -34,12 +37,21 @@ class _OneImage(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, pixels: Tensor, extent: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        self, pixels: Tensor, extent: Tensor, mask_threshold: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         size = Size(pixels.shape[2], pixels.shape[1])
-        (found,) = self.network.predict(Batch([size], pixels), Selection(0, MAX_DETECTIONS))
+        maps, head = self.network.feature_maps(Batch([size], pixels)), two_stage_head(self.network)
+        (found,) = head.predict(maps, Selection(0, MAX_DETECTIONS, max_masks=0))
         limits = extent.flip(0).repeat(2)
         far_corner = clip(torch.full((4,), torch.inf), size)
-        return torch.minimum(found.boxes * (limits / far_corner), limits), found.scores, found.labels
+        outputs = torch.minimum(found.boxes * (limits / far_corner), limits), found.scores, found.labels
+        if head.mask_head is None or mask_threshold is None:
+            return outputs
+        rows = (found.scores >= mask_threshold).nonzero()[:, 0]
+        # A spare RoI goes first, since not every operation of ONNX Runtime takes an empty batch.
+        boxes, labels = torch.cat([torch.zeros(1, 4), found.boxes[rows]]), F.pad(found.labels[rows], (1, 0))
+        return *outputs, head.mask_head.levels_in(maps, 0, boxes, labels)[1:]
 
 
 def _nms(boxes: Any, scores: Any, threshold: float, limit: int, groups: Any = None) -> Any:
@@ -107,17 +119,23 @@ def write_onnx(network: Network, path: Path) -> None:
     if spec.head.proposals.method != "rpn" or not spec.head.ablation.use_scores:
         raise SettingError("only a model that ranks its own RPN's proposals can be exported")
     bake_norms(network)
-    width, height = spec.input.size_for(Size(640, 480))
+    has_masks = spec.head.mask_head.enabled
+    inputs = {
+        "pixels": torch.zeros(1, *spec.input.size_for(Size(640, 480))[::-1], 3),
+        "extent": torch.ones(2),
+    }
+    if has_masks:
+        inputs[MASK_THRESHOLD] = torch.tensor(_USUAL_MASK_THRESHOLD)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # the exporter's are about its own insides
         program = torch.onnx.export(
             _OneImage(network).eval(),
-            (torch.zeros(1, height, width, 3), torch.ones(2)),
-            input_names=["pixels", "extent"],
-            output_names=["boxes", "scores", "labels"],
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=["boxes", "scores", "labels", *["masks"] * has_masks],
             opset_version=_OPSET,
-            dynamic_shapes=(dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC), None),
+            dynamic_shapes=(dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC), *[None] * (len(inputs) - 1)),
             custom_translation_table={
                 torch.ops.frcnn.nms.default: _nms,
                 torch.ops.torchvision.roi_pool.default: _roi_pool,
@@ -135,11 +153,21 @@ def write_onnx(network: Network, path: Path) -> None:
         name="frcnn",
     )
     for output in model.graph.output:
-        output.type.tensor_type.shape.dim[0].dim_param = "detections"
+        output.type.tensor_type.shape.dim[0].dim_param = "masked" if output.name == "masks" else "detections"
+    if has_masks:  # an input that has an initialiser is optional
+        model.graph.initializer.append(
+            onnx.numpy_helper.from_array(inputs[MASK_THRESHOLD].numpy(), MASK_THRESHOLD)
+        )
     del model.graph.value_info[:]  # which holds the exporter's names for sizes, and misleads the quantiser
     metadata = {
         "classes": network.classes,
-        "frcnn": Metadata(FORMAT_VERSION, spec.input.tile, network.provenance, network.best_thresholds),
+        "frcnn": Metadata(
+            FORMAT_VERSION if has_masks else 1,
+            spec.input.tile,
+            network.provenance,
+            network.best_thresholds,
+            has_masks and spec.head.mask_head.snaps_to_pixels,
+        ),
         "producer": SIGNATURE,
     }
     onnx.helper.set_model_props(

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from frcnn.core.files import PathLike, home
-from frcnn.core.published import TORCHVISION
+from frcnn.core.published import RELEASED
 from frcnn.weights.model_file import save_model
 
 BUILT_IN = "builtin"
@@ -15,7 +15,7 @@ def model_path(source: PathLike | None) -> Path:
     path = Path(BUILT_IN if source is None else source)
     if source is None or (str(path) == BUILT_IN and not path.exists()):
         return BUILT_IN_PATH
-    if str(path) not in TORCHVISION or path.exists():
+    if str(path) not in RELEASED or path.exists():
         return path
     if not (imported := home() / f"{path}.safetensors").exists():
         from frcnn.weights.importing import import_released

@@ -5,8 +5,8 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from functools import cache
-from itertools import chain
+from functools import cache, partial
+from itertools import chain, count
 from pathlib import Path
 from typing import cast
 
@@ -15,7 +15,9 @@ import numpy as np
 
 from frcnn.core.boxes import Ints, sides
 from frcnn.core.errors import DatasetError
+from frcnn.core.shapes import Shape
 from frcnn.data.dataset import (
+    NO_SHAPE,
     Dataset,
     Objects,
     Sample,
@@ -25,9 +27,11 @@ from frcnn.data.dataset import (
     join,
     make_objects,
 )
+from frcnn.data.deferred import DeferredShapes
 from frcnn.data.envelopes import turned_box
 from frcnn.data.files import convert, read_json, unescaped
 from frcnn.data.folder import Folder
+from frcnn.data.formats import coco_outlines
 from frcnn.data.formats.claims import Claim, claim_files, json_keys, resemblance
 from frcnn.data.gathering import recorded_size
 from frcnn.data.markup import is_true, optional_number
@@ -72,6 +76,7 @@ class Annotation(msgspec.Struct, gc=False):
     difficult: bool | None = None
     attributes: _Attributes | list[object] | str | float | bool | None = None
     score: object = None
+    segmentation: msgspec.Raw = coco_outlines.ABSENT
 
 
 class _File(msgspec.Struct):
@@ -102,19 +107,40 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     parts = []
     for path in files:
         try:
-            file = read_json(path, _File, _WHAT)
+            file, is_sound = read_json(path, _File, _WHAT), True
         except DatasetError:  # a slower reading lets a faulty annotation cost only itself
             loose = read_json(path, _LooseFile, _WHAT)
             file = _File(loose.images, loose.categories, list(map(_annotation, loose.annotations)))
-        parts.append(assemble(folder, path, file.images, file.categories, file.annotations))
+            is_sound = False
+        places = list(map(_place_of_outline, file.annotations, count()))
+        shapes: Sequence[Shape | None] = ()
+        if max(places, default=NO_SHAPE) != NO_SHAPE:
+            shapes = DeferredShapes(path, len(places), partial(coco_outlines.read_outlines, path, is_sound))
+        parts.append(
+            assemble(folder, path, file.images, file.categories, file.annotations, shapes, shape=places)
+        )
     return join(folder.root, parts)
 
 
+def _place_of_outline(entry: Annotation, index: int) -> int:
+    """Also lets go of the outline's text, which holds the whole file in memory."""
+    text, entry.segmentation = entry.segmentation, coco_outlines.ABSENT
+    if not coco_outlines.is_present(text):
+        return NO_SHAPE
+    if not entry.bbox:
+        with suppress(ValueError):
+            x1, y1, x2, y2 = coco_outlines.parsed(text).envelope
+            entry.bbox = x1, y1, x2 - x1, y2 - y1
+    return index
+
+
 def _annotation(entry: object) -> Annotation:
-    if isinstance(entry, dict) and entry.get("iscrowd") in (0, 1):  # which tables turn into 0.0 and 1.0
+    if not isinstance(entry, dict):
+        return Annotation()
+    if entry.get("iscrowd") in (0, 1):  # which tables turn into 0.0 and 1.0
         entry = entry | {"iscrowd": bool(entry["iscrowd"])}
     try:
-        return convert(entry, Annotation)
+        return convert(entry | {"segmentation": coco_outlines.as_raw(entry)}, Annotation)
     except ValueError:
         return Annotation()
 
@@ -125,6 +151,8 @@ def assemble(
     images: Sequence[Image],
     categories: Sequence[Category],
     annotations: Sequence[Annotation],
+    shapes: Sequence[Shape | None] = (),
+    /,
     **fields: Sequence[float],
 ) -> Dataset:
     """The dataset of one file. `fields` gives more of each annotation's record."""
@@ -156,7 +184,9 @@ def assemble(
         found = folder.find_image(name, near, splits) or near / unescaped(name.strip()).replace("\\", "/")
         size = recorded_size(image.width, image.height)
         labelled = image.labelled is not False or len(image_objects) > 0
-        samples.append(Sample(image.id, found, path, image_objects, size, splits, labelled=labelled))
+        samples.append(
+            Sample(image.id, found, path, image_objects, size, splits, shapes=shapes, labelled=labelled)
+        )
     superclasses = {
         names[c.id]: str(c.supercategory) for c in categories if c.id in names and c.supercategory
     }

@@ -1,12 +1,24 @@
 """CVAT's own XML: one file for a whole task, with shapes by image or, for a video, by track."""
 
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from frcnn.core.errors import DatasetError
+from frcnn.core.shapes import Polygons
+from frcnn.data.bitmaps import cvat_bitmap
 from frcnn.data.dataset import Dataset
-from frcnn.data.envelopes import Box, NoAreaError, box_from_corner, ellipse_envelope, envelope, turned_box
+from frcnn.data.deferred import Drawn
+from frcnn.data.envelopes import (
+    Box,
+    NoAreaError,
+    box_from_corner,
+    ellipse_envelope,
+    ellipse_outline,
+    envelope,
+    turned_box,
+)
 from frcnn.data.files import splits_named_in
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, root_tag
@@ -66,22 +78,25 @@ def _object(shape: Element) -> Named:
     attributes = {element.get("name", "").lower(): element.text for element in shape.findall("attribute")}
     crowd = any(is_true(attributes.get(name)) for name in ("crowd", "iscrowd", "is_crowd"))
     difficult, score = is_true(attributes.get("difficult")), optional_number(attributes.get("score"))
-    return Named(class_name(shape.get("label")), _box(shape), crowd, difficult, score)
+    name, (box, outline) = class_name(shape.get("label")), _geometry(shape)
+    return Named(name, box, crowd, difficult, score, outline)
 
 
-def _box(shape: Element) -> Box:
+def _geometry(shape: Element) -> tuple[Box, Drawn]:
     def values(*names: str) -> list[float]:
         return [number(shape.get(name), name) for name in names]
 
     degrees = number(shape.get("rotation") or "0", "rotation")
     if shape.tag == "box":
-        return turned_box(values("xtl", "ytl", "xbr", "ybr"), degrees)
+        return turned_box(values("xtl", "ytl", "xbr", "ybr"), degrees), None
     if shape.tag == "ellipse":
         x, y, rx, ry = values("cx", "cy", "rx", "ry")
-        return ellipse_envelope(x, y, rx, ry, degrees)
+        return ellipse_envelope(x, y, rx, ry, degrees), partial(ellipse_outline, x, y, rx, ry, degrees)
     if shape.tag == "mask":
-        return box_from_corner(*values("left", "top", "width", "height"))
+        box = box_from_corner(*values("left", "top", "width", "height"))
+        return box, partial(cvat_bitmap, shape.get("rle", ""), box)
     if shape.tag == "polygon":
-        points = shape.get("points", "").strip("; ").split(";")
-        return envelope([[number(text, "a point") for text in point.split(",")] for point in points])
+        pairs = shape.get("points", "").strip("; ").split(";")
+        points = [[number(text, "a point") for text in pair.split(",")] for pair in pairs]
+        return envelope(points), Polygons.of(points)
     raise NoAreaError(f"a {shape.tag.removesuffix('s')} encloses no area")

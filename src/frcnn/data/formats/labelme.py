@@ -1,12 +1,25 @@
 """LabelMe: a JSON file for each image."""
 
 import math
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from frcnn.core.shapes import Polygons, Shape, united
+from frcnn.data.bitmaps import png_bitmap
 from frcnn.data.dataset import Dataset
-from frcnn.data.envelopes import Box, NoAreaError, ellipse_envelope, envelope, with_last_pixel
+from frcnn.data.deferred import Drawn
+from frcnn.data.envelopes import (
+    Box,
+    NoAreaError,
+    corners,
+    ellipse_envelope,
+    ellipse_outline,
+    envelope,
+    with_last_pixel,
+)
 from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_json_per_image
@@ -24,6 +37,7 @@ class _Shape(msgspec.Struct):
     flags: dict[str, bool] | None = None
     difficult: bool | None = None
     score: float | None = None
+    mask: str | None = None
 
 
 class _File(msgspec.Struct, rename="camel"):
@@ -45,20 +59,25 @@ def _read_labels(path: Path) -> Labels:
     file = read_json(path, _File, "a LabelMe file")
     labels = Labels(path, file.image_path or "", recorded_size(file.image_width, file.image_height))
     index_of_group: dict[tuple[str, int | str], int] = {}
+    parts_of: dict[int, list[Named]] = defaultdict(list)
 
     def parse(entry: object) -> Named | None:
         shape = convert(entry, _Shape)
         difficult = bool(shape.difficult or (shape.flags or {}).get("difficult"))
-        named = Named(class_name(shape.label), _box(shape), difficult=difficult, score=shape.score)
+        name, (box, outline) = class_name(shape.label), _geometry(shape)
+        named = Named(name, box, difficult=difficult, score=shape.score, outline=outline)
         if shape.group_id in (None, "") or named.name == _IGNORED:
             return named
         # Shapes with one label and one group are the parts of one object, such as a car behind a pole.
         index = index_of_group.setdefault((named.name, shape.group_id), len(labels.objects))
+        parts_of[index].append(named)
         if index == len(labels.objects):
             return named
-        first = labels.objects[index]
+        first, parts = labels.objects[index], parts_of[index]
         whole = envelope([first.box[:2], first.box[2:], named.box[:2], named.box[2:]])
-        labels.objects[index] = first._replace(box=whole)
+        labels.objects[index] = first._replace(
+            box=whole, outline=partial(_united, parts, whole) if any(part.outline for part in parts) else None
+        )
         return None
 
     labels.read("shape", enumerate(file.shapes, 1), parse)
@@ -66,15 +85,23 @@ def _read_labels(path: Path) -> Labels:
     return labels
 
 
-def _box(shape: _Shape) -> Box:
+def _united(parts: list[Named], whole: Box) -> Shape:
+    """A rectangle is a part too, unless it is the box around all the others."""
+    rectangles = [Polygons.of(corners(*part.box)) for part in parts if not part.outline and part.box != whole]
+    drawn = (part.outline() if callable(part.outline) else part.outline for part in parts)
+    return united([*filter(None, drawn), *rectangles])
+
+
+def _geometry(shape: _Shape) -> tuple[Box, Drawn]:
     if shape.shape_type in _WITHOUT_AREA:
         raise NoAreaError(f"a {shape.shape_type.removesuffix('s')} encloses no area")
     box = envelope(shape.points)
     if shape.shape_type == "mask":
-        return with_last_pixel(box)
+        return with_last_pixel(box), partial(png_bitmap, shape.mask or "", *box[:2])
     if shape.shape_type != "circle":
-        return box
+        is_polygon = shape.shape_type in (None, "polygon") and len(shape.points) > 2
+        return box, Polygons.of(shape.points) if is_polygon else None
     if len(shape.points) != 2:
         raise ValueError("a circle needs its centre and a point on its rim")
     (x, y), radius = shape.points[0], math.dist(*shape.points)
-    return ellipse_envelope(x, y, radius, radius)
+    return ellipse_envelope(x, y, radius, radius), partial(ellipse_outline, x, y, radius, radius)

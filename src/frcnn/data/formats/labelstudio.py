@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -10,8 +11,13 @@ import msgspec
 
 from frcnn.core.boxes import Size
 from frcnn.core.errors import ImageError
+from frcnn.core.rle import Patch
+from frcnn.core.shapes import Bitmap, Polygons
+from frcnn.core.transform import Transform
+from frcnn.data.bitmaps import brush_pixels
 from frcnn.data.dataset import Dataset, canonical_split
-from frcnn.data.envelopes import Box, NoAreaError, corners, ellipse_envelope, envelope
+from frcnn.data.deferred import Drawn
+from frcnn.data.envelopes import Box, NoAreaError, Point, corners, ellipse_envelope, ellipse_outline, envelope
 from frcnn.data.files import convert, read_json, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_keys, surest
@@ -22,7 +28,7 @@ MODEL_VERSION = "frcnn"
 """Marks the predictions that we write."""
 _Fields = dict[str, Any]
 _SHAPE_KEYS = {"x", "points", "rle", "vertices"}
-_GEOMETRY = ("x", "y", "width", "height", "rotation", "radiusX", "radiusY", "points")
+_GEOMETRY = ("x", "y", "width", "height", "rotation", "radiusX", "radiusY", "points", "rle")
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 
 
@@ -50,6 +56,7 @@ class _Region(msgspec.Struct):
     radius_y: float | None = msgspec.field(default=None, name="radiusY")
     rotation: float | None = 0
     points: list[tuple[float, float]] = []
+    rle: list[int] | None = None
     original_width: float | None = None
     original_height: float | None = None
     score: float | None = None
@@ -183,25 +190,34 @@ def _labels(path: Path, image: Path, regions: list[_Fields]) -> Labels:
         recorded = recorded_size(region.original_width, region.original_height)
         if labels.size is None or recorded == labels.size[::-1]:
             labels.size = recorded
-        if fields.keys() & {"rle", "vertices"}:
-            raise ValueError("brush strokes and vectors are not read")
-        return Named(class_name(names[0]), _box(region, labels.size), score=region.score)
+        if "vertices" in fields:
+            raise ValueError("vectors are not read")
+        name, (box, outline) = class_name(names[0]), _geometry(region, labels.size)
+        return Named(name, box, score=region.score, outline=outline)
 
     labels.read(f"{image.name}, shape", enumerate(regions, 1), parse)
     return labels
 
 
-def _box(region: _Region, size: Size | None) -> Box:
+def _geometry(region: _Region, size: Size | None) -> tuple[Box, Drawn]:
     if size is None:
         raise ValueError("the image's size is unknown")
+    if region.rle is not None:
+        painted = recorded_size(region.original_width, region.original_height) or size
+        if not (pixels := brush_pixels(region.rle, painted)).any():
+            raise NoAreaError("its brush has painted nothing")
+        bitmap = Bitmap.of(Patch(0, 0, pixels)).transformed(Transform.resize(painted, size))
+        return bitmap.window, bitmap
     across, down, degrees = size.width / 100, size.height / 100, region.rotation or 0
     if region.points:
-        return envelope([(x * across, y * down) for x, y in region.points])
+        points: list[Point] = [(x * across, y * down) for x, y in region.points]
+        return envelope(points), Polygons.of(points)
     if region.x is not None:
         x, y = region.x * across, region.y * down
         if region.radius_x is not None and region.radius_y is not None:
-            return ellipse_envelope(x, y, region.radius_x * across, region.radius_y * down, degrees)
+            ellipse = x, y, region.radius_x * across, region.radius_y * down, degrees
+            return ellipse_envelope(*ellipse), partial(ellipse_outline, *ellipse)
         if region.width is not None and region.height is not None:
             points = corners(x, y, x + region.width * across, y + region.height * down)
-            return envelope(points, degrees, about=(x, y))
+            return envelope(points, degrees, about=(x, y)), None
     raise NoAreaError("a point encloses no area")

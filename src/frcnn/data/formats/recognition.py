@@ -22,6 +22,7 @@ from frcnn.data.formats import (
     kitti,
     labelme,
     labelstudio,
+    masks,
     mot,
     openimages,
     pascal_text,
@@ -46,7 +47,7 @@ def _by_name(*modules: ModuleType) -> dict[str, ModuleType]:
 _COMMON = _by_name(voc, coco, yolo, cvat, labelme, labelstudio, csv, imagefolder)
 FORMATS = (
     _COMMON
-    | _by_name(createml, via, supervisely, sagemaker, dota, kitti, pascal_text, mot, text)
+    | _by_name(createml, via, supervisely, sagemaker, dota, kitti, pascal_text, mot, text, masks)
     | _by_name(caltech, citypersons, ilsvrc, openimages, visdrone)
 )
 ONE_FILE = _by_name(
@@ -67,12 +68,19 @@ def claims_to(folder: Folder) -> dict[str, Claim]:
 def read_folder(folder: Folder, format: str | None) -> Dataset:
     """Read a folder in the given format or in its own, and say what else in it looks like labels."""
     claims = claims_to(folder)
+    is_labelled = any(claim.sureness >= POSSIBLE for name, claim in claims.items() if name != "masks")
+    # Beside other labels, PNG masks are no rival: they are the outlines of those labels' objects.
+    adds_masks = is_labelled and format != "masks" and "masks" in claims
+    if adds_masks:
+        del claims["masks"]
     if format is None:
         dataset = _decide(folder, claims)
     elif format in claims:
         dataset = _read(folder, format, claims[format])
     else:
         raise DatasetError(f"{folder.root} holds no labels in the {format} format{_hint(folder, claims)}")
+    if adds_masks:
+        dataset = masks.with_png_masks(dataset, folder)
     used = {*claims[dataset.format].files, *(sample.source for sample in dataset.samples)}
     unused = [path for path in folder.files if path not in used]
     causes = dict.fromkeys(look_alikes(folder, unused), "it looks like labels of another kind")

@@ -2,14 +2,24 @@
 
 import math
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from frcnn.core.errors import DatasetError
+from frcnn.core.shapes import Polygons
 from frcnn.data.dataset import Dataset
-from frcnn.data.envelopes import Box, NoAreaError, box_from_corner, ellipse_envelope, envelope
+from frcnn.data.deferred import Drawn
+from frcnn.data.envelopes import (
+    Box,
+    NoAreaError,
+    box_from_corner,
+    ellipse_envelope,
+    ellipse_outline,
+    envelope,
+)
 from frcnn.data.files import convert, decode_json, read_json, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, claim_keys, quoted, surest
@@ -141,32 +151,33 @@ def _class_attributes(path: Path, regions: _Regions) -> list[str]:
 
 def _labels(path: Path, name: str, regions: _Regions, attributes: list[str]) -> Labels:
     def parse(region: dict[str, Any]) -> Named:
-        box = _box(convert(region.get("shape_attributes"), _Shape))
+        box, outline = _geometry(convert(region.get("shape_attributes"), _Shape))
         given = [(key, text) for key, texts in _filled(region).items() if key in attributes for text in texts]
         if not attributes:
-            return Named(UNNAMED, box)
+            return Named(UNNAMED, box, outline=outline)
         if len(given) != 1:
             raise ValueError(f"it has {len(given) or 'no'} values of {quoted(attributes)}")
         key, text = given[0]
         # Some people make an attribute of each class, and tick it.
         is_tick = len(attributes) > 1 and text.lower() in ("1", "true", "yes")
-        return Named(key.strip() if is_tick else text, box)
+        return Named(key.strip() if is_tick else text, box, outline=outline)
 
     labels = Labels(path, name)
     labels.read(f"{name}, region", enumerate(regions, 1), parse)
     return labels
 
 
-def _box(shape: _Shape) -> Box:
+def _geometry(shape: _Shape) -> tuple[Box, Drawn]:
     kind = shape.name.strip().lower()
     if kind == "rect":
-        return box_from_corner(shape.x, shape.y, shape.width, shape.height)
-    if kind == "circle":
-        return ellipse_envelope(shape.cx, shape.cy, shape.r, shape.r)
-    if kind == "ellipse":
-        return ellipse_envelope(shape.cx, shape.cy, shape.rx, shape.ry, math.degrees(shape.theta))
+        return box_from_corner(shape.x, shape.y, shape.width, shape.height), None
+    if kind in ("circle", "ellipse"):
+        rx, ry = (shape.r, shape.r) if kind == "circle" else (shape.rx, shape.ry)
+        ellipse = shape.cx, shape.cy, rx, ry, math.degrees(shape.theta)
+        return ellipse_envelope(*ellipse), partial(ellipse_outline, *ellipse)
     if kind == "polygon":
-        return envelope(list(zip(shape.all_points_x, shape.all_points_y, strict=True)))
+        points = list(zip(shape.all_points_x, shape.all_points_y, strict=True))
+        return envelope(points), Polygons.of(points)
     if kind in ("point", "polyline"):
         raise NoAreaError(f"a {kind} encloses no area")
     raise ValueError(f"{shape.name!r} is no kind of shape")

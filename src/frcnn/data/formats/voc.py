@@ -6,12 +6,15 @@ roLabelImg and LabelMe write the same XML with other shapes in it.
 import math
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from frcnn.core.boxes import Size
 from frcnn.core.errors import DatasetError
+from frcnn.core.shapes import Polygons
 from frcnn.data.dataset import Dataset, Sample, canonical_split
+from frcnn.data.deferred import Drawn
 from frcnn.data.envelopes import Box, NoAreaError, box_from_centre, envelope, turned_box
 from frcnn.data.files import SPLITS, read_lines, unescaped, written_path
 from frcnn.data.folder import Folder
@@ -72,28 +75,44 @@ def _object(element: Element) -> Named | None:
     if not (name := element.findtext("name", "").strip()):
         raise ValueError("<name> is missing")
     difficult, score = is_true(element.findtext("difficult")), optional_number(element.findtext("score"))
-    return Named(name, _box(element), difficult=difficult, score=score)
+    return Named(name, _box(element), difficult=difficult, score=score, outline=_outline(element))
+
+
+def _outline(element: Element) -> Drawn:
+    if (polygon := element.find("polygon")) is None or not len(polygon):
+        return None
+    return partial(_polygon, polygon)
+
+
+def _polygon(polygon: Element) -> Polygons:
+    return Polygons.of(_points(polygon))
+
+
+def _points(polygon: Element) -> list[list[float]]:
+    """LabelMe gives each point an element, and other tools number the coordinates."""
+    if points := polygon.findall("pt"):
+        return [_values(point, "x", "y") for point in points]
+    return [_values(polygon, f"x{n}", f"y{n}") for n in range(1, len(polygon) // 2 + 1)]
+
+
+def _values(parent: Element, *tags: str) -> list[float]:
+    return [number(parent.findtext(tag), f"<{tag}>") for tag in tags]
 
 
 def _box(element: Element) -> Box:
-    def values(parent: Element, *tags: str) -> list[float]:
-        return [number(parent.findtext(tag), f"<{tag}>") for tag in tags]
-
     if (turned := element.find("robndbox")) is not None:
-        *box, radians = values(turned, "cx", "cy", "w", "h", "angle")
+        *box, radians = _values(turned, "cx", "cy", "w", "h", "angle")
         return turned_box(box_from_centre(*box), math.degrees(radians))
     if (upright := element.find("bndbox")) is not None:
-        x1, y1, x2, y2 = values(upright, *CORNERS)
+        x1, y1, x2, y2 = _values(upright, *CORNERS)
         degrees = _rotation(element)
         return turned_box((x1 - 1, y1 - 1, x2, y2), degrees) if degrees else (x1 - 1, y1 - 1, x2, y2)
-    if points := element.findall("polygon/pt"):
-        if len(points) == 1:
-            raise NoAreaError("a point encloses no area")
-        return envelope([values(point, "x", "y") for point in points])
     if (polygon := element.find("polygon")) is not None and len(polygon):
-        return envelope([values(polygon, f"x{n}", f"y{n}") for n in range(1, len(polygon) // 2 + 1)])
+        if len(polygon.findall("pt")) == 1:
+            raise NoAreaError("a point encloses no area")
+        return envelope(_points(polygon))
     if (around_mask := element.find("segm/box")) is not None:
-        x1, y1, x2, y2 = values(around_mask, *CORNERS)
+        x1, y1, x2, y2 = _values(around_mask, *CORNERS)
         return x1, y1, x2, y2
     raise ValueError("<bndbox> is missing")
 

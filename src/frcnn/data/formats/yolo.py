@@ -2,11 +2,18 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+from frcnn.core.boxes import Size
 from frcnn.core.errors import DatasetError, ImageError
+from frcnn.core.shapes import Polygons
 from frcnn.data.dataset import Dataset
+from frcnn.data.deferred import Drawn
 from frcnn.data.envelopes import Box, box_from_centre
 from frcnn.data.folder import Folder
 from frcnn.data.formats import yolo_config
@@ -23,6 +30,7 @@ _ROW = "class x y width height"
 _ROW_SHAPE = re.compile("[fn]f{4}[fn]*")
 _MAX_COORDINATE = 2
 _SAMPLED_FILES = 200
+_UNREAD = Polygons(())  # marks that a row is a polygon
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,22 +227,31 @@ def _labels(file: _File, config: Config | None, keypoint_values: int) -> Labels:
     size, _ = inspect_image(file.image)
 
     def parse(fields: list[str]) -> Named:
-        index, (x1, y1, x2, y2) = _parse_row(fields, keypoint_values)
+        index, (x1, y1, x2, y2), points = _parse_row(fields, keypoint_values)
         if config and index not in config.names:
             raise DatasetError(
                 f"{file.path} uses class {index}, but {config.path} names only {len(config.names)} classes, "
                 "counted from 0; add the missing names to it"
             )
         box = x1 * size.width, y1 * size.height, x2 * size.width, y2 * size.height
-        return Named(config.names[index] if config else str(index), box)
+        return Named(config.names[index] if config else str(index), box, outline=_UNREAD if points else None)
 
-    labels = Labels(file.path, size=size)
+    labels = Labels(file.path, size=size, read_outlines=partial(_outlines, file.path, size, keypoint_values))
     labels.read("line", numbered_fields(file.path, 5), parse)
     return labels
 
 
-def _parse_row(fields: list[str], keypoint_values: int) -> tuple[int, Box]:
-    """A row's class, and its corners as fractions of the image."""
+def _outlines(path: Path, size: Size, keypoint_values: int) -> list[Drawn]:
+    outlines: list[Drawn] = []
+    for _, fields in numbered_fields(path, 5):
+        with suppress(ValueError):  # the row was reported and left out
+            points = _parse_row(fields, keypoint_values)[2]
+            outlines.append(Polygons.of(np.reshape(points, (-1, 2)) * size))
+    return outlines
+
+
+def _parse_row(fields: list[str], keypoint_values: int) -> tuple[int, Box, list[float]]:
+    """A row's class, its corners as fractions of the image, and its polygon if it has one."""
     try:
         index, *values = finite_numbers(fields)
     except ValueError:
@@ -248,4 +265,4 @@ def _parse_row(fields: list[str], keypoint_values: int) -> tuple[int, Box]:
     box = box_from_centre(*values[:4]) if is_box else (min(xs), min(ys), max(xs), max(ys))
     if max(box) > _MAX_COORDINATE:
         raise ValueError("the values are not fractions of the image")
-    return int(index), box
+    return int(index), box, [] if is_box else values

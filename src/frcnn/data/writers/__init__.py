@@ -30,12 +30,16 @@ WRITERS = {
             ".xml",
             voc.files,
             lambda _: "JPEGImages",
-            loses=("crowd as difficult", "areas", "unused classes", "missing labels"),
+            loses=("outlines", "crowd as difficult", "areas", "unused classes", "missing labels"),
         ),
         Writer(
-            "yolo", ".txt", yolo.files, split_folder, loses=("marks", "areas", "several splits", "scores")
+            "yolo",
+            ".txt",
+            yolo.files,
+            split_folder,
+            loses=("marks", "areas", "several splits", "scores", "bare boxes"),
         ),
-        Writer("csv", ".csv", csv.files, one_file=True, loses=("areas", "unused classes")),
+        Writer("csv", ".csv", csv.files, one_file=True, loses=("outlines", "areas", "unused classes")),
         Writer("labelstudio", ".json", labelstudio.files, loses=("marks", "areas")),
         Writer(
             "cvat", ".xml", cvat.files, one_file=True, loses=("areas", "several splits", "missing labels")

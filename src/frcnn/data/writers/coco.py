@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from frcnn.core.shapes import Polygons
 from frcnn.data.dataset import Dataset, Sample
-from frcnn.data.writers.common import DIGITS, SCORE_DIGITS, Places
+from frcnn.data.writers.common import DIGITS, SCORE_DIGITS, Places, known_size, shapes_of
 
 _Id = int | str
 _Entry = dict[str, object]
@@ -62,8 +63,9 @@ def _annotations(dataset: Dataset, image_ids: list[_Id], category_ids: list[_Id]
     objects = dataset.all_objects()
     bboxes = np.hstack([objects["box"][:, :2], objects["sides"]]).round(DIGITS).tolist()
     fields = ("image", "label", "area", "crowd", "difficult", "brushed", "score")
-    rows = zip(bboxes, *(objects[field].tolist() for field in fields), strict=True)
-    for number, (bbox, image, label, area, crowd, difficult, brushed, score) in enumerate(rows, 1):
+    shapes = (shape for sample in dataset.samples for shape in shapes_of(sample))
+    rows = zip(bboxes, shapes, *(objects[field].tolist() for field in fields), strict=True)
+    for number, (bbox, shape, image, label, area, crowd, difficult, brushed, score) in enumerate(rows, 1):
         entry: _Entry = {
             "id": number,
             "image_id": image_ids[image],
@@ -72,6 +74,10 @@ def _annotations(dataset: Dataset, image_ids: list[_Id], category_ids: list[_Id]
             "area": round(area, DIGITS),
             "iscrowd": int(crowd or difficult),
         }
+        if isinstance(shape, Polygons):
+            entry["segmentation"] = [part.ravel().tolist() for part in shape.parts]
+        elif shape:
+            entry["segmentation"] = shape.encoded(known_size(dataset.samples[image], "COCO"))
         if difficult:
             entry["difficult"] = 1
         if crowd and brushed:

@@ -8,9 +8,11 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import numpy as np
 
-from frcnn.core.boxes import Size
+from frcnn.core.boxes import Floats, Size
 from frcnn.core.errors import DatasetError
+from frcnn.core.shapes import Polygons, Shape
 from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.deferred import Drawn
 from frcnn.data.files import as_file_name
 from frcnn.data.gathering import Named
 
@@ -25,20 +27,40 @@ def named_objects(dataset: Dataset, sample: Sample) -> Iterator[Named]:
     objects = sample.objects
     crowds = objects["crowd"] & ~objects["brushed"]
     columns = objects["label"], objects["box"].round(DIGITS), crowds, objects["difficult"], objects["score"]
-    for label, box, crowd, difficult, score in zip(*(column.tolist() for column in columns), strict=True):
+    rows = zip(*(column.tolist() for column in columns), shapes_of(sample), strict=True)
+    for label, box, crowd, difficult, score, shape in rows:
         yield Named(
             dataset.classes[label],
             box,
             crowd,
             difficult,
             None if math.isnan(score) else round(score, SCORE_DIGITS),
+            shape,
         )
+
+
+def shapes_of(sample: Sample) -> Sequence[Shape | None]:
+    return sample.instances().shapes or [None] * len(sample.objects)
+
+
+def only_polygon(outline: Drawn) -> Floats | None:
+    """The points of an outline that is one polygon."""
+    return outline.parts[0] if isinstance(outline, Polygons) and len(outline.parts) == 1 else None
+
+
+def steadied(points: Floats) -> Floats:
+    """Points that cover the same pixels after they have been rounded, or turned into fractions and back.
+
+    COCO's rasteriser rounds to fifths of a pixel, so a point that is halfway between two moves a hair off it.
+    """
+    fifths = np.floor(5 * points + 0.5) / 5
+    return points.clip(fifths - 0.099, fifths + 0.099)
 
 
 def known_size(sample: Sample, format: str) -> Size:
     if not (sample.size and min(sample.size) > 0):
         raise DatasetError(
-            f"{format}'s boxes are fractions of the image, and the size of {sample.path} is unknown"
+            f"{format}'s labels depend on the image's size, and the size of {sample.path} is unknown"
         )
     return sample.size
 

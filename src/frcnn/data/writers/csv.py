@@ -17,7 +17,7 @@ def files(dataset: Dataset, places: Places) -> dict[str, str]:
     for sample, place in zip(dataset.samples, places, strict=True):
         image: list[str | float] = [str(place), *(sample.size or ("", ""))]
         splits = " ".join(sorted(sample.splits))
-        for name, box, crowd, difficult, score in named_objects(dataset, sample):
+        for name, box, crowd, difficult, score, _ in named_objects(dataset, sample):
             rows.append(
                 [*image, name, *box, int(crowd), int(difficult), splits, "" if score is None else score]
             )

@@ -5,9 +5,22 @@ from xml.etree.ElementTree import Element, SubElement
 import numpy as np
 
 from frcnn.core.outputs import SIGNATURE
-from frcnn.data.dataset import Dataset
+from frcnn.core.shapes import Shape
+from frcnn.data.bitmaps import cvat_runs
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.gathering import Named
-from frcnn.data.writers.common import Places, add_texts, main_split, named_objects, number_text, xml_text
+from frcnn.data.outlines import has_outline
+from frcnn.data.writers.common import (
+    Places,
+    add_texts,
+    known_size,
+    main_split,
+    named_objects,
+    number_text,
+    only_polygon,
+    steadied,
+    xml_text,
+)
 
 # Each attribute's kind of input, default and range. CVAT keeps only those that its labels declare.
 _ATTRIBUTES = {
@@ -30,7 +43,7 @@ def files(dataset: Dataset, places: Places) -> dict[str, str]:
             image.attrib |= {side: str(length) for side, length in sample.size._asdict().items()}
         if not sample.labelled:
             image.set("labelled", "0")
-        image.extend(map(_box, named_objects(dataset, sample)))
+        image.extend(_element(named, sample) for named in named_objects(dataset, sample))
     return {
         "annotations.xml": f'<?xml version="1.0" encoding="utf-8"?>\n{xml_text(root)}<!-- {SIGNATURE} -->\n'
     }
@@ -46,7 +59,7 @@ def _add_labels(labels: Element, dataset: Dataset) -> None:
     used = {name: _ATTRIBUTES[name] for name, marked in marks.items() if marked.any()}
     for class_name in dataset.classes:
         label = SubElement(labels, "label")
-        add_texts(label, name=class_name, type="rectangle")
+        add_texts(label, name=class_name, type="any" if has_outline(objects).any() else "rectangle")
         attributes = SubElement(label, "attributes")
         for name, (kind, default, values) in used.items():
             element = SubElement(attributes, "attribute")
@@ -55,13 +68,26 @@ def _add_labels(labels: Element, dataset: Dataset) -> None:
             )
 
 
-def _box(named: Named) -> Element:
-    box = Element("box", label=named.name, source="manual" if named.score is None else "auto", occluded="0")
-    box.attrib |= dict(zip(("xtl", "ytl", "xbr", "ybr"), map(number_text, named.box), strict=True))
-    box.set("z_order", "0")
+def _element(named: Named, sample: Sample) -> Element:
+    tag, geometry = _geometry(named, sample)
+    element = Element(tag, label=named.name, source="manual" if named.score is None else "auto", occluded="0")
+    element.attrib |= geometry | {"z_order": "0"}
     if named.score is not None:
-        SubElement(box, "attribute", name="score").text = str(named.score)
+        SubElement(element, "attribute", name="score").text = str(named.score)
     for name, is_set in (("crowd", named.crowd), ("difficult", named.difficult)):
         if is_set:
-            SubElement(box, "attribute", name=name).text = "true"
-    return box
+            SubElement(element, "attribute", name=name).text = "true"
+    return element
+
+
+def _geometry(named: Named, sample: Sample) -> tuple[str, dict[str, str]]:
+    if (points := only_polygon(named.outline)) is not None:
+        pairs = (",".join(map(number_text, point)) for point in steadied(points).tolist())
+        return "polygon", {"points": ";".join(pairs)}
+    if isinstance(named.outline, Shape):
+        patch = named.outline.patch(known_size(sample, "CVAT")).trimmed()
+        if patch.pixels.any():
+            height, width = patch.pixels.shape
+            place = {"left": patch.left, "top": patch.top, "width": width, "height": height}
+            return "mask", {"rle": cvat_runs(patch)} | {name: str(value) for name, value in place.items()}
+    return "box", dict(zip(("xtl", "ytl", "xbr", "ybr"), map(number_text, named.box), strict=True))

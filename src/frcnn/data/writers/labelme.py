@@ -3,9 +3,11 @@
 import json
 from pathlib import PurePosixPath
 
+from frcnn.core.shapes import Shape
+from frcnn.core.tracing import polygons_of
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.gathering import Named
-from frcnn.data.writers.common import Places, named_objects
+from frcnn.data.writers.common import Places, known_size, named_objects
 
 _VERSION = "5.0.1"  # of the file's layout
 
@@ -23,7 +25,11 @@ def _file(dataset: Dataset, sample: Sample, place: PurePosixPath) -> dict[str, o
     return {
         "version": _VERSION,
         "flags": {},
-        "shapes": list(map(_shape, named_objects(dataset, sample))),
+        "shapes": [
+            shape
+            for number, named in enumerate(named_objects(dataset, sample), 1)
+            for shape in _shapes(number, named, sample)
+        ],
         "imagePath": place.name,
         "imageData": None,
         "imageHeight": height,
@@ -31,7 +37,17 @@ def _file(dataset: Dataset, sample: Sample, place: PurePosixPath) -> dict[str, o
     }
 
 
-def _shape(named: Named) -> dict[str, object]:
+def _shapes(number: int, named: Named, sample: Sample) -> list[dict[str, object]]:
+    """A rectangle, or a polygon for each part of an outline. Several parts form a group."""
+    parts = (
+        polygons_of(named.outline, known_size(sample, "LabelMe")) if isinstance(named.outline, Shape) else []
+    )
+    rectangle, group = _rectangle(named), number if len(parts) > 1 else None
+    polygons = [{"points": part.tolist(), "group_id": group, "shape_type": "polygon"} for part in parts]
+    return [rectangle | polygon for polygon in polygons] or [rectangle]
+
+
+def _rectangle(named: Named) -> dict[str, object]:
     shape: dict[str, object] = {
         "label": named.name,
         "points": [named.box[:2], named.box[2:]],

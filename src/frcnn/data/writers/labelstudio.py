@@ -8,12 +8,25 @@ from xml.etree.ElementTree import Element, SubElement
 import numpy as np
 
 from frcnn.core.boxes import Size
+from frcnn.core.shapes import Shape
+from frcnn.data.bitmaps import brush_bytes
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.formats.labelstudio import MODEL_VERSION
 from frcnn.data.gathering import Named
-from frcnn.data.writers.common import SCORE_DIGITS, Places, known_size, named_objects, xml_text
+from frcnn.data.outlines import has_outline
+from frcnn.data.writers.common import (
+    SCORE_DIGITS,
+    Places,
+    known_size,
+    named_objects,
+    only_polygon,
+    steadied,
+    xml_text,
+)
 
-_IMAGE_TAG, _LABEL_TAG = "image", "label"
+_IMAGE_TAG = "image"
+_TOOLS = {"RectangleLabels": "label", "PolygonLabels": "polygon", "BrushLabels": "brush"}
+"""The name that the configuration gives each tool."""
 _LOCAL_FILES = "/data/local-files/?d="
 
 
@@ -30,9 +43,10 @@ def files(dataset: Dataset, places: Places) -> dict[str, str]:
 def _config(dataset: Dataset) -> str:
     view = Element("View")
     SubElement(view, "Image", name=_IMAGE_TAG, value="$image", zoom="true")
-    labels = SubElement(view, "RectangleLabels", name=_LABEL_TAG, toName=_IMAGE_TAG)
-    for name in dataset.classes:
-        SubElement(labels, "Label", value=name)
+    for tool in _TOOLS if has_outline(dataset.all_objects()).any() else ["RectangleLabels"]:
+        labels = SubElement(view, tool, name=_TOOLS[tool], toName=_IMAGE_TAG)
+        for name in dataset.classes:
+            SubElement(labels, "Label", value=name)
     return xml_text(view)
 
 
@@ -59,25 +73,26 @@ def _task(dataset: Dataset, sample: Sample, place: PurePosixPath, is_done: bool)
 
 
 def _result(number: int, named: Named, size: Size) -> dict[str, object]:
-    x1, y1, x2, y2 = (100 * value / side for value, side in zip(named.box, (*size, *size), strict=True))
-    value = {
-        "x": x1,
-        "y": y1,
-        "width": x2 - x1,
-        "height": y2 - y1,
-        "rotation": 0,
-        "rectanglelabels": [named.name],
-    }
+    tool, geometry = _geometry(named, size)
     result: dict[str, object] = {
         "id": f"box{number}",
-        "type": "rectanglelabels",
-        "from_name": _LABEL_TAG,
+        "type": tool.lower(),
+        "from_name": _TOOLS[tool],
         "to_name": _IMAGE_TAG,
         "original_width": size.width,
         "original_height": size.height,
         "image_rotation": 0,
-        "value": value,
+        "value": geometry | {tool.lower(): [named.name]},
     }
     if named.score is not None:
         result["score"] = named.score
     return result
+
+
+def _geometry(named: Named, size: Size) -> tuple[str, dict[str, object]]:
+    if (points := only_polygon(named.outline)) is not None:
+        return "PolygonLabels", {"points": (100 * steadied(points) / size).tolist(), "closed": True}
+    if isinstance(named.outline, Shape) and (patch := named.outline.patch(size)).pixels.any():
+        return "BrushLabels", {"format": "rle", "rle": brush_bytes(patch, size)}
+    x1, y1, x2, y2 = (100 * value / side for value, side in zip(named.box, (*size, *size), strict=True))
+    return "RectangleLabels", {"x": x1, "y": y1, "width": x2 - x1, "height": y2 - y1, "rotation": 0}

@@ -26,7 +26,7 @@ def _annotation(dataset: Dataset, sample: Sample, place: PurePosixPath) -> Eleme
         add_texts(SubElement(root, "size"), **sample.size._asdict(), depth=3)
     if not sample.labelled:
         add_texts(root, labelled=0)
-    for name, box, crowd, difficult, score in named_objects(dataset, sample):
+    for name, box, crowd, difficult, score, _ in named_objects(dataset, sample):
         element = SubElement(root, "object")
         add_texts(element, name=name, pose="Unspecified", truncated=0, difficult=int(difficult or crowd))
         corners = zip(CORNERS, box, ONE_BASED, strict=True)

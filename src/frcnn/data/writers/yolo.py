@@ -6,9 +6,12 @@ import numpy as np
 import yaml
 
 from frcnn.core.console import log
+from frcnn.core.tracing import joined, traced
 from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.envelopes import corners
 from frcnn.data.formats.yolo_config import PLACEHOLDERS
-from frcnn.data.writers.common import Places, known_size
+from frcnn.data.outlines import has_outline
+from frcnn.data.writers.common import Places, known_size, only_polygon, shapes_of, steadied
 
 
 def files(dataset: Dataset, places: Places) -> dict[str, str]:
@@ -21,11 +24,26 @@ def files(dataset: Dataset, places: Places) -> dict[str, str]:
 
 
 def _rows(sample: Sample) -> str:
+    if has_outline(sample.objects).any():
+        return _polygon_rows(sample)
     starts, ends = np.split(sample.objects["box"] / np.tile(known_size(sample, "YOLO"), 2), 2, axis=1)
     rows = zip(sample.objects["label"], np.hstack([(starts + ends) / 2, ends - starts]), strict=True)
     return "".join(
         f"{label} {x:.8f} {y:.8f} {width:.8f} {height:.8f}\n" for label, (x, y, width, height) in rows
     )
+
+
+def _polygon_rows(sample: Sample) -> str:
+    """Ultralytics reads a file as all boxes or all polygons, so a box among polygons becomes its corners."""
+    size, rows = known_size(sample, "YOLO"), []
+    for record, shape in zip(sample.objects, shapes_of(sample), strict=True):
+        points = only_polygon(shape)
+        if points is None or (points < 0).any() or (points > size).any():
+            parts = traced(shape, size) if shape else []
+            points = joined(parts) if parts else np.array(corners(*record["box"]))
+        fractions = (steadied(points) / size).ravel().tolist()
+        rows.append(f"{record['label']} {' '.join(f'{value:.8f}' for value in fractions)}\n")
+    return "".join(rows)
 
 
 def _config(dataset: Dataset, places: Places) -> str:
@@ -44,5 +62,7 @@ def _config(dataset: Dataset, places: Places) -> str:
             " or ".join(placeholders),
             stand_in,
         )
+    if has_outline(dataset.all_objects()).any():
+        config["task"] = "segment"
     config["names"] = dict(enumerate(dataset.classes))
     return yaml.safe_dump(config, allow_unicode=True, sort_keys=False)

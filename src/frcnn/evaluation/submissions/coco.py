@@ -4,15 +4,20 @@ import json
 from collections import defaultdict
 from itertools import count
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
 
+from frcnn.core import rle
+from frcnn.core.boxes import sides
 from frcnn.core.console import log
 from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import json_opening, read_json, read_json_list
 from frcnn.data.formats.coco import Category, Id, Image
+from frcnn.data.formats.coco_outlines import Encoded, Segmentation, as_shape
+from frcnn.evaluation.masks import has_masks, with_masks
 from frcnn.evaluation.results import RESULT, UNKNOWN, Naming, Results, pack_result
 from frcnn.evaluation.submissions.numbering import names_by_number, numbers_by_label
 
@@ -29,21 +34,33 @@ class _Entry(msgspec.Struct, gc=False):
     file_name: str | None = None
 
 
-class _File(msgspec.Struct):
-    annotations: list[_Entry]
+class _MaskEntry(_Entry, kw_only=True, gc=False):
+    segmentation: Segmentation
+    bbox: tuple[float, float, float, float] = (0, 0, 0, 0)  # a mask is scored without it
+
+
+_AnyEntry = TypeVar("_AnyEntry", bound=_Entry)
+
+
+class _File(msgspec.Struct, Generic[_AnyEntry]):
+    annotations: list[_AnyEntry]
     categories: list[Category] = []
     images: list[Image] = []
 
 
 def read(path: Path, naming: Naming) -> list[Results]:
-    file = read_json(path, _File, _WHAT) if json_opening(path).startswith(b"{") else None
+    kind: Any = _MaskEntry if naming.wants_masks else _Entry
+    what = f"{_WHAT} with masks" if naming.wants_masks else _WHAT
+    file = read_json(path, _File[kind], what) if json_opening(path).startswith(b"{") else None
     names = {str(c.id): str(c.name) for c in (file.categories if file else ()) if c.name is not None}
     file_names = {image.id: image.file_name for image in (file.images if file else ()) if image.file_name}
     # Until the end, an entry's image and label only count the distinct ids in the order in which they came.
     images: dict[Id, int] = defaultdict(count().__next__)
     labels: dict[Id, int] = defaultdict(count().__next__)
-    records = bytearray()
-    for entries in [file.annotations] if file else read_json_list(path, list[_Entry], _WHAT):
+    records, segmentations = bytearray(), []
+    for entries in [file.annotations] if file else read_json_list(path, list[kind], what):
+        if naming.wants_masks:
+            segmentations += [entry.segmentation for entry in entries]
         names |= {str(entry.category_id): entry.category_name for entry in entries if entry.category_name}
         if entries and entries[0].file_name:
             file_names |= {entry.image_id: entry.file_name for entry in entries if entry.file_name}
@@ -71,7 +88,35 @@ def read(path: Path, naming: Naming) -> list[Results]:
     names = names or _names_in_truth(path, list(labels), naming, has_file_names=is_named)
     named = [key if str(key) in naming.class_map else names.get(str(key), key) for key in labels]
     results["label"] = naming.labels(named)[results["label"]]
-    return [results]
+    return [
+        _with_segmentations(path, results, segmentations, naming.dataset) if naming.wants_masks else results
+    ]
+
+
+def _with_segmentations(
+    path: Path, results: Results, segmentations: list[Segmentation], dataset: Dataset
+) -> Results:
+    masks = []
+    try:
+        for segmentation, image in zip(segmentations, results["image"].tolist(), strict=True):
+            sample = dataset.samples[image]
+            assert sample.size is not None
+            masks.append(
+                segmentation.compressed()
+                if isinstance(segmentation, Encoded)
+                else as_shape(segmentation).encoded(sample.size)
+            )
+            if image != UNKNOWN and masks[-1]["size"] != [sample.size.height, sample.size.width]:
+                raise ValueError(
+                    f"that of entry {len(masks) - 1} does not have the size of {sample.path.name}"
+                )
+        results = with_masks(results, masks)
+    except ValueError as error:
+        raise DatasetError(f"{path} has a mask that cannot be used: {error}") from error
+    boxless = np.flatnonzero(~results["sides"].any(axis=1))
+    results["box"][boxless] = rle.envelopes(results["mask"][boxless].tolist())
+    results["sides"][boxless] = sides(results["box"][boxless])
+    return results
 
 
 def _names_in_truth(path: Path, ids: list[Id], naming: Naming, *, has_file_names: bool) -> dict[str, str]:
@@ -122,4 +167,6 @@ def write(dataset: Dataset, results: Results) -> dict[str, str]:
         {"image_id": dataset.samples[image].id, "category_id": numbers[label], "bbox": bbox, "score": score}
         for image, label, bbox, score in rows
     ]
+    for entry, mask in zip(entries, results["mask"] if has_masks(results) else (), strict=False):
+        entry["segmentation"] = mask
     return {"detections.json": json.dumps(entries, separators=(",", ":"))}

@@ -6,9 +6,12 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from frcnn.core import rle
 from frcnn.core.detections import Detections
 from frcnn.core.errors import DatasetError
+from frcnn.core.shapes import Bitmap
 from frcnn.data.files import decode_json, numbered_lines
+from frcnn.data.formats.coco_outlines import Encoded
 from frcnn.evaluation.results import Naming, Results, collect
 
 
@@ -16,6 +19,7 @@ class _Found(msgspec.Struct, gc=False):
     name: str = msgspec.field(name="class")
     score: float
     box: tuple[float, float, float, float]
+    mask: Encoded | None = None
 
 
 class _Line(msgspec.Struct):
@@ -28,13 +32,14 @@ class _Line(msgspec.Struct):
 def read(path: Path, naming: Naming) -> Results:
     if naming.class_map:  # a line names only the classes that it has
         naming.expect({name for found in read_detections(path) for name in found.classes})
-    return collect(naming, read_detections(path), str(path))
+    return collect(naming, read_detections(path, naming.wants_masks), str(path))
 
 
-def read_detections(path: Path) -> Iterator[Detections]:
+def read_detections(path: Path, with_masks: bool = False) -> Iterator[Detections]:
     for number, text in numbered_lines(path):
         try:
             line = decode_json(text, _Line)
+            shapes = _shapes(line) if with_masks else None
         except (ValueError, RecursionError) as error:
             raise DatasetError(
                 f"{path}, line {number} is not a line of `frcnn detect --json`: {error}"
@@ -43,5 +48,20 @@ def read_detections(path: Path) -> Iterator[Detections]:
         scores = np.array([found.score for found in line.detections])
         names = tuple(found.name for found in line.detections)
         yield Detections(
-            boxes, scores, np.arange(len(names)), names, line.width, line.height, Path(line.image)
+            boxes,
+            scores,
+            np.arange(len(names)),
+            names,
+            line.width,
+            line.height,
+            Path(line.image),
+            shapes=shapes,
         )
+
+
+def _shapes(line: _Line) -> list[Bitmap] | None:
+    masks = [found.mask.compressed() for found in line.detections if found.mask]
+    if any(mask["size"] != [line.height, line.width] for mask in masks):
+        raise ValueError("a mask does not have the size of its image")
+    rle.areas(masks)  # which checks them
+    return list(map(Bitmap.of_image, masks)) if len(masks) == len(line.detections) else None

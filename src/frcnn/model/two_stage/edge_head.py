@@ -5,22 +5,19 @@ the RoI. The head is convolutional, so what it learns of an edge in one place ho
 hundred steps teach it more than they teach the box head's linear layers.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from frcnn.core.boxes import Size
 from frcnn.core.two_stage_spec import EdgeHeadSpec, PoolerSpec
-from frcnn.model.boxes import centres_and_sides, clip, decode, enlarge, giou_loss
+from frcnn.model.boxes import centres_and_sides, decode, enlarge, giou_loss
 from frcnn.model.head import FeatureMaps, Losses
 from frcnn.model.layers import init_normal
 from frcnn.model.pooler import Pooler, Rois
+from frcnn.model.two_stage.pixel_crops import cell_centres, crop_pixels, standardised
 
 _PIXELS_PER_BIN = 2
-_MIN_CONTRAST = 6  # grey levels; keeps the noise of a flat crop from being blown up
 _PRIOR_SCALE = 0.12  # of a side; at first an edge is expected about this near to where it is
 _JITTER = 0.05  # the standard deviation of the deltas by which a training box is moved
 _QUALITY_POWER = 3  # gives a fair box, with an IoU of 0.8, a quality near the default threshold of 0.5
@@ -50,7 +47,7 @@ class EdgeHead(nn.Module):
         self.hidden = nn.Sequential(nn.ReLU(), nn.Conv2d(width, width, 3, padding=1), nn.ReLU(inplace=True))
         self.output = nn.Conv2d(width, 2 * 4, 3, padding=1)
         init_normal(self.output, 0.01)
-        self.register_buffer("positions", (_cell_centres(bins) - 0.5) * spec.context, persistent=False)
+        self.register_buffer("positions", (cell_centres(bins) - 0.5) * spec.context, persistent=False)
         distances = (self.positions - torch.tensor([[-0.5], [-0.5], [0.5], [0.5]])).abs()
         self.prior = nn.Parameter(-distances.flatten() / _PRIOR_SCALE)
 
@@ -61,7 +58,7 @@ class EdgeHead(nn.Module):
         crops = crop_pixels(maps.batch.pixels, maps.batch.sizes, surroundings, _PIXELS_PER_BIN * bins)
         pooled = self._pooler([self.from_features(maps.levels[0])], surroundings)
         pooled = (pooled + self.position_embedding.view(bins, bins, -1)).permute(0, 3, 1, 2)
-        x = self.hidden(pooled + self.from_pixels(_standardised(crops)))
+        x = self.hidden(pooled + self.from_pixels(standardised(crops)))
         evidence, attention = self.output(x).float().chunk(2, dim=1)  # each [R, 4, bins, bins]
         # An object touches a side of its box in few places, so attention picks those along the side.
         left, right = (evidence[:, 0::2] * attention[:, 0::2].softmax(dim=2)).sum(dim=2).unbind(dim=1)
@@ -100,29 +97,3 @@ class EdgeHead(nn.Module):
         true = true.clamp(self.positions[0], self.positions[-1])
         bin_width = self.spec.context / self.spec.bins
         return (1 - (true[..., None] - self.positions).abs() / bin_width).relu()
-
-
-def crop_pixels(pixels: Tensor, sizes: Sequence[Size], rois: Rois, side: int) -> Tensor:
-    """[R, 3, side, side] crops of [N, H, W, 3] images. Beyond an image's own size, its border goes on."""
-    count, height, width, _ = pixels.shape
-    boxes, fractions = rois.boxes, _cell_centres(side, rois.boxes.device)
-    far_corners = torch.stack([clip(boxes.new_full((4,), torch.inf), size)[2:] for size in sizes])
-    points = boxes[:, :2, None] + (boxes[:, 2:] - boxes[:, :2])[..., None] * fractions  # [R, 2, side]
-    x, y = torch.minimum(points.clamp(min=0.5), far_corners[rois.images, :, None] - 0.5).unbind(dim=1)
-    # The images lie one below the other, as do the crops, so that one call samples them all.
-    column = pixels.reshape(1, count * height, width, 3).permute(0, 3, 1, 2).float()
-    x, y = 2 * x / width - 1, 2 * (y + rois.images[:, None] * height) / (count * height) - 1
-    grid = torch.stack([x[:, None, :].expand(-1, side, -1), y[:, :, None].expand(-1, -1, side)], dim=-1)
-    crops = F.grid_sample(column, grid.flatten(0, 1)[None], align_corners=False)  # [1, 3, R * side, side]
-    return crops[0].unflatten(1, (boxes.shape[0], side)).transpose(0, 1)
-
-
-def _standardised(crops: Tensor) -> Tensor:
-    """The same brightness and contrast for every crop, so that a faint edge looks like a strong one."""
-    centred = crops - crops.mean(dim=(2, 3), keepdim=True)
-    contrast = centred.square().mean(dim=(1, 2, 3), keepdim=True).sqrt()
-    return (centred / (contrast + _MIN_CONTRAST)).contiguous(memory_format=torch.channels_last)
-
-
-def _cell_centres(count: int, device: torch.device | None = None) -> Tensor:
-    return (torch.arange(count, device=device) + 0.5) / count

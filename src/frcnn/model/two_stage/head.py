@@ -20,6 +20,7 @@ from frcnn.model.suppression import select_detections
 from frcnn.model.two_stage.ablations import AblatedRpn, SlidingWindows
 from frcnn.model.two_stage.box_head import BoxHead, BoxOutputs
 from frcnn.model.two_stage.edge_head import EdgeHead
+from frcnn.model.two_stage.mask_networks import build_mask_head
 from frcnn.model.two_stage.proposals import GivenProposals, Proposals, ProposalSource
 from frcnn.model.two_stage.roi_sampler import SampledRois, sample_rois
 from frcnn.model.two_stage.rpn import Rpn
@@ -39,6 +40,8 @@ class TwoStageHead(Head):
         self.reads_pixels, self.edge_head = self.spec.edge_head.enabled, None
         if self.spec.edge_head.enabled:
             self.edge_head = EdgeHead(self.spec.edge_head, neck.channels, neck.strides[0])
+        self.mask_head = build_mask_head(self.spec, backbone, neck, class_count)
+        self.reads_pixels |= bool(self.mask_head and self.mask_head.reads_pixels)
 
     def losses(self, maps: FeatureMaps, generator: torch.Generator) -> Losses:
         proposals, losses = self.proposal_source.proposals_and_losses(maps, generator)
@@ -49,16 +52,26 @@ class TwoStageHead(Head):
         """The losses of the second stage."""
         outputs = self.box_outputs(maps, sampled.rois, generator)
         losses = self.box_head.losses(outputs, sampled, maps.batch.targets)
+        if not (self.edge_head or self.mask_head):
+            return losses
+        with torch.no_grad():
+            regressed = self.box_head.regressed_positives(outputs, sampled)
         if self.edge_head:
-            with torch.no_grad():
-                regressed = self.box_head.regressed_positives(outputs, sampled)
             losses |= self.edge_head.losses(maps, regressed, sampled.true_boxes, generator)
+        if self.mask_head:
+            rois = regressed if self.mask_head.learns_from_regressed else sampled.rois[sampled.positives]
+            losses |= self.mask_head.losses(maps, rois, sampled.objects, generator)
         return losses
 
     def predict(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
-        return [
+        found = [
             select_detections(boxes, scores, selection, self.spec.nms_iou, self.spec.voting_iou)
             for boxes, scores in self._refine(maps, self.proposal_source(maps))
+        ]
+        if not (self.mask_head and selection.max_masks):
+            return found
+        return [
+            self.mask_head.predict(maps, image, one, selection.max_masks) for image, one in enumerate(found)
         ]
 
     def box_outputs(
@@ -69,15 +82,20 @@ class TwoStageHead(Head):
 
     def parameter_groups(self) -> ParameterGroups:
         outputs = [*self.proposal_source.output_layers(), *self.class_layers()]
-        return ParameterGroups.of_new_layers(
-            self, [*outputs, self.edge_head.output] if self.edge_head else outputs
-        )
+        outputs += [self.edge_head.output] if self.edge_head else []
+        outputs += self.mask_head.output_layers() if self.mask_head else []
+        return ParameterGroups.of_new_layers(self, outputs)
 
     def class_layers(self) -> list[nn.Module]:
-        return [self.box_head.classifier, self.box_head.regressor]
+        of_masks = self.mask_head.class_layers() if self.mask_head else []
+        return [self.box_head.classifier, self.box_head.regressor, *of_masks]
 
     def copy_classes(self, source: Head, source_labels: Mapping[int, int]) -> bool:
-        return isinstance(source, TwoStageHead) and self.box_head.copy_classes(source.box_head, source_labels)
+        if not isinstance(source, TwoStageHead):
+            return False
+        if self.mask_head and source.mask_head:
+            self.mask_head.copy_classes(source.mask_head, source_labels)
+        return self.box_head.copy_classes(source.box_head, source_labels)
 
     def _refine(self, maps: FeatureMaps, proposals: Proposals) -> list[tuple[Tensor, Tensor]]:
         """Each image's [R, K, 4] final boxes and their [R, K] scores."""

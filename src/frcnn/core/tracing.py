@@ -1,0 +1,77 @@
+"""From a shape's pixels to polygons that a person can edit."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from contourpy import FillType, contour_generator
+
+from frcnn.core import rle
+from frcnn.core.boxes import Floats, Size
+from frcnn.core.rle import Patch
+from frcnn.core.shapes import Polygons, Shape
+
+_MIN_IOU = 0.99
+_TOLERANCES = (4, 2, 1, 0.6, 0.4)  # pixels; the first that keeps the IoU is taken
+
+
+def polygons_of(shape: Shape, size: Size) -> list[Floats]:
+    """A [P, 2] polygon for each of a shape's parts. Polygons that were drawn stay as they are."""
+    return list(shape.parts) if isinstance(shape, Polygons) else traced(shape, size)
+
+
+def traced(shape: Shape, size: Size) -> list[Floats]:
+    """Polygons with few points that lie in the image, do not overlap, and cover nearly the same pixels."""
+    patch = shape.patch(size)
+    parts, wanted = contours(patch), rle.from_runs(patch.runs(size), size)
+    for tolerance in _TOLERANCES:
+        polygons = [joined([_simplified(ring, tolerance) for ring in rings]) for rings in parts]
+        if rle.ious([rle.from_polygons(polygons, size)], wanted)[0] >= _MIN_IOU:
+            return polygons
+    return [joined(rings) for rings in parts]
+
+
+def contours(patch: Patch) -> list[list[Floats]]:
+    """For each connected part, the ring around it and then those around its holes."""
+    if not patch.pixels.any():
+        return []
+    generator = contour_generator(z=np.pad(patch.pixels, 1), fill_type=FillType.OuterOffset)
+    corner = np.array([patch.left, patch.top]) - 0.5  # where the centre of the padding's first pixel lies
+    return [
+        [_corners(ring[:-1]) + corner for ring in np.split(np.asarray(points), np.asarray(offsets)[1:-1])]
+        for points, offsets in zip(*generator.filled(0.5, 2), strict=True)
+    ]
+
+
+def joined(rings: Sequence[Floats]) -> Floats:
+    """One polygon that visits every ring, by short cuts of no width."""
+    whole = rings[0]
+    for ring in rings[1:]:
+        entry = _nearest(ring, whole[_nearest(whole, ring[0])])
+        fork = _nearest(whole, ring[entry])
+        whole = np.concatenate([whole[: fork + 1], ring[entry:], ring[: entry + 1], whole[fork:]])
+    return whole
+
+
+def _nearest(points: Floats, point: Floats) -> int:
+    return int(np.square(points - point).sum(axis=1).argmin())
+
+
+def _corners(ring: Floats) -> Floats:
+    """The points at which a ring turns."""
+    steps = np.diff(ring, axis=0, prepend=ring[-1:], append=ring[:1])
+    return ring[steps[:-1, 0] * steps[1:, 1] != steps[:-1, 1] * steps[1:, 0]]
+
+
+def _simplified(ring: Floats, tolerance: float) -> Floats:
+    """The Douglas-Peucker algorithm. A ring that it would flatten is kept."""
+    points = np.append(ring, ring[:1], axis=0) @ (1, 1j)
+    farthest = int(abs(points - points[0]).argmax())
+    kept, spans = [0, farthest], [(0, farthest), (farthest, len(ring))]
+    while spans:
+        start, end = spans.pop()
+        chord = points[end] - points[start]
+        distances = abs(((points[start:end] - points[start]) * chord.conjugate()).imag)
+        if distances.max(initial=0) > tolerance * abs(chord):
+            kept.append(middle := start + int(distances.argmax()))
+            spans += [(start, middle), (middle, end)]
+    return ring[sorted(kept)] if len(kept) > 2 else ring

@@ -1,0 +1,102 @@
+"""A dataset's outlines: loading them, checking them, or doing without them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from frcnn.core import rle
+from frcnn.core.boxes import Flags, Floats, clip, iou
+from frcnn.core.errors import DatasetError
+from frcnn.core.shapes import Polygons, Shape
+from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, is_ordinary
+from frcnn.data.problems import Fault, Problem
+
+_MIN_FIT = 0.2  # the IoU of an outline's envelope with its object's box
+_SAMPLED_OBJECTS = 100
+
+
+def has_outline(objects: Objects) -> Flags:
+    return np.not_equal(objects["shape"], NO_SHAPE)
+
+
+def with_shapes(sample: Sample, shapes: Sequence[Shape | None]) -> Sample:
+    """The sample with these shapes, one for each of its objects."""
+    objects, known = sample.objects.copy(), np.array([shape is not None for shape in shapes], bool)
+    objects["shape"] = np.where(known, known.cumsum() - 1, NO_SHAPE)
+    return replace(sample, objects=objects, shapes=tuple(filter(None, shapes)))
+
+
+def without_outlines(dataset: Dataset) -> Dataset:
+    return dataset.holding(
+        with_shapes(s, [None] * len(s.objects)) if s.shapes else s for s in dataset.samples
+    )
+
+
+def load_outlines(dataset: Dataset, *, must_fit: bool = True) -> tuple[Dataset, list[Problem]]:
+    """Read every outline. One that is damaged, or that lies elsewhere than its box, is dropped."""
+    problems: list[Problem] = []
+
+    def loaded(sample: Sample) -> Sample:
+        shapes: list[Shape | None] = [None] * len(sample.objects)
+        for row in np.flatnonzero(has_outline(sample.objects)).tolist():
+            try:
+                shapes[row] = shape = sample.shapes[sample.objects["shape"][row]]
+                if shape and must_fit and not _fits(shape, sample.objects["box"][row], sample):
+                    raise DatasetError(f"{sample.source} has an outline that is empty, or is not in its box")
+            except DatasetError as error:
+                shapes[row], record = None, sample.objects[row]
+                corners = ", ".join(f"{value:g}" for value in record["box"])
+                what = f"the {dataset.classes[record['label']]} at {corners} in {sample.path.name}"
+                problems.append(Problem(Fault.OUTLINE, f"{error}; {what} keeps only its box"))
+        return with_shapes(sample, shapes)
+
+    return dataset.holding(loaded(s) if s.shapes else s for s in dataset.samples), problems
+
+
+def _fits(shape: Shape, box: Floats, sample: Sample) -> bool:
+    envelope = np.array([shape.envelope], float)
+    return bool(iou(clip(envelope, sample.size) if sample.size else envelope, box[None]) >= _MIN_FIT)
+
+
+def are_mostly_outlined(dataset: Dataset) -> bool:
+    objects = dataset.all_objects()
+    is_outlined = has_outline(objects[is_ordinary(objects)])
+    # Counting comes first, since it opens no file.
+    return bool(2 * is_outlined.sum() > len(is_outlined)) and outlined_fraction(dataset) > 0.5
+
+
+def outlined_fraction(dataset: Dataset) -> float:
+    """The fraction of the objects that have an outline which is more than a box, going by a few."""
+    objects = dataset.all_objects()
+    objects = objects[is_ordinary(objects)]
+    outlined, shapes = objects[has_outline(objects)], []
+    for record in outlined[:: max(len(outlined) // _SAMPLED_OBJECTS, 1)]:
+        with suppress(DatasetError):  # which is reported when all are loaded
+            shapes.append(dataset.samples[record["image"]].shapes[record["shape"]])
+    found = list(filter(None, shapes))
+    if all(map(_is_a_box, found)):
+        return 0
+    return len(outlined) / len(objects) * len(found) / len(shapes)
+
+
+def _is_a_box(shape: Shape) -> bool:
+    """Converters often fill a box dataset's `segmentation` with the four corners of each box."""
+    if not isinstance(shape, Polygons):
+        return False
+    corners = {tuple(point) for part in shape.parts for point in part.tolist()}
+    return len({x for x, _ in corners}) <= 2 and len({y for _, y in corners}) <= 2 and len(corners) != 3
+
+
+def with_mask_areas(dataset: Dataset) -> Dataset:
+    """Give each object with a loaded outline the area of its mask, unless a COCO file has stated one."""
+
+    def measured(sample: Sample) -> Sample:
+        if not (sample.shapes and sample.size) or sample.source in dataset.category_ids:
+            return sample
+        objects, shapes = sample.objects.copy(), filter(None, sample.instances().shapes or ())
+        objects["area"][has_outline(objects)] = rle.areas([shape.encoded(sample.size) for shape in shapes])
+        return replace(sample, objects=objects)
+
+    return dataset.holding(map(measured, dataset.samples))
