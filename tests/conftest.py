@@ -63,6 +63,11 @@ def few_shapes(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def few_outlined(tmp_path_factory):
+    return write_shapes(tmp_path_factory.mktemp("outlined"), outlined=True, train=8, val=3)
+
+
+@pytest.fixture(scope="session")
 def run(shapes, made_once):
     """The folder of a small model that was trained on the shapes from random weights."""
     options = {"preset": "resnet18-fpn", "epochs": 14, "settings": SMALL_MODEL, "precision": "float32"}

@@ -25,7 +25,14 @@ SMALL_FROZEN_MODEL = {
     "neck.channels": 16,
     "neck.inner_channels": 32,
     "head.box_head.width": 32,
+    "head.rpn.pre_nms_top_k": 100,
+    "head.rpn.post_nms_top_k": 20,
+    "head.rpn.post_nms_top_k_train": 20,
+    "head.roi_sampler.sampler.count": 24,
+    "head.edge_head.channels": 8,
+    "head.edge_head.count": 4,
 }
+SMALL_MASK_HEAD = {"head.mask_head.channels": 16, "head.mask_head.output_size": 6}
 NARROW = {
     "backbone.weights": "",
     "backbone.width": 1 / 16,

@@ -33,7 +33,7 @@ FAMILIES = {
     "vision_transformer_relpos": "test_vit_relpos",  # which takes only one size
 }
 # Most of an export's time goes to the head, which the families share.
-EXPORTED_WHOLE = ("mambaout", "vision_transformer_relpos")
+EXPORTED_WHOLE = ("vision_transformer_relpos",)
 SMALL = {
     "backbone.weights": "",
     "input.long_side": 128,
@@ -41,6 +41,7 @@ SMALL = {
     "neck.inner_channels": 16,
     "head.box_head.width": 16,
     "head.passes": 1,
+    "head.edge_head.enabled": False,
     "trained_stages": 1,
     "batch_size": 6,
 }

@@ -37,6 +37,22 @@ def test_detect_needs_no_model(cli):
     ] == ["person"]
 
 
+def test_it_draws_outlines_only_when_asked(builtin):
+    plain, masked = (
+        builtin.detect(SAMPLE_PHOTO),
+        frcnn.load(masks=True, precision="float32").detect(SAMPLE_PHOTO),
+    )
+    assert (plain.masks, plain.boxes.tolist()) == (None, masked.boxes.tolist())
+    (mask,) = masked.masks
+    # Her face and her suit, and then the flag and the wall on either side of her head.
+    assert [mask[y, x] for x, y in [(225, 115), (190, 330), (60, 60), (330, 70)]] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+
+
 def test_a_blank_image_holds_nothing_and_a_smaller_input_still_finds_a_person(builtin):
     assert len(builtin.detect(Image.new("RGB", (300, 100), "white"))) == 0
     assert frcnn.load(size=224).detect(SAMPLE_PHOTO).names == ["person"]

@@ -15,7 +15,7 @@ from frcnn.core.changes import with_changes
 from frcnn.core.presets import PRESETS
 from frcnn.model.network import Network
 from networks import noise, target
-from shapes import SMALL_FROZEN_MODEL, SMALL_MODEL, as_options
+from shapes import SMALL_FROZEN_MODEL, SMALL_MASK_HEAD, SMALL_MODEL, as_options
 
 # Trains, and then evaluates and detects, keeping each process's own weights from the end of its loop.
 MEMBER = """
@@ -43,7 +43,7 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def test_two_processes_train_evaluate_and_detect_as_one(shapes, tmp_path, cli):
+def test_two_processes_train_evaluate_and_detect_as_one(shapes, run, tmp_path, cli):
     (tmp_path / "member.py").write_text(MEMBER)
     commands = [
         [
@@ -52,7 +52,8 @@ def test_two_processes_train_evaluate_and_detect_as_one(shapes, tmp_path, cli):
             "--out",
             tmp_path / "run",
             "--preset=resnet18-fpn",
-            "--epochs=14",
+            f"--weights={run}",
+            "--epochs=3",
             *as_options(SMALL_MODEL),
         ],
         ["evaluate", shapes, "--model", tmp_path / "run", "--json"],
@@ -93,7 +94,7 @@ def test_two_processes_train_evaluate_and_detect_as_one(shapes, tmp_path, cli):
     assert validated.summary["AP50"] > 0.7
 
 
-def test_a_dead_process_ends_the_other_and_the_run_can_go_on(few_shapes, tmp_path):
+def test_a_dead_process_ends_the_other_and_the_run_can_go_on(few_outlined, tmp_path):
     def start():
         # Without torchrun, which would end the survivor itself.
         shared = os.environ | {
@@ -107,13 +108,13 @@ def test_a_dead_process_ends_the_other_and_the_run_can_go_on(few_shapes, tmp_pat
             "-m",
             "frcnn",
             "train",
-            few_shapes,
+            few_outlined,
             "--out",
             tmp_path,
             "--device=cpu",
             "--resume",
         ]
-        command += ["--epochs=12", "--set=batch_size=1", *as_options(SMALL_FROZEN_MODEL)]
+        command += ["--epochs=6", "--set=batch_size=1", *as_options(SMALL_FROZEN_MODEL | SMALL_MASK_HEAD)]
         return [
             subprocess.Popen(command, env=shared | {"RANK": rank}, stderr=subprocess.PIPE, text=True)
             for rank in "01"

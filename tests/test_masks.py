@@ -8,6 +8,7 @@ import pytest
 import torch
 from fastapi.testclient import TestClient
 from PIL import Image, ImageDraw
+from playwright.sync_api import expect
 
 import frcnn
 from blobs import decoded, mask_iou
@@ -18,11 +19,11 @@ from frcnn.inference.backend import Selection
 from frcnn.model.network import Network
 from frcnn.model.two_stage.mask_head import mask_target
 from frcnn.server.app import Limits, create_app
+from frcnn.tracking.between import Keyframe, between
 from frcnn.weights.model_file import read_header, read_tensors
 from networks import noise, target
-from shapes import SMALL_FROZEN_MODEL, SMALL_MODEL, write_shapes
-
-SMALL_HEAD = {"head.mask_head.channels": 16, "head.mask_head.output_size": 6}
+from serving import serving
+from shapes import SMALL_FROZEN_MODEL, SMALL_MASK_HEAD, SMALL_MODEL, write_shapes
 
 
 @pytest.fixture(scope="session")
@@ -32,8 +33,9 @@ def outlined(made_once):
 
 @pytest.fixture(scope="session")
 def mask_run(outlined, run, made_once):
-    """The small detector of shapes, trained a little further on their outlines."""
-    settings = SMALL_MODEL | SMALL_HEAD | {"learning_rate": 3e-3, "backbone_learning_rate": 5e-4}
+    """The small detector of shapes, trained a little further on their outlines, with an edge head too."""
+    settings = SMALL_MODEL | SMALL_MASK_HEAD | {"learning_rate": 3e-3, "backbone_learning_rate": 5e-4}
+    settings |= {"head.edge_head": {"enabled": True, "channels": 8, "count": 6}, "head.passes": 1}
     options = {"preset": "resnet18-fpn", "weights": run, "epochs": 4, "precision": "float32"}
     return made_once("mask-run", lambda out: frcnn.train(outlined, out, settings=settings, **options))
 
@@ -59,7 +61,7 @@ def test_a_target_is_the_part_of_the_mask_that_lies_in_the_box():
 def test_every_mask_head_learns_from_outlines_alone(preset, kind, side, class_specific):
     design = {"enabled": True, "kind": kind, "class_specific": class_specific}
     small = SMALL_FROZEN_MODEL if "dino" in preset else SMALL_MODEL
-    changes = small | SMALL_HEAD | {f"head.mask_head.{name}": value for name, value in design.items()}
+    changes = small | SMALL_MASK_HEAD | {f"head.mask_head.{name}": value for name, value in design.items()}
     network = Network(with_changes(PRESETS[preset], changes).model, ["a", "b"])
     # A probability of a half everywhere has a cross-entropy of log 2, and on a wedge a Dice loss of a half.
     undecided = np.log(2) + 0.5 * (kind == "refining")
@@ -83,20 +85,20 @@ def test_training_learns_masks_by_itself_and_reports_both_scores(outlined, mask_
     assert min(last["AP50"], last["mask_AP50"]) > 0.75
 
 
-def test_the_labels_or_a_flag_decide_whether_masks_are_learned(few_shapes, tmp_path):
-    outlined = write_shapes(tmp_path / "data", outlined=True, train=4, val=2)
-    options = {"epochs": 1, "settings": SMALL_FROZEN_MODEL | SMALL_HEAD | {"input.tile": 100}}
-    assert frcnn.train(outlined, tmp_path / "a", **options).gives_masks
-    assert not frcnn.train(outlined, tmp_path / "b", masks=False, **options).gives_masks
+def test_the_labels_or_a_flag_decide_whether_masks_are_learned(few_shapes, few_outlined, tmp_path):
+    options = {"epochs": 1, "settings": SMALL_FROZEN_MODEL | SMALL_MASK_HEAD | {"input.tile": 100}}
+    assert frcnn.train(few_outlined, tmp_path / "a", **options).gives_masks
+    assert not frcnn.train(few_outlined, tmp_path / "b", masks=False, **options).gives_masks
     with pytest.raises(frcnn.FrcnnError, match="has no outlines to learn masks from"):
         frcnn.train(few_shapes, tmp_path / "c", masks=True, **options)
     with pytest.raises(frcnn.FrcnnError, match="has no mask head"):
         frcnn.load(tmp_path / "b", masks=True)
 
 
-def test_masks_can_be_added_to_a_detector_without_changing_it(run, tmp_path):
-    outlined = write_shapes(tmp_path / "data", outlined=True, train=4, val=2)
-    frcnn.train(outlined, tmp_path / "out", weights=run, epochs=1, settings=SMALL_HEAD | {"scheme": "masks"})
+def test_masks_can_be_added_to_a_detector_without_changing_it(run, few_outlined, tmp_path):
+    frcnn.train(
+        few_outlined, tmp_path / "out", weights=run, epochs=1, settings=SMALL_MASK_HEAD | {"scheme": "masks"}
+    )
     before, after = (read_tensors(folder / "model.safetensors") for folder in (run, tmp_path / "out"))
     assert all(torch.equal(tensor, after[name]) for name, tensor in before.items())
     assert read_header(tmp_path / "out").spec.head.mask_head.enabled
@@ -142,6 +144,12 @@ def test_tracks_keep_their_masks(segmenter, photo):
     assert np.array_equal(frcnn.Tracker().update(found).masks, found.masks)
 
 
+def test_a_mask_follows_its_box_through_the_frames_that_are_skipped(segmenter, photo):
+    found = segmenter.detect(photo)[:1]
+    moved = between(Keyframe(0, found, np.array([1]), np.array([[1.0, 0]])), None, 2)
+    assert mask_iou(moved[0].mask[:, 2:], found[0].mask[:, :-2]) > 0.99
+
+
 def test_the_server_gives_masks_and_the_page_their_rings(segmenter, photo):
     client = TestClient(create_app(segmenter, Limits(2, 10**6, 10**6)))
     plain, previewed = (
@@ -152,6 +160,18 @@ def test_the_server_gives_masks_and_the_page_their_rings(segmenter, photo):
     for entry in previewed["detections"]:
         polygons = [(np.reshape(ring, (-1, 2)) * size / 10_000).ravel().tolist() for ring in entry["rings"]]
         assert mask_iou(decoded(polygons, *size), decoded(entry["mask"], *size)) > 0.98
+
+
+def test_the_page_lays_each_outline_over_its_box(segmenter, photo, page):
+    with serving(segmenter) as client:
+        page.goto(str(client.base_url))
+        page.set_input_files("#file", photo)
+        expect(page.locator("#outlines path")).to_have_count(3)
+        outlines, boxes = (
+            [one.bounding_box() for one in page.locator(kind).all()] for kind in ("#outlines path", ".box")
+        )
+    for outline, box in zip(outlines, boxes, strict=True):
+        assert outline == pytest.approx(box, abs=0.15 * box["width"])
 
 
 def test_an_onnx_file_gives_the_same_masks(mask_run, segmenter, photo, tmp_path):

@@ -228,6 +228,29 @@ def test_a_png_mask_gives_each_box_its_own_object(mode, tmp_path):
     assert np.array_equal(dataset[0].masks, [rectangle(70, 20, 80, 40), rectangle(0, 0, 0, 0), RING])
 
 
+def test_a_masks_object_without_a_box_is_named(tmp_path, caplog):
+    write_voc(tmp_path, [(11, 21, 30, 60)])
+    Image.fromarray(TWO_PARTS).save(tmp_path / "SegmentationObject/a.png")
+    assert np.array_equal(frcnn.read_dataset(tmp_path)[0].masks, [rectangle(10, 20, 30, 60)])
+    assert "a.png has objects that fit none" in caplog.text
+
+
+def test_a_labelled_photo_is_no_mask_whatever_its_name(tmp_path):
+    for stem in ("face", "face_mask"):
+        Image.new("RGB", (WIDTH, HEIGHT), "white").save(tmp_path / f"{stem}.png")
+        (tmp_path / f"{stem}.txt").write_text("0 0.5 0.5 0.9 0.9")
+    assert [image.masks for image in frcnn.read_dataset(tmp_path)] == [None, None]
+
+
+def test_coco_is_written_with_the_areas_of_the_masks_unless_others_were_stated(tmp_path):
+    entries = [{"segmentation": encoded(RING)}, {"segmentation": encoded(RING), "area": 1234}]
+    frcnn.write_dataset(write_coco(tmp_path / "in", entries), out := tmp_path / "out.json", "coco")
+    assert [entry["area"] for entry in json.loads(out.read_text())["annotations"]] == [
+        40 * 40 - 10 * 10,
+        1234,
+    ]
+
+
 def test_a_png_mask_of_another_size_is_named(tmp_path):
     write_voc(tmp_path, [(11, 21, 50, 60)], size=(240, 180))
     Image.fromarray(RING).save(tmp_path / "SegmentationObject/a.png")

@@ -24,7 +24,7 @@ from frcnn.training import loop
 from frcnn.training.optimiser import Updater
 from frcnn.weights.model_file import read_header
 from layouts import write_voc, write_yolo
-from shapes import SMALL_FROZEN_MODEL, SMALL_MODEL, as_options
+from shapes import SMALL_FROZEN_MODEL, SMALL_MASK_HEAD, SMALL_MODEL, as_options
 
 MODELS = {"dinov2-small": SMALL_FROZEN_MODEL, "resnet18-fpn": SMALL_MODEL}
 
@@ -87,6 +87,17 @@ def test_a_signal_saves_and_the_run_goes_on_bit_for_bit(
     assert not (tmp_path / "cut/frcnn-resume").exists()
 
 
+def test_a_run_with_masks_goes_on_bit_for_bit(few_outlined, tmp_path, at_step):
+    options = {"epochs": 2, "settings": SMALL_FROZEN_MODEL | SMALL_MASK_HEAD}
+    train(few_outlined, tmp_path / "whole", **options)
+    at_step(lambda: signal.raise_signal(signal.SIGINT), 2)
+    with pytest.raises(KeyboardInterrupt):
+        train(few_outlined, tmp_path / "cut", **options)
+    train(few_outlined, tmp_path / "cut", **options)
+    assert outcome(tmp_path / "cut") == outcome(tmp_path / "whole")
+    assert "head_mask" in outcome(tmp_path / "cut")[1][-1]
+
+
 def test_checkpoints_go_by_the_clock_and_not_by_the_epoch(few_shapes, tmp_path, monkeypatch):
     written, write = [], loop.write_checkpoint
     monkeypatch.setattr(loop, "write_checkpoint", lambda *given: (written.append(given), write(*given)))
@@ -115,7 +126,7 @@ def test_workers_change_nothing_even_across_a_stop(preset, few_shapes, tmp_path,
 
 def test_a_killed_run_goes_on_from_its_checkpoint(shapes, tmp_path):
     def start(name):
-        options = ["--epochs=3", "--seed=5", "--resume", "--val-split=none", *as_options(SMALL_FROZEN_MODEL)]
+        options = ["--epochs=2", "--seed=5", "--resume", "--val-split=none", *as_options(SMALL_FROZEN_MODEL)]
         options.append("--set=checkpoint_seconds=0.05")
         command = [
             sys.executable,

@@ -9,7 +9,7 @@ import numpy as np
 from frcnn.api.datasets import as_dataset
 from frcnn.core.boxes import Size
 from frcnn.core.console import log
-from frcnn.core.detections import Detections
+from frcnn.core.detections import Detections, compacted
 from frcnn.core.errors import SettingError
 from frcnn.core.files import PathLike, write_new
 from frcnn.core.outputs import check_writable
@@ -56,7 +56,7 @@ def write_detections(
         raise SettingError(f"--benchmark is for a submission, such as coco-results, and not for {format}")
     dataset, renaming = None if benchmark is None else as_dataset(benchmark), read_class_map(class_map)
 
-    found = list(detections)
+    found = [compacted(one) if isinstance(one, Detections) else one for one in detections]
     if dataset is None:
         renaming = _for_classes(renaming, found[0].classes if found else ())
         dataset = _unlabelled(found, renaming)

@@ -13,7 +13,7 @@ from frcnn.core.boxes import Flags, Floats, Size, rescale
 from frcnn.core.console import shortened
 from frcnn.core.errors import FrcnnError, SettingError
 from frcnn.core.instances import ArrayInstances
-from frcnn.core.shapes import Shape, pasted
+from frcnn.core.shapes import Bitmap, Shape, pasted
 from frcnn.core.tracing import polygons_of
 
 if TYPE_CHECKING:
@@ -268,3 +268,11 @@ def boxes_at(size: Size, found: Detections) -> Floats:
 def photo_of(found: Detections) -> Path | None:
     """The file in which they were found, unless that is a video."""
     return found.image if found.frame is None else None
+
+
+def compacted(found: Detections) -> Detections:
+    """What is needed to score or write them later. RLE takes far less memory than a network's masks."""
+    shapes = found.shapes and [
+        shape and Bitmap.of_image(shape.encoded(found._size)) for shape in found.shapes
+    ]
+    return replace(found, shapes=shapes, weak=None, near_miss=None)

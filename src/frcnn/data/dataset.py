@@ -28,7 +28,7 @@ BOX_FIELDS = [
 OBJECT = np.dtype(
     [
         *BOX_FIELDS,
-        ("area", np.float64),  # of the mask, where the format has one
+        ("area", np.float64),  # which decides whether it is small, medium or large
         ("height", np.float64),  # as the pedestrian benchmarks state it
         ("visible", np.float64),  # the fraction that is not hidden; infinite where nothing says so
         ("score", np.float64),  # of a pre-label; NaN where no detector gave one
@@ -36,6 +36,7 @@ OBJECT = np.dtype(
         ("crowd", np.bool_),
         ("difficult", np.bool_),
         ("brushed", np.bool_),  # a mask that is a crowd only because CVAT's export calls every mask one
+        ("area_is_stated", np.bool_),  # by the file; otherwise `area` is that of the box
     ],
     align=True,
 )

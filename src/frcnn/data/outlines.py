@@ -90,13 +90,15 @@ def _is_a_box(shape: Shape) -> bool:
 
 
 def with_mask_areas(dataset: Dataset) -> Dataset:
-    """Give each object with a loaded outline the area of its mask, unless a COCO file has stated one."""
+    """Give each object with a loaded outline the area of its mask, unless its file has stated one."""
 
     def measured(sample: Sample) -> Sample:
-        if not (sample.shapes and sample.size) or sample.source in dataset.category_ids:
+        objects = sample.objects.copy()
+        rows = has_outline(objects) & ~objects["area_is_stated"]
+        if not (rows.any() and sample.size):
             return sample
-        objects, shapes = sample.objects.copy(), filter(None, sample.instances().shapes or ())
-        objects["area"][has_outline(objects)] = rle.areas([shape.encoded(sample.size) for shape in shapes])
+        shapes = filter(None, sample.instances()[rows].shapes or ())
+        objects["area"][rows] = rle.areas([shape.encoded(sample.size) for shape in shapes])
         return replace(sample, objects=objects)
 
     return dataset.holding(map(measured, dataset.samples))

@@ -93,6 +93,5 @@ def true_masks(dataset: Dataset) -> Objects:
     truth = with_masks(objects, masks)
     truth["crowd"] |= ~has_outline(objects)
     # As in COCO's own tool, an area that the file states decides an object's size.
-    is_stated = np.array([sample.source in dataset.category_ids for sample in dataset.samples], bool)
-    truth["area"] = np.where(is_stated[objects["image"]], objects["area"], truth["area"])
+    truth["area"] = np.where(objects["area_is_stated"], objects["area"], truth["area"])
     return truth

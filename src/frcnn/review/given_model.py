@@ -12,7 +12,7 @@ from frcnn.core.provenance import file_digests, split_digests
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.evaluation.results import Naming
 from frcnn.inference.backend import UNLIMITED
-from frcnn.inference.detector import Detector, provenance_of
+from frcnn.inference.detector import Detector, provenance_of, without_masks
 from frcnn.review.scope import Caveats
 from frcnn.review.suspects import MIN_DETECTION_SCORE
 from frcnn.training.schedule import Budget
@@ -40,7 +40,7 @@ def model_detections(
             "were checked only for duplicates; if it has other names for them, give a --class-map"
         )
     by_path = {sample.path: sample for sample in dataset.samples}
-    results = detector.detect_many(
+    results = without_masks(detector).detect_many(
         list(by_path),
         MIN_DETECTION_SCORE,
         classes=[name for name, label in zip(detector.classes, labels, strict=True) if label >= 0],

@@ -18,6 +18,7 @@ from frcnn.core.recipe import Recipe
 from frcnn.core.spec import ModelSpec
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import audited_input
+from frcnn.data.outlines import has_outline
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.training.checkpoint import Checkpoint, Stop, read_checkpoint, stopping
@@ -161,6 +162,8 @@ class _Run:
             f"{len(train)} training images with {len(train.all_objects())} objects of {classes}, "
             f"and {len(val)} validation images."
         )
+        if spec.head.mask_head.enabled and (bare := (~has_outline(train.all_objects())).sum()):
+            note(f"{bare} of the training objects have no outline, so they teach only the boxes.")
         if not is_fitted:
             spec = self.runtime.group.from_rank_zero(lambda: self._design(preset, train))
         audited = spec.input

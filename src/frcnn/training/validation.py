@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from frcnn.core.detections import Detections
+from frcnn.core.detections import Detections, compacted
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.evaluation.case import make_case
 from frcnn.evaluation.masks import is_outlined
@@ -67,8 +67,8 @@ def predict(
             sample, transform = samples[view.key.image], loader.views.rendering(view.key).transform
             assert sample.size is not None
             in_image = in_original(to_arrays(found), transform, sample.size)
-            detections[view.key.image] = Detections.from_instances(
-                in_image, network.classes, sample.size, sample.path
+            detections[view.key.image] = compacted(
+                Detections.from_instances(in_image, network.classes, sample.size, sample.path)
             )
     return {samples[image]: detections[image] for image in images if image in detections}, loss
 

@@ -211,7 +211,8 @@ def _objects(annotations: Sequence[Annotation], labels: Ints, fields: dict[str, 
     with np.errstate(over="ignore", invalid="ignore"):  # a damaged file can hold any number
         objects = make_objects(boxes, labels, xywh=True, **(marks | fields))
     areas = np.array([entry.area for entry in annotations], np.float64)  # None becomes NaN
-    objects["area"] = np.where(np.isfinite(areas), areas, objects["area"])
+    objects["area_is_stated"] = np.isfinite(areas)
+    objects["area"] = np.where(objects["area_is_stated"], areas, objects["area"])
     for index, entry in enumerate(annotations):
         if entry.attributes is not None or entry.score is not None:
             _add_details(objects[index], entry)

@@ -4,7 +4,7 @@ They give outlines to the boxes of any other format, as in VOC and Penn-Fudan, o
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from frcnn.data.deferred import DeferredShapes, Drawn
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import POSSIBLE, Claim
 from frcnn.data.gathering import UNNAMED, Gathering, Labels, Named
-from frcnn.data.images import inspect_image, read_raw_pixels
+from frcnn.data.images import inspect_image, read_raw_pixels, warn_once
 
 _FOLDER = re.compile(r"(?i)segmentationobject|(ped|instance|object)?[_ -]?masks?")
 _ENDING = re.compile(r"(?i)[_-]mask$")
@@ -37,13 +37,17 @@ def claim(folder: Folder) -> Claim | None:
     )
 
 
-def masks_of(folder: Folder, images: Iterable[Path]) -> dict[Path, Path]:
-    """The mask of each image that has one: in a folder of masks, or with a name that ends in `_mask`."""
+def masks_of(folder: Folder, images: Iterable[Path], labelled: Container[Path] = ()) -> dict[Path, Path]:
+    """The mask of each image that has one: in a folder of masks, or with a name that ends in `_mask`.
+
+    A file that has labels of its own is a photo, whatever it is called.
+    """
     depth = len(folder.root.parts)
     named = {
         path.with_stem(_ENDING.sub("", path.stem)): path
         for path in folder.with_suffix(".png")
-        if _ENDING.search(path.stem) or any(map(_FOLDER.fullmatch, path.parts[depth:-1][-2:]))
+        if (_ENDING.search(path.stem) or any(map(_FOLDER.fullmatch, path.parts[depth:-1][-2:])))
+        and path not in labelled
     }
     if not named:
         return {}
@@ -74,7 +78,8 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 
 def with_png_masks(dataset: Dataset, folder: Folder) -> Dataset:
     """Give objects without outlines those of their image's mask, which is not opened yet."""
-    masks = masks_of(folder, (sample.path for sample in dataset.samples))
+    labelled = {sample.path for sample in dataset.samples if len(sample.objects)}
+    masks = masks_of(folder, (sample.path for sample in dataset.samples), labelled)
 
     def outlined(sample: Sample) -> Sample:
         if sample.shapes or sample.path not in masks:
@@ -97,6 +102,8 @@ def _outlines(path: Path, image: Path, boxes: Floats) -> list[Drawn]:
     fits = iou(boxes, np.array([shape.window for shape in shapes], float).reshape(-1, 4))
     pairs = zip(*linear_sum_assignment(fits * (fits >= _MIN_FIT), maximize=True), strict=True)
     matched = {row: shapes[column] for row, column in pairs if fits[row, column] >= _MIN_FIT}
+    if len(matched) < len(shapes):
+        warn_once(path, "has objects that fit none of its image's boxes, and that were left out")
     return [matched.get(row) for row in range(len(boxes))]
 
 

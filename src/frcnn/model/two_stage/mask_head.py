@@ -63,10 +63,9 @@ class MaskHead(nn.Module):
         """One image's detections, with masks for the first `limit`."""
         labels = found.labels[:limit] * self.spec.class_specific
         # One box often stands for several classes, and a class-agnostic mask then serves them all.
-        distinct, copies = torch.cat([found.boxes[:limit], labels[:, None]], dim=1).unique(
-            dim=0, return_inverse=True
-        )
-        parts = distinct.split(_AT_ONCE_ON_CPU if distinct.is_cpu else _AT_ONCE_ON_GPU)
+        rois = torch.cat([found.boxes[:limit], labels[:, None]], dim=1)
+        distinct, copies = rois.cpu().unique(dim=0, return_inverse=True)
+        parts = distinct.to(rois.device).split(_AT_ONCE_ON_CPU if rois.is_cpu else _AT_ONCE_ON_GPU)
         levels = torch.cat(
             [self.levels_in(maps, image, part[:, :4], part[:, 4].long()).half() for part in parts]
         )
