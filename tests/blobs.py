@@ -52,3 +52,16 @@ def bbox_of(mask):
 
 def mask_iou(a, b):
     return (a & b).sum() / (a | b).sum() if (a | b).any() else 1
+
+
+WIDTH, HEIGHT = 120, 90
+
+
+def rectangle(x1, y1, x2, y2):
+    mask = np.zeros((HEIGHT, WIDTH), bool)
+    mask[y1:y2, x1:x2] = True
+    return mask
+
+
+RING = rectangle(10, 20, 50, 60) & ~rectangle(20, 30, 30, 40)
+TWO_PARTS = rectangle(10, 20, 30, 60) | rectangle(70, 20, 80, 40)

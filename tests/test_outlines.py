@@ -10,10 +10,21 @@ import pytest
 from PIL import Image
 
 import frcnn
-from blobs import bbox_of, blob, decoded, encoded, mask_iou, star, uncompressed
+from blobs import (
+    HEIGHT,
+    RING,
+    TWO_PARTS,
+    WIDTH,
+    bbox_of,
+    blob,
+    decoded,
+    encoded,
+    mask_iou,
+    rectangle,
+    star,
+    uncompressed,
+)
 from frcnn.data.outlines import are_mostly_outlined
-
-WIDTH, HEIGHT = 120, 90
 
 
 def write_coco(folder, annotations, **extra):
@@ -36,16 +47,6 @@ def varied(folder, seed):
     masks = [decoded(segmentation, *size) for segmentation in segmentations]
     entries = [{"segmentation": s, "bbox": bbox_of(m)} for s, m in zip(segmentations, masks, strict=True)]
     return write_coco(folder, entries), np.array(masks)
-
-
-def rectangle(x1, y1, x2, y2):
-    mask = np.zeros((HEIGHT, WIDTH), bool)
-    mask[y1:y2, x1:x2] = True
-    return mask
-
-
-RING = rectangle(10, 20, 50, 60) & ~rectangle(20, 30, 30, 40)
-TWO_PARTS = rectangle(10, 20, 30, 60) | rectangle(70, 20, 80, 40)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -205,43 +206,6 @@ def test_a_brush_that_label_studio_packed_is_read(tmp_path):
     ]
 
 
-def write_voc(root, boxes, size=(WIDTH, HEIGHT)):
-    for name in ("Annotations", "JPEGImages", "SegmentationObject"):
-        (root / name).mkdir()
-    tags = "<bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox>"
-    objects = "".join(f"<object><name>x</name>{tags.format(*box)}</object>" for box in boxes)
-    (root / "Annotations/a.xml").write_text(f"<annotation><filename>a.jpg</filename>{objects}</annotation>")
-    Image.new("RGB", size).save(root / "JPEGImages/a.jpg")
-
-
-@pytest.mark.parametrize("mode", ["P", "L", "I;16", "RGB"])
-def test_a_png_mask_gives_each_box_its_own_object(mode, tmp_path):
-    write_voc(tmp_path, [(71, 21, 80, 40), (100, 70, 110, 80), (11, 21, 50, 60)])
-    values = (RING + 2 * rectangle(70, 20, 80, 40)).astype(np.uint16 if mode == "I;16" else np.uint8)
-    image = Image.fromarray(values)
-    if mode in ("P", "RGB"):
-        image = Image.fromarray(np.where(rectangle(20, 30, 30, 40) & (mode == "P"), np.uint8(255), values))
-        image.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0] + [9] * 759)
-    image.convert(mode).save(tmp_path / "SegmentationObject/a.png")
-    dataset = frcnn.read_dataset(tmp_path)
-    assert (len(dataset), dataset.format, dataset.warnings) == (1, "voc", ())
-    assert np.array_equal(dataset[0].masks, [rectangle(70, 20, 80, 40), rectangle(0, 0, 0, 0), RING])
-
-
-def test_a_masks_object_without_a_box_is_named(tmp_path, caplog):
-    write_voc(tmp_path, [(11, 21, 30, 60)])
-    Image.fromarray(TWO_PARTS).save(tmp_path / "SegmentationObject/a.png")
-    assert np.array_equal(frcnn.read_dataset(tmp_path)[0].masks, [rectangle(10, 20, 30, 60)])
-    assert "a.png has objects that fit none" in caplog.text
-
-
-def test_a_labelled_photo_is_no_mask_whatever_its_name(tmp_path):
-    for stem in ("face", "face_mask"):
-        Image.new("RGB", (WIDTH, HEIGHT), "white").save(tmp_path / f"{stem}.png")
-        (tmp_path / f"{stem}.txt").write_text("0 0.5 0.5 0.9 0.9")
-    assert [image.masks for image in frcnn.read_dataset(tmp_path)] == [None, None]
-
-
 def test_coco_is_written_with_the_areas_of_the_masks_unless_others_were_stated(tmp_path):
     entries = [{"segmentation": encoded(RING)}, {"segmentation": encoded(RING), "area": 1234}]
     frcnn.write_dataset(write_coco(tmp_path / "in", entries), out := tmp_path / "out.json", "coco")
@@ -249,24 +213,6 @@ def test_coco_is_written_with_the_areas_of_the_masks_unless_others_were_stated(t
         40 * 40 - 10 * 10,
         1234,
     ]
-
-
-def test_a_png_mask_of_another_size_is_named(tmp_path):
-    write_voc(tmp_path, [(11, 21, 50, 60)], size=(240, 180))
-    Image.fromarray(RING).save(tmp_path / "SegmentationObject/a.png")
-    (problem,) = frcnn.check_dataset(tmp_path)
-    assert "a.png measures 120x90, but its image 240x180" in problem.message
-
-
-@pytest.mark.parametrize(("place", "value", "count"), [("masks/a.png", 1, 1), ("images/a_mask.png", 255, 2)])
-def test_png_masks_alone_are_a_dataset(place, value, count, tmp_path):
-    for name in ("images", "masks"):
-        (tmp_path / name).mkdir()
-    Image.new("RGB", (WIDTH, HEIGHT)).save(tmp_path / "images/a.jpg")
-    Image.fromarray(TWO_PARTS * np.uint8(value)).save(tmp_path / place)
-    (image,) = frcnn.read_dataset(tmp_path)
-    assert image.names == ["object"] * count
-    assert np.array_equal(image.masks.any(axis=0), TWO_PARTS)
 
 
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
@@ -282,3 +228,14 @@ def test_outlines_that_were_drawn_sideways_turn_with_their_boxes(orientation, tm
     (image,) = frcnn.read_dataset(tmp_path / "out")
     upright = np.asarray(frcnn.draw(image.path, image[:0])).any(axis=2)
     assert np.array_equal(image.masks.any(axis=0), upright)
+
+
+def test_a_panoptic_file_is_named_for_what_it_is(tmp_path):
+    with pytest.raises(frcnn.FrcnnError, match="panoptic"):
+        frcnn.read_dataset(write_coco(tmp_path, [{"segments_info": []}]))
+
+
+def test_folders_called_trainingset_and_testset_are_splits(tmp_path):
+    for name in ("trainingset", "TestSet"):
+        write_coco(tmp_path / name, [{"bbox": [1, 1, 9, 9]}])
+    assert set(frcnn.read_dataset(tmp_path).splits) == {"train", "test"}

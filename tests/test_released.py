@@ -108,7 +108,9 @@ def test_a_preset_means_what_it_did(name):
 @pytest.mark.parametrize("name", EXPECTED["published"])
 def test_an_imported_design_means_what_it_did(name):
     migrated = in_current_names(EXPECTED["published"][name], ModelSpec)
-    assert msgspec.convert(migrated, ModelSpec) == (TORCHVISION | DETECTRON2)[name]
+    today = (TORCHVISION | DETECTRON2)[name]
+    assert not today.head.mask_head.enabled  # its other settings wait for a checkpoint that has masks
+    assert msgspec.convert(migrated, ModelSpec) == with_changes(today, {"head.mask_head": {}})
 
 
 def fields_changed(changes):

@@ -148,6 +148,8 @@ def detect(
     guard_outputs(pictures.values(), files)
     if out and not out_format and out.suffix.lower() in (".csv", ".json", ".txt"):
         log.warning("%s will be a folder of drawings; for a table use --format csv, or --json", out)
+    if out and out_format and not is_table and out.suffix.lower() in (".json", ".txt", ".xml"):
+        log.warning("%s will be a folder, with the files of %s inside it", out, out_format)
     if every > 1 and not new_tracker and images_among(inputs):
         log.warning("--every applies to videos, and to images only with --track; every image is read")
     tables = None

@@ -50,7 +50,14 @@ FRACTIONS = Size(1, 1)
 
 MAX_FRACTION = 1.5  # a box may overhang its image
 
-_SPLIT_SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+_SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
+_SPLIT_SYNONYMS = {
+    name + ending: split for split, names in _SPLIT_NAMES.items() for name in names for ending in ("", "set")
+}
 
 
 def box_records(dtype: np.dtype[np.void], boxes: ArrayLike, *, xywh: bool = False) -> NDArray[np.void]:

@@ -21,6 +21,8 @@ class DeferredShapes(Sequence[Shape | None]):
     source: Path
     length: int
     read: Callable[[], Sequence[Drawn]]
+    notices: Sequence[str] = ()
+    """What reading them has left out of the file."""
 
     def __len__(self) -> int:
         return self.length

@@ -104,7 +104,7 @@ def _read_file(file: Path | BytesIO, name: object) -> Image.Image:
     with _opened(file, name) as image:
         # A phone's JPEG has further frames too, but those are its depth and gain maps.
         if image.format != "MPO" and getattr(image, "is_animated", False):
-            warn_once(path, "has several frames or pages, and only the first is read")
+            _warn_once(path, "has several frames or pages, and only the first is read")
         return _upright_rgb(image, path)
 
 
@@ -130,7 +130,7 @@ def _content(file: Any, name: object) -> bytes:
     raise ImageError(f"{name} does not give bytes; open a file with the mode 'rb', or give its content")
 
 
-def warn_once(path: Path, fault: str) -> None:
+def _warn_once(path: Path, fault: str) -> None:
     """Once for each folder, since its images are alike, and training reads them again and again."""
     if (path.parent, fault) not in _warned:
         _warned.add((path.parent, fault))
@@ -257,7 +257,7 @@ def _upright_rgb(image: Image.Image, name: Path) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     if is_deep and np.reshape(image.histogram(), (-1, 256)).any(axis=0).sum() <= _FEW_LEVELS:
-        warn_once(
+        _warn_once(
             name,
             "has more than 8 bits, and keeps little contrast in 8; "
             "convert such images to 8 bits yourself, all with one range that holds their objects",

@@ -11,6 +11,7 @@ from frcnn.core.boxes import Flags, Floats, clip, iou
 from frcnn.core.errors import DatasetError
 from frcnn.core.shapes import Polygons, Shape
 from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, is_ordinary
+from frcnn.data.deferred import DeferredShapes
 from frcnn.data.problems import Fault, Problem
 
 _MIN_FIT = 0.2  # the IoU of an outline's envelope with its object's box
@@ -50,6 +51,8 @@ def load_outlines(dataset: Dataset, *, must_fit: bool = True) -> tuple[Dataset, 
                 corners = ", ".join(f"{value:g}" for value in record["box"])
                 what = f"the {dataset.classes[record['label']]} at {corners} in {sample.path.name}"
                 problems.append(Problem(Fault.OUTLINE, f"{error}; {what} keeps only its box"))
+        if isinstance(sample.shapes, DeferredShapes):
+            problems.extend(Problem(Fault.OUTLINE, notice) for notice in sample.shapes.notices)
         return with_shapes(sample, shapes)
 
     return dataset.holding(loaded(s) if s.shapes else s for s in dataset.samples), problems

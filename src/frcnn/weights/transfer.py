@@ -3,6 +3,7 @@
 from frcnn.core.console import note
 from frcnn.core.errors import ModelError
 from frcnn.model.network import Network
+from frcnn.weights.model_file import MASK_HEAD
 
 
 def start_from(network: Network, source: Network, source_name: str) -> None:
@@ -35,5 +36,8 @@ def start_from(network: Network, source: Network, source_name: str) -> None:
         if name.casefold() in known
     }
     shared = len(source_labels) if network.head.copy_classes(source.head, source_labels) else 0
-    afresh = f"; {count} tensors do not fit and start afresh" if (count := len(wanted) - len(fitting)) else ""
+    new = wanted.keys() - fitting.keys()
+    afresh = f"; {len(new)} tensors do not fit and start afresh" if new else ""
+    if new and all(name.startswith(MASK_HEAD) for name in new):
+        afresh = "; the mask head starts afresh"
     note(f"Starting from {source_name}, which knows {shared} of the {len(network.classes)} classes{afresh}.")

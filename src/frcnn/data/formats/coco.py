@@ -106,6 +106,8 @@ def claim(folder: Folder) -> Claim | None:
 def read(folder: Folder, files: list[Path]) -> Dataset:
     parts = []
     for path in files:
+        if "segments_info" in folder.sniff(json_keys, path):
+            raise DatasetError(f"{path} is in COCO's panoptic format, which is not read; export instances")
         try:
             file, is_sound = read_json(path, _File, _WHAT), True
         except DatasetError:  # a slower reading lets a faulty annotation cost only itself

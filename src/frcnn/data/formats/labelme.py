@@ -93,13 +93,14 @@ def _united(parts: list[Named], whole: Box) -> Shape:
 
 
 def _geometry(shape: _Shape) -> tuple[Box, Drawn]:
-    if shape.shape_type in _WITHOUT_AREA:
-        raise NoAreaError(f"a {shape.shape_type.removesuffix('s')} encloses no area")
+    kind = (shape.shape_type or "polygon").strip().lower()
+    if kind in _WITHOUT_AREA:
+        raise NoAreaError(f"a {kind.removesuffix('s')} encloses no area")
     box = envelope(shape.points)
-    if shape.shape_type == "mask":
+    if kind == "mask":
         return with_last_pixel(box), partial(png_bitmap, shape.mask or "", *box[:2])
-    if shape.shape_type != "circle":
-        is_polygon = shape.shape_type in (None, "polygon") and len(shape.points) > 2
+    if kind != "circle":
+        is_polygon = kind != "rectangle" and len(shape.points) > 2
         return box, Polygons.of(shape.points) if is_polygon else None
     if len(shape.points) != 2:
         raise ValueError("a circle needs its centre and a point on its rim")

@@ -1,10 +1,11 @@
-"""PNG instance masks, in which each object has a value or a colour of its own.
+"""Instance masks in PNG or TIFF files, in which each object has a value, a colour or a file of its own.
 
 They give outlines to the boxes of any other format, as in VOC and Penn-Fudan, or else are the only labels.
 """
 
 import re
-from collections.abc import Container, Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,124 +13,188 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.core.boxes import Floats, Size, iou
-from frcnn.core.errors import DatasetError, ImageError
-from frcnn.core.rle import Patch
+from frcnn.core.console import note
+from frcnn.core.errors import DatasetError
 from frcnn.core.shapes import Bitmap
-from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.dataset import OBJECT, Dataset, Sample, make_objects
 from frcnn.data.deferred import DeferredShapes, Drawn
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import POSSIBLE, Claim
+from frcnn.data.formats.mask_classes import class_names, legend_of
 from frcnn.data.gathering import UNNAMED, Gathering, Labels, Named
-from frcnn.data.images import inspect_image, read_raw_pixels, warn_once
+from frcnn.data.mask_images import (
+    as_one_object,
+    check_instances,
+    is_binary,
+    objects_by_region,
+    objects_by_value,
+    read_values,
+)
 
+_SUFFIXES = (".png", ".tif", ".tiff")
 _FOLDER = re.compile(r"(?i)segmentationobject|(ped|instance|object)?[_ -]?masks?")
-_ENDING = re.compile(r"(?i)[_-]mask$")
-_VOID = 255  # in a palette, the rim around VOC's objects
-_MAX_OBJECTS = 5000
+_LABELS_FOLDER = re.compile(r"(?i)labels?")  # beside other labels, its pictures would be previews
+_OTHER_PICTURES = re.compile(r"(?i)segmentation(class|object)\w*")
+_ENDING = re.compile(r"(?i)[_-]masks?$")
 _MIN_FIT = 0.3  # the IoU of a mask's envelope with the box that it belongs to
 
 
 def claim(folder: Folder) -> Claim | None:
-    if not (masks := masks_of(folder, folder.images)):
+    if not (files := [path for paths in _only_labels(folder).values() for path in paths]):
         return None
-    return Claim(
-        POSSIBLE, f"{next(iter(masks.values()))} is named like an image's mask", list(masks.values())
-    )
+    return Claim(POSSIBLE, f"{files[0]} is named like an image's mask", files)
 
 
-def masks_of(folder: Folder, images: Iterable[Path], labelled: Container[Path] = ()) -> dict[Path, Path]:
-    """The mask of each image that has one: in a folder of masks, or with a name that ends in `_mask`.
-
-    A file that has labels of its own is a photo, whatever it is called.
-    """
-    depth = len(folder.root.parts)
-    named = {
-        path.with_stem(_ENDING.sub("", path.stem)): path
-        for path in folder.with_suffix(".png")
-        if (_ENDING.search(path.stem) or any(map(_FOLDER.fullmatch, path.parts[depth:-1][-2:])))
-        and path not in labelled
-    }
+def _only_labels(folder: Folder) -> dict[Path, list[Path]]:
+    """Each image's mask, or the masks of each of its objects, supposing that there are no other labels."""
+    named = _named_like_masks(folder, _FOLDER, _LABELS_FOLDER)
     if not named:
         return {}
-    namesakes, files = Folder(folder.root, named), set(named.values())
+    photos = [
+        path for path in folder.images if path not in named and not _is_in(folder, path, _OTHER_PICTURES)
+    ]
+    masks = {image: [mask] for image, mask in _paired(folder, photos, named).items()}
+    # As in the Data Science Bowl: ID/images/ID.png, and a file in ID/masks for each object.
+    by_case = defaultdict(list)
+    for path in named:
+        by_case[path.parent.parent].append(path)
+    cases = {image: case for image in photos for case in image.parents[:2] if case.name == image.stem}
+    return {image: by_case[case] for image, case in cases.items() if case in by_case} | masks
+
+
+def _is_in(folder: Folder, path: Path, name: re.Pattern[str]) -> bool:
+    return any(map(name.fullmatch, path.parts[len(folder.root.parts) : -1][-2:]))
+
+
+def _named_like_masks(folder: Folder, *folder_names: re.Pattern[str]) -> dict[Path, Path]:
+    """The files in a folder of masks or with a name that ends in `_mask`, each with its image's stem."""
+    return {
+        path: path.with_name(f"{_ENDING.sub('', path.stem)}.png")
+        for suffix in _SUFFIXES
+        for path in folder.with_suffix(suffix)
+        if _ENDING.search(path.stem) or any(_is_in(folder, path, name) for name in folder_names)
+    }
+
+
+def _paired(folder: Folder, images: Iterable[Path], named: Mapping[Path, Path]) -> dict[Path, Path]:
+    by_name = {name: path for path, name in named.items()}
+    namesakes = Folder(folder.root, by_name)
     found = {
         image: namesakes.find_image(f"{image.stem}.png", image.parent, folder.splits_of(image))
         for image in images
-        if image not in files
+        if image not in named
     }
-    return {image: named[name] for image, name in found.items() if name}
+    return {image: by_name[name] for image, name in found.items() if name}
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
-    gathering = Gathering(folder, left_out=list(files))
-    gathering.warnings.append(
-        f"{files[0]} and its like are the only labels, so each value in them was taken for one {UNNAMED!r}"
-    )
-    for image, path in masks_of(folder, folder.images).items():
+    masks, gathering = _only_labels(folder), Gathering(folder, left_out=list(files))
+    gathering.left_out += [path for path in folder.images if _is_in(folder, path, _OTHER_PICTURES)]
+    # One value in one file may be an object in two parts. Only all the files can show that they are binary.
+    by_region = not any(map(_tells_objects_apart, masks.values()))
+    rule = "connected region, even if it holds several that touch," if by_region else "value or file"
+    note(f"{files[0]} and its like are the only labels, so each {rule} is taken for one object.")
+    for image, paths in masks.items():
         try:
-            size, shapes = _instances(path, image)
+            size, shapes = _objects(paths, image, by_region)
+            legend = legend_of(paths[0])
+            names = class_names(paths[0], legend, image, shapes) if legend else [UNNAMED] * len(shapes)
         except DatasetError as error:
             gathering.leave_out(image, error)
             continue
-        objects = [Named(UNNAMED, shape.window, outline=shape) for shape in shapes]
-        gathering.add(Labels(path, size=size, objects=objects), folder.splits_of(image), image)
+        objects = [
+            Named(name, shape.window, outline=shape) for name, shape in zip(names, shapes, strict=True)
+        ]
+        gathering.add(Labels(paths[0], size=size, objects=objects), folder.splits_of(image), image)
     return gathering.dataset(with_backgrounds=True)
+
+
+def _tells_objects_apart(paths: list[Path]) -> bool:
+    try:
+        return len(paths) > 1 or bool(legend_of(paths[0])) or not is_binary(read_values(paths[0]))
+    except DatasetError:  # which is reported when the file is read again
+        return False
+
+
+def _objects(paths: list[Path], image: Path, by_region: bool) -> tuple[Size, list[Bitmap]]:
+    values = read_values(paths[0], image)
+    if len(paths) > 1:
+        each = (read_values(path, image) for path in paths)
+        objects = [as_one_object(one) for one in each if one.any()]
+    else:
+        objects = (objects_by_region if by_region else objects_by_value)(values, paths[0])
+        check_instances(values, objects, paths[0])
+    return Size(*values.shape[::-1]), objects
 
 
 def with_png_masks(dataset: Dataset, folder: Folder) -> Dataset:
     """Give objects without outlines those of their image's mask, which is not opened yet."""
+    # A file that has labels of its own is a photo, whatever it is called.
     labelled = {sample.path for sample in dataset.samples if len(sample.objects)}
-    masks = masks_of(folder, (sample.path for sample in dataset.samples), labelled)
+    named = {path: name for path, name in _named_like_masks(folder, _FOLDER).items() if path not in labelled}
+    masks = _paired(folder, (sample.path for sample in dataset.samples), named)
+    classes, warnings = list(dataset.classes), list(dataset.warnings)
 
     def outlined(sample: Sample) -> Sample:
         if sample.shapes or sample.path not in masks:
             return sample
-        objects, path = sample.objects.copy(), masks[sample.path]
+        objects, path, notices = sample.objects.copy(), masks[sample.path], list[str]()
+        if legend := legend_of(path):
+            try:
+                return _with_all_objects(sample, path, legend, classes)
+            except DatasetError as error:
+                warnings.append(f"{error}; {sample.path.name} keeps only its boxes")
+                return sample
         objects["shape"] = np.arange(len(objects))
-        read = partial(_outlines, path, sample.path, sample.objects["box"])
-        return replace(sample, objects=objects, shapes=DeferredShapes(path, len(objects), read))
+        read = partial(_outlines, path, sample.path, sample.objects["box"], notices)
+        return replace(sample, objects=objects, shapes=DeferredShapes(path, len(objects), read, notices))
 
     # A mask that lies among the images is no background image.
     files = set(masks.values())
-    return dataset.holding(outlined(s) for s in dataset.samples if s.labelled or s.path not in files)
+    samples = [outlined(s) for s in dataset.samples if s.labelled or s.path not in files]
+    return replace(dataset.holding(samples), classes=tuple(classes), warnings=tuple(warnings))
 
 
-def _outlines(path: Path, image: Path, boxes: Floats) -> list[Drawn]:
+def _with_all_objects(sample: Sample, path: Path, legend: Path, classes: list[str]) -> Sample:
+    """CVAT writes only its rectangles as boxes, so the mask's other objects are added, and their classes."""
+    shapes = objects_by_value(read_values(path, sample.path), path)
+    names = class_names(path, legend, sample.path, shapes)
+    classes += [name for name in dict.fromkeys(names) if name not in classes]
+    painted = make_objects([shape.window for shape in shapes], [classes.index(name) for name in names])
+    painted["shape"], objects = np.arange(len(shapes)), sample.objects.copy()
+    same_class = objects["label"][:, None] == painted["label"]
+    matched = _matched(iou(objects["box"], painted["box"]) * same_class)
+    objects["shape"][list(matched)] = list(matched.values())
+    added = np.delete(painted, list(matched.values()))
+    return replace(
+        sample, objects=np.concatenate([objects, added], dtype=OBJECT), shapes=shapes, labelled=True
+    )
+
+
+def _outlines(path: Path, image: Path, boxes: Floats, notices: list[str]) -> list[Drawn]:
     """Tools number a mask's objects in their own ways, so each goes to the box that it fits best."""
+
+    def fitted(shapes: list[Bitmap]) -> tuple[list[Bitmap], dict[int, int]]:
+        return shapes, _matched(
+            iou(boxes, np.array([shape.window for shape in shapes], float).reshape(-1, 4))
+        )
+
+    values = read_values(path, image)
+    shapes, matched = fitted(objects_by_value(values, path))
+    if len(shapes) == 1:  # which is one object, or else a binary mask of several
+        regions, matched_regions = fitted(objects_by_region(values, path))
+        if len(matched_regions) > len(matched):
+            shapes, matched = regions, matched_regions
+    if left_out := len(shapes) - len(matched):
+        notices.append(
+            f"{path} has {left_out} object(s) that fit none of its image's boxes, and were left out"
+        )
+    return [shapes[matched[row]] if row in matched else None for row in range(len(boxes))]
+
+
+def _matched(fits: Floats) -> dict[int, int]:
+    """The column of each row that has one."""
     from scipy.optimize import linear_sum_assignment
 
-    shapes = _instances(path, image)[1]
-    fits = iou(boxes, np.array([shape.window for shape in shapes], float).reshape(-1, 4))
     pairs = zip(*linear_sum_assignment(fits * (fits >= _MIN_FIT), maximize=True), strict=True)
-    matched = {row: shapes[column] for row, column in pairs if fits[row, column] >= _MIN_FIT}
-    if len(matched) < len(shapes):
-        warn_once(path, "has objects that fit none of its image's boxes, and that were left out")
-    return [matched.get(row) for row in range(len(boxes))]
-
-
-def _instances(path: Path, image: Path) -> tuple[Size, list[Bitmap]]:
-    from scipy import ndimage
-
-    try:
-        (pixels, mode), size = read_raw_pixels(path), inspect_image(image)[0]
-    except ImageError as error:
-        raise DatasetError(str(error)) from error
-    height, width = pixels.shape[:2]
-    if Size(width, height) != size:
-        raise DatasetError(f"{path} measures {width}x{height}, but its image {size.width}x{size.height}")
-    if mode in ("LA", "RGBA"):
-        pixels = pixels[..., :-1] * (pixels[..., -1:] > 0)
-    values = pixels @ 256 ** np.arange(pixels.shape[2]) if pixels.ndim == 3 else pixels.astype(np.int64)
-    present = np.unique(values[values > 0])
-    # In black and white, only a gap tells one object from the next.
-    if mode == "1" or present.tolist() in ([255], [0xFFFFFF]):
-        numbers, count = ndimage.label(values, np.ones((3, 3)))
-    else:
-        present = present[present != _VOID] if mode == "P" else present
-        numbers, count = (np.searchsorted(present, values) + 1) * np.isin(values, present), len(present)
-    if count > _MAX_OBJECTS:
-        raise DatasetError(f"{path} would hold {count:,} objects, so it is no mask of instances")
-    return size, [
-        Bitmap.of(Patch(columns.start, rows.start, numbers[rows, columns] == number))
-        for number, (rows, columns) in enumerate(ndimage.find_objects(numbers), 1)
-    ]
+    return {row: column for row, column in pairs if fits[row, column] >= _MIN_FIT}

@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element
 
 from frcnn.core.boxes import Size
 from frcnn.core.errors import DatasetError
-from frcnn.core.shapes import Polygons
+from frcnn.core.shapes import Bitmap, Polygons
 from frcnn.data.dataset import Dataset, Sample, canonical_split
 from frcnn.data.deferred import Drawn
 from frcnn.data.envelopes import Box, NoAreaError, box_from_centre, envelope, turned_box
@@ -22,6 +22,7 @@ from frcnn.data.formats.claims import LIKELY, Claim, root_tag
 from frcnn.data.gathering import Labels, Named, read_each
 from frcnn.data.images import is_image
 from frcnn.data.markup import is_true, number, optional_number, read_xml
+from frcnn.data.mask_images import as_one_object, read_values
 
 ONE_BASED = (1, 1, 0, 0)
 """What VOC adds to the corners: it counts pixels from 1 and includes both ends."""
@@ -57,7 +58,8 @@ def read_labels(path: Path) -> Labels:
     labels = Labels(path, root.findtext("filename", "").strip(), _size(root))
     labels.labelled = is_true(root.findtext("labelled", "1"))
     # A person's <part> has a name and a box of its own, but is no object.
-    labels.read("object", enumerate([*root.findall("object"), *root.findall("objects/object")], 1), _object)
+    elements = [*root.findall("object"), *root.findall("objects/object")]
+    labels.read("object", enumerate(elements, 1), partial(_object, folder=path.parent))
     return labels
 
 
@@ -69,19 +71,27 @@ def _size(root: Element) -> Size | None:
     return None
 
 
-def _object(element: Element) -> Named | None:
+def _object(element: Element, folder: Path) -> Named | None:
     if is_true(element.findtext("deleted")):
         return None
     if not (name := element.findtext("name", "").strip()):
         raise ValueError("<name> is missing")
     difficult, score = is_true(element.findtext("difficult")), optional_number(element.findtext("score"))
-    return Named(name, _box(element), difficult=difficult, score=score, outline=_outline(element))
+    return Named(name, _box(element), difficult=difficult, score=score, outline=_outline(element, folder))
 
 
-def _outline(element: Element) -> Drawn:
-    if (polygon := element.find("polygon")) is None or not len(polygon):
+def _outline(element: Element, folder: Path) -> Drawn:
+    if name := element.findtext("segm/mask", "").strip():
+        return partial(_mask, folder / "Masks" / written_path(name).name)
+    # LabelMe writes a rectangle as a polygon too.
+    is_rectangle = element.findtext("type", "").strip() == "bounding_box"
+    if is_rectangle or (polygon := element.find("polygon")) is None or not len(polygon):
         return None
     return partial(_polygon, polygon)
+
+
+def _mask(path: Path) -> Bitmap:
+    return as_one_object(read_values(path))
 
 
 def _polygon(polygon: Element) -> Polygons:

@@ -9,6 +9,7 @@ from types import ModuleType
 from frcnn.core.errors import DatasetError
 from frcnn.data.files import json_opening, walk
 from frcnn.data.formats.claims import row_shapes
+from frcnn.data.images import is_image
 from frcnn.evaluation.results import Naming, Results
 from frcnn.evaluation.submissions import (
     caltech,
@@ -48,9 +49,10 @@ def read_results(path: Path, naming: Naming) -> Results:
 def _files(folder: Path) -> list[Path]:
     listed = list(walk(folder))
     texts = [path for path in listed if path.suffix.lower() == ".txt"]
-    if not texts and len(listed) != 1:
+    others = [path for path in listed if not is_image(path)]  # pre-labels lie beside their images
+    if not texts and len(others) != 1:
         raise DatasetError(f"{folder} holds no text files of results; name the file that holds them")
-    return texts or listed
+    return texts or others
 
 
 def _text_format(files: list[Path], naming: Naming) -> ModuleType:

@@ -1,0 +1,94 @@
+"""From the pixels of a mask's image file to its objects."""
+
+from pathlib import Path
+
+import numpy as np
+
+from frcnn.core.boxes import Ints, Size
+from frcnn.core.errors import DatasetError, ImageError
+from frcnn.core.rle import Patch
+from frcnn.core.shapes import Bitmap
+from frcnn.data.images import inspect_image, read_raw_pixels
+
+_VOID = 255  # in a palette, the rim around VOC's objects
+_MAX_OBJECTS = 5000
+_MAX_FLAT_FRACTION = 0.05  # of the greys in a soft edge, those that equal their neighbours
+_SCATTERED = 5  # an object's largest part holds more than one part in so many of its pixels
+_MAX_BORDER_FRACTION = 0.8  # of an image's border, that which one object may cover
+_NEIGHBOURS = np.ones((3, 3))
+
+
+def read_values(path: Path, image: Path | None = None) -> Ints:
+    """A number for each pixel, which is 0 for the background. The mask must have the size of `image`."""
+    try:
+        pixels, mode = read_raw_pixels(path)
+        size = inspect_image(image)[0] if image else None
+    except ImageError as error:
+        raise DatasetError(str(error)) from error
+    height, width = pixels.shape[:2]
+    if size and Size(width, height) != size:
+        raise DatasetError(f"{path} measures {width}x{height}, but its image {size.width}x{size.height}")
+    if mode in ("LA", "RGBA"):
+        pixels = pixels[..., :-1] * (pixels[..., -1:] > 0)
+    values = pixels @ 256 ** np.arange(pixels.shape[2]) if pixels.ndim == 3 else pixels.astype(np.int64)
+    if mode == "P":
+        return values * (values != _VOID) if len(np.unique(values[values > 0])) > 1 else values
+    return (2 * values > values.max()).astype(np.int64) if _has_soft_edges(values) else values
+
+
+def _has_soft_edges(values: Ints) -> bool:
+    """Resizing or JPEG leaves a black-and-white mask with a fringe of greys, which form no areas."""
+    inner = values[:-1, :-1]
+    is_grey = (inner > 0.1 * values.max()) & (inner < 0.9 * values.max())
+    is_flat = (inner == values[1:, :-1]) & (inner == values[:-1, 1:])
+    is_bright = values.max() in (255, 0xFFFFFF)
+    return bool(is_bright and is_grey.any() and is_flat[is_grey].mean() < _MAX_FLAT_FRACTION)
+
+
+def is_binary(values: Ints) -> bool:
+    return bool(np.isin(values, (0, values.max())).all())
+
+
+def objects_by_value(values: Ints, path: Path) -> list[Bitmap]:
+    present = np.unique(values[values > 0])
+    return _bitmaps((np.searchsorted(present, values) + 1) * (values > 0), len(present), path)
+
+
+def objects_by_region(values: Ints, path: Path) -> list[Bitmap]:
+    """In a binary mask, only a gap tells one object from the next."""
+    from scipy import ndimage
+
+    numbers, count = ndimage.label(values, _NEIGHBOURS)
+    return _bitmaps(numbers, count, path)
+
+
+def as_one_object(values: Ints) -> Bitmap:
+    return Bitmap.of(Patch(0, 0, values > 0))
+
+
+def check_instances(values: Ints, objects: list[Bitmap], path: Path) -> None:
+    """Refuse what only looks like a mask of instances, where no boxes can tell."""
+    from scipy import ndimage
+
+    border = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
+    numbers, counts = np.unique(border, return_counts=True)
+    if numbers[counts.argmax()] and counts.max() > _MAX_BORDER_FRACTION * len(border):
+        raise DatasetError(f"{path} seems to have a background that is not black")
+    for shape in objects:
+        parts, count = ndimage.label(shape.patch(Size(*values.shape[::-1])).pixels, _NEIGHBOURS)
+        areas = np.bincount(parts.ravel())[1:]
+        if count and _SCATTERED * areas.max() < areas.sum():
+            raise DatasetError(
+                f"{path} has one value in {count} separate places, so it marks classes and not objects"
+            )
+
+
+def _bitmaps(numbers: Ints, count: int, path: Path) -> list[Bitmap]:
+    from scipy import ndimage
+
+    if count > _MAX_OBJECTS:
+        raise DatasetError(f"{path} would hold {count:,} objects, so it is no mask of instances")
+    return [
+        Bitmap.of(Patch(columns.start, rows.start, numbers[rows, columns] == number))
+        for number, (rows, columns) in enumerate(ndimage.find_objects(numbers), 1)
+    ]
