@@ -52,27 +52,31 @@ def page() -> str:
 
 def _sections(kind: types.Type, values: object, prefix: str) -> Iterator[str]:
     """A table of a group's own fields, and then the sections of the groups inside it."""
-    rows, inner, groups = [], [], groups_in(kind)
+    if prefix:
+        yield f"### `{prefix[:-1]}`\n"
+    inner, groups = {}, groups_in(kind)
     for group in groups:
-        docs = _docstrings(group.cls)
+        rows, docs = [], _docstrings(group.cls)
         for field in group.fields:
-            value = getattr(values, field.name, field.default)
+            value = (
+                getattr(values, field.name, field.default) if isinstance(values, group.cls) else field.default
+            )
             if groups_in(field.type):
-                inner += _sections(field.type, value, f"{prefix}{field.name}.")
+                inner[field.name] = inner.get(field.name) or list(
+                    _sections(field.type, value, f"{prefix}{field.name}.")
+                )
             else:
                 shown = json.dumps(msgspec.to_builtins(value))
                 rows.append(
                     f"| `{prefix}{field.name}` | `{shown}` | {_range(field.type)} | {docs[field.name]} |\n"
                 )
-    if prefix:
-        yield f"### `{prefix[:-1]}`\n"
-    for group in groups:
         if prefix and (summary := inspect.cleandoc(group.cls.__doc__ or "")):
             is_default = " (the default)" if len(groups) > 1 and type(values) is group.cls else ""
             yield f"With the `{TAG}` `{group.tag}`{is_default}: {summary}\n" if group.tag else f"{summary}\n"
-    if rows:
-        yield "| Key | Value | Range | Meaning |\n| --- | --- | --- | --- |\n" + "".join(rows)
-    yield from inner
+        if rows:
+            yield "| Key | Value | Range | Meaning |\n| --- | --- | --- | --- |\n" + "".join(rows)
+    for sections in inner.values():  # two types may share a group
+        yield from sections
 
 
 def _docstrings(settings: type) -> dict[str, str]:

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -12,7 +13,7 @@ from playwright.sync_api import sync_playwright
 
 import frcnn
 from frcnn.cli import main
-from shapes import SMALL_MODEL, write_shapes
+from shapes import SMALL_DENSE_MODEL, SMALL_MODEL, write_shapes
 
 # Tests run in several processes, whose threads would only fight for the cores.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -23,6 +24,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported stays, and need not be searched for garbage again and again
 
 
 @pytest.fixture(scope="session")
@@ -72,6 +77,14 @@ def run(shapes, made_once):
     """The folder of a small model that was trained on the shapes from random weights."""
     options = {"preset": "resnet18-fpn", "epochs": 14, "settings": SMALL_MODEL, "precision": "float32"}
     return made_once("run", lambda out: frcnn.train(shapes, out, **options))
+
+
+@pytest.fixture(scope="session")
+def student_run(few_shapes, shapes, run, made_once):
+    """A dense detector that learned from eight labelled images, and from the others by way of a teacher."""
+    options = {"preset": "fast", "epochs": 10, "settings": SMALL_DENSE_MODEL, "precision": "float32"}
+    options |= {"teacher": run, "unlabelled": shapes / "train", "val_split": "none"}
+    return made_once("student-run", lambda out: frcnn.train(few_shapes, out, **options))
 
 
 @pytest.fixture(scope="session")

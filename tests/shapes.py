@@ -32,6 +32,7 @@ SMALL_FROZEN_MODEL = {
     "head.edge_head.channels": 8,
     "head.edge_head.count": 4,
 }
+SMALL_DENSE_MODEL = {name: value for name, value in SMALL_MODEL.items() if not name.startswith("head.")}
 SMALL_MASK_HEAD = {"head.mask_head.channels": 16, "head.mask_head.output_size": 6}
 NARROW = {
     "backbone.weights": "",

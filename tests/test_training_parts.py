@@ -17,6 +17,7 @@ from frcnn.data.cleaning import clean
 from frcnn.data.dataset import Sample, make_objects
 from frcnn.data.fitting import fit_to_objects, wanted_input
 from frcnn.training.cache import FeatureCache
+from frcnn.training.design import with_mirror_choice
 from frcnn.training.epochs import epoch_order, repeat_factors
 from frcnn.training.optimiser import orthogonalise, rate_at
 from frcnn.training.splits import choose_splits
@@ -162,3 +163,15 @@ def test_a_wrong_setting_is_named(changes, message):
 def test_proposals_follow_the_objects_through_augmentation(white_box):
     view = view_of(replace(white_box, proposals=white_box.objects["box"]), InputSpec(160, 16), number=1)
     assert np.array_equal(view.proposals, view.target.objects.boxes)
+
+
+@pytest.mark.parametrize(
+    ("classes", "changes", "mirrors"),
+    [
+        (["LeftDoor", "wheel", "rightdoor"], {}, False),
+        (["left_door", "right_door"], {"augmentation.mirror": True}, True),
+        (["leftovers", "bright lamp"], {}, True),
+    ],
+)
+def test_classes_that_differ_in_left_and_right_are_not_mirrored(classes, changes, mirrors):
+    assert with_mirror_choice(PRESETS["dinov2-small"], changes, classes).recipe.augmentation.mirror == mirrors

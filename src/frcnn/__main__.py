@@ -1,9 +1,17 @@
 """Where the `frcnn` command and `python -m frcnn` begin."""
 
+import atexit
+import gc
 import signal
+
+_YOUNG_COLLECTIONS_PER_FULL = 1000
 
 
 def main() -> None:
+    # PyTorch's imports leave many objects that last. Searching them for garbage, as they are made and
+    # once more at the end, would take a fifth of a short command's time.
+    gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_PER_FULL)
+    atexit.register(gc.freeze)
     # While the libraries load, Ctrl-C simply ends the process. Python's own handler would print a traceback.
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     import frcnn.cli

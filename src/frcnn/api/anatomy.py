@@ -75,10 +75,8 @@ def time_model(
 ) -> dict[str, Any]:
     """Time each step on a photo. A preset has random weights, which change only how long NMS takes."""
     spec, names = _design(preset, model, VOC_CLASSES, changes)
-    if spec.head.proposals.is_external:
-        raise SettingError(
-            f"only a network's own proposals can be timed, and not {spec.head.proposals.method}"
-        )
+    if outside := spec.outside_proposals:
+        raise SettingError(f"only a network's own proposals can be timed, and not {outside.method}")
     from frcnn.model.anatomy import time_steps
     from frcnn.model.network import Network
     from frcnn.model.runtime import Runtime

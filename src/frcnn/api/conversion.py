@@ -1,11 +1,17 @@
 """Bringing other libraries' models in, and sending ours out."""
 
+import statistics
+import timeit
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from os import PathLike as OsPath
 from pathlib import Path
 from textwrap import shorten
 
+from PIL import Image
+
+from frcnn.api.datasets import as_dataset
+from frcnn.api.evaluation import evaluate
 from frcnn.api.models import as_detector, load, open_network
 from frcnn.core.console import note
 from frcnn.core.errors import ModelError, SettingError, needing_extra
@@ -13,7 +19,9 @@ from frcnn.core.files import PathLike, replacing
 from frcnn.core.outputs import guard_outputs
 from frcnn.core.presets import with_masks
 from frcnn.data.class_names import read_class_names
+from frcnn.data.dataset import Dataset
 from frcnn.data.images import read_image
+from frcnn.inference.detector import Detector
 
 SAMPLE_PHOTO = Path(str(files("frcnn") / "sample.jpg"))
 
@@ -64,14 +72,16 @@ def export_model(
     settings: Mapping[str, object] | None = None,
     int8: bool = False,
     masks: bool | None = None,
+    data: Dataset | PathLike | None = None,
 ) -> None:
     """Write a model, or the built-in one, as an ONNX file that takes an image of any size.
 
     The file is kept only if it gives the model's own detections on some trial images. `size`, `settings`
-    and `masks` are as in `load`.
+    and `masks` are as in `load`. Given labelled `data`, it also says how much AP the file has lost.
     """
     path = _model_file(out, ".onnx")
     guard_outputs([path], [Path(model)] if model else [])
+    truth = None if data is None else as_dataset(data)
     with needing_extra("export"):
         from frcnn.weights.onnx_export import quantise, write_onnx
     from frcnn.inference.agreement import FLOAT32, INT8, agreement, masks_agree
@@ -97,6 +107,20 @@ def export_model(
         if original.gives_masks and not masks_agree(original, exported, photo, tolerance):
             raise ModelError(f"{path} was not written: its masks differ from the model's; try --no-masks")
     note(f"Checked on trial images: the file gives {'nearly ' if int8 else ''}the model's own detections.")
+    milliseconds = _milliseconds(exported, photo)
+    note(f"On this CPU it takes {milliseconds:.0f} ms for a photo of {photo.width} by {photo.height} pixels.")
+    if truth is not None:
+        # The trial above went without tiles, but these use the model's own.
+        pair = (
+            load(model, size=size, settings=settings, masks=False, device="cpu", precision="float32"),
+            load(path, masks=False, device="cpu"),
+        )
+        before, after = (evaluate(truth, detector).summary["AP"] for detector in pair)
+        note(f"The model has an AP of {before:.3f} and the file of {after:.3f}, or {after - before:+.3f}.")
+
+
+def _milliseconds(detector: Detector, photo: Image.Image) -> float:
+    return 1000 * statistics.median(timeit.repeat(lambda: detector.detect(photo), number=1, repeat=3))
 
 
 def _model_file(out: PathLike, suffix: str) -> Path:

@@ -13,7 +13,7 @@ from frcnn.core.presets import DEFAULT_PRESET, with_masks
 from frcnn.core.spec import MAX_SIDE, MIN_SIDE, MIN_TILE
 from frcnn.data.dataset import Dataset
 from frcnn.inference.detector import Detector, Origin, without_masks
-from frcnn.inference.proposers import proposer_for
+from frcnn.inference.proposers import proposer_of
 from frcnn.training.hooks import Hooks, OnEpoch
 from frcnn.training.schedule import Budget
 
@@ -87,7 +87,7 @@ def as_detector(
 ) -> Detector:
     from frcnn.model.torch_backend import TorchBackend
 
-    return Detector(TorchBackend(network, runtime), tile, proposer_for(network.spec.head.proposals), origin)
+    return Detector(TorchBackend(network, runtime), tile, proposer_of(network.spec), origin)
 
 
 def train(
@@ -98,6 +98,8 @@ def train(
     backbone: str | None = None,
     weights: PathLike | None = None,
     masks: bool | None = None,
+    teacher: PathLike | None = None,
+    unlabelled: PathLike | None = None,
     train_split: str | None = None,
     val_split: str | None = None,
     epochs: int | None = None,
@@ -117,6 +119,7 @@ def train(
     Without that or a `preset`, a run that has time to spare takes a stronger backbone than the default's.
     `weights` is a model to start from, whose design is kept unless a `preset` or a `backbone` is named.
     `masks` says whether to learn masks too, which by default it does if most objects have outlines.
+    `teacher` is a model to learn from too, which also labels the photos and videos in `unlabelled`.
     `val_split="none"` trains on all but the test split and keeps the last weights. `settings` changes fields
     of the model or the recipe by their dotted names. `resume` goes on from what an interrupted call saved.
 
@@ -126,6 +129,8 @@ def train(
     budget, hooks = Budget(epochs, minutes), Hooks(on_epoch, log)
     if not 0 <= seed < 2**63:
         raise SettingError(f"the seed must be 0 or more and below 2**63, not {seed}")
+    if unlabelled is not None and teacher is None:
+        raise SettingError("unlabelled images need a model that labels them; give one with --teacher")
     group = join_process_group()
     dataset = as_dataset(data, format)
     from frcnn.model.runtime import Runtime
@@ -146,6 +151,8 @@ def train(
         backbone,
         scales_up=is_default,
         chooses_masks=True,
+        teacher=None if teacher is None else str(teacher),
+        unlabelled=None if unlabelled is None else str(unlabelled),
     )
     network = run_training(dataset, Path(out), request, budget, runtime, resume, hooks)
     return as_detector(network, runtime, origin=Origin(str(out)))

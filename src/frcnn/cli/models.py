@@ -60,10 +60,13 @@ def export(
         bool, Option("--int8", help="Round a transformer's weights to 8 bits, for speed.")
     ] = False,
     masks: Masks = None,
+    data: Annotated[
+        Path | None, Option(help="A dataset on which to score the file beside the model.", show_default=False)
+    ] = None,
     settings: ModelSettings = None,
 ) -> None:
     """Write a model as one ONNX file, which takes any image and runs without PyTorch."""
-    export_model(model, out, size=size, settings=parse_settings(settings), int8=int8, masks=masks)
+    export_model(model, out, size=size, settings=parse_settings(settings), int8=int8, masks=masks, data=data)
     print(out)
 
 

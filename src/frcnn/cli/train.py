@@ -37,6 +37,12 @@ def train(
         bool | None,
         Option("--masks/--no-masks", help="Learn masks too.", show_default="if most objects have outlines"),
     ] = None,
+    teacher: Annotated[
+        Path | None, Option(help="A slower, better model to learn from too.", show_default=False)
+    ] = None,
+    unlabelled: Annotated[
+        Path | None, Option(help="Photos or videos for the teacher to label.", show_default=False)
+    ] = None,
     train_split: Annotated[str | None, Option(help="The split to learn from.", show_default="train")] = None,
     val_split: Annotated[
         str | None,
@@ -65,6 +71,8 @@ def train(
         backbone=backbone,
         weights=weights,
         masks=masks,
+        teacher=teacher,
+        unlabelled=unlabelled,
         train_split=train_split,
         val_split=val_split,
         epochs=epochs,

@@ -35,6 +35,9 @@ def with_changes(settings: S, changes: Changes) -> S:
         return msgspec.convert(tree, type(settings), strict=False)
     except msgspec.ValidationError as error:
         reason = re.sub(r"\$\.(model\.|recipe\.)?", "", str(error).replace(" - at `$.model`", ""))
+        if other := re.fullmatch(r"Object contains unknown field `(\w+)` - at `head`", reason):
+            head = tree.get("model", tree)["head"][TAG]
+            reason = f"the {head} head has no {other[1]}"
         raise SettingError(f"a setting cannot be used: {reason}") from error
 
 
@@ -42,6 +45,8 @@ def in_current_names(stored: Tree, settings: type[Settings]) -> Tree:
     """A specification or a recipe that was stored under the earlier names, as it is stored today."""
     tree: Tree = {}
     _apply(stored, {settings: tree})
+    if isinstance(tree.get("head"), dict):
+        tree["head"][TAG] = "two_stage"  # the only kind that there was
     return tree
 
 

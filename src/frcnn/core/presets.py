@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from frcnn.core import published
+from frcnn.core.dense_spec import DenseSpec
 from frcnn.core.errors import SettingError
 from frcnn.core.recipe import Augmentation, Caching, Recipe
 from frcnn.core.settings import Settings
@@ -39,6 +40,17 @@ _DINOV2_SMALL = ModelSpec(
     head=TwoStageSpec(AnchorSpec(((20, 40), (90, 220))), edge_head=EdgeHeadSpec(enabled=True), passes=1),
 )
 _ON_FEATURES = Recipe(min_validation_images=10, patience=20)
+_FAST = Preset(
+    ModelSpec(
+        input=InputSpec(320),
+        backbone=BackboneSpec(
+            "mobilenetv3_large_100", "timm/mobilenetv3_large_100.ra_in1k", layers=(2, 3, 4)
+        ),
+        neck=NeckSpec("fpn"),
+        head=DenseSpec(),
+    ),
+    Recipe(trained_stages=3),
+)
 
 _PAPER = Recipe(
     scheme="alternating",
@@ -81,6 +93,7 @@ PRESETS = {
             fits_data=False,
         ),
     ),
+    "fast": _FAST,
     "resnet18-fpn": Preset(_RESNET18, _FINE_TUNING),
     "resnet50-fpn": Preset(_RESNET50, _FINE_TUNING),
     "vgg16": Preset(published.VGG16, _PAPER),
@@ -103,6 +116,8 @@ def recipe_for(spec: ModelSpec) -> Recipe:
     """How to go on training a model that has been trained before."""
     if spec.neck.kind == "simple_pyramid":
         return _ON_FEATURES
+    if isinstance(spec.head, DenseSpec):
+        return _FAST.recipe
     # Small steps keep what it knows, and its anchors stay on the levels that learned them.
     return Recipe(
         optimiser="adamw",
@@ -114,9 +129,13 @@ def recipe_for(spec: ModelSpec) -> Recipe:
     )
 
 
+def has_edge_head(spec: ModelSpec) -> bool:
+    return isinstance(spec.head, TwoStageSpec) and spec.head.edge_head.enabled
+
+
 def without_edge_head(preset: Preset) -> dict[str, object]:
     """The changes that leave a preset with the paper's two stages. The box head then runs twice instead."""
-    return {"head.edge_head.enabled": False, "head.passes": 2} if preset.model.head.edge_head.enabled else {}
+    return {"head.edge_head.enabled": False, "head.passes": 2} if has_edge_head(preset.model) else {}
 
 
 def proposing(count: int) -> dict[str, object]:

@@ -37,6 +37,21 @@ class Caching(Settings, frozen=True):
     """Where to keep them for later runs. Without a folder they are deleted when the run finishes."""
 
 
+class Distillation(Settings, frozen=True):
+    """How a student learns from `--teacher`."""
+
+    feature_weight: NonNegative = 2
+    """The weight of the loss by which the student imitates the teacher's features. 0 turns it off."""
+    threshold: Fraction = 0.45
+    """In an unlabelled image, a detection with this score counts as an object."""
+    ignored_threshold: Fraction = 0.3
+    """One that scores less, but at least this, is neither an object nor background."""
+    frame_seconds: Positive = 1
+    """The time between the frames that are taken from an unlabelled video."""
+    time_fraction: Annotated[float, Meta(gt=0, le=0.7)] = 0.3
+    """The fraction of a timed run that may go to labelling."""
+
+
 class Recipe(Settings, frozen=True):
     batch_size: Annotated[int, Meta(ge=1, le=4096)] = 4
     """The images in one step, in each process."""
@@ -77,3 +92,4 @@ class Recipe(Settings, frozen=True):
     """The time between checkpoints, which is the most that a kill or a power cut can cost."""
     augmentation: Augmentation = Augmentation()
     cache: Caching = Caching()
+    distillation: Distillation = Distillation()

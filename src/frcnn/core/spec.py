@@ -8,8 +8,10 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from frcnn.core.boxes import Size
+from frcnn.core.dense_spec import DenseSpec
+from frcnn.core.errors import SettingError
 from frcnn.core.settings import Channels, NonNegative, Positive, Settings
-from frcnn.core.two_stage_spec import TwoStageSpec
+from frcnn.core.two_stage_spec import ProposalSpec, TwoStageSpec
 
 MIN_TILE = 64
 MIN_SIDE, MAX_SIDE = 16, 4096  # of the network's input
@@ -101,7 +103,7 @@ class NeckSpec(Settings, frozen=True):
     """Whether to add a coarser level by subsampling the last. It has anchors, but no RoI is pooled there."""
 
 
-HeadSpec = TwoStageSpec
+HeadSpec = TwoStageSpec | DenseSpec
 """The kinds of head, as a union that is tagged by `type`."""
 
 
@@ -123,3 +125,20 @@ class ModelSpec(Settings, frozen=True):
     def level_count(self) -> int:
         levels = {"none": 1, "simple_pyramid": 2, "fpn": len(self.backbone.layers)}[self.neck.kind]
         return levels + self.neck.extra_level
+
+    @property
+    def two_stage(self) -> TwoStageSpec:
+        """The head, for what cannot be done without proposals."""
+        if not isinstance(self.head, TwoStageSpec):
+            raise SettingError("only a two-stage detector has proposals, and this one has a single stage")
+        return self.head
+
+    @property
+    def has_rpn(self) -> bool:
+        return isinstance(self.head, TwoStageSpec) and self.head.proposals.method == "rpn"
+
+    @property
+    def outside_proposals(self) -> ProposalSpec | None:
+        """Where the proposals come from, if each image must bring its own."""
+        is_outside = isinstance(self.head, TwoStageSpec) and self.head.proposals.is_external
+        return self.two_stage.proposals if is_outside else None

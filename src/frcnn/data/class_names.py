@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from frcnn.core.errors import DatasetError
@@ -89,3 +90,12 @@ def _in_lines(lines: list[str]) -> list[str]:
 
 def _bare(text: str) -> str:
     return text.strip(f'{_SEPARATORS} "')
+
+
+def mirrored_pair(classes: Sequence[str]) -> tuple[str, str] | None:
+    """Two classes whose names differ only in left and right, if there are such."""
+    by_name = {name.casefold(): name for name in classes}
+    for folded, name in by_name.items():
+        if "left" in folded and (other := by_name.get(folded.replace("left", "right"))):
+            return name, other
+    return None

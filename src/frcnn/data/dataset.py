@@ -135,6 +135,8 @@ class Sample:
     """False for an image that has no label file or row, and only lies beside labelled ones."""
     origin: Path | None = None
     """The dataset that it came from, where several were joined."""
+    is_pseudo: bool = False
+    """Whether its objects are a teacher's detections."""
 
     def instances(self) -> ArrayInstances:
         """All the objects, in the container that training and drawing take."""

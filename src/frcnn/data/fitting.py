@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from frcnn.core.anchors import fit_anchors
 from frcnn.core.boxes import Floats, sides
+from frcnn.core.dense_spec import DenseSpec
 from frcnn.core.presets import Preset
 from frcnn.core.spec import MIN_TILE, InputSpec, ModelSpec
 from frcnn.data.dataset import Dataset, Objects
@@ -14,6 +15,7 @@ _SMALL_FRACTION, _SMALL_OBJECT = 0.1, 24
 MIN_SCALE, _MAX_SCALE = 0.8, 2.0  # of the preset's size
 _MAX_ENLARGEMENT = 2  # of the images' own size
 _PROPOSALS_PER_OBJECT, _MAX_PROPOSALS = 3, 1000
+_CELLS_PER_OBJECT = 30  # that a dense head may score well, in the right class or another
 
 
 def input_sides(dataset: Dataset, objects: Objects, spec: InputSpec) -> Floats:
@@ -55,8 +57,10 @@ def fit_to_objects(spec: ModelSpec, dataset: Dataset) -> ModelSpec:
     if spec.input.tile:  # objects flock, so a tile may hold a few times its share
         counts *= np.minimum(4 * spec.input.tile**2 / dataset.sizes().prod(axis=1), 1)
     crowded = np.quantile(counts, 0.99)
-    enough = int(min(_PROPOSALS_PER_OBJECT * crowded, _MAX_PROPOSALS))
-    rpn = spec.head.rpn
+    if isinstance(spec.head, DenseSpec):
+        top_k = max(spec.head.pre_nms_top_k, int(_CELLS_PER_OBJECT * crowded))
+        return replace(spec, head=replace(spec.head, pre_nms_top_k=top_k))
+    enough, rpn = int(min(_PROPOSALS_PER_OBJECT * crowded, _MAX_PROPOSALS)), spec.head.rpn
     rpn = replace(
         rpn,
         pre_nms_top_k=max(rpn.pre_nms_top_k, 5 * enough),

@@ -103,7 +103,7 @@ def _coverages(dataset: Dataset, objects: Objects, spec: ModelSpec) -> dict[str,
     sizes = dataset.sizes()
     paper_scales = np.minimum(_PAPER_SHORT_SIDE / sizes.min(axis=1), _PAPER_LONG_SIDE / sizes.max(axis=1))
     return {
-        "fitted": _coverage(input_sides(dataset, objects, spec.input), spec.head.anchors),
+        "fitted": _coverage(input_sides(dataset, objects, spec.input), spec.two_stage.anchors),
         "paper": _coverage(sides(objects["box"]) * paper_scales[objects["image"], None], _PAPER_ANCHORS),
     }
 

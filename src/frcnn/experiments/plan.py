@@ -40,7 +40,7 @@ RIVAL = Training("rival")
 
 def tables_for(spec: ModelSpec) -> dict[str, tuple[str, list[Row]]]:
     """Each table's title and rows, by its number. `base` is the preset as it is."""
-    sizes = spec.head.anchors.sizes
+    sizes = spec.two_stage.anchors.sizes
     small, middle = (tuple((level[index],) for level in sizes) for index in (0, len(sizes[0]) // 2))
     fast = {"scheme": "joint", "head.rpn.post_nms_top_k": 2000, "head.rpn.post_nms_top_k_train": 2000}
     searched, edged = (Training(method, fast, method) for method in (SELECTIVE_SEARCH, EDGE_BOXES))

@@ -201,7 +201,7 @@ class Study:
             recipe.augmentation,
         )
         of_pixels = Loader(views, network, self.runtime)
-        if recipe.trained_stages or network.spec.head.ablation.unshared == "backbone":
+        if recipe.trained_stages or network.spec.two_stage.ablation.unshared == "backbone":
             return of_pixels
         cached = CachedViews(
             views, FeatureCache(recipe.cache, Path(recipe.cache.folder)), network, self.runtime

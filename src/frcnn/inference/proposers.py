@@ -12,7 +12,8 @@ from PIL import Image
 from frcnn.core.boxes import Floats, Size, area, clip, rescale
 from frcnn.core.detections import Detections
 from frcnn.core.errors import DatasetError, ModelError, SettingError, needing_extra
-from frcnn.core.two_stage_spec import ProposalSpec
+from frcnn.core.spec import ModelSpec
+from frcnn.core.two_stage_spec import ProposalSpec, TwoStageSpec
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.images import Pixels, resized_pixels
 from frcnn.evaluation.results import Naming
@@ -25,6 +26,10 @@ PROPOSAL_CLASSES = ("object",)
 _LONG_SIDE = 500  # that of VOC's photos, on which both methods were tuned
 _MIN_SIDE = 16  # the edge detector's own patch
 _MAX_EDGE_BOXES = 10_000
+
+
+def proposer_of(model: ModelSpec) -> Proposer | None:
+    return proposer_for(model.head.proposals) if isinstance(model.head, TwoStageSpec) else None
 
 
 def proposer_for(spec: ProposalSpec) -> Proposer | None:

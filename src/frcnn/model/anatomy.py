@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +14,7 @@ from frcnn.core.boxes import Floats, Size
 from frcnn.core.instances import Instances
 from frcnn.core.spec import ModelSpec
 from frcnn.core.steps import Steps
+from frcnn.core.two_stage_spec import TwoStageSpec
 from frcnn.data.images import Pixels
 from frcnn.inference.backend import Selection
 from frcnn.model.anchors import AnchorGenerator
@@ -25,6 +27,7 @@ from frcnn.model.network import Network
 from frcnn.model.torch_backend import TorchBackend, two_stage_head
 from frcnn.model.two_stage.box_head import BoxHead
 from frcnn.model.two_stage.edge_head import EdgeHead
+from frcnn.model.two_stage.head import TwoStageHead
 from frcnn.model.two_stage.mask_head import MaskHead
 from frcnn.model.two_stage.rpn import Rpn
 from frcnn.model.two_stage.rpn_losses import match_anchors
@@ -37,7 +40,9 @@ def describe(spec: ModelSpec, classes: Sequence[str], size: Size) -> dict[str, A
     with torch.device("meta"):
         network = Network(spec, classes)
         levels = network.feature_maps(Batch.of_pixels(torch.zeros(1, size.height, size.width, 3))).levels
-        anchors = AnchorGenerator(spec.head.anchors, network.neck.strides)(levels)
+    anchors_per_cell = 0
+    if isinstance(spec.head, TwoStageSpec):
+        anchors_per_cell = AnchorGenerator(spec.head.anchors, network.neck.strides).per_cell
 
     def count(part: nn.Module) -> int:
         return sum(parameter.numel() for parameter in part.parameters())
@@ -46,22 +51,20 @@ def describe(spec: ModelSpec, classes: Sequence[str], size: Size) -> dict[str, A
         return sum(count(part) for part in network.modules() if isinstance(part, kind))
 
     below_heads = {"backbone": count_all(Backbone), "neck": count_all(Neck)}
-    second_stage = count_all(BoxHead) + count_all(EdgeHead) + count_all(MaskHead)
-    field = None
-    if isinstance(network.backbone, ChainBackbone) and spec.neck.kind == "none":
-        field = network.backbone.receptive_field(spec.head.rpn.convolutions)
+    in_heads, field = {"head": count(network.head)}, None
+    if isinstance(spec.head, TwoStageSpec):
+        second_stage = count_all(BoxHead) + count_all(EdgeHead) + count_all(MaskHead)
+        in_heads = {"rpn": count(network) - sum(below_heads.values()) - second_stage, "head": second_stage}
+        if isinstance(network.backbone, ChainBackbone) and spec.neck.kind == "none":
+            field = network.backbone.receptive_field(spec.head.rpn.convolutions)
     return {
         "input": [size.height, size.width],
         "classes": len(classes),
         "feature_maps": [list(level.shape[2:]) for level in levels],
         "strides": network.neck.strides,
-        "anchors": sum(map(len, anchors)),
+        "anchors": anchors_per_cell * sum(level[0, 0].numel() for level in levels),
         "receptive_field": field,
-        "parameters": {
-            **below_heads,
-            "rpn": count(network) - sum(below_heads.values()) - second_stage,
-            "head": second_stage,
-        },
+        "parameters": below_heads | in_heads,
     }
 
 
@@ -76,11 +79,14 @@ def time_steps(
             torch.accelerator.synchronize(backend.runtime.device)
         moments.append(1000 * time.perf_counter())
 
-    turns = []
-    with (
-        network.neck.register_forward_hook(note_time),
-        two_stage_head(network).proposal_source.register_forward_hook(note_time),
-    ):
+    # Each step but the last ends when one of these parts has run.
+    parts: dict[str, nn.Module] = {"convolutions": network.neck}
+    if isinstance(network.head, TwoStageHead):
+        parts["proposals"] = network.head.proposal_source
+    turns, steps = [], [*parts, "regions" if "proposals" in parts else "head", "total"]
+    with ExitStack() as hooks:
+        for part in parts.values():
+            hooks.enter_context(part.register_forward_hook(note_time))
         for _ in range(1 + repeats):
             moments.clear()
             note_time()
@@ -88,7 +94,7 @@ def time_steps(
             note_time()
             turns.append([end - start for start, end in pairwise(moments)])
     medians = [statistics.median(step) for step in zip(*turns[1:], strict=True)]  # the first turn warms up
-    return dict(zip(("convolutions", "proposals", "regions", "total"), [*medians, sum(medians)], strict=True))
+    return dict(zip(steps, [*medians, sum(medians)], strict=True))
 
 
 def trace_steps(backend: TorchBackend, pixels: Pixels, objects: Floats, ignored: Floats) -> Steps:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from frcnn.core.instances import Instances
 from frcnn.inference.backend import Selection
 from frcnn.model.batch import Batch
+
+if TYPE_CHECKING:
+    from frcnn.model.two_stage.mask_head import MaskHead
 
 Losses = dict[str, Tensor]
 
@@ -60,6 +63,7 @@ class Head(nn.Module):
 
     reads_pixels = False
     """Whether a batch must bring its pixels even where it has the backbone's features."""
+    mask_head: "MaskHead | None"
 
     def losses(self, maps: FeatureMaps, generator: torch.Generator) -> Losses:
         """The losses against the batch's targets, by name. Training minimises their sum."""

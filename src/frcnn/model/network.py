@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from frcnn.core.dense_spec import DenseSpec
 from frcnn.core.instances import Instances
 from frcnn.core.provenance import Provenance
 from frcnn.core.spec import ModelSpec
@@ -14,11 +15,12 @@ from frcnn.core.two_stage_spec import TwoStageSpec
 from frcnn.inference.backend import Selection
 from frcnn.model.backbones import build_backbone, with_pixel_statistics
 from frcnn.model.batch import Batch
+from frcnn.model.dense.head import DenseHead
 from frcnn.model.head import FeatureMaps, Head, Losses, ParameterGroups, learning
 from frcnn.model.neck import build_neck
 from frcnn.model.two_stage.head import TwoStageHead
 
-HEADS = {TwoStageSpec: TwoStageHead}
+HEADS = {TwoStageSpec: TwoStageHead, DenseSpec: DenseHead}
 """The head that each member of the specification's union stands for."""
 
 

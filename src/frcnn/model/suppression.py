@@ -12,10 +12,7 @@ def select_detections(
     boxes: Tensor, scores: Tensor, selection: Selection, nms_iou: float, voting_iou: float = 1
 ) -> Instances[Tensor]:
     """Of one image's [R, K, 4] boxes with [R, K] scores, those that are wanted and survive NMS by class."""
-    thresholds: Tensor | float = selection.threshold
-    if selection.by_class is not None:
-        thresholds = torch.tensor(selection.thresholds(scores.shape[1]), device=scores.device)
-    rows, labels = ((scores >= thresholds) & (area(boxes) > 0)).nonzero().unbind(dim=1)
+    rows, labels = _are_wanted(boxes, scores, selection).nonzero().unbind(dim=1)
     kept = nms(boxes[rows, labels], scores[rows, labels], nms_iou, selection.max_detections, groups=labels)
     rows, labels = rows[kept], labels[kept]
     final = boxes[rows, labels]
@@ -24,6 +21,27 @@ def select_detections(
         votes = ((scores[:, labels] + 1e-12) * (iou(voters, final) >= voting_iou))[..., None]
         final = (votes * voters).sum(dim=0) / votes.sum(dim=0)
     return Instances(final, scores[rows, labels], labels)
+
+
+def select_best_pairs(
+    boxes: Tensor, scores: Tensor, selection: Selection, top_k: int, nms_iou: float
+) -> Instances[Tensor]:
+    """The same for [R, 4] class-agnostic boxes, of which there are so many that only the best go into NMS."""
+    class_count = scores.shape[1]
+    wanted = scores.where(_are_wanted(boxes[:, None], scores, selection), -1).flatten()
+    best_scores, pairs = wanted.topk(torch.sym_min(top_k, wanted.shape[0]))
+    usable = (best_scores >= 0).nonzero()[:, 0]
+    best_scores, pairs = best_scores[usable], pairs[usable]
+    best_boxes, labels = boxes[pairs // class_count], pairs % class_count
+    kept = nms(best_boxes, best_scores, nms_iou, selection.max_detections, groups=labels)
+    return Instances(best_boxes[kept], best_scores[kept], labels[kept])
+
+
+def _are_wanted(boxes: Tensor, scores: Tensor, selection: Selection) -> Tensor:
+    thresholds: Tensor | float = selection.threshold
+    if selection.by_class is not None:
+        thresholds = torch.tensor(selection.thresholds(scores.shape[1]), device=scores.device)
+    return (scores >= thresholds) & (area(boxes) > 0)
 
 
 def nms_in_each_image(

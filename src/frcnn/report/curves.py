@@ -15,7 +15,10 @@ _PANELS = {
         "head_class": "box head class",
         "head_box": "box head box",
         "head_edges": "edge head",
+        "dense_score": "dense head score",
+        "dense_box": "dense head box",
         "head_mask": "mask head",
+        "imitation": "imitation of the teacher",
     },
     "Validation AP": {
         "AP50": "AP50",

@@ -55,13 +55,9 @@ def held_out_detections(
 ) -> dict[Sample, ArrayInstances]:
     """Cross-validate on as many of a cleaned dataset's images as there is time for, from the first on."""
     preset, request = with_changes(_PRESET, changes), Request(DEFAULT_PRESET, changes)
-    if (
-        preset.recipe.trained_stages
-        or preset.recipe.scheme != "joint"
-        or preset.model.head.proposals.is_external
-    ):
+    if preset.recipe.trained_stages or preset.recipe.scheme != "joint" or preset.model.outside_proposals:
         raise SettingError(
-            "a review trains an RPN and a box head jointly on a frozen backbone; "
+            "a review trains a whole head at once on a frozen backbone; "
             "for another design, train a model and give it with --model"
         )
     # The caller's random state and gradient mode are its own.

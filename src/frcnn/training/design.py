@@ -1,5 +1,6 @@
 """From what the user asked for to the network that a run trains."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -10,7 +11,10 @@ from frcnn.core.console import log, note
 from frcnn.core.errors import SettingError
 from frcnn.core.presets import DEFAULT_PRESET, MASKS, Preset, preset_named, recipe_for
 from frcnn.core.recipe import Recipe
+from frcnn.core.settings import Settings
 from frcnn.core.spec import InputSpec, ModelSpec
+from frcnn.core.two_stage_spec import TwoStageSpec
+from frcnn.data.class_names import mirrored_pair
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import fit_to_objects, wanted_input
 from frcnn.data.outlines import are_mostly_outlined
@@ -28,12 +32,8 @@ from frcnn.weights.sources import model_path
 from frcnn.weights.transfer import start_from
 
 # What belongs to another model's data or run, and not to its design.
-_NOT_INHERITED = {
-    "input.tile": 0,
-    "input.antialias": True,
-    "head.box_head.spare_logits": 0,
-    "head.ablation.unshared": "nothing",
-}
+_NOT_INHERITED = {"input.tile": 0, "input.antialias": True}
+_NOT_INHERITED_BY_TWO_STAGES = {"head.box_head.spare_logits": 0, "head.ablation.unshared": "nothing"}
 _PASSES_WHEN_LEARNING = 10  # a backbone that learns runs in every epoch, and backwards too
 
 
@@ -55,6 +55,8 @@ class Request:
     """Whether the user has left the choice of the backbone to the run."""
     chooses_masks: bool = False
     """Whether the labels decide if masks are learned, unless the changes do."""
+    teacher: str | None = None
+    unlabelled: str | None = None
 
 
 def asked_preset(request: Request) -> Preset:
@@ -70,11 +72,19 @@ def asked_preset(request: Request) -> Preset:
             )
     elif request.weights and not request.preset:
         spec = read_header(model_path(request.weights)).spec
+        if isinstance(spec.head, TwoStageSpec):
+            spec = with_changes(spec, _NOT_INHERITED_BY_TWO_STAGES)
         preset = Preset(with_changes(spec, _NOT_INHERITED), recipe_for(spec))
     else:
         preset = preset_named(request.preset or DEFAULT_PRESET)
     preset = with_changes(with_changes(preset, request.implied), request.changes)
-    if preset.model.head.ablation.unshared != "nothing":
+    head, scheme = preset.model.head, preset.recipe.scheme
+    if request.teacher and (scheme != "joint" or preset.model.outside_proposals):
+        raise SettingError("a student learns all at once, with the scheme joint and its own proposals")
+    if not isinstance(head, TwoStageSpec):
+        if scheme not in ("joint", "masks"):
+            raise SettingError(f"the scheme {scheme} is for two stages; add --set scheme=joint")
+    elif head.ablation.unshared != "nothing":
         raise SettingError("head.ablation.unshared follows from the scheme; use --set scheme=unshared")
     return preset
 
@@ -85,7 +95,8 @@ def with_mask_choice(preset: Preset, request: Request, dataset: Dataset) -> Pres
         if not request.weights:
             raise SettingError("the scheme masks adds masks to a trained detector; give one with --weights")
         return with_changes(preset, {MASKS: True})
-    if not request.chooses_masks or request.changes.keys() & {MASKS, "head.mask_head", "head"}:
+    sets_whole_head = isinstance(request.changes.get("head"), Mapping | Settings)
+    if not request.chooses_masks or sets_whole_head or request.changes.keys() & {MASKS, "head.mask_head"}:
         return preset
     learned = dataset.split(request.train_split) if request.train_split else dataset
     wanted = are_mostly_outlined(learned.holding(s for s in learned.samples if s.splits != {"test"}))
@@ -94,6 +105,19 @@ def with_mask_choice(preset: Preset, request: Request, dataset: Dataset) -> Pres
     elif preset.model.head.mask_head.enabled:
         note("Too few objects have outlines, so the mask head is left out. To keep it, give --masks.")
     return with_changes(preset, {MASKS: wanted})
+
+
+def with_mirror_choice(preset: Preset, changes: Changes, classes: Sequence[str]) -> Preset:
+    """A mirrored left door is a right door with the wrong label."""
+    if not (preset.recipe.fits_data and preset.recipe.augmentation.mirror):
+        return preset
+    if changes.keys() & {"augmentation", "augmentation.mirror"} or not (pair := mirrored_pair(classes)):
+        return preset
+    note(
+        f"Images are not mirrored, since that would turn {pair[0]} into {pair[1]}. "
+        "To mirror them all the same, --set augmentation.mirror=true."
+    )
+    return with_changes(preset, {"augmentation.mirror": False, "augmentation.mirror_features": False})
 
 
 def fitted_spec(
@@ -105,8 +129,12 @@ def fitted_spec(
         spec = fit_to_objects(
             replace(spec, input=_fitted_input(preset, changes, train, budget, runtime)), train
         )
-        spec = with_changes(replace(preset, model=spec), changes).model
-    if preset.recipe.scheme == "full-joint" and spec.head.pooler.kind == "max":
+        # A head that is named by its type comes with its defaults, which would undo the fitting.
+        fields = {
+            name: value for name, value in changes.items() if name != "head" or not isinstance(value, str)
+        }
+        spec = with_changes(replace(preset, model=spec), fields).model
+    if preset.recipe.scheme == "full-joint" and spec.two_stage.pooler.kind == "max":
         note("Full joint training pools with RoIAlign, since a maximum has no gradient for its box.")
         spec = with_changes(spec, {"head.pooler.kind": "align"})
     return spec

@@ -22,6 +22,7 @@ from frcnn.model.runtime import Runtime
 from frcnn.training.checkpoint import Checkpoint, State, Stop, write_checkpoint
 from frcnn.training.epochs import epoch_order, repeat_factors
 from frcnn.training.hooks import NO_HOOKS, Hooks
+from frcnn.training.imitation import Imitation
 from frcnn.training.loading import Loader
 from frcnn.training.optimiser import Updater
 from frcnn.training.phases import Phase
@@ -42,14 +43,20 @@ _LAST_COOLDOWN = 0.7  # of the schedule; a later one would save next to no time
 class _PhaseLosses(nn.Module):
     """A step's forward pass as a module, which is what DDP wraps."""
 
-    def __init__(self, network: Network, phase: Phase, feature_dropout: float) -> None:
+    def __init__(
+        self, network: Network, phase: Phase, feature_dropout: float, imitation: Imitation | None
+    ) -> None:
         super().__init__()
         self.network, self.phase, self.feature_dropout = network, phase, feature_dropout
+        self.imitation = imitation
 
-    def forward(self, batch: Batch, generator: torch.Generator) -> Losses:
+    def forward(self, batch: Batch, keys: Sequence[ViewKey], generator: torch.Generator) -> Losses:
         features = [dropout(level, self.feature_dropout, generator) for level in self.network.features(batch)]
         maps = self.network.feature_maps(replace(batch, features=features))
-        return self.phase.losses(self.network, maps, generator)
+        losses = self.phase.losses(self.network, maps, generator)
+        if self.imitation:
+            losses["imitation"] = self.imitation.loss(maps.levels, self.network.neck.strides, keys)
+        return losses
 
 
 class Loop:
@@ -69,11 +76,13 @@ class Loop:
         hooks: Hooks = NO_HOOKS,
         *,
         keeps_best: bool = True,
+        imitation: Imitation | None = None,
     ) -> None:
         """Without `keeps_best`, validation only reports, and the last weights are kept."""
         self.network, self._runtime, self._group, self._recipe = network, runtime, runtime.group, recipe
         self._loader, self._folder, self._state, self._hooks = loader, folder, state, hooks
         self._phases, self._keeps_best = phases_of(network, recipe), keeps_best
+        self._imitation = imitation
         for index in range(state.phase + 1):  # a resumed run's network goes through the same changes
             self._begin_phase(index)
         seed = loader.views.seed + self._group.rank
@@ -147,7 +156,9 @@ class Loop:
     def _begin_phase(self, index: int) -> None:
         phase, recipe = self._phases[index], self._recipe
         phase.begin(self.network, recipe.trained_stages)
-        self._losses: nn.Module = _PhaseLosses(self.network, phase, recipe.augmentation.feature_dropout)
+        self._losses: nn.Module = _PhaseLosses(
+            self.network, phase, recipe.augmentation.feature_dropout, self._imitation
+        )
         if self._group.size > 1:
             # Some parameters get no gradient, such as those of a level from which no RoI is pooled.
             self._losses = DistributedDataParallel(
@@ -190,7 +201,7 @@ class Loop:
         for part in self._phases[state.phase].updates(batch) if self._recipe.batch_size > 1 else [batch]:
             with self._group.guard():
                 with self._runtime.autocast():
-                    losses = self._losses(part, self._generator)
+                    losses = self._losses(part, keys, self._generator)
                 values = self._updater.step(losses, state.progress * len(self._phases) - state.phase)
             if values is None:
                 self._bad_steps.append(keys)

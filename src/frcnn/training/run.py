@@ -32,6 +32,7 @@ from frcnn.training.design import (
     scaled_up,
     sets_input_size,
     with_mask_choice,
+    with_mirror_choice,
 )
 from frcnn.training.feed import Feed
 from frcnn.training.hooks import NO_HOOKS, Hooks
@@ -41,6 +42,7 @@ from frcnn.training.proposals import with_proposals
 from frcnn.training.run_folder import FREE_SETTINGS, PICTURES, RunFolder
 from frcnn.training.schedule import Budget
 from frcnn.training.splits import checkable_images, choose_splits
+from frcnn.training.teacher import Teacher
 from frcnn.training.validation import affordable_validation, predict
 from frcnn.weights.model_file import load_model, read_tensors
 
@@ -86,7 +88,7 @@ class _Run:
     def run(self, resume: bool, stop: Stop) -> Network:
         request, folder, on_rank_zero = self.request, self.folder, self.runtime.group.from_rank_zero
         preset, asked = asked_preset(request), self._asked()
-        if resume and len(self.dataset.named) > 1:
+        if resume:
             self.dataset = on_rank_zero(lambda: folder.as_first_joined(self.dataset))
         earlier = on_rank_zero(lambda: folder.earlier_settings(asked, self.dataset, resume))
         if on_rank_zero(lambda: folder.finished):
@@ -98,9 +100,11 @@ class _Run:
             preset, max_images = _as_started(preset, earlier), earlier.get("max_images")
         else:
             preset = with_mask_choice(preset, request, self.dataset)
+            preset = with_mirror_choice(preset, request.changes, self.dataset.classes)
             max_images = on_rank_zero(
                 lambda: checkable_images(self.dataset, _CHECKING_FRACTION * self.budget.seconds_left())
             )
+        teacher = Teacher.of(request, self.dataset, self.runtime)
         train, val, preset = self._prepare(preset, max_images, is_fitted=bool(earlier))
         network = first_network(preset.model, train.classes, request).to(self.runtime.device)
         note(announcement(network.spec, preset.recipe.trained_stages, request, self.runtime))
@@ -118,11 +122,13 @@ class _Run:
             on_rank_zero(lambda: folder.write_settings(settings))
         else:
             settings = on_rank_zero(lambda: folder.begin(settings, self.dataset))
+        if teacher:
+            train = teacher.with_unlabelled(train, val, preset.recipe.distillation, folder, self.budget)
         try:
             with closing(
                 Feed(network, self.runtime, preset.recipe, request.seed, folder, train, val)
             ) as feed:
-                self._train(network, preset.recipe, feed, settings, checkpoint, stop, keeps_best)
+                self._train(network, preset.recipe, feed, settings, checkpoint, stop, keeps_best, teacher)
         except TrainingError:  # going on would fail again, so the room is freed
             if folder.model_path.exists():
                 folder.clear_scratch()
@@ -185,6 +191,7 @@ class _Run:
         checkpoint: Checkpoint | None,
         stop: Stop,
         keeps_best: bool,
+        teacher: Teacher | None,
     ) -> None:
         runtime, folder, budget = self.runtime, self.folder, self.budget
         if checkpoint:
@@ -204,7 +211,18 @@ class _Run:
             runtime.group.from_rank_zero(lambda: folder.write_settings(settings | used))
 
         network.provenance = network.provenance.with_run(*feed.files_used(state))
-        loop = Loop(network, runtime, recipe, loader, folder, state, self.hooks, keeps_best=keeps_best)
+        imitation = teacher.imitation(loader.views, recipe.distillation) if teacher else None
+        loop = Loop(
+            network,
+            runtime,
+            recipe,
+            loader,
+            folder,
+            state,
+            self.hooks,
+            keeps_best=keeps_best,
+            imitation=imitation,
+        )
         if checkpoint:
             loop.restore(migrated_checkpoint(checkpoint, network, recipe))
             checkpoint.weights.clear()

@@ -90,6 +90,7 @@ class RunFolder:
         self.checkpoint_path = self._unfinished / "checkpoint.pt"
         self._lock = FileLock(self._unfinished / "lock", timeout=0)
         self.scratch = self._unfinished / f"scratch-{rank}"
+        self.pseudo_labels = self._unfinished / "pseudo-labels"
         self._next_plot = time.monotonic() + _PLOT_SECONDS
         self._events_path = path / "tensorboard" if tensorboard else None
         self._events: TensorBoardLog | None = None
@@ -134,7 +135,7 @@ class RunFolder:
                         folder.rmdir()
 
     def as_first_joined(self, dataset: Dataset) -> Dataset:
-        """A stopped run of format 1 used fewer of the joined datasets' images, and must keep to those."""
+        """A stopped run of format 1 knew fewer splits and joined datasets' images, and must keep to those."""
         if not self.checkpoint_path.exists() or holds_keys(self._settings_path, {"data_digest"}):
             return dataset
         then, root = self._read(self._data_path, dict[str, str], "a run's list of images"), root_of(dataset)

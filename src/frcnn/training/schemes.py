@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from frcnn.core.changes import with_changes
 from frcnn.core.recipe import Recipe
 from frcnn.core.spec import ModelSpec
+from frcnn.core.two_stage_spec import TwoStageSpec
 from frcnn.model.batch import Batch
 from frcnn.model.boxes import decode
 from frcnn.model.head import FeatureMaps, Losses
@@ -96,7 +97,7 @@ class MaskHeadAlone(Phase):
 
 
 def phase_count(spec: ModelSpec, recipe: Recipe) -> int:
-    if spec.head.proposals.method != "rpn":
+    if not spec.has_rpn:
         return 1
     return {"alternating": 4, "unshared": 2}.get(recipe.scheme, 1)
 
@@ -105,7 +106,7 @@ def phases_of(network: Network, recipe: Recipe) -> list[Phase]:
     """The network must still have its first weights, to which the second of the four steps goes back."""
     if recipe.scheme == "masks":
         return [MaskHeadAlone("the mask head")]
-    if network.spec.head.proposals.method != "rpn":
+    if isinstance(network.spec.head, TwoStageSpec) and not network.spec.has_rpn:
         return [BoxHeadAlone("Fast R-CNN")]
     if recipe.scheme == "joint":
         return [Phase()]
@@ -131,7 +132,7 @@ def phases_of(network: Network, recipe: Recipe) -> list[Phase]:
 
 
 def _mask_head(network: Network) -> MaskHead:
-    head = two_stage_head(network).mask_head
+    head = network.head.mask_head
     assert head is not None
     return head
 
@@ -147,7 +148,7 @@ def _rebuild_rpn(network: Network, unshared: str) -> None:
     old, head = _rpn(network), two_stage_head(network)
     network.spec = with_changes(network.spec, {"head.ablation.unshared": unshared})
     head.spec, head.proposal_source = (
-        network.spec.head,
+        network.spec.two_stage,
         build_proposal_source(network.spec, network.backbone, network.neck),
     )
     new = _rpn(network).to(old.objectness.weight.device)

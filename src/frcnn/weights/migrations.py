@@ -31,16 +31,16 @@ def migrated_tensor(
 ) -> Iterator[tuple[str, Tensor]]:
     """What has become of one tensor: nothing, the same under a new name, or the two halves of a layer."""
     layer, _, kind = name.rpartition(".")
-    if name in PIXEL_STATISTICS or (name.startswith("rpn") and spec.head.proposals.method != "rpn"):
+    if name in PIXEL_STATISTICS or (name.startswith("rpn") and not spec.has_rpn):
         return
     if layer == "rpn.output":
         # Each anchor had its logit, its four deltas, and then any logit of background.
-        by_anchor = tensor.unflatten(0, (-1, 6 if spec.head.rpn.softmax_objectness else 5))
+        by_anchor = tensor.unflatten(0, (-1, 6 if spec.two_stage.rpn.softmax_objectness else 5))
         yield f"{_RPN}objectness.{kind}", by_anchor[:, ::5].flatten(0, 1).clone()
         yield f"{_RPN}regressor.{kind}", by_anchor[:, 1:5].flatten(0, 1).clone()
     elif layer == "head.output":
         # The deltas came first, and then the logits.
-        box_head = spec.head.box_head
+        box_head = spec.two_stage.box_head
         deltas = 4 * (len(tensor) - box_head.spare_logits) // 5 if box_head.class_specific_boxes else 4
         yield f"{_BOX_HEAD}regressor.{kind}", tensor[:deltas].clone()
         yield f"{_BOX_HEAD}classifier.{kind}", tensor[deltas:].clone()

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save
 from frcnn.core.changes import Changes, in_current_names, with_changes
 from frcnn.core.errors import ModelError, SettingError
 from frcnn.core.files import write_durably
+from frcnn.core.presets import has_edge_head
 from frcnn.core.provenance import Provenance
 from frcnn.core.published import RELEASED
 from frcnn.core.spec import ModelSpec
@@ -96,7 +97,9 @@ def load_model(path: Path, changes: Changes | None = None) -> Network:
     """Load a model file, or the one in a run's folder, with changes to settings that need no training."""
     header = read_header(path)
     spec = with_changes(header.spec, changes or {})
-    had_rpn, has_rpn = (model.head.proposals.method == "rpn" for model in (header.spec, spec))
+    if type(spec.head) is not type(header.spec.head):
+        raise ModelError(f"the settings change the head of {path}, which only training can do")
+    had_rpn, has_rpn = header.spec.has_rpn, spec.has_rpn
     if has_rpn and not had_rpn:
         raise ModelError(f"{path} learned from proposals that were not an RPN's, so its RPN is untrained")
     if spec.head.mask_head.enabled and not has_mask_head(path):
@@ -112,7 +115,7 @@ def load_model(path: Path, changes: Changes | None = None) -> Network:
             tensors |= backbone_tensors(network)
         if not spec.head.mask_head.enabled:
             tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(MASK_HEAD)}
-        drops_edge_head = header.spec.head.edge_head.enabled and not spec.head.edge_head.enabled
+        drops_edge_head = has_edge_head(header.spec) and not has_edge_head(spec)
         if drops_edge_head or (had_rpn and not has_rpn):
             tensors = {name: tensors[name] for name in tensors.keys() & network.state_dict().keys()}
         try:

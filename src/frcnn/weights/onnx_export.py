@@ -17,12 +17,12 @@ from frcnn.core.boxes import Size
 from frcnn.core.errors import SettingError
 from frcnn.core.outputs import SIGNATURE
 from frcnn.core.spec import InputSpec
+from frcnn.core.two_stage_spec import TwoStageSpec
 from frcnn.inference.backend import Selection
 from frcnn.inference.onnx_backend import FORMAT_VERSION, MASK_THRESHOLD, MAX_DETECTIONS, Metadata
 from frcnn.model.batch import Batch
 from frcnn.model.boxes import clip
 from frcnn.model.network import Network
-from frcnn.model.torch_backend import two_stage_head
 from frcnn.model.tuning import bake_norms
 
 _OPSET = 18  # the first whose Resize can antialias
@@ -41,7 +41,7 @@ class _OneImage(nn.Module):
         self, pixels: Tensor, extent: Tensor, mask_threshold: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         size = Size(pixels.shape[2], pixels.shape[1])
-        maps, head = self.network.feature_maps(Batch([size], pixels)), two_stage_head(self.network)
+        maps, head = self.network.feature_maps(Batch([size], pixels)), self.network.head
         (found,) = head.predict(maps, Selection(0, MAX_DETECTIONS, max_masks=0))
         limits = extent.flip(0).repeat(2)
         far_corner = clip(torch.full((4,), torch.inf), size)
@@ -116,7 +116,7 @@ def _resizing(spec: InputSpec, ir_version: int) -> onnx.ModelProto:
 def write_onnx(network: Network, path: Path) -> None:
     """Export a network, which can then learn no more."""
     spec = network.spec
-    if spec.head.proposals.method != "rpn" or not spec.head.ablation.use_scores:
+    if isinstance(spec.head, TwoStageSpec) and not (spec.has_rpn and spec.head.ablation.use_scores):
         raise SettingError("only a model that ranks its own RPN's proposals can be exported")
     bake_norms(network)
     has_masks = spec.head.mask_head.enabled

@@ -111,7 +111,7 @@ def _fill_fully_connected(box_head: BoxHead, network: Network, published: Weight
     ):
         return
     top = {name: tensor for name, tensor in published.items() if name.startswith(("fc6.", "fc7."))}
-    top["fc6.weight"] = cells_first(fc6, network.spec.head.pooler.output_size)
+    top["fc6.weight"] = cells_first(fc6, network.spec.two_stage.pooler.output_size)
     # ZF halves these layers' outputs at test time, where our dropout doubles them in training.
     scale = 0.5 if network.spec.backbone.architecture == "zf" else 1
     top = {name: scale * (tensor.flatten(1) if tensor.ndim > 1 else tensor) for name, tensor in top.items()}

@@ -14,7 +14,7 @@ from frcnn.data.mask_images import read_values
 
 _OBJECTS, _CLASSES = "SegmentationObject", "SegmentationClass"
 _COLOURS, _INDICES = "labelmap.txt", "class_names.txt"  # CVAT's list, and LabelMe's
-_COLOURED_NAME = re.compile(r"([^#].*?):(\d+),(\d+),(\d+)")
+_COLOURED_NAME = re.compile(r"([^#].*?):\s*(\d+),\s*(\d+),\s*(\d+)")
 
 
 def legend_of(mask: Path) -> Path | None:

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from frcnn.core.changes import with_changes
 from frcnn.core.errors import SettingError
 from frcnn.core.presets import DEFAULT_PRESET, Preset, preset_named
-from frcnn.core.spec import BackboneSpec, ModelSpec
+from frcnn.core.spec import BackboneSpec
+from frcnn.core.two_stage_spec import AnchorSpec, TwoStageSpec
 from frcnn.model.backbones import build_backbone, timm_config
 from frcnn.model.backbones.timm_models import FIRST_STAGE_STRIDE, map_strides
 
@@ -54,8 +55,10 @@ def preset_around(name: str, preset_name: str | None) -> Preset:
                 f"timm cannot give the feature maps of {architecture}; choose another backbone"
             )
     levels = (len(layers) if neck == "fpn" else 1 + (neck == "simple_pyramid")) + spec.neck.extra_level
-    changes = {"backbone": backbone, "input": size, "neck.kind": neck}
-    return with_changes(preset, changes | {"head.anchors.sizes": _anchor_sizes(spec, levels)})
+    changes: dict[str, object] = {"backbone": backbone, "input": size, "neck.kind": neck}
+    if isinstance(spec.head, TwoStageSpec):
+        changes["head.anchors.sizes"] = _anchor_sizes(spec.head.anchors, levels)
+    return with_changes(preset, changes)
 
 
 def _source(name: str) -> tuple[str, str]:
@@ -82,9 +85,9 @@ def _runs(spec: BackboneSpec, shapes: list[tuple[int, int]], *, exactly: bool = 
     return True
 
 
-def _anchor_sizes(spec: ModelSpec, levels: int) -> list[list[float]]:
+def _anchor_sizes(anchors: AnchorSpec, levels: int) -> list[list[float]]:
     """The preset's anchor sizes, or the same range of them spread over another number of levels."""
-    sizes = np.array(spec.head.anchors.sizes)
+    sizes = np.array(anchors.sizes)
     if len(sizes) != levels:
         sizes = np.geomspace(sizes.min(), sizes.max(), levels * -(-sizes.size // levels)).round()
     return sizes.reshape(levels, -1).tolist()

@@ -32,7 +32,7 @@ class BoxOutputs(NamedTuple):
 class BoxHead(nn.Module):
     def __init__(self, model: ModelSpec, channels: int, backbone_channels: int, class_count: int) -> None:
         super().__init__()
-        self.spec = spec = model.head.box_head
+        self.spec = spec = model.two_stage.box_head
         self.class_count, width = class_count, spec.width
         self.convolutions: nn.Module = nn.Sequential()
         self.grid: nn.Linear | None = None
@@ -46,7 +46,7 @@ class BoxHead(nn.Module):
             if spec.kind == "convolutional":
                 pairs = ((Conv3x3(channels, channels), nn.ReLU(inplace=True)) for _ in range(_CONVOLUTIONS))
                 self.convolutions = nn.Sequential(*(layer for pair in pairs for layer in pair))
-            self.grid = _bounded_linear(channels * model.head.pooler.output_size**2, width)
+            self.grid = _bounded_linear(channels * model.two_stage.pooler.output_size**2, width)
         # The neck is narrow to be fast. This path gives the head all that the backbone knows of a class.
         self.summary = nn.Linear(backbone_channels, width) if spec.reads_backbone else None
         self.hidden = nn.Sequential(nn.ReLU())

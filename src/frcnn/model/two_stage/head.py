@@ -32,7 +32,7 @@ _POOLED_AT_ONCE = 1 << 22  # values; more would only spill out of a CPU's caches
 class TwoStageHead(Head):
     def __init__(self, model: ModelSpec, backbone: Backbone, neck: Neck, class_count: int) -> None:
         super().__init__()
-        self.spec = model.head
+        self.spec = model.two_stage
         self.proposal_source = build_proposal_source(model, backbone, neck)
         self.pooler = Pooler(self.spec.pooler, neck.pooled_strides)
         self._backbone_pooler = Pooler(_MEAN_OVER_BOX, backbone.strides[-1:])
@@ -40,7 +40,9 @@ class TwoStageHead(Head):
         self.reads_pixels, self.edge_head = self.spec.edge_head.enabled, None
         if self.spec.edge_head.enabled:
             self.edge_head = EdgeHead(self.spec.edge_head, neck.channels, neck.strides[0])
-        self.mask_head = build_mask_head(self.spec, backbone, neck, class_count)
+        self.mask_head = build_mask_head(
+            self.spec.mask_head, backbone, neck, class_count, aligned=self.spec.pooler.aligned
+        )
         self.reads_pixels |= bool(self.mask_head and self.mask_head.reads_pixels)
 
     def losses(self, maps: FeatureMaps, generator: torch.Generator) -> Losses:
@@ -68,11 +70,7 @@ class TwoStageHead(Head):
             select_detections(boxes, scores, selection, self.spec.nms_iou, self.spec.voting_iou)
             for boxes, scores in self._refine(maps, self.proposal_source(maps))
         ]
-        if not (self.mask_head and selection.max_masks):
-            return found
-        return [
-            self.mask_head.predict(maps, image, one, selection.max_masks) for image, one in enumerate(found)
-        ]
+        return self.mask_head.with_masks(maps, found, selection) if self.mask_head else found
 
     def box_outputs(
         self, maps: FeatureMaps, rois: Rois, generator: torch.Generator | None = None
@@ -148,7 +146,7 @@ def _clipped(boxes: Tensor, counts: list[int], sizes: Sequence[Size]) -> Tensor:
 
 
 def build_proposal_source(model: ModelSpec, backbone: Backbone, neck: Neck) -> ProposalSource:
-    spec = model.head
+    spec = model.two_stage
     if spec.proposals.is_external:
         return GivenProposals(spec.rpn)
     anchors = AnchorGenerator(spec.anchors, neck.strides)

@@ -12,6 +12,7 @@ from frcnn.core.instances import Instances
 from frcnn.core.shapes import Shape
 from frcnn.core.transform import Transform
 from frcnn.core.two_stage_spec import MaskHeadSpec
+from frcnn.inference.backend import Selection
 from frcnn.model.head import FeatureMaps, Losses, MaskedInstances
 from frcnn.model.pooler import Rois
 
@@ -58,6 +59,14 @@ class MaskHead(nn.Module):
         labels = torch.cat([image.labels for image in truth])[objects[rows]]
         logits = self(maps, Rois(rois.boxes[rows].detach(), rois.images[rows]), labels)
         return {"head_mask": self.errors(logits, targets.float()).sum() / max(len(chosen), 1)}
+
+    def with_masks(
+        self, maps: FeatureMaps, found: list[Instances[Tensor]], selection: Selection
+    ) -> list[Instances[Tensor]]:
+        """A batch's detections, with as many masks as are wanted."""
+        if not selection.max_masks:
+            return found
+        return [self.predict(maps, image, one, selection.max_masks) for image, one in enumerate(found)]
 
     def predict(self, maps: FeatureMaps, image: int, found: Instances[Tensor], limit: int) -> MaskedInstances:
         """One image's detections, with masks for the first `limit`."""

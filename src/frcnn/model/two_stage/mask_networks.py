@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from frcnn.core.two_stage_spec import MaskHeadSpec, PoolerSpec, TwoStageSpec
+from frcnn.core.two_stage_spec import MaskHeadSpec, PoolerSpec
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.head import FeatureMaps
 from frcnn.model.layers import ChannelNorm, Conv3x3, init_normal
@@ -151,11 +151,12 @@ def _smooth_patterns(bins: int, channels: int) -> Tensor:
     return torch.stack([x, y, 2 * x**2 - 1, 2 * y**2 - 1], dim=-1) @ (0.6 * torch.randn(4, channels))
 
 
-def build_mask_head(head: TwoStageSpec, backbone: Backbone, neck: Neck, class_count: int) -> MaskHead | None:
-    spec = head.mask_head
+def build_mask_head(
+    spec: MaskHeadSpec, backbone: Backbone, neck: Neck, class_count: int, *, aligned: bool = True
+) -> MaskHead | None:
     if not spec.enabled:
         return None
-    pooling = PoolerSpec(spec.output_size, spec.sampling_ratio, context=1, aligned=head.pooler.aligned)
+    pooling = PoolerSpec(spec.output_size, spec.sampling_ratio, context=1, aligned=aligned)
     pooler = Pooler(pooling, neck.pooled_strides)
     if spec.kind == "deconvolution":
         return DeconvolutionMaskHead(spec, class_count, pooler, neck)

@@ -1,0 +1,149 @@
+"""The dense head's layers, its losses and its detections."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from frcnn.core.boxes import Size
+from frcnn.core.dense_spec import DenseSpec
+from frcnn.core.instances import Instances
+from frcnn.core.spec import ModelSpec
+from frcnn.inference.backend import Selection
+from frcnn.model.anchors import anchor_grid
+from frcnn.model.backbones.base import Backbone
+from frcnn.model.batch import Target
+from frcnn.model.boxes import clip, decode, from_centres, giou_loss, iou
+from frcnn.model.dense.assigner import Cells, assign
+from frcnn.model.head import FeatureMaps, Head, Losses, ParameterGroups
+from frcnn.model.layers import Conv3x3, init_normal
+from frcnn.model.matcher import index_in_batch
+from frcnn.model.neck import Neck
+from frcnn.model.pooler import Rois
+from frcnn.model.suppression import select_best_pairs
+from frcnn.model.two_stage.mask_networks import build_mask_head
+from frcnn.model.two_stage.rpn_losses import quality_focal_losses
+
+_PRIOR_SCORE = 0.01  # nearly every cell is background, so scores start low
+_FIRST_SIDE = 4  # in strides, of the box that a cell gives before it has learned
+
+
+class DenseOutputs(NamedTuple):
+    cells: Cells
+    boxes: Tensor  # [N, A, 4]
+    logits: Tensor  # [N, A, K]
+
+
+class DenseHead(Head):
+    """A class's score is also the IoU that its box is expected to have, so tight boxes win in NMS."""
+
+    def __init__(self, model: ModelSpec, backbone: Backbone, neck: Neck, class_count: int) -> None:
+        super().__init__()
+        assert isinstance(model.head, DenseSpec)
+        self.spec, self.strides = model.head, neck.strides
+        self.class_branch = _branch(neck.channels, self.spec.convolutions)
+        self.box_branch = _branch(neck.channels, self.spec.convolutions)
+        self.classifier = nn.Conv2d(neck.channels, class_count, 1)
+        self.regressor = nn.Conv2d(neck.channels, 4, 1)
+        init_normal(self.classifier, 0.01, bias=math.log(_PRIOR_SCORE / (1 - _PRIOR_SCORE)))
+        init_normal(self.regressor, 0.01)
+        self.mask_head = build_mask_head(self.spec.mask_head, backbone, neck, class_count)
+        self.reads_pixels = bool(self.mask_head and self.mask_head.reads_pixels)
+
+    def forward(self, levels: Sequence[Tensor]) -> DenseOutputs:
+        logits = _by_cell([self.classifier(self.class_branch(level)) for level in levels])
+        deltas = _by_cell([self.regressor(self.box_branch(level)) for level in levels])
+        cells = _cells(levels, self.strides)
+        first_boxes = from_centres(cells.centres, _FIRST_SIDE * cells.strides[:, None])
+        return DenseOutputs(cells, decode(deltas, first_boxes), logits)
+
+    def losses(self, maps: FeatureMaps, generator: torch.Generator) -> Losses:
+        (cells, boxes, logits), targets = self(maps.levels), maps.batch.targets
+        with torch.no_grad():
+            matches = [
+                assign(cells, boxes[image], logits[image], target.objects, self.spec.assigner)
+                for image, target in enumerate(targets)
+            ]
+        matched = torch.stack(index_in_batch(matches, targets))  # [N, A]
+        images, positives = (matched >= 0).nonzero().unbind(dim=1)
+        objects, predicted = matched[images, positives], boxes[images, positives]
+        true_boxes = torch.cat([target.objects.boxes for target in targets])[objects]
+        labels = torch.cat([target.objects.labels for target in targets])[objects]
+
+        quality, wanted = iou(predicted.detach(), true_boxes), torch.zeros_like(logits)
+        wanted[images, positives, labels] = quality
+        class_count, total = logits.shape[-1], quality.sum().clamp(min=len(targets))
+        counted = torch.stack(
+            [
+                _counted(cells, size, target, class_count)
+                for size, target in zip(maps.batch.sizes, targets, strict=True)
+            ]
+        )
+        counted[images, positives, labels] = True
+        losses = {
+            "dense_score": (quality_focal_losses(logits, wanted) * counted).sum() / total,
+            "dense_box": self.spec.box_weight * (giou_loss(predicted, true_boxes) * quality).sum() / total,
+        }
+        if self.mask_head:
+            losses |= self.mask_head.losses(maps, Rois(predicted, images), objects, generator)
+        return losses
+
+    def predict(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
+        spec, (_, boxes, logits) = self.spec, self(maps.levels)
+        found = [
+            select_best_pairs(
+                clip(boxes[image], size), logits[image].sigmoid(), selection, spec.pre_nms_top_k, spec.nms_iou
+            )
+            for image, size in enumerate(maps.batch.sizes)
+        ]
+        return self.mask_head.with_masks(maps, found, selection) if self.mask_head else found
+
+    def parameter_groups(self) -> ParameterGroups:
+        of_masks = self.mask_head.output_layers() if self.mask_head else []
+        return ParameterGroups.of_new_layers(self, [self.classifier, self.regressor, *of_masks])
+
+    def class_layers(self) -> list[nn.Module]:
+        return [self.classifier, *(self.mask_head.class_layers() if self.mask_head else [])]
+
+    @torch.no_grad()
+    def copy_classes(self, source: Head, source_labels: Mapping[int, int]) -> bool:
+        if not isinstance(source, DenseHead) or source.classifier.in_channels != self.classifier.in_channels:
+            return False
+        if self.mask_head and source.mask_head:
+            self.mask_head.copy_classes(source.mask_head, source_labels)
+        for ours, theirs in zip(self.classifier.parameters(), source.classifier.parameters(), strict=True):
+            ours[list(source_labels)] = theirs[list(source_labels.values())]
+        return True
+
+
+def _branch(channels: int, depth: int) -> nn.Module:
+    """Convolutions that all levels share."""
+    return nn.Sequential(
+        *(layer for _ in range(depth) for layer in (Conv3x3(channels, channels), nn.ReLU(inplace=True)))
+    )
+
+
+def _by_cell(levels: Sequence[Tensor]) -> Tensor:
+    """[N, C, H, W] for each level -> [N, A, C]"""
+    return torch.cat([level.flatten(2) for level in levels], dim=2).transpose(1, 2).float()
+
+
+def _cells(levels: Sequence[Tensor], strides: Sequence[int]) -> Cells:
+    point = torch.zeros(1, 4, device=levels[0].device)
+    grids = [
+        anchor_grid(point, level.shape[2], level.shape[3], Size(stride, stride))[:, :2]
+        for level, stride in zip(levels, strides, strict=True)
+    ]
+    of_cells = [torch.full_like(grid[:, 0], stride) for grid, stride in zip(grids, strides, strict=True)]
+    return Cells(torch.cat(grids), torch.cat(of_cells))
+
+
+def _counted(cells: Cells, size: Size, target: Target[Tensor], class_count: int) -> Tensor:
+    """[A, K], true where no object means background: in the image, not ignored, and looked for."""
+    x, y = cells.centres.unbind(dim=1)
+    x1, y1, x2, y2 = target.ignored[..., None].unbind(dim=1)
+    is_ignored = ((x >= x1) & (x <= x2) & (y >= y1) & (y <= y2)).any(dim=0)
+    counted = ((x < size.width) & (y < size.height) & ~is_ignored)[:, None].expand(-1, class_count)
+    return counted if target.unverified is None else counted & ~target.unverified

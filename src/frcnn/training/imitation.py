@@ -1,0 +1,102 @@
+"""Feature distillation: the student's maps learn to hold what the teacher's hold."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from frcnn.core.boxes import Size
+from frcnn.model.torch_backend import TorchBackend
+from frcnn.training.views import ViewKey, Views
+
+_STRIDE = 16  # the levels that are nearest to it are compared
+_MAX_CACHED_BYTES = 10**9
+_MEMORY = 0.9  # the weight of earlier steps in the fit
+_RIDGE = 1e-3
+
+
+class Imitation:
+    """The teacher runs once on each image. Its map is then cropped and mirrored like each of the views."""
+
+    def __init__(self, teacher: TorchBackend, views: Views, weight: float) -> None:
+        self._teacher, self._views, self._teachers_views = teacher, views, replace(views, input=teacher.input)
+        self._maps: dict[int, Tensor] = {}
+        self._weight, self._cached_bytes = weight, 0
+        # A mirrored map still says left where its picture now shows right, so it needs a fit of its own.
+        self._fits = {False: _LinearFit(), True: _LinearFit()}
+
+    def loss(self, levels: Sequence[Tensor], strides: Sequence[int], keys: Sequence[ViewKey]) -> Tensor:
+        """How much of the teacher's features a linear function of the student's leaves out."""
+        index, errors = _nearest_level(strides), []
+        level, stride = levels[index], strides[index]
+        with torch.autocast(level.device.type, enabled=False):
+            for cells, key in zip(level.float(), keys, strict=True):
+                # A pseudo-labelled image has had the teacher's time already, and brings its output as labels.
+                if not self._views.samples[key.image].is_pseudo:
+                    errors.append(self._error(cells, stride, key))
+        return (
+            self._weight * torch.stack(errors).mean() if errors else level.new_zeros((), dtype=torch.float32)
+        )
+
+    def _error(self, cells: Tensor, stride: int, key: ViewKey) -> Tensor:
+        transform = self._views.rendering(key).transform
+        columns, rows = (max(side // stride, 1) for side in transform.size)
+        wanted = self._target(key, Size(columns, rows)).to(cells.device)
+        fit = self._fits[transform.mirrored != key.flipped]
+        return fit.error(cells[:, :rows, :columns].flatten(1).T, wanted.flatten(1).T)
+
+    def _target(self, key: ViewKey, grid: Size) -> Tensor:
+        transform, original = self._views.rendering(key).transform, self._views.samples[key.image].size
+        assert original is not None
+        x1, y1, x2, y2 = transform.window
+        if transform.mirrored != key.flipped:
+            x1, x2 = x2, x1
+        (width, height), level = original, self._map(key.image).float()
+        window = [
+            [(x2 - x1) / width, 0, (x1 + x2) / width - 1],
+            [0, (y2 - y1) / height, (y1 + y2) / height - 1],
+        ]
+        points = F.affine_grid(torch.tensor([window]), [1, 1, grid.height, grid.width], align_corners=False)
+        return F.grid_sample(level[None], points, padding_mode="border", align_corners=False)[0]
+
+    def _map(self, image: int) -> Tensor:
+        if image in self._maps:
+            return self._maps[image]
+        teacher, view = self._teacher, self._teachers_views[ViewKey(image)]
+        assert view.pixels is not None
+        with torch.no_grad(), teacher.runtime.autocast():
+            levels = teacher.network.feature_maps(teacher.batch(view.pixels[None])).levels
+        strides = teacher.network.neck.strides
+        index = _nearest_level(strides)
+        columns, rows = (max(side // strides[index], 1) for side in view.size)
+        level = levels[index][0, :, :rows, :columns].float()
+        level = (level / level.square().mean().sqrt().clamp(min=1e-6)).half().cpu()
+        if self._cached_bytes < _MAX_CACHED_BYTES:
+            self._maps[image], self._cached_bytes = level, self._cached_bytes + level.nbytes
+        return level
+
+
+def _nearest_level(strides: Sequence[int]) -> int:
+    return min(range(len(strides)), key=lambda index: abs(strides[index] - _STRIDE))
+
+
+class _LinearFit:
+    """Least squares over the last steps. It takes the place of an adapter that would have to be trained."""
+
+    def __init__(self) -> None:
+        self._gram: Tensor | float = 0
+        self._cross: Tensor | float = 0
+
+    def error(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        inputs = F.pad(F.layer_norm(inputs, inputs.shape[1:]), (0, 1), value=1)
+        with torch.no_grad():
+            gram = _MEMORY * self._gram + inputs.T @ inputs / len(inputs)
+            cross = _MEMORY * self._cross + inputs.T @ targets / len(inputs)
+            is_finite = (gram.sum() + cross.sum()).isfinite()  # a step that is skipped must leave no trace
+            self._gram, self._cross = gram.where(is_finite, self._gram), cross.where(is_finite, self._cross)
+            weights = torch.linalg.solve_ex(
+                gram + _RIDGE * torch.eye(len(gram), device=gram.device), cross
+            ).result
+        return F.mse_loss(inputs @ weights, targets)

@@ -1,0 +1,118 @@
+"""The one-stage head."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import frcnn
+from frcnn.core.changes import with_changes
+from frcnn.core.dense_spec import AssignerSpec
+from frcnn.core.presets import PRESETS
+from frcnn.inference.backend import Selection
+from frcnn.model.dense import assigner
+from frcnn.model.dense.assigner import Cells, assign
+from frcnn.model.matcher import BACKGROUND
+from frcnn.model.network import Network
+from frcnn.model.suppression import select_best_pairs, select_detections
+from networks import noise, target
+from shapes import SMALL_DENSE_MODEL, SMALL_FROZEN_MODEL, SMALL_MASK_HEAD
+
+ROW = Cells(torch.tensor([[x, 4.0] for x in range(4, 80, 8)]), torch.full((10,), 8.0))
+
+
+def matches(boxes, objects):
+    found = assign(ROW, torch.as_tensor(boxes), torch.zeros(10, 1), target(objects).objects, AssignerSpec())
+    return found.tolist()
+
+
+def random_boxes(generator, count):
+    corners = 60 * torch.rand(count, 2, generator=generator) * torch.tensor([1, 0.05])
+    return torch.cat([corners, corners + 2 + 20 * torch.rand(count, 2, generator=generator)], dim=1)
+
+
+def test_an_object_gets_as_many_cells_as_their_ious_add_up_to():
+    # The five cells inside have IoUs of 0.2, 0.9, 0.5, 0.8 and 0.1. The perfect boxes outside do not count.
+    boxes = [[0.0, 0, width, 8] for width in (8, 36, 20, 32, 4, 40, 40, 40, 40, 40)]
+    assert matches(boxes, [[0, 0, 40, 8]]) == [BACKGROUND, 0, BACKGROUND, 0, *[BACKGROUND] * 6]
+
+
+def test_an_object_between_the_centres_of_cells_still_gets_the_nearest():
+    assert matches(torch.zeros(10, 4), [[21, 1, 23, 3]]) == [BACKGROUND] * 2 + [0] + [BACKGROUND] * 7
+
+
+@given(st.integers(0, 1000))
+def test_objects_in_parts_get_the_same_cells_as_all_at_once(seed):
+    generator = torch.Generator().manual_seed(seed)
+    boxes, objects = random_boxes(generator, 10), random_boxes(generator, 5)
+    whole = matches(boxes, objects)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(assigner, "_PAIRS_AT_ONCE", 20)
+        assert matches(boxes, objects) == whole
+
+
+@given(st.integers(0, 1000), st.sampled_from([Selection(0.3), Selection.of([0.2, float("inf"), 0.6], 7)]))
+def test_choosing_the_best_pairs_first_changes_no_detection(seed, selection):
+    generator = torch.Generator().manual_seed(seed)
+    boxes, scores = random_boxes(generator, 30), torch.rand(30, 3, generator=generator)
+    ours = select_best_pairs(boxes, scores, selection, 90, 0.5)
+    plain = select_detections(boxes[:, None].expand(-1, 3, -1), scores, selection, 0.5)
+    assert (ours.boxes.tolist(), ours.labels.tolist()) == (plain.boxes.tolist(), plain.labels.tolist())
+
+
+def test_ignored_regions_and_classes_that_nobody_looked_for_are_no_background():
+    network = Network(with_changes(PRESETS["fast"], SMALL_DENSE_MODEL).model, ["a", "b"])
+    torch.nn.init.zeros_(network.head.classifier.weight)
+
+    def loss(truth):
+        return network.losses(noise(64, 64, truth), torch.Generator())["dense_score"].item()
+
+    whole = loss(target())
+    assert whole > 0
+    assert loss(target(ignored=[[0, 0, 32, 64]])) == pytest.approx(whole / 2)
+    assert loss(replace(target(), unverified=torch.tensor([True, False]))) == pytest.approx(whole / 2)
+
+
+def test_its_onnx_file_is_timed_and_scores_the_same(shapes, student_run, tmp_path, cli):
+    result = cli("export", "--model", student_run, "--out", tmp_path / "dense.onnx", "--data", shapes)
+    said = " ".join(result.err.split())
+    before, after = map(float, re.search(r"AP of ([\d.]+) and the file of ([\d.]+),", said).groups())
+    assert (before > 0.3, after) == (True, pytest.approx(before, abs=0.02))
+    assert re.search(r"takes \d+ ms", said)
+
+
+def test_it_is_a_setting_on_a_frozen_transformer_with_tiles_and_masks(few_outlined, tmp_path):
+    below_head = {name: value for name, value in SMALL_FROZEN_MODEL.items() if not name.startswith("head.")}
+    settings = below_head | {"head": "dense", "input.tile": 100} | SMALL_MASK_HEAD
+    detector = frcnn.train(few_outlined, tmp_path, epochs=1, settings=settings)
+    found = detector.detect(few_outlined / "val/val0.png", 0, max_detections=3)
+    assert found.masks.shape == (3, found.height, found.width)
+    assert {"dense_score", "head_mask"} <= json.loads((tmp_path / "metrics.jsonl").read_text()).keys()
+
+
+def test_it_is_described_and_timed(student_run, cli):
+    facts = json.loads(cli("info", "--preset", "fast", "--size", "320x320", "--json").out)
+    assert (facts["feature_maps"], facts["anchors"]) == ([[40, 40], [20, 20], [10, 10]], 0)
+    # Two 3 by 3 convolutions of 64 channels, and outputs for 20 classes and 4 deltas.
+    assert facts["parameters"]["head"] == 2 * (9 * 64 + 1) * 64 + 65 * (20 + 4)
+    times = json.loads(cli("bench", "--model", student_run, "--json").out)["milliseconds"]
+    assert list(times) == ["convolutions", "head", "total"]
+
+
+def test_what_needs_two_stages_is_refused_in_words(shapes, run, student_run, tmp_path, cli):
+    photo, train = shapes / "val/val0.png", ("train", shapes, "--preset", "fast", "--out", tmp_path / "run")
+    for arguments, words in (
+        (("propose", photo, "--model", student_run), "dense head has no proposals"),
+        (
+            ("steps", photo, "--model", student_run, "--out", tmp_path / "a.png"),
+            "dense head has no proposals",
+        ),
+        (("detect", photo, "--model", run, "--set", "head=dense"), "only training can"),
+        ((*train, "--set", "scheme=alternating"), "is for two stages"),
+    ):
+        result = cli(*arguments)
+        assert (result.status, words in " ".join(result.err.split())) == (1, True), result.err
