@@ -92,6 +92,17 @@ def _bare(text: str) -> str:
     return text.strip(f'{_SEPARATORS} "')
 
 
+def matching_labels(classes: Sequence[str], others: Sequence[str]) -> dict[int, int]:
+    """For each label whose class `others` has too, its label there. The same letter case comes first."""
+    folded = {name.casefold(): label for label, name in enumerate(others)}
+    exact = {name: label for label, name in enumerate(others)}
+    return {
+        label: exact.get(name, folded[name.casefold()])
+        for label, name in enumerate(classes)
+        if name.casefold() in folded
+    }
+
+
 def mirrored_pair(classes: Sequence[str]) -> tuple[str, str] | None:
     """Two classes whose names differ only in left and right, if there are such."""
     by_name = {name.casefold(): name for name in classes}

@@ -15,6 +15,7 @@ from frcnn.core.files import write_durably
 from frcnn.core.outputs import is_ours
 from frcnn.core.provenance import file_digests
 from frcnn.core.recipe import Distillation
+from frcnn.data.class_names import matching_labels
 from frcnn.data.dataset import Dataset, Sample, make_objects
 from frcnn.data.files import read_json, walk
 from frcnn.data.images import is_image
@@ -50,10 +51,7 @@ def unlabelled_files(source: Path) -> list[Path]:
 
 def taught_classes(known: Sequence[str], classes: Sequence[str], teacher_name: str) -> dict[str, str]:
     """For each of the teacher's classes that the data has too, the data's name for it."""
-    ours = {name.casefold(): name for name in classes}
-    shared = {
-        name: name if name in classes else ours[name.casefold()] for name in known if name.casefold() in ours
-    }
+    shared = {known[theirs]: classes[ours] for theirs, ours in matching_labels(known, classes).items()}
     if not shared:
         raise ModelError(f"{teacher_name} knows none of the data's classes, so it cannot label more images")
     if unknown := [name for name in classes if name not in shared.values()]:

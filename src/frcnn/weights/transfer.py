@@ -2,6 +2,7 @@
 
 from frcnn.core.console import note
 from frcnn.core.errors import ModelError
+from frcnn.data.class_names import matching_labels
 from frcnn.model.network import Network
 from frcnn.weights.model_file import MASK_HEAD
 
@@ -27,14 +28,7 @@ def start_from(network: Network, source: Network, source_name: str) -> None:
     network.load_state_dict(fitting, strict=False)
     network.provenance = source.provenance
 
-    # A name that matches exactly comes before one that matches in another letter case.
-    known = {name.casefold(): label for label, name in enumerate(source.classes)}
-    exact = {name: label for label, name in enumerate(source.classes)}
-    source_labels = {
-        label: exact.get(name, known[name.casefold()])
-        for label, name in enumerate(network.classes)
-        if name.casefold() in known
-    }
+    source_labels = matching_labels(network.classes, source.classes)
     shared = len(source_labels) if network.head.copy_classes(source.head, source_labels) else 0
     new = wanted.keys() - fitting.keys()
     afresh = f"; {len(new)} tensors do not fit and start afresh" if new else ""
