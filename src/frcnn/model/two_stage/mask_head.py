@@ -75,9 +75,8 @@ class MaskHead(nn.Module):
         rois = torch.cat([found.boxes[:limit], labels[:, None]], dim=1)
         distinct, copies = rois.cpu().unique(dim=0, return_inverse=True)
         parts = distinct.to(rois.device).split(_AT_ONCE_ON_CPU if rois.is_cpu else _AT_ONCE_ON_GPU)
-        levels = torch.cat(
-            [self.levels_in(maps, image, part[:, :4], part[:, 4].long()).half() for part in parts]
-        )
+        levels = torch.cat([self.levels_in(maps, image, part[:, :4], part[:, 4].long()) for part in parts])
+        levels = levels.half()  # not sooner, since autocast to bfloat16 refuses to join float16 tensors
         return MaskedInstances(
             found.boxes, found.scores, found.labels, levels[copies], self.spec.snaps_to_pixels
         )
