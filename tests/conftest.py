@@ -15,15 +15,25 @@ import frcnn
 from frcnn.cli import main
 from shapes import SMALL_DENSE_MODEL, SMALL_MODEL, write_shapes
 
-# Tests run in several processes, whose threads would only fight for the cores.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"
-
 # A shell starts a background job with Ctrl-C ignored, and the tests that press it would then never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Sets the environment of the test processes, which have not started yet."""
+    if config.getoption("numprocesses", None):
+        os.environ["OMP_NUM_THREADS"] = "1"  # their threads would only fight for the cores
+        # glibc then keeps the memory that a training step frees, and the next step has no page faults.
+        os.environ["MALLOC_TRIM_THRESHOLD_"] = os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**30)
+
+
+def pytest_collection_modifyitems(items):
+    """Has one process train the shared model at once, so that no other waits for it later."""
+    if first := next((item for item in items if "run" in item.fixturenames), None):
+        items.sort(key=lambda item: item is not first)
 
 
 def pytest_collection_finish():

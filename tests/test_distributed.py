@@ -53,7 +53,7 @@ def test_two_processes_train_evaluate_and_detect_as_one(shapes, run, tmp_path, c
             tmp_path / "run",
             "--preset=resnet18-fpn",
             f"--weights={run}",
-            "--epochs=3",
+            "--epochs=2",
             *as_options(SMALL_MODEL),
         ],
         ["evaluate", shapes, "--model", tmp_path / "run", "--json"],

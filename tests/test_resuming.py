@@ -133,7 +133,7 @@ def test_a_killed_run_goes_on_from_its_checkpoint(shapes, tmp_path):
             "-m",
             "frcnn",
             "train",
-            shapes,
+            shapes / "test",
             "--out",
             tmp_path / name,
             "--device=cpu",

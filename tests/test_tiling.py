@@ -56,6 +56,7 @@ def test_tiles_are_chosen_for_small_objects_in_large_images(side, thing, tile, t
 
 
 def write_mosaics(root, count, rng):
+    """Each shape has another's name, so that a model of the shapes knows none of them."""
     root.mkdir(parents=True)
     rows = ["image,class,x1,y1,x2,y2"]
     for number in range(count):
@@ -64,14 +65,15 @@ def write_mosaics(root, count, rng):
             image, objects = draw_shapes(rng)
             mosaic.paste(image, (160 * x, 160 * y))
             rows += [
-                f"{number}.png,{CLASSES[label]}," + ",".join(map(str, np.add(box, [160 * x, 160 * y] * 2)))
+                f"{number}.png,{CLASSES[label - 1]},"
+                + ",".join(map(str, np.add(box, [160 * x, 160 * y] * 2)))
                 for label, *box in objects
             ]
         mosaic.save(root / f"{number}.png")
     (root / "labels.csv").write_text("\n".join(rows))
 
 
-def test_a_model_learns_from_tiles_and_remembers_them(tmp_path, cli):
+def test_a_model_learns_from_tiles_and_remembers_them(run, tmp_path, cli):
     rng = np.random.default_rng(0)
     for split, count in (("train", 3), ("test", 1)):
         write_mosaics(tmp_path / "data" / split, count, rng)
@@ -80,7 +82,8 @@ def test_a_model_learns_from_tiles_and_remembers_them(tmp_path, cli):
         tmp_path / "data",
         tmp_path / "run",
         preset="resnet18-fpn",
-        epochs=8,
+        weights=run,
+        epochs=2,
         val_split="none",
         settings=settings,
         precision="float32",
