@@ -84,6 +84,11 @@ def trial(trainer, source, photo_count, seed, options):
     return [summary[name] for summary in summaries for name in ("AP", "AP50")]
 
 
+def cell_of_means(trials):
+    # If only some datasets have masks, the mean is of the boxes' figures alone.
+    return ", ".join(f"{statistics.mean(figure):.3f}" for figure in zip(*trials, strict=False))
+
+
 def plot(scores, trainers, options):
     """AP against the number of labelled photos, with a dot for each seed and a line through their means."""
     figure = Figure(figsize=(5 * len(options.data), 3.8), layout="constrained")
@@ -140,8 +145,12 @@ def main():
         for trainer in trainers:
             by_seed = [trial(trainer, source, photo_count, seed, options) for seed in range(options.seeds)]
             scores[source, photo_count, trainer] = by_seed
-            means = map(statistics.mean, zip(*by_seed, strict=True))
-            rows[-1].append(", ".join(f"{mean:.3f}" for mean in means))
+            rows[-1].append(cell_of_means(by_seed))
+    for photo_count in options.photos if len(options.data) > 1 else ():
+        rows.append(["Mean", str(photo_count or "all")])
+        for trainer in trainers:
+            trials = [seed for source in options.data for seed in scores[source, photo_count, trainer]]
+            rows[-1].append(cell_of_means(trials))
     for row in rows:
         print(f"| {' | '.join(row)} |")
     if options.plot:
