@@ -3,6 +3,7 @@
 import time
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from safetensors.torch import load_file
 
 import frcnn
 from frcnn.core.errors import ModelError
+from frcnn.core.spec import InputSpec
 from frcnn.model.network import Network
-from frcnn.training import design, loop, run, scaling
+from frcnn.training import design, loop, pacing, run, scaling
 from frcnn.training.plateau import Cooldown, has_plateaued
 from frcnn.training.selection import most_instructive_first
 from frcnn.training.validation import Validation
@@ -109,6 +111,20 @@ def test_images_are_drawn_by_their_share_of_each_class(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("images", "seconds", "side"),
+    [(800, 288, 600), (200, 72, 600), (5, 72, 600), (5, 1, 400), (5, 9999, 900)],
+)
+def test_the_input_is_as_large_as_the_time_allows_and_no_larger_for_a_few_photos(
+    images, seconds, side, monkeypatch
+):
+    # A view of 600 pixels takes 0.36 seconds, so that 200 take 72.
+    monkeypatch.setattr(pacing, "_seconds_for_a_view", lambda size, *_: (size.long_side / 1000) ** 2)
+    network = SimpleNamespace(spec=SimpleNamespace(input=InputSpec(500)))
+    chosen = pacing.affordable_input(InputSpec(900, size_divisor=10), network, None, range(images), seconds)
+    assert chosen.long_side == side
+
+
+@pytest.mark.parametrize(
     ("views", "images", "weights", "blocks"),
     [
         (3999, 20, "facebook/dinov2-small", 9),
@@ -156,4 +172,6 @@ def test_a_run_scales_up_only_what_the_user_left_to_it(
     with pytest.raises(InterruptedError) as stopped:
         frcnn.train(few_shapes, tmp_path, **options)
     assert max(stopped.value.args[0].backbone.layers) == blocks
-    assert ("time for all twelve blocks of DINOv2-S" in capsys.readouterr().err) == (blocks == 12)
+    messages = capsys.readouterr().err
+    assert ("time for all twelve blocks of DINOv2-S" in messages) == (blocks == 12)
+    assert ("--weights builtin" in messages) == ("preset" not in options)

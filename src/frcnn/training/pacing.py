@@ -13,6 +13,8 @@ from frcnn.model.runtime import Runtime
 
 _TRIALS = 5  # the first pay for warming up, and any may meet a busy moment
 _VIEW_TRIALS = 2
+# A few photos are soon cached at any size, but they need many steps, and a large input slows those too.
+_MIN_PACED_IMAGES = 200
 
 
 def affordable_input(
@@ -24,7 +26,7 @@ def affordable_input(
         return wanted
 
     def affordable_side(trial: InputSpec) -> float:
-        needed = len(train) * _seconds_for_a_view(trial, network, runtime, train)
+        needed = max(len(train), _MIN_PACED_IMAGES) * _seconds_for_a_view(trial, network, runtime, train)
         # Time grows with the area, and a little faster where there is attention.
         return trial.long_side * (seconds / needed) ** 0.4
 

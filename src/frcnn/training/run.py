@@ -32,6 +32,7 @@ from frcnn.training.design import (
     fitted_spec,
     scaled_up,
     sets_input_size,
+    suggest_trained_head,
     with_mask_choice,
     with_mirror_choice,
 )
@@ -188,6 +189,7 @@ class _Run:
         return train, val, Preset(spec, preset.recipe)
 
     def _design(self, preset: Preset, train: Dataset) -> ModelSpec:
+        suggest_trained_head(self.request, train)
         fitted = fitted_spec(preset, self.request.changes, train, self.budget, self.runtime)
         return scaled_up(Preset(fitted, preset.recipe), self.request, train, self.budget, self.runtime)
 
