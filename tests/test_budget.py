@@ -175,3 +175,26 @@ def test_a_run_scales_up_only_what_the_user_left_to_it(
     messages = capsys.readouterr().err
     assert ("time for all twelve blocks of DINOv2-S" in messages) == (blocks == 12)
     assert ("--weights builtin" in messages) == ("preset" not in options)
+
+
+@pytest.mark.parametrize(
+    ("options", "views", "zoom"),
+    [
+        ({}, 16, 3),
+        ({"settings": {"augmentation.zoom": 1}}, 4, 1),
+        ({"epochs": 1}, 4, 1.35),
+        ({"val_split": "none"}, 4, 1.35),  # which makes eleven images of the eight
+    ],
+)
+def test_a_handful_of_photos_gets_more_and_stronger_views(
+    options, views, zoom, few_shapes, tmp_path, monkeypatch
+):
+    def stop_with_the_recipe(network, runtime, recipe, *_):
+        raise InterruptedError(recipe)
+
+    monkeypatch.setattr(run, "Feed", stop_with_the_recipe)
+    options = options | {"settings": SMALL_FROZEN_MODEL | options.get("settings", {})}
+    with pytest.raises(InterruptedError) as stopped:
+        frcnn.train(few_shapes, tmp_path, **options)
+    recipe = stopped.value.args[0]
+    assert (recipe.cache.views, recipe.augmentation.zoom) == (views, zoom)

@@ -38,7 +38,6 @@ from frcnn.weights.transfer import start_from
 _NOT_INHERITED = {"input.tile": 0, "input.antialias": True}
 _NOT_INHERITED_BY_TWO_STAGES = {"head.box_head.spare_logits": 0, "head.ablation.unshared": "nothing"}
 _PASSES_WHEN_LEARNING = 10  # a backbone that learns runs in every epoch, and backwards too
-_FEW_PHOTOS = 30
 
 
 @dataclass(frozen=True)
@@ -190,12 +189,6 @@ def scaled_up(
     )
     views = affordable_views(size, network, runtime, train, seconds)
     return replace(spec, backbone=strongest_backbone(views, len(train)))
-
-
-def suggest_trained_head(request: Request, train: Dataset) -> None:
-    """The built-in model is slower, and gains only on photos like its own, so the choice is the user's."""
-    if request.scales_up and len(train) <= _FEW_PHOTOS:
-        note("If these few photos show everyday scenes, --weights builtin may learn more from them.")
 
 
 def first_network(spec: ModelSpec, train: Dataset, request: Request) -> Network:

@@ -32,11 +32,11 @@ from frcnn.training.design import (
     fitted_spec,
     scaled_up,
     sets_input_size,
-    suggest_trained_head,
     with_mask_choice,
     with_mirror_choice,
 )
 from frcnn.training.feed import Feed
+from frcnn.training.few_photos import suggest_trained_head, with_stronger_views
 from frcnn.training.hooks import NO_HOOKS, Hooks
 from frcnn.training.lineage.multibox import with_box_weight_choice
 from frcnn.training.lineage.svms import SvmTrainer, check_solver, for_fine_tuning, has_svms
@@ -161,7 +161,7 @@ class _Run:
         self, preset: Preset, max_images: int | None, is_fitted: bool
     ) -> tuple[Dataset, Dataset, Preset]:
         """The images to learn from and to validate on, and a preset that suits them."""
-        request, spec = self.request, preset.model
+        request, spec, recipe = self.request, preset.model, preset.recipe
         train, val, mended = choose_splits(
             self.dataset,
             request.train_split,
@@ -179,6 +179,8 @@ class _Run:
             note(f"{bare} of the training objects have no outline, so they teach only the boxes.")
         if not is_fitted:
             spec = self.runtime.group.from_rank_zero(lambda: self._design(preset, train))
+            recipe = with_stronger_views(Preset(spec, recipe), request, len(train), self.budget)
+            suggest_trained_head(request, len(train))
         audited = spec.input
         if not (sets_input_size(request.changes) or is_fitted):
             audited = audited_input(preset, train.holding(train.samples + val.samples))
@@ -186,10 +188,9 @@ class _Run:
         if spec.outside_proposals:  # a resumed run must find the images that it started with
             seconds = math.inf if is_fitted else _PROPOSING_FRACTION * self.budget.seconds_left()
             train, val = self.runtime.group.from_rank_zero(lambda: with_proposals(train, val, spec, seconds))
-        return train, val, Preset(spec, preset.recipe)
+        return train, val, Preset(spec, recipe)
 
     def _design(self, preset: Preset, train: Dataset) -> ModelSpec:
-        suggest_trained_head(self.request, train)
         fitted = fitted_spec(preset, self.request.changes, train, self.budget, self.runtime)
         return scaled_up(Preset(fitted, preset.recipe), self.request, train, self.budget, self.runtime)
 
