@@ -146,11 +146,12 @@ def main():
             by_seed = [trial(trainer, source, photo_count, seed, options) for seed in range(options.seeds)]
             scores[source, photo_count, trainer] = by_seed
             rows[-1].append(cell_of_means(by_seed))
-    for photo_count in options.photos if len(options.data) > 1 else ():
-        rows.append(["Mean", str(photo_count or "all")])
-        for trainer in trainers:
-            trials = [seed for source in options.data for seed in scores[source, photo_count, trainer]]
-            rows[-1].append(cell_of_means(trials))
+    if len(options.data) > 1:
+        for photo_count in options.photos:
+            rows.append(["Mean", str(photo_count or "all")])
+            for trainer in trainers:
+                trials = [seed for source in options.data for seed in scores[source, photo_count, trainer]]
+                rows[-1].append(cell_of_means(trials))
     for row in rows:
         print(f"| {' | '.join(row)} |")
     if options.plot:
