@@ -18,6 +18,7 @@ from frcnn.model.dense import assigner
 from frcnn.model.dense.assigner import Cells, assign
 from frcnn.model.matcher import BACKGROUND
 from frcnn.model.network import Network
+from frcnn.model.pooler import Rois
 from frcnn.model.suppression import select_best_pairs, select_detections
 from networks import noise, target
 from shapes import SMALL_DENSE_MODEL, SMALL_FROZEN_MODEL, SMALL_MASK_HEAD
@@ -25,9 +26,15 @@ from shapes import SMALL_DENSE_MODEL, SMALL_FROZEN_MODEL, SMALL_MASK_HEAD
 ROW = Cells(torch.tensor([[x, 4.0] for x in range(4, 80, 8)]), torch.full((10,), 8.0))
 
 
+def batch_matches(boxes, objects):
+    """Both hold an entry for each image."""
+    truth = Rois.of([target(of_image).objects.boxes for of_image in objects])
+    logits, labels = torch.zeros(len(boxes), 10, 1), torch.zeros_like(truth.images)
+    return assign(ROW, torch.stack(list(map(torch.as_tensor, boxes))), logits, truth, labels, AssignerSpec())
+
+
 def matches(boxes, objects):
-    found = assign(ROW, torch.as_tensor(boxes), torch.zeros(10, 1), target(objects).objects, AssignerSpec())
-    return found.tolist()
+    return batch_matches([boxes], [objects])[0].tolist()
 
 
 def random_boxes(generator, count):
@@ -53,6 +60,21 @@ def test_objects_in_parts_get_the_same_cells_as_all_at_once(seed):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(assigner, "_PAIRS_AT_ONCE", 20)
         assert matches(boxes, objects) == whole
+
+
+def test_a_cell_that_two_objects_want_goes_to_the_one_whose_box_it_gives():
+    boxes = torch.tensor([[16.0, 0, 24, 8]] * 10)
+    assert matches(boxes, [[18, 2, 22, 6], [16, 0, 24, 8]]) == [BACKGROUND] * 2 + [1] + [BACKGROUND] * 7
+
+
+@given(st.integers(0, 1000), st.lists(st.integers(0, 3), min_size=1, max_size=3))
+def test_an_image_gets_the_same_cells_in_a_batch_as_alone(seed, counts):
+    generator = torch.Generator().manual_seed(seed)
+    boxes = [random_boxes(generator, 10) for _ in counts]
+    objects = [random_boxes(generator, count) for count in counts]
+    for image, found in enumerate(batch_matches(boxes, objects)):
+        renumbered = found.where(found == BACKGROUND, found - sum(counts[:image]))
+        assert renumbered.tolist() == matches(boxes[image], objects[image])
 
 
 @given(st.integers(0, 1000), st.sampled_from([Selection(0.3), Selection.of([0.2, float("inf"), 0.6], 7)]))

@@ -1,13 +1,16 @@
 """Feature distillation: the student's maps learn to hold what the teacher's hold."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from frcnn.core.boxes import Size
+from frcnn.core.transform import Transform
 from frcnn.model.torch_backend import TorchBackend
 from frcnn.training.views import ViewKey, Views
 
@@ -29,37 +32,42 @@ class Imitation:
 
     def loss(self, levels: Sequence[Tensor], strides: Sequence[int], keys: Sequence[ViewKey]) -> Tensor:
         """How much of the teacher's features a linear function of the student's leaves out."""
-        index, errors = _nearest_level(strides), []
-        level, stride = levels[index], strides[index]
+        index = _nearest_level(strides)
+        level, stride = levels[index].float(), strides[index]
+        # A pseudo-labelled image has had the teacher's time already, and brings its output as labels.
+        images = [image for image, key in enumerate(keys) if not self._views.samples[key.image].is_pseudo]
+        if not images:
+            return level.new_zeros(())
+        cells = level.permute(0, 2, 3, 1).unbind()
+        students, teachers = defaultdict(list), defaultdict(list)
         with torch.autocast(level.device.type, enabled=False):
-            for cells, key in zip(level.float(), keys, strict=True):
-                # A pseudo-labelled image has had the teacher's time already, and brings its output as labels.
-                if not self._views.samples[key.image].is_pseudo:
-                    errors.append(self._error(cells, stride, key))
-        return (
-            self._weight * torch.stack(errors).mean() if errors else level.new_zeros((), dtype=torch.float32)
-        )
+            for image in images:
+                key = keys[image]
+                transform = self._views.rendering(key).transform
+                transform = replace(transform, mirrored=transform.mirrored != key.flipped)
+                columns, rows = (max(side // stride, 1) for side in transform.size)
+                students[transform.mirrored].append(cells[image][:rows, :columns].flatten(0, 1))
+                teachers[transform.mirrored].append(self._target(key.image, transform, Size(columns, rows)))
+            errors = [
+                len(parts) * self._fits[mirrored].error(torch.cat(parts), torch.cat(teachers[mirrored]))
+                for mirrored, parts in students.items()
+            ]
+        return self._weight * torch.stack(errors).sum() / len(images)
 
-    def _error(self, cells: Tensor, stride: int, key: ViewKey) -> Tensor:
-        transform = self._views.rendering(key).transform
-        columns, rows = (max(side // stride, 1) for side in transform.size)
-        wanted = self._target(key, Size(columns, rows)).to(cells.device)
-        fit = self._fits[transform.mirrored != key.flipped]
-        return fit.error(cells[:, :rows, :columns].flatten(1).T, wanted.flatten(1).T)
-
-    def _target(self, key: ViewKey, grid: Size) -> Tensor:
-        transform, original = self._views.rendering(key).transform, self._views.samples[key.image].size
+    def _target(self, image: int, transform: Transform, grid: Size) -> Tensor:
+        """The teacher's [cells, C] features at the centres of a view's cells."""
+        original = self._views.samples[image].size
         assert original is not None
         x1, y1, x2, y2 = transform.window
-        if transform.mirrored != key.flipped:
+        if transform.mirrored:
             x1, x2 = x2, x1
-        (width, height), level = original, self._map(key.image).float()
-        window = [
-            [(x2 - x1) / width, 0, (x1 + x2) / width - 1],
-            [0, (y2 - y1) / height, (y1 + y2) / height - 1],
-        ]
-        points = F.affine_grid(torch.tensor([window]), [1, 1, grid.height, grid.width], align_corners=False)
-        return F.grid_sample(level[None], points, padding_mode="border", align_corners=False)[0]
+        x = 2 * (x1 + (x2 - x1) * (np.arange(grid.width) + 0.5) / grid.width) / original.width - 1
+        y = 2 * (y1 + (y2 - y1) * (np.arange(grid.height) + 0.5) / grid.height) / original.height - 1
+        level = self._map(image).float()
+        points = torch.from_numpy(np.stack(np.meshgrid(x, y), axis=-1, dtype=np.float32))
+        points = points.to(level.device, non_blocking=True)
+        sampled = F.grid_sample(level[None], points[None], padding_mode="border", align_corners=False)
+        return sampled[0].flatten(1).T
 
     def _map(self, image: int) -> Tensor:
         if image in self._maps:
@@ -72,7 +80,7 @@ class Imitation:
         index = _nearest_level(strides)
         columns, rows = (max(side // strides[index], 1) for side in view.size)
         level = levels[index][0, :, :rows, :columns].float()
-        level = (level / level.square().mean().sqrt().clamp(min=1e-6)).half().cpu()
+        level = (level / level.square().mean().sqrt().clamp(min=1e-6)).half()
         if self._cached_bytes < _MAX_CACHED_BYTES:
             self._maps[image], self._cached_bytes = level, self._cached_bytes + level.nbytes
         return level

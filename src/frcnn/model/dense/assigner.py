@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from frcnn.core.dense_spec import AssignerSpec
-from frcnn.core.instances import Instances
 from frcnn.model.boxes import centres_and_sides, iou
 from frcnn.model.matcher import BACKGROUND
+from frcnn.model.pooler import Rois
 
 _PAIRS_AT_ONCE = 1 << 21
 _MAX_CENTRE_EXPONENT = 30  # beyond which float32 would overflow
@@ -23,32 +23,39 @@ class Cells(NamedTuple):
 
 
 def assign(
-    cells: Cells, boxes: Tensor, logits: Tensor, objects: Instances[Tensor], spec: AssignerSpec
+    cells: Cells, boxes: Tensor, logits: Tensor, objects: Rois, labels: Tensor, spec: AssignerSpec
 ) -> Tensor:
-    """For each cell the index of its object or `BACKGROUND`, given its [A, 4] box and [A, K] logits."""
-    lowest_cost = torch.full_like(cells.strides, torch.inf)
-    matches = torch.full_like(cells.strides, BACKGROUND, dtype=torch.long)
-    top_k, step = min(spec.top_k, len(boxes)), max(_PAIRS_AT_ONCE // len(boxes), 1)
-    # Objects go a few at a time, so that a crowded image needs no more memory than a sparse one.
-    for start in range(0, len(objects), step):
-        true_boxes, labels = objects.boxes[start : start + step], objects.labels[start : start + step]
-        costs, ious = _costs(cells, boxes, logits[:, labels].T, true_boxes, spec)  # [G, A]
+    """For each of [N, A] cells, given its box and its K logits, the index of its object or `BACKGROUND`."""
+    image_count, cell_count = boxes.shape[:2]
+    top_k, step = min(spec.top_k, cell_count), max(_PAIRS_AT_ONCE // cell_count, 1)
+    offers, wanted_cells = [], []
+    # Objects go a few at a time, so that a crowded batch needs no more memory than a sparse one.
+    for start in range(0, max(len(labels), 1), step):
+        part = objects[start : start + step]
+        class_logits = logits[part.images, :, labels[start : start + step]]
+        costs, ious = _costs(cells, boxes[part.images], class_logits, part.boxes, spec)  # [G, A]
         counts = ious.topk(top_k).values.sum(dim=1, keepdim=True).floor().clamp(min=1)
         cheapest = costs.topk(top_k, largest=False)
-        is_taken = torch.arange(top_k, device=costs.device) < counts
-        offers = torch.full_like(costs, torch.inf).scatter_(
-            1, cheapest.indices, cheapest.values.where(is_taken, torch.inf)
-        )
-        cost, index = offers.min(dim=0)  # a cell that several objects want goes to the one that it suits best
-        matches = torch.where(cost < lowest_cost, index + start, matches)
-        lowest_cost = torch.minimum(cost, lowest_cost)
-    return matches
+        offers.append(cheapest.values.where(torch.arange(top_k, device=costs.device) < counts, torch.inf))
+        wanted_cells.append(cheapest.indices + part.images[:, None] * cell_count)
+    matches = _cheapest_objects(torch.cat(offers), torch.cat(wanted_cells), image_count * cell_count)
+    return matches.view(image_count, cell_count)
+
+
+def _cheapest_objects(costs: Tensor, wanted_cells: Tensor, cell_count: int) -> Tensor:
+    """A cell that several objects want goes to the one that it suits best. Both tensors are [G, top_k]."""
+    nobody, cells = len(costs), wanted_cells.flatten()
+    lowest = costs.new_full((cell_count,), torch.inf).scatter_reduce_(0, cells, costs.flatten(), "amin")
+    wins = costs.isfinite() & (costs == lowest[wanted_cells])
+    winners = torch.arange(nobody, device=costs.device)[:, None].where(wins, nobody)
+    matches = cells.new_full((cell_count,), nobody).scatter_reduce_(0, cells, winners.flatten(), "amin")
+    return matches.where(matches < nobody, BACKGROUND)
 
 
 def _costs(
     cells: Cells, boxes: Tensor, logits: Tensor, true_boxes: Tensor, spec: AssignerSpec
 ) -> tuple[Tensor, Tensor]:
-    """The cost and the IoU of every pair of an object and a cell. `logits` are those of its class."""
+    """The cost and the IoU of every pair of an object and a cell of its image, with its class's `logits`."""
     centres, sides = centres_and_sides(true_boxes[:, None])
     offsets = (cells.centres - centres).abs()
     # An object that is smaller than a cell holds no cell's centre, so it counts as one cell large.

@@ -14,12 +14,11 @@ from frcnn.core.spec import ModelSpec
 from frcnn.inference.backend import Selection
 from frcnn.model.anchors import anchor_grid
 from frcnn.model.backbones.base import Backbone
-from frcnn.model.batch import Target
+from frcnn.model.batch import Batch
 from frcnn.model.boxes import clip, decode, from_centres, giou_loss, iou
 from frcnn.model.dense.assigner import Cells, assign
 from frcnn.model.head import FeatureMaps, Head, Losses, ParameterGroups
 from frcnn.model.layers import Conv3x3, init_normal
-from frcnn.model.matcher import index_in_batch
 from frcnn.model.neck import Neck
 from frcnn.model.pooler import Rois
 from frcnn.model.suppression import select_best_pairs
@@ -61,26 +60,18 @@ class DenseHead(Head):
 
     def losses(self, maps: FeatureMaps, generator: torch.Generator) -> Losses:
         (cells, boxes, logits), targets = self(maps.levels), maps.batch.targets
+        truth = Rois.of([target.objects.boxes for target in targets])
+        true_labels = torch.cat([target.objects.labels for target in targets])
         with torch.no_grad():
-            matches = [
-                assign(cells, boxes[image], logits[image], target.objects, self.spec.assigner)
-                for image, target in enumerate(targets)
-            ]
-        matched = torch.stack(index_in_batch(matches, targets))  # [N, A]
+            matched = assign(cells, boxes, logits, truth, true_labels, self.spec.assigner)  # [N, A]
         images, positives = (matched >= 0).nonzero().unbind(dim=1)
         objects, predicted = matched[images, positives], boxes[images, positives]
-        true_boxes = torch.cat([target.objects.boxes for target in targets])[objects]
-        labels = torch.cat([target.objects.labels for target in targets])[objects]
+        true_boxes, labels = truth.boxes[objects], true_labels[objects]
 
         quality, wanted = iou(predicted.detach(), true_boxes), torch.zeros_like(logits)
         wanted[images, positives, labels] = quality
-        class_count, total = logits.shape[-1], quality.sum().clamp(min=len(targets))
-        counted = torch.stack(
-            [
-                _counted(cells, size, target, class_count)
-                for size, target in zip(maps.batch.sizes, targets, strict=True)
-            ]
-        )
+        total = quality.sum().clamp(min=len(targets))
+        counted = _counted(cells, maps.batch, class_count=logits.shape[-1])
         counted[images, positives, labels] = True
         losses = {
             "dense_score": (quality_focal_losses(logits, wanted) * counted).sum() / total,
@@ -140,10 +131,14 @@ def _cells(levels: Sequence[Tensor], strides: Sequence[int]) -> Cells:
     return Cells(torch.cat(grids), torch.cat(of_cells))
 
 
-def _counted(cells: Cells, size: Size, target: Target[Tensor], class_count: int) -> Tensor:
-    """[A, K], true where no object means background: in the image, not ignored, and looked for."""
-    x, y = cells.centres.unbind(dim=1)
-    x1, y1, x2, y2 = target.ignored[..., None].unbind(dim=1)
-    is_ignored = ((x >= x1) & (x <= x2) & (y >= y1) & (y <= y2)).any(dim=0)
-    counted = ((x < size.width) & (y < size.height) & ~is_ignored)[:, None].expand(-1, class_count)
-    return counted if target.unverified is None else counted & ~target.unverified
+def _counted(cells: Cells, batch: Batch, class_count: int) -> Tensor:
+    """[N, A, K], true where no object means background: in the image, not ignored, and looked for."""
+    centres, regions = cells.centres, Rois.of([target.ignored for target in batch.targets])
+    is_inside = (centres < centres.new_tensor(batch.sizes)[:, None]).all(dim=-1)
+    covers = ((centres >= regions.boxes[:, None, :2]) & (centres <= regions.boxes[:, None, 2:])).all(dim=-1)
+    is_ignored = centres.new_zeros(is_inside.shape).index_add_(0, regions.images, covers.float()) > 0
+    counted = (is_inside & ~is_ignored)[..., None].repeat(1, 1, class_count)
+    for image, target in enumerate(batch.targets):
+        if target.unverified is not None:
+            counted[image] &= ~target.unverified
+    return counted
