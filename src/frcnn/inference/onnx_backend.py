@@ -20,10 +20,12 @@ from frcnn.inference.thresholds import BestThresholds
 
 FORMAT_VERSION = 2
 """A file without masks is written as format 1, which it still is."""
+SCORE_THRESHOLD = "score_threshold"
+"""The optional input that gives the lowest score to report, which saves the work on all others."""
 MASK_THRESHOLD = "mask_threshold"
 """The optional input that gives the lowest score for which a mask is made."""
 MAX_DETECTIONS = 1000
-"""The graph gives this many of an image's best detections, whatever they score."""
+"""The graph gives this many of an image's best detections at most."""
 
 _PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}  # the faster first
 
@@ -70,6 +72,7 @@ class OnnxBackend:
         self.provenance, self.best_thresholds = metadata.provenance, metadata.best_thresholds
         self.gives_masks = any(output.name == "masks" for output in self._session.get_outputs())
         self._snaps_to_pixels = metadata.snaps_to_pixels
+        self._optional_inputs = [entry.name for entry in self._session.get_overridable_initializers()]
 
     def detect(
         self, pixels: Pixels, selection: Selection, proposals: Sequence[Floats]
@@ -86,11 +89,13 @@ class OnnxBackend:
         return results
 
     def _run(self, image: Pixels, selection: Selection) -> ArrayInstances:
-        if not self.gives_masks:
-            return Instances(*self._session.run(None, {"image": image}))
-        threshold = np.array(selection.threshold if selection.max_masks else np.inf, np.float32)
-        boxes, scores, labels, levels = self._session.run(None, {"image": image, MASK_THRESHOLD: threshold})
-        shapes = soft_masks(levels, boxes, self._snaps_to_pixels) if selection.max_masks else None
+        thresholds = {
+            SCORE_THRESHOLD: selection.threshold,
+            MASK_THRESHOLD: selection.threshold if selection.max_masks else np.inf,
+        }
+        inputs = {name: np.array(thresholds[name], np.float32) for name in self._optional_inputs}
+        boxes, scores, labels, *masks = self._session.run(None, {"image": image, **inputs})
+        shapes = soft_masks(masks[0], boxes, self._snaps_to_pixels) if masks and selection.max_masks else None
         return Instances(boxes, scores, labels, shapes=shapes)
 
     def propose(self, pixels: Pixels, proposals: Sequence[Floats]) -> list[ArrayInstances]:

@@ -19,7 +19,13 @@ from frcnn.core.outputs import SIGNATURE
 from frcnn.core.spec import InputSpec
 from frcnn.core.two_stage_spec import TwoStageSpec
 from frcnn.inference.backend import Selection
-from frcnn.inference.onnx_backend import FORMAT_VERSION, MASK_THRESHOLD, MAX_DETECTIONS, Metadata
+from frcnn.inference.onnx_backend import (
+    FORMAT_VERSION,
+    MASK_THRESHOLD,
+    MAX_DETECTIONS,
+    SCORE_THRESHOLD,
+    Metadata,
+)
 from frcnn.model.batch import Batch
 from frcnn.model.boxes import clip
 from frcnn.model.lineage.heads import lineage_head
@@ -39,11 +45,11 @@ class _OneImage(nn.Module):
         self.network = network
 
     def forward(
-        self, pixels: Tensor, extent: Tensor, mask_threshold: Tensor | None = None
+        self, pixels: Tensor, extent: Tensor, score_threshold: Any, mask_threshold: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         size = Size(pixels.shape[2], pixels.shape[1])
         maps, head = self.network.feature_maps(Batch([size], pixels)), self.network.head
-        (found,) = head.predict(maps, Selection(0, MAX_DETECTIONS, max_masks=0))
+        (found,) = head.predict(maps, Selection(score_threshold, MAX_DETECTIONS, max_masks=0))
         limits = extent.flip(0).repeat(2)
         far_corner = clip(torch.full((4,), torch.inf), size)
         outputs = torch.minimum(found.boxes * (limits / far_corner), limits), found.scores, found.labels
@@ -124,12 +130,11 @@ def write_onnx(network: Network, path: Path) -> None:
     bake_norms(network)
     free_axes = None if spec.input.square else dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC)
     has_masks = spec.head.mask_head.enabled
-    inputs = {
-        "pixels": torch.zeros(1, *spec.input.size_for(Size(640, 480))[::-1], 3),
-        "extent": torch.ones(2),
-    }
+    optional = {SCORE_THRESHOLD: torch.tensor(0.0)}
     if has_masks:
-        inputs[MASK_THRESHOLD] = torch.tensor(_USUAL_MASK_THRESHOLD)
+        optional[MASK_THRESHOLD] = torch.tensor(_USUAL_MASK_THRESHOLD)
+    pixels = torch.zeros(1, *spec.input.size_for(Size(640, 480))[::-1], 3)
+    inputs = {"pixels": pixels, "extent": torch.ones(2), **optional}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # the exporter's are about its own insides
@@ -158,10 +163,8 @@ def write_onnx(network: Network, path: Path) -> None:
     )
     for output in model.graph.output:
         output.type.tensor_type.shape.dim[0].dim_param = "masked" if output.name == "masks" else "detections"
-    if has_masks:  # an input that has an initialiser is optional
-        model.graph.initializer.append(
-            onnx.numpy_helper.from_array(inputs[MASK_THRESHOLD].numpy(), MASK_THRESHOLD)
-        )
+    for name, default in optional.items():  # an input that has an initialiser is optional
+        model.graph.initializer.append(onnx.numpy_helper.from_array(default.numpy(), name))
     del model.graph.value_info[:]  # which holds the exporter's names for sizes, and misleads the quantiser
     metadata = {
         "classes": network.classes,

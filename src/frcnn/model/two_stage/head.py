@@ -21,7 +21,7 @@ from frcnn.model.pooler import Pooler, Rois
 from frcnn.model.suppression import select_detections
 from frcnn.model.two_stage.ablations import AblatedRpn, SlidingWindows
 from frcnn.model.two_stage.box_head import BoxHead, BoxOutputs
-from frcnn.model.two_stage.edge_head import EdgeHead
+from frcnn.model.two_stage.edge_head import EdgeHead, Edges
 from frcnn.model.two_stage.mask_networks import build_mask_head
 from frcnn.model.two_stage.proposals import GivenProposals, Proposals, ProposalSource
 from frcnn.model.two_stage.roi_sampler import SampledRois, sample_rois
@@ -79,9 +79,11 @@ class TwoStageHead(Head):
         return losses
 
     def predict(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
+        # In box voting, a box counts even if it is not reported itself.
+        threshold = selection.threshold if self.spec.voting_iou == 1 else 0
         found = [
             select_detections(boxes, scores, selection, self.spec.nms_iou, self.spec.voting_iou)
-            for boxes, scores in self._refine(maps, self.proposal_source(maps))
+            for boxes, scores in self._refine(maps, self.proposal_source(maps), threshold)
         ]
         return self.mask_head.with_masks(maps, found, selection) if self.mask_head else found
 
@@ -111,8 +113,10 @@ class TwoStageHead(Head):
             self.mask_head.copy_classes(source.mask_head, source_labels)
         return self.box_head.copy_classes(source.box_head, source_labels)
 
-    def _refine(self, maps: FeatureMaps, proposals: Proposals) -> list[tuple[Tensor, Tensor]]:
-        """Each image's [R, K, 4] final boxes and their [R, K] scores."""
+    def _refine(
+        self, maps: FeatureMaps, proposals: Proposals, threshold: float
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Each image's [R, K, 4] final boxes and their [R, K] scores, where those reach the threshold."""
         rois = Rois.of([proposed.boxes for proposed in proposals])
         counts, scores_by_pass = [proposed.boxes.shape[0] for proposed in proposals], []
         for _ in range(self.spec.passes):
@@ -127,12 +131,13 @@ class TwoStageHead(Head):
             objectness = torch.cat([proposed.scores for proposed in proposals])
             scores = _geometric_mean(scores, objectness, weight)
         if self.edge_head:
-            parts = in_parts(rois, self.edge_head.values_per_roi)
-            edges = self.edge_head.edges(
-                torch.cat([self.edge_head(maps, part) for part in parts]), rois.boxes
+            weight = self.spec.edge_head.quality_weight
+            # A quality is at most 1, so most RoIs are already known to fall short.
+            edges = _edges_of(
+                self.edge_head, maps, rois, wanted=scores.amax(dim=1) ** (1 - weight) >= threshold
             )
             boxes = _clipped(edges.boxes[:, None], counts, maps.batch.sizes).expand_as(boxes)
-            scores = _geometric_mean(scores, edges.quality, self.spec.edge_head.quality_weight)
+            scores = _geometric_mean(scores, edges.quality, weight)
         return list(zip(boxes.split(counts), scores.split(counts), strict=True))
 
     def _box_outputs_in_parts(self, maps: FeatureMaps, rois: Rois) -> BoxOutputs:
@@ -148,6 +153,16 @@ def in_parts(rois: Rois, values_per_roi: int) -> list[Rois]:
         return [rois]
     count = max((_POOLED_AT_ONCE if rois.boxes.is_cpu else 64 * _POOLED_AT_ONCE) // values_per_roi, 1)
     return [rois[start : start + count] for start in range(0, max(len(rois.boxes), 1), count)]
+
+
+def _edges_of(head: EdgeHead, maps: FeatureMaps, rois: Rois, wanted: Tensor) -> Edges:
+    """The edges of the wanted RoIs. The others keep their boxes, and get no quality."""
+    # The first is always taken, since not every operation of ONNX Runtime takes an empty batch.
+    rows = (wanted | (torch.arange(wanted.shape[0], device=wanted.device) == 0)).nonzero()[:, 0]
+    logits = torch.cat([head(maps, part) for part in in_parts(rois[rows], head.values_per_roi)])
+    boxes, quality = head.edges(logits, rois.boxes[rows])
+    no_quality = torch.zeros_like(rois.boxes[:, 0])
+    return Edges(rois.boxes.index_put((rows,), boxes), no_quality.index_put((rows,), quality))
 
 
 def _geometric_mean(scores: Tensor, evidence: Tensor, weight: float) -> Tensor:
