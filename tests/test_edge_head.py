@@ -106,6 +106,20 @@ def test_a_score_is_its_geometric_mean_with_the_quality(weight, monkeypatch):
     assert best_score({"head.edge_head.quality_weight": weight}) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("voting_iou", [1, 0.5])
+def test_rois_that_cannot_reach_the_threshold_are_spared_and_no_result_changes(voting_iou):
+    torch.manual_seed(0)
+    changes = SMALL_FROZEN_MODEL | {"head.voting_iou": voting_iou}
+    network, batch = Network(with_changes(PRESETS["dinov2-small"], changes).model, "a"), noise(64, 64)
+    torch.nn.init.normal_(network.head.box_head.classifier.weight, std=3)
+    counts = []
+    network.head.edge_head.register_forward_hook(lambda *given: counts.append(len(given[-1])))
+    (everything,) = network.predict(batch, Selection(0))
+    (best,) = network.predict(batch, Selection(everything.scores[2:4].mean().item()))
+    torch.testing.assert_close((best.boxes, best.scores), (everything.boxes[:3], everything.scores[:3]))
+    assert (counts[1] < counts[0]) == (voting_iou == 1)
+
+
 def test_a_stored_model_can_do_without_its_edge_head_but_cannot_gain_one(tmp_path):
     spec = with_changes(PRESETS["dinov2-small"], SMALL_FROZEN_MODEL).model
     save_model(Network(spec, "a"), path := tmp_path / "model.safetensors")

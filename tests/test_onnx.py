@@ -94,6 +94,22 @@ def test_the_manuals_example_runs_on_the_file_alone(exported, detector, photo, t
     ).names
 
 
+def test_a_threshold_that_is_given_to_the_file_only_cuts_its_list_short(exported, photo):
+    session, image = onnxruntime.InferenceSession(exported), {"image": np.asarray(Image.open(photo))}
+    boxes, scores, _ = session.run(None, image)
+    best, *_ = session.run(None, image | {"score_threshold": np.array(0.3, np.float32)})
+    assert 0 < len(best) < len(boxes)
+    assert best == pytest.approx(boxes[scores >= 0.3], abs=1e-3)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_the_files_gelu_is_pytorchs(approximate):
+    x, gelu = torch.linspace(-5, 5, 21), torch.nn.GELU(approximate).eval()
+    table = {torch.ops.aten.gelu.default: onnx_export._gelu}
+    (found,) = torch.onnx.export(gelu, (x,), opset_version=18, custom_translation_table=table)(x)
+    torch.testing.assert_close(found, gelu(x))
+
+
 def test_the_best_thresholds_travel_with_the_file(exported, detector, photo):
     in_onnx = frcnn.load(exported)
     assert tuple(in_onnx.best_thresholds) == CLASSES

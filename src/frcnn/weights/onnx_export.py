@@ -1,6 +1,7 @@
 """Writing a network as one ONNX graph, from an image of any size to its detections."""
 
 import logging
+import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,15 @@ def _roi_pool(features: Any, rois: Any, scale: float, height: int, width: int) -
     return pooled, pooled  # the second stands for the places of the maxima, which nothing reads
 
 
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    """The exporter's own has its factors in an order that ONNX Runtime does not fuse."""
+    if approximate == "tanh":
+        step = op.Tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
+    else:
+        step = op.Erf(op.Div(x, math.sqrt(2)))
+    return op.Mul(op.Mul(x, op.Add(step, 1.0)), 0.5)
+
+
 def _resizing(spec: InputSpec, ir_version: int) -> onnx.ModelProto:
     """`InputSpec.size_for` and `resampled`, as a graph.
 
@@ -146,6 +156,7 @@ def write_onnx(network: Network, path: Path) -> None:
             opset_version=_OPSET,
             dynamic_shapes=(free_axes, *[None] * (len(inputs) - 1)),
             custom_translation_table={
+                torch.ops.aten.gelu.default: _gelu,
                 torch.ops.frcnn.nms.default: _nms,
                 torch.ops.torchvision.roi_pool.default: _roi_pool,
             },
