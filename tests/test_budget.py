@@ -125,20 +125,22 @@ def test_the_input_is_as_large_as_the_time_allows_and_no_larger_for_a_few_photos
 
 
 @pytest.mark.parametrize(
-    ("views", "images", "weights", "blocks"),
+    ("views", "images", "area", "weights", "blocks"),
     [
-        (3999, 20, "facebook/dinov2-small", 9),
-        (4001, 20, "facebook/dinov2-small", 12),
-        (13_500, 1000, "facebook/dinov2-base", 12),
-        (13_500, 1001, "facebook/dinov2-small", 12),
-        (13_500, 5000, "facebook/dinov2-small", 9),
+        (3999, 20, 1, "facebook/dinov2-small", 9),
+        (4001, 20, 1, "facebook/dinov2-small", 12),
+        (1999, 20, 2, "facebook/dinov2-small", 9),
+        (2001, 20, 2, "facebook/dinov2-small", 12),
+        (13_500, 1000, 1, "facebook/dinov2-base", 12),
+        (13_500, 1001, 2, "facebook/dinov2-small", 12),
+        (13_500, 5000, 1, "facebook/dinov2-small", 9),
     ],
 )
 def test_the_backbone_grows_with_the_views_that_there_is_time_for(
-    views, images, weights, blocks, monkeypatch
+    views, images, area, weights, blocks, monkeypatch
 ):
     monkeypatch.setattr(scaling, "fetch", Path)
-    backbone = scaling.strongest_backbone(views, images)
+    backbone = scaling.strongest_backbone(views, images, area)
     assert (backbone.weights, max(backbone.layers)) == (weights, blocks)
 
 
@@ -148,7 +150,7 @@ def test_a_backbone_that_cannot_be_downloaded_gives_way_to_the_next(monkeypatch,
             raise ModelError(f"{weights} could not be downloaded")
 
     monkeypatch.setattr(scaling, "fetch", only_the_small_one)
-    assert scaling.strongest_backbone(1e6, 20).weights == "facebook/dinov2-small"
+    assert scaling.strongest_backbone(1e6, 20, 1).weights == "facebook/dinov2-small"
     assert "DINOv2-B, but facebook/dinov2-base could not be downloaded" in caplog.text
 
 

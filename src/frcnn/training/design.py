@@ -188,7 +188,8 @@ def scaled_up(
         _backbone_seconds(recipe, budget, runtime),
     )
     views = affordable_views(size, network, runtime, train, seconds)
-    return replace(spec, backbone=strongest_backbone(views, len(train)))
+    relative_area = (size.long_side / usual.input.long_side) ** 2
+    return replace(spec, backbone=strongest_backbone(views, len(train), relative_area))
 
 
 def first_network(spec: ModelSpec, train: Dataset, request: Request) -> Network:

@@ -12,7 +12,8 @@ from frcnn.weights.hub import fetch
 
 _ALL_BLOCKS = (3, 6, 9, 12)
 _VIEWS_PER_IMAGE = 3
-_MIN_VIEWS = 3000  # so that a few photos alone do not bring a model that is slower to deploy
+_MIN_VIEWS = 3000
+"""At the usual size. Without it, a few photos alone would bring a model that is slower to deploy."""
 
 
 class _Step(NamedTuple):
@@ -28,9 +29,12 @@ _STEPS = (
 )
 
 
-def strongest_backbone(affordable_views: float, image_count: int) -> BackboneSpec:
-    """The best backbone for a run in which the default one could compute so many views."""
-    wanted_views = max(_VIEWS_PER_IMAGE * image_count, _MIN_VIEWS)
+def strongest_backbone(affordable_views: float, image_count: int, relative_area: float) -> BackboneSpec:
+    """The best backbone for a run in which the default one could compute so many views.
+
+    `relative_area` is a view's area over that of one at the usual size.
+    """
+    wanted_views = max(_VIEWS_PER_IMAGE * image_count, _MIN_VIEWS / relative_area)
     for step in _STEPS:
         if affordable_views < step.cost * wanted_views:
             continue
