@@ -25,8 +25,8 @@ class Augmentation(Settings, frozen=True):
 class Caching(Settings, frozen=True):
     """The budgets for a frozen backbone's features. What does not fit is computed again when needed."""
 
-    views: Annotated[int, Meta(ge=0, le=1000)] = 4
-    """The most views of each image that are kept, the first being the image as it is. 0 keeps none."""
+    views: Annotated[int, Meta(ge=1, le=1000)] = 4
+    """The most views of each image that are kept. The first is the image as it is."""
     memory_gb: NonNegative = 0.5
     """The memory that the features may take."""
     disk_gb: NonNegative = 20

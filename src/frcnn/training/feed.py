@@ -47,7 +47,7 @@ class Feed:
         self._samples, self._train_count = dict(enumerate(train.samples + val.samples)), len(train)
         self._views = Views(self._samples, train.classes, network.spec.input, recipe.augmentation, seed)
         self._cached: CachedViews | None = None
-        if recipe.cache.views and not recipe.trained_stages:
+        if not recipe.trained_stages:
             cache = FeatureCache(recipe.cache, Path(recipe.cache.folder or folder.scratch / "features"))
             self._cached = CachedViews(self._views, cache, network, runtime)
 
