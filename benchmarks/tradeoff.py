@@ -1,74 +1,134 @@
-"""Plot the built-in model's accuracy against its time, at several input sizes and precisions.
+"""Plot accuracy against time on VOC 2007 test, for the built-in model and for YOLOv8n, as ONNX files.
 
-python benchmarks/tradeoff.py VOC2007 --images 200 --out docs/tradeoff.png
+python benchmarks/tradeoff.py VOC2007 --yolo WEIGHTS --images 400 --out docs/tradeoff.png
+
+Ultralytics and its weights are under the AGPL and are no part of frcnn; get them yourself for this benchmark.
 """
 
 import argparse
+import contextlib
+import json
+import os
+import shutil
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter, ScalarFormatter
 
 import frcnn
-from frcnn.model.runtime import Runtime
+
+os.environ["YOLO_OFFLINE"] = "true"
+
+_PEER = "YOLOv8n"
+_PEER_SIZES = (320, 640)  # which the ratios refer to
+_TIMED_THRESHOLD, _SCORED_THRESHOLD = 0.25, 0.001  # Ultralytics' defaults for detecting and for scoring
+_PHOTOS_IN_A_TURN = 20  # a session's threads spin for a while after it, and would slow a shorter turn
+_VOC_NAMES = {
+    "airplane": "aeroplane",
+    "couch": "sofa",
+    "dining table": "diningtable",
+    "motorcycle": "motorbike",
+    "potted plant": "pottedplant",
+    "tv": "tvmonitor",
+}
 
 
-def detectors(size, folder):
-    frcnn.export_model(None, plain := folder / f"{size}.onnx", size=size)
-    frcnn.export_model(None, rounded := folder / f"{size}-int8.onnx", size=size, int8=True)
-    precisions = dict.fromkeys(["float32", str(Runtime.choose("cpu").dtype).removeprefix("torch.")])
-    sources = {f"PyTorch, {precision}": {"size": size, "precision": precision} for precision in precisions}
-    sources |= {"ONNX, float32": {"path": plain}, "ONNX, int8": {"path": rounded}}
-    return {name: frcnn.load(**options, device="cpu") for name, options in sources.items()}
+class BuiltIn:
+    def __init__(self, size, folder):
+        frcnn.export_model(None, path := folder / f"builtin-{size}.onnx", size=size, int8=True)
+        self.detect = frcnn.load(path, device="cpu").detect
+
+    def rows(self, photo):
+        return [(found.name, found.score, found.box) for found in self.detect(photo, _SCORED_THRESHOLD)]
 
 
-def measure(dataset, detectors):
-    """Each detector's median seconds and its mAP. They take turns, so that a busy moment costs all alike."""
-    found, seconds = ({name: [] for name in detectors} for _ in range(2))
-    for sample in dataset.samples:
-        for name, detector in detectors.items():
-            started = time.perf_counter()
-            found[name].append(detector.detect(sample.path, 0.001))
-            seconds[name].append(time.perf_counter() - started)
-    scores = {
-        name: frcnn.evaluate(dataset, detections, protocol="voc2007").summary["mAP"]
-        for name, detections in found.items()
-    }
-    return {name: (statistics.median(seconds[name]), 100 * scores[name]) for name in detectors}
+class Yolo:
+    def __init__(self, weights, size, folder):
+        from ultralytics import YOLO
+
+        copy = shutil.copy(weights, folder / f"yolo-{size}.pt")  # it exports beside the weights
+        exported = YOLO(copy).export(format="onnx", imgsz=size, simplify=False)
+        self._model, self._size = YOLO(exported, task="detect"), size
+
+    def detect(self, photo, threshold):
+        return self._model.predict(photo, imgsz=self._size, conf=threshold, verbose=False)[0]
+
+    def rows(self, photo):
+        found = self.detect(photo, _SCORED_THRESHOLD)
+        names = {label: _VOC_NAMES.get(name, name) for label, name in found.names.items()}
+        return [(names[int(row[5])], row[4], row[:4]) for row in found.boxes.data.tolist()]
 
 
-def plot(points, sizes, images, path):
-    figure = Figure(figsize=(6.4, 4), layout="constrained")
-    axes = figure.subplots()
-    for name, curve in points.items():
-        axes.plot(*zip(*curve, strict=True), marker="o", label=name)
-    for size, point in zip(sizes, points["PyTorch, float32"], strict=True):
-        axes.annotate(f"{size} px", point, xytext=(6, -12), textcoords="offset points")
-    axes.set(xlabel="seconds an image", ylabel=f"mAP on {images} VOC 2007 test images")
-    axes.margins(0.15)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=110)
+def milliseconds(detectors, photos):
+    """Each one's median time from a file to its boxes. They take turns, so a busy moment costs all alike."""
+    seconds = {key: [] for key in detectors}
+    for start in range(0, len(photos), _PHOTOS_IN_A_TURN):
+        for key, detector in detectors.items():
+            for photo in photos[start : start + _PHOTOS_IN_A_TURN]:
+                started = time.perf_counter()
+                detector.detect(photo, _TIMED_THRESHOLD)
+                seconds[key].append(time.perf_counter() - started)
+    return {key: 1000 * statistics.median(times) for key, times in seconds.items()}
+
+
+def scores(detector, dataset, folder):
+    """VOC's mAP and COCO's AP."""
+    with (path := folder / "detections.jsonl").open("w") as file:
+        for sample in dataset.samples:
+            found = [
+                {"class": name, "score": score, "box": list(box)}
+                for name, score, box in detector.rows(sample.path)
+                if name in dataset.classes
+            ]
+            print(json.dumps({"image": str(sample.path), "detections": found}), file=file)
+    voc, coco = (frcnn.evaluate(dataset, path, protocol=name).summary for name in ("voc2007", "coco"))
+    return 100 * voc["mAP"], coco["AP"]
+
+
+def plot(results, images, path):
+    figure = Figure(figsize=(9.6, 4), layout="constrained")
+    for column, (axes, label) in enumerate(zip(figure.subplots(1, 2), ("mAP", "COCO's AP"), strict=True), 1):
+        for model in dict.fromkeys(model for model, _ in results):
+            points = {size: (row[0], row[column]) for (name, size), row in results.items() if name == model}
+            axes.plot(*zip(*points.values(), strict=True), marker="o", label=model)
+            for size, point in points.items():
+                axes.annotate(size, point, xytext=(5, -11), textcoords="offset points", fontsize=8)
+        axes.set(xscale="log", xlabel="milliseconds a photo", ylabel=f"{label} on {images} test photos")
+        axes.set_xticks([10, 20, 50, 100])
+        axes.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+        axes.margins(0.1)
+        axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=100)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data")
-    parser.add_argument("--images", type=int, default=200)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[280, 392, 504])
+    parser.add_argument("--yolo", required=True, help="the peer's weights")
+    parser.add_argument("--images", type=int, default=400, help="how many of the first test photos to score")
+    parser.add_argument("--timed", type=int, default=100, help="how many of those to time")
+    parser.add_argument("--sizes", type=int, nargs="*", default=[224, 280, 336, 504])
     parser.add_argument("--out", default="tradeoff.png")
     options = parser.parse_args()
     test = frcnn.read_dataset(options.data).split("test")
-    test, points = test.holding(test.samples[: options.images]), {}
-    print("| Size | Runtime | Seconds | mAP |\n| --- | --- | --- | --- |")
-    with tempfile.TemporaryDirectory() as scratch:
-        for size in options.sizes:
-            for name, (seconds, score) in measure(test, detectors(size, Path(scratch))).items():
-                points.setdefault(name, []).append((seconds, score))
-                print(f"| {size} | {name} | {seconds:.2f} | {score:.1f} |", flush=True)
-    plot(points, options.sizes, len(test), options.out)
+    test = test.holding(test.samples[: options.images])
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
+        folder = Path(scratch)
+        detectors = {(_PEER, size): Yolo(options.yolo, size, folder) for size in _PEER_SIZES}
+        detectors |= {("frcnn, int8", size): BuiltIn(size, folder) for size in options.sizes}
+        times = milliseconds(detectors, [sample.path for sample in test.samples[: options.timed]])
+        results = {key: (times[key], *scores(detector, test, folder)) for key, detector in detectors.items()}
+    ratio_titles = " | ".join(f"Ratio to {_PEER} at {size}" for size in _PEER_SIZES)
+    print(f"| Model | Size | Time | {ratio_titles} | mAP | AP |\n{'| --- ' * 7}|")
+    for (model, size), (taken, voc, coco) in results.items():
+        ratios = " | ".join(f"{taken / times[_PEER, size]:.2f}" for size in _PEER_SIZES)
+        print(f"| {model} | {size} | {taken:.0f} ms | {ratios} | {voc:.1f} | {coco:.3f} |")
+    plot(results, len(test), options.out)
 
 
 if __name__ == "__main__":
