@@ -105,6 +105,7 @@ def test_its_onnx_file_is_timed_and_scores_the_same(shapes, student_run, tmp_pat
     before, after = map(float, re.search(r"AP of ([\d.]+) and the file of ([\d.]+),", said).groups())
     assert (before > 0.3, after) == (True, pytest.approx(before, abs=0.02))
     assert re.search(r"takes \d+ ms", said)
+    assert (said.count("Scoring the test split"), f"or {after - before:+.3f}" in said) == (1, True)
 
 
 def test_it_is_a_setting_on_a_frozen_transformer_with_tiles_and_masks(few_outlined, tmp_path):

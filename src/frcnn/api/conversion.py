@@ -11,7 +11,7 @@ from textwrap import shorten
 from PIL import Image
 
 from frcnn.api.datasets import as_dataset
-from frcnn.api.evaluation import evaluate
+from frcnn.api.evaluation import chosen_split, evaluate
 from frcnn.api.models import as_detector, load, open_network
 from frcnn.core.console import count_of_classes, note
 from frcnn.core.errors import ModelError, SettingError, needing_extra
@@ -119,7 +119,8 @@ def export_model(
             load(model, size=size, settings=settings, masks=False, device="cpu", precision="float32"),
             load(path, masks=False, device="cpu"),
         )
-        before, after = (evaluate(truth, detector).summary["AP"] for detector in pair)
+        scored = chosen_split(truth, None)
+        before, after = (round(evaluate(scored, detector).summary["AP"], 3) for detector in pair)
         note(f"The model has an AP of {before:.3f} and the file of {after:.3f}, or {after - before:+.3f}.")
 
 

@@ -43,7 +43,7 @@ def plot_curves(records: Sequence[Mapping[str, float]], path: Path) -> None:
         for key, label in lines.items():
             if points := [(record["epoch"], record[key]) for record in records if key in record]:
                 axes.plot(*zip(*points, strict=True), marker="o", markersize=3, label=label)
-        axes.set(title=title, xlabel="epoch", xlim=(0, None), ylim=(0, 1 if "AP" in lines else None))
+        axes.set(title=title, xlabel="epoch", xlim=(0, None), ylim=(0, 1.02 if "AP" in lines else None))
         axes.grid(alpha=0.3)
         axes.legend()
     save_plot(figure, path)

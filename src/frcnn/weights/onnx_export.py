@@ -145,7 +145,8 @@ def write_onnx(network: Network, path: Path) -> None:
         optional[MASK_THRESHOLD] = torch.tensor(_USUAL_MASK_THRESHOLD)
     pixels = torch.zeros(1, *spec.input.size_for(Size(640, 480))[::-1], 3)
     inputs = {"pixels": pixels, "extent": torch.ones(2), **optional}
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnx_ir"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # the exporter's are about its own insides
         program = torch.onnx.export(
