@@ -100,6 +100,8 @@ def test_a_threshold_that_is_given_to_the_file_only_cuts_its_list_short(exported
     best, *_ = session.run(None, image | {"score_threshold": np.array(0.3, np.float32)})
     assert 0 < len(best) < len(boxes)
     assert best == pytest.approx(boxes[scores >= 0.3], abs=1e-3)
+    nothing = session.run(None, image | {"score_threshold": np.array(2, np.float32)})
+    assert [output.shape for output in nothing] == [(0, 4), (0,), (0,)]
 
 
 @pytest.mark.parametrize("approximate", ["none", "tanh"])

@@ -142,4 +142,4 @@ def _points(start: Tensor, end: Tensor, length: int, bins: int, samples: int) ->
     fractions = (torch.arange(bins * samples).to(start) + 0.5) / (bins * samples)
     points = start[:, None] - 0.5 + (end - start)[:, None] * fractions
     weights = ((points >= -1) & (points <= length)) / samples  # points further out read zero
-    return points.clamp(min=0).minimum(points.new_full((), length - 1)), weights
+    return points.clamp(0, length - 1), weights

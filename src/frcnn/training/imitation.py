@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -61,12 +60,15 @@ class Imitation:
         x1, y1, x2, y2 = transform.window
         if transform.mirrored:
             x1, x2 = x2, x1
-        x = 2 * (x1 + (x2 - x1) * (np.arange(grid.width) + 0.5) / grid.width) / original.width - 1
-        y = 2 * (y1 + (y2 - y1) * (np.arange(grid.height) + 0.5) / grid.height) / original.height - 1
-        level = self._map(image).float()
-        points = torch.from_numpy(np.stack(np.meshgrid(x, y), axis=-1, dtype=np.float32))
-        points = points.to(level.device, non_blocking=True)
-        sampled = F.grid_sample(level[None], points[None], padding_mode="border", align_corners=False)
+        (width, height), level = original, self._map(image).float()
+        window = [
+            [(x2 - x1) / width, 0, (x1 + x2) / width - 1],
+            [0, (y2 - y1) / height, (y1 + y2) / height - 1],
+        ]
+        points = F.affine_grid(
+            level.new_tensor([window]), [1, 1, grid.height, grid.width], align_corners=False
+        )
+        sampled = F.grid_sample(level[None], points, padding_mode="border", align_corners=False)
         return sampled[0].flatten(1).T
 
     def _map(self, image: int) -> Tensor:
