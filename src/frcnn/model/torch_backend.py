@@ -16,10 +16,8 @@ from frcnn.model.batch import Batch
 from frcnn.model.head import MaskedInstances
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
-from frcnn.model.tuning import bake_norms, unfuse_attention, use_winograd
+from frcnn.model.tuning import bake_norms, use_winograd
 from frcnn.model.two_stage.head import TwoStageHead
-
-_MAX_UNFUSED_SIDE = 700
 
 
 class TorchBackend:
@@ -27,11 +25,8 @@ class TorchBackend:
 
     def __init__(self, network: Network, runtime: Runtime) -> None:
         bake_norms(network)
-        is_small = network.spec.input.long_side <= _MAX_UNFUSED_SIDE
         if runtime.on_cpu and runtime.dtype == torch.float32:
             use_winograd(network)
-        elif runtime.on_cpu and is_small and not torch.cpu._is_amx_tile_supported():
-            unfuse_attention(network)  # without AMX, the fused kernel gains nothing from bfloat16
         self.network, self.runtime = network.to(runtime.device), runtime
         self.classes, self.input = network.classes, network.spec.input
         self.gives_masks = network.spec.head.mask_head.enabled

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from timm.layers.attention import Attention
 from torch import nn
 
 from frcnn.model.layers import Conv3x3, FoldedConv, FoldedNorm, geometry
@@ -31,13 +30,6 @@ def use_winograd(network: nn.Module) -> None:
         return module
 
     _replace(network, substitute)
-
-
-def unfuse_attention(network: nn.Module) -> None:
-    """Use two plain matrix products, whose memory grows with the square of the number of tokens."""
-    for module in network.modules():
-        if isinstance(module, Attention):
-            vars(module)["fused_attn"] = False  # timm declares it final, for TorchScript
 
 
 def _replace(network: nn.Module, substitute: Callable[[nn.Module], nn.Module]) -> None:

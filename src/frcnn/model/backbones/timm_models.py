@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from frcnn.core.errors import SettingError
 from frcnn.core.spec import BackboneSpec
+from frcnn.model.attention import quickest_attention
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.layers import fold_norms
 
@@ -73,7 +74,8 @@ class IsotropicBackbone(Backbone):
         self.pad_to_multiples_of(self.strides[0])
 
     def feature_maps(self, x: Tensor) -> list[Tensor]:
-        blocks = self.body.forward_intermediates(x, indices=self._read, intermediates_only=True)
+        with quickest_attention(x):
+            blocks = self.body.forward_intermediates(x, indices=self._read, intermediates_only=True)
         tokens = [block.permute(0, 2, 3, 1) for block in blocks]  # [N, C, H, W] -> [N, H, W, C]
         joined = torch.cat([F.layer_norm(block, block.shape[-1:]) for block in tokens], dim=-1)
         return [joined.permute(0, 3, 1, 2)]
