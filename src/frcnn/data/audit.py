@@ -85,11 +85,14 @@ def _absent_classes(dataset: Dataset, objects: Objects) -> Iterator[Problem]:
     for split in _SPLITS:
         members = np.array([split in sample.splits for sample in dataset.samples], bool)
         if members.any():
+            # A run may have made the split itself, so it is called by its use.
+            use = {"train": "training", "val": "validation"}.get(split, split)
             effect = "learned" if split == "train" else "scored there"
             absent = used - set(objects["label"][members[objects["image"]]].tolist())
             for name in (dataset.classes[label] for label in sorted(absent)):
                 message = (
-                    f"{dataset.path} has no {name} in {split}; the class was kept, but cannot be {effect}"
+                    f"{dataset.path} has no {name} in its {use} images; "
+                    f"the class was kept, but cannot be {effect}"
                 )
                 yield Problem(Fault.ABSENT_CLASS, message)
 

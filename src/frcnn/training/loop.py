@@ -291,6 +291,8 @@ class Loop:
             line += "  val loss {val_loss:.3f}  AP50 {AP50:.3f}  AP {AP:.3f}".format_map(figures)
             if "mask_AP" in figures:
                 line += "  mask AP50 {mask_AP50:.3f}  mask AP {mask_AP:.3f}".format_map(figures)
+            if not self._keeps_best:
+                line += " (on too few images to trust)"
         if keep and self._group.is_rank_zero:
             save_model(self.network, self._folder.model_path)
         note(line + ("  saved" if keep else ""))
