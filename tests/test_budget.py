@@ -11,7 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 import frcnn
+from frcnn.core.changes import with_changes
 from frcnn.core.errors import ModelError
+from frcnn.core.presets import PRESETS
 from frcnn.core.spec import InputSpec
 from frcnn.model.network import Network
 from frcnn.training import design, loop, pacing, run, scaling
@@ -124,24 +126,45 @@ def test_the_input_is_as_large_as_the_time_allows_and_no_larger_for_a_few_photos
     assert chosen.long_side == side
 
 
+def scaled_preset(usual_views, images, side, changes=None):
+    """The choice on a machine where a view's time grows with the arithmetic and as the side's 2.5th power."""
+
+    def affordable_views(spec):
+        cost = max(spec.backbone.layers) / 9 * (3 if "base" in spec.backbone.weights else 1)
+        return usual_views / cost / (spec.input.long_side / 518) ** 2.5
+
+    preset = with_changes(PRESETS["dinov2-small"], {"input.long_side": side, **(changes or {})})
+    return scaling.with_strongest_backbone(preset, changes or {}, images, affordable_views)
+
+
 @pytest.mark.parametrize(
-    ("views", "images", "area", "weights", "blocks"),
+    ("views", "images", "wanted_side", "weights", "blocks", "side"),
     [
-        (3999, 20, 1, "facebook/dinov2-small", 9),
-        (4001, 20, 1, "facebook/dinov2-small", 12),
-        (1999, 20, 2, "facebook/dinov2-small", 9),
-        (2001, 20, 2, "facebook/dinov2-small", 12),
-        (13_500, 1000, 1, "facebook/dinov2-base", 12),
-        (13_500, 1001, 2, "facebook/dinov2-small", 12),
-        (13_500, 5000, 1, "facebook/dinov2-small", 9),
+        (3999, 20, 518, "small", 9, 518),
+        (4001, 20, 518, "small", 12, 518),
+        (6001, 20, 518, "base", 12, 518),
+        (8000, 1000, 518, "base", 12, 518),
+        (8000, 1001, 518, "small", 12, 518),
+        (8000, 2001, 518, "small", 9, 518),
+        (8000, 1001, 420, "base", 12, 420),
+        (8000, 500, 812, "base", 12, 686),  # four views of each at 518 pixels, and so two at 518 * 2**0.4
+        (8000, 500, 1036, "small", 9, 1036),  # such small objects need their pixels more
     ],
 )
 def test_the_backbone_grows_with_the_views_that_there_is_time_for(
-    views, images, area, weights, blocks, monkeypatch
+    views, images, wanted_side, weights, blocks, side, monkeypatch
 ):
     monkeypatch.setattr(scaling, "fetch", Path)
-    backbone = scaling.strongest_backbone(views, images, area)
-    assert (backbone.weights, max(backbone.layers)) == (weights, blocks)
+    spec = scaled_preset(views, images, wanted_side).model
+    assert (spec.backbone.weights, max(spec.backbone.layers)) == (f"facebook/dinov2-{weights}", blocks)
+    assert spec.input.long_side == side
+
+
+def test_scaling_up_leaves_the_users_settings_alone(monkeypatch):
+    monkeypatch.setattr(scaling, "fetch", Path)
+    assert scaled_preset(8000, 500, 812, {"input.long_side": 812}).model.input.long_side == 812
+    assert scaled_preset(8000, 500, 812).recipe.cache.time_fraction == 0.7
+    assert scaled_preset(8000, 500, 812, {"cache": {"time_fraction": 0.4}}).recipe.cache.time_fraction == 0.4
 
 
 def test_a_backbone_that_cannot_be_downloaded_gives_way_to_the_next(monkeypatch, caplog):
@@ -150,7 +173,7 @@ def test_a_backbone_that_cannot_be_downloaded_gives_way_to_the_next(monkeypatch,
             raise ModelError(f"{weights} could not be downloaded")
 
     monkeypatch.setattr(scaling, "fetch", only_the_small_one)
-    assert scaling.strongest_backbone(1e6, 20, 1).weights == "facebook/dinov2-small"
+    assert scaled_preset(1e6, 20, 518).model.backbone.weights == "facebook/dinov2-small"
     assert "DINOv2-B, but facebook/dinov2-base could not be downloaded" in caplog.text
 
 

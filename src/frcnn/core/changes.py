@@ -41,6 +41,11 @@ def with_changes(settings: S, changes: Changes) -> S:
         raise SettingError(f"a setting cannot be used: {reason}") from error
 
 
+def is_set(name: str, changes: Changes) -> bool:
+    """Whether the changes set a field, by its own name or by replacing a group that holds it."""
+    return any(f"{name}.".startswith(f"{changed}.") for changed in changes)
+
+
 def in_current_names(stored: Tree, settings: type[Settings]) -> Tree:
     """A specification or a recipe that was stored under the earlier names, as it is stored today."""
     tree: Tree = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from msgspec.structs import replace
 
-from frcnn.core.changes import Changes, with_changes
+from frcnn.core.changes import Changes, is_set, with_changes
 from frcnn.core.console import log, note
 from frcnn.core.errors import SettingError
 from frcnn.core.lineage.single_shot import SsdSpec
@@ -25,7 +25,7 @@ from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.training.lineage.multibox import fit_priors
 from frcnn.training.pacing import affordable_input, affordable_views
-from frcnn.training.scaling import strongest_backbone
+from frcnn.training.scaling import with_strongest_backbone
 from frcnn.training.schedule import Budget
 from frcnn.training.warming import VALIDATION_FRACTION
 from frcnn.weights.hub import fetch
@@ -119,7 +119,7 @@ def with_mirror_choice(preset: Preset, changes: Changes, classes: Sequence[str])
     """A mirrored left door is a right door with the wrong label."""
     if not (preset.recipe.fits_data and preset.recipe.augmentation.mirror):
         return preset
-    if changes.keys() & {"augmentation", "augmentation.mirror"} or not (pair := mirrored_pair(classes)):
+    if is_set("augmentation.mirror", changes) or not (pair := mirrored_pair(classes)):
         return preset
     note(
         f"Images are not mirrored, since that would turn {pair[0]} into {pair[1]}. "
@@ -134,29 +134,25 @@ def fitted_spec(
     """The preset's specification fitted to the data, but for the fields that the user has set."""
     spec = preset.model
     if preset.recipe.fits_data and preset.recipe.scheme != "masks":
-        spec = fit_to_objects(
-            replace(spec, input=_fitted_input(preset, changes, train, budget, runtime)), train
-        )
-        # A head that is named by its type comes with its defaults, which would undo the fitting.
-        fields = {
-            name: value for name, value in changes.items() if name != "head" or not isinstance(value, str)
-        }
-        spec = with_changes(replace(preset, model=spec), fields).model
+        sized = replace(spec, input=_fitted_input(preset, changes, train, budget, runtime))
+        spec = _with_fitted_head(replace(preset, model=sized), changes, train).model
     if preset.recipe.scheme == "full-joint" and spec.two_stage.pooler.kind == "max":
         note("Full joint training pools with RoIAlign, since a maximum has no gradient for its box.")
         spec = with_changes(spec, {"head.pooler.kind": "align"})
     return spec
 
 
-def sets_input_size(changes: Changes) -> bool:
-    return not changes.keys().isdisjoint({"input", "input.long_side"})
+def _with_fitted_head(preset: Preset, changes: Changes, train: Dataset) -> Preset:
+    # A head that is named by its type comes with its defaults, which would undo the fitting.
+    fields = {name: value for name, value in changes.items() if name != "head" or not isinstance(value, str)}
+    return with_changes(replace(preset, model=fit_to_objects(preset.model, train)), fields)
 
 
 def _fitted_input(
     preset: Preset, changes: Changes, train: Dataset, budget: Budget, runtime: Runtime
 ) -> InputSpec:
     spec, recipe = preset.model, preset.recipe
-    if sets_input_size(changes):
+    if is_set("input.long_side", changes):
         return spec.input
     wanted = wanted_input(spec.input, train, may_tile="input.tile" not in changes)
     if spec.backbone.fixed_size:
@@ -173,23 +169,20 @@ def _backbone_seconds(recipe: Recipe, budget: Budget, runtime: Runtime) -> float
     return seconds * runtime.group.size / (_PASSES_WHEN_LEARNING if recipe.trained_stages else 1)
 
 
-def scaled_up(
-    preset: Preset, request: Request, train: Dataset, budget: Budget, runtime: Runtime
-) -> ModelSpec:
-    """A fitted preset's specification, with a stronger backbone if there is time to spare for one."""
+def scaled_up(preset: Preset, request: Request, train: Dataset, budget: Budget, runtime: Runtime) -> Preset:
+    """A fitted preset, with a stronger backbone if there is time to spare for one."""
     spec, recipe, usual = preset.model, preset.recipe, preset_named(DEFAULT_PRESET).model
     is_free = request.scales_up and recipe.fits_data and spec.backbone == usual.backbone
     if not (is_free and budget.timed) or recipe.trained_stages or spec.input.tile:
-        return spec
-    # As with a few photos, small ones alone are no reason for a larger model.
-    size = spec.input.with_side(max(spec.input.long_side, usual.input.long_side))
-    network, seconds = (
-        Network(spec, train.classes).to(runtime.device),
-        _backbone_seconds(recipe, budget, runtime),
-    )
-    views = affordable_views(size, network, runtime, train, seconds)
-    relative_area = (size.long_side / usual.input.long_side) ** 2
-    return replace(spec, backbone=strongest_backbone(views, len(train), relative_area))
+        return preset
+
+    def views_of(design: ModelSpec) -> float:
+        network = Network(design, train.classes).to(runtime.device)
+        seconds = _backbone_seconds(recipe, budget, runtime)
+        return affordable_views(design.input, network, runtime, train, seconds)
+
+    scaled = with_strongest_backbone(preset, request.changes, len(train), views_of)
+    return scaled if scaled.model.input == spec.input else _with_fitted_head(scaled, request.changes, train)
 
 
 def first_network(spec: ModelSpec, train: Dataset, request: Request) -> Network:

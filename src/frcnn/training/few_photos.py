@@ -1,6 +1,6 @@
 """What a run does differently when it has only a few photos to learn from."""
 
-from frcnn.core.changes import with_changes
+from frcnn.core.changes import is_set, with_changes
 from frcnn.core.console import note
 from frcnn.core.presets import Preset
 from frcnn.core.recipe import Recipe
@@ -24,7 +24,7 @@ def with_stronger_views(preset: Preset, request: Request, image_count: int, budg
     starts_afresh_on_features = recipe.fits_data and not (recipe.trained_stages or request.weights)
     if image_count > _HANDFUL or preset.model.input.tile or not (starts_afresh_on_features and budget.timed):
         return recipe
-    if request.changes.keys() & {"augmentation", "augmentation.zoom", "cache", "cache.views"}:
+    if is_set("augmentation.zoom", request.changes) or is_set("cache.views", request.changes):
         return recipe
     views = _VIEWS_IN_ALL // image_count
     note(f"So few photos get up to {views} views each, which are zoomed by up to {_ZOOM} times.")

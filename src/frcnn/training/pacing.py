@@ -11,6 +11,8 @@ from frcnn.data.fitting import MIN_SCALE
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 
+SIDE_EXPONENT = 0.4
+"""The side grows as this power of the time, since attention makes time grow faster than the area."""
 _TRIALS = 5  # the first pay for warming up, and any may meet a busy moment
 _VIEW_TRIALS = 2
 # A few photos are soon cached at any size, but they need many steps, and a large input slows those too.
@@ -27,8 +29,7 @@ def affordable_input(
 
     def affordable_side(trial: InputSpec) -> float:
         needed = max(len(train), _MIN_PACED_IMAGES) * _seconds_for_a_view(trial, network, runtime, train)
-        # Time grows with the area, and a little faster where there is attention.
-        return trial.long_side * (seconds / needed) ** 0.4
+        return trial.long_side * (seconds / needed) ** SIDE_EXPONENT
 
     # Each trial is at the best guess so far, which is quicker and closer than one at the wanted size.
     best = wanted.with_side(smallest)

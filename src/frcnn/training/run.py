@@ -11,12 +11,11 @@ from typing import Any
 import msgspec
 import torch
 
-from frcnn.core.changes import plain_changes
+from frcnn.core.changes import is_set, plain_changes
 from frcnn.core.console import count_of_classes, note
 from frcnn.core.errors import TrainingError
 from frcnn.core.presets import Preset
 from frcnn.core.recipe import Recipe
-from frcnn.core.spec import ModelSpec
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import audited_input
 from frcnn.data.outlines import has_outline
@@ -31,7 +30,6 @@ from frcnn.training.design import (
     first_network,
     fitted_spec,
     scaled_up,
-    sets_input_size,
     with_mask_choice,
     with_mirror_choice,
 )
@@ -170,7 +168,7 @@ class _Run:
             max_images,
             outlines=spec.head.mask_head.enabled,
         )
-        classes = count_of_classes(len(train.classes))
+        classes = count_of_classes(len(set(train.all_objects()["label"].tolist())))
         note(
             f"{len(train)} training images with {len(train.all_objects())} objects of {classes}, "
             f"and {len(val)} validation images."
@@ -178,11 +176,11 @@ class _Run:
         if spec.head.mask_head.enabled and (bare := (~has_outline(train.all_objects())).sum()):
             note(f"{bare} of the training objects have no outline, so they teach only the boxes.")
         if not is_fitted:
-            spec = self.runtime.group.from_rank_zero(lambda: self._design(preset, train))
-            recipe = with_stronger_views(Preset(spec, recipe), request, len(train), self.budget)
+            designed = self.runtime.group.from_rank_zero(lambda: self._design(preset, train))
+            spec, recipe = designed.model, with_stronger_views(designed, request, len(train), self.budget)
             suggest_trained_head(request, len(train))
         audited = spec.input
-        if not (sets_input_size(request.changes) or is_fitted):
+        if not (is_set("input.long_side", request.changes) or is_fitted):
             audited = audited_input(preset, train.holding(train.samples + val.samples))
         report_data(as_used(train, val), len(self.dataset.warnings) + mended, audited, spec.input)
         if spec.outside_proposals:  # a resumed run must find the images that it started with
@@ -190,7 +188,7 @@ class _Run:
             train, val = self.runtime.group.from_rank_zero(lambda: with_proposals(train, val, spec, seconds))
         return train, val, Preset(spec, recipe)
 
-    def _design(self, preset: Preset, train: Dataset) -> ModelSpec:
+    def _design(self, preset: Preset, train: Dataset) -> Preset:
         fitted = fitted_spec(preset, self.request.changes, train, self.budget, self.runtime)
         return scaled_up(Preset(fitted, preset.recipe), self.request, train, self.budget, self.runtime)
 
