@@ -94,6 +94,7 @@ def test_each_family_trains_detects_and_exports(family, name, one_batch, tmp_pat
         ("resnet50_gn", [2, 3, 4]),
         ("test_convnext", [1, 2, 3]),
         ("test_efficientnet", [2, 3, 4]),
+        ("mobilenetv3_small_050", [2, 3, 4]),
     ],
 )
 def test_published_weights_give_the_maps_of_timm(name, indices, tmp_path):

@@ -4,6 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from timm.layers.norm_act import BatchNormAct2d
 from torch import Tensor, nn
 
 from frcnn.model.winograd import convolve
@@ -22,8 +23,14 @@ class Conv3x3(nn.Conv2d):
 class FoldedNorm(nn.BatchNorm2d):
     """A frozen batch norm that only holds its weights, since the `FoldedConv` before it does its work."""
 
+    def __init__(self, norm: nn.BatchNorm2d, epsilon: float | None) -> None:
+        super().__init__(norm.num_features, norm.eps if epsilon is None else epsilon)
+        self.load_state_dict(norm.state_dict())
+        self.act: nn.Module = norm.act if isinstance(norm, BatchNormAct2d) else nn.Identity()
+        """The activation, which some of timm's norms include."""
+
     def forward(self, x: Tensor) -> Tensor:
-        return x
+        return self.act(x)
 
 
 class FoldedConv(nn.Conv2d):
@@ -55,14 +62,17 @@ def geometry(conv: nn.Conv2d) -> dict[str, Any]:
     return {name: getattr(conv, name) for name in names}
 
 
-def fold_norms(network: nn.Module, epsilon: float) -> None:
+def fold_norms(network: nn.Module, epsilon: float | None = None) -> None:
     """Fold every batch norm into the convolution before it. The layers must run in the order they are in."""
     for parent in list(network.modules()):
         for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
-            if type(conv) is nn.Conv2d and conv.bias is None and type(norm) is nn.BatchNorm2d:
-                folded = FoldedNorm(norm.num_features)
-                folded.eps = epsilon
-                folded.load_state_dict(norm.state_dict())
+            if (
+                type(conv) is nn.Conv2d
+                and conv.bias is None
+                and type(norm) in (nn.BatchNorm2d, BatchNormAct2d)
+            ):
+                assert isinstance(norm, nn.BatchNorm2d)
+                folded = FoldedNorm(norm, epsilon)
                 parent.add_module(conv_name, FoldedConv(conv, folded))
                 parent.add_module(norm_name, folded)
 

@@ -16,7 +16,7 @@ def bake_norms(network: nn.Module) -> None:
             conv = nn.Conv2d(**geometry(module), device="meta")
             conv.weight, conv.bias = (nn.Parameter(tensor.detach(), False) for tensor in module.folded())
             return conv
-        return nn.Identity() if isinstance(module, FoldedNorm) else module
+        return module.act if isinstance(module, FoldedNorm) else module
 
     _replace(network, baked)
 

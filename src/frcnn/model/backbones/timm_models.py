@@ -14,6 +14,7 @@ from frcnn.core.spec import BackboneSpec
 from frcnn.model.attention import quickest_attention
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.layers import fold_norms
+from frcnn.model.mobile_gradients import quickest_gradients
 
 FIRST_STAGE_STRIDE = 4
 """Maps that are finer than this belong to the stem, so that stage 1 is a ResNet's `layer1` everywhere."""
@@ -33,12 +34,15 @@ class StagedBackbone(Backbone):
         self.body = create(spec.architecture, features_only=True, out_indices=indices[: self._read[-1] + 1])
         if is_resnet(spec.architecture):
             adapt_resnet(self.body, spec)
+        elif is_model_in_modules(spec.architecture, ["mobilenetv3"]):
+            fold_norms(self.body)
         self.channels = [self.body.feature_info.channels()[place] for place in self._read]
         self.strides = [strides[place] for place in self._read]
         self._channels_last = getattr(self.body, "output_fmt", "NCHW") == "NHWC"
 
     def feature_maps(self, x: Tensor) -> list[Tensor]:
-        maps = self.body(x)
+        with quickest_gradients(x):
+            maps = self.body(x)
         return [
             maps[index].permute(0, 3, 1, 2) if self._channels_last else maps[index] for index in self._read
         ]
