@@ -1,4 +1,4 @@
-"""Plot accuracy against time on VOC 2007 test, for the built-in model and for YOLOv8n, as ONNX files.
+"""Plot accuracy against time on VOC 2007 test, for the built-in models and for YOLOv8n, as ONNX files.
 
 python benchmarks/tradeoff.py VOC2007 --yolo WEIGHTS --images 400 --out docs/tradeoff.png
 
@@ -38,8 +38,8 @@ _VOC_NAMES = {
 
 
 class BuiltIn:
-    def __init__(self, size, folder):
-        frcnn.export_model(None, path := folder / f"builtin-{size}.onnx", size=size, int8=True)
+    def __init__(self, name, size, folder, int8):
+        frcnn.export_model(name, path := folder / f"{name}-{size}.onnx", size=size, int8=int8)
         self.detect = frcnn.load(path, device="cpu").detect
 
     def rows(self, photo):
@@ -111,8 +111,9 @@ def main():
     parser.add_argument("data")
     parser.add_argument("--yolo", required=True, help="the peer's weights")
     parser.add_argument("--images", type=int, default=400, help="how many of the first test photos to score")
-    parser.add_argument("--timed", type=int, default=100, help="how many of those to time")
-    parser.add_argument("--sizes", type=int, nargs="*", default=[224, 280, 336, 504])
+    parser.add_argument("--timed", type=int, default=200, help="how many of those to time")
+    parser.add_argument("--sizes", type=int, nargs="*", default=[224, 266, 336, 504])
+    parser.add_argument("--fast-sizes", type=int, nargs="*", default=[352, 448])
     parser.add_argument("--out", default="tradeoff.png")
     options = parser.parse_args()
     test = frcnn.read_dataset(options.data).split("test")
@@ -120,7 +121,10 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         folder = Path(scratch)
         detectors = {(_PEER, size): Yolo(options.yolo, size, folder) for size in _PEER_SIZES}
-        detectors |= {("frcnn, int8", size): BuiltIn(size, folder) for size in options.sizes}
+        for size in options.fast_sizes:
+            detectors["builtin-fast", size] = BuiltIn("builtin-fast", size, folder, int8=False)
+        for size in options.sizes:
+            detectors["builtin, int8", size] = BuiltIn("builtin", size, folder, int8=True)
         times = milliseconds(detectors, [sample.path for sample in test.samples[: options.timed]])
         results = {key: (times[key], *scores(detector, test, folder)) for key, detector in detectors.items()}
     ratio_titles = " | ".join(f"Ratio to {_PEER} at {size}" for size in _PEER_SIZES)

@@ -1,9 +1,10 @@
-"""Make a run's model the built-in one: without its frozen backbone, and in half precision.
+"""Make a run's model a built-in one, in half precision.
 
-python scripts/ship_model.py runs/voc
+python scripts/ship_model.py runs/voc builtin
+python scripts/ship_model.py runs/voc-fast builtin-fast
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 from frcnn.core.changes import with_changes
@@ -11,12 +12,22 @@ from frcnn.core.presets import MASKS
 from frcnn.core.provenance import Provenance
 from frcnn.weights.hub import fetch, sha256_of
 from frcnn.weights.model_file import load_model, save_model
-from frcnn.weights.sources import BUILT_IN_PATH
+from frcnn.weights.sources import BUILT_IN, BUILT_IN_FAST, BUILT_IN_PATH
 
-network = load_model(Path(sys.argv[1]))
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("run", type=Path)
+parser.add_argument("name", nargs="?", choices=(BUILT_IN, BUILT_IN_FAST), default=BUILT_IN)
+options = parser.parse_args()
+
+network, path = load_model(options.run), BUILT_IN_PATH.with_stem(options.name)
 # A mask head stays in the file, and is turned off until it is asked for.
 network.spec = with_changes(network.spec, {MASKS: False})
 # A run that only added masks knows a tenth of the photos, and a partial list of them would mislead.
 network.provenance = Provenance()
-save_model(network, BUILT_IN_PATH, sha256_of(fetch(network.spec.backbone.weights)))
-print(f"{BUILT_IN_PATH}: {BUILT_IN_PATH.stat().st_size / 1e6:.1f} MB")
+if options.name == BUILT_IN:  # whose frozen backbone is left out
+    save_model(network, path, sha256_of(fetch(network.spec.backbone.weights)))
+else:
+    for parameter in network.parameters():  # a norm's variances would not fit half precision's range
+        parameter.data = parameter.data.half()
+    save_model(network, path)
+print(f"{path}: {path.stat().st_size / 1e6:.1f} MB")

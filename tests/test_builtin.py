@@ -1,4 +1,4 @@
-"""The model that ships. Its backbone is downloaded on first use."""
+"""The models that ship. The larger one's backbone is downloaded on first use."""
 
 import json
 
@@ -10,9 +10,10 @@ import frcnn
 from frcnn.api.conversion import SAMPLE_PHOTO
 from frcnn.core.changes import with_changes
 from frcnn.core.presets import PRESETS
-from frcnn.weights import hub
+from frcnn.training.design import Request
+from frcnn.weights import hub, model_file
 from frcnn.weights.model_file import read_header
-from frcnn.weights.sources import BUILT_IN_PATH
+from frcnn.weights.sources import BUILT_IN_FAST_PATH, BUILT_IN_PATH
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +30,32 @@ def test_it_is_small_and_is_what_its_preset_trains():
         with_changes(spec, {"backbone.pixel_mean": None, "backbone.pixel_std": None})
         == PRESETS["dinov2-voc"].model
     )
+
+
+def test_the_fast_one_needs_no_download_and_fits_the_wheel(builtin, monkeypatch):
+    assert BUILT_IN_PATH.stat().st_size + BUILT_IN_FAST_PATH.stat().st_size < 18e6
+    spec = read_header(BUILT_IN_FAST_PATH).spec
+    without_statistics = with_changes(spec, {"backbone.pixel_mean": None, "backbone.pixel_std": None})
+    assert without_statistics == PRESETS["fast-voc"].model == PRESETS["fast"].model
+    monkeypatch.delattr(model_file, "fetch_checked")
+    fast = frcnn.load("builtin-fast", precision="float32")
+    assert fast.classes == builtin.classes
+    assert fast.detect(SAMPLE_PHOTO).names == ["person"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "first_model"),
+    [
+        (Request("fast"), "builtin-fast"),
+        (Request("fast", {"head.convolutions": 2}), "builtin-fast"),
+        (Request("fast", weights="mine"), "mine"),
+        (Request("fast", {"backbone.weights": ""}), None),
+        (Request("fast", backbone="resnet18"), None),
+        (Request("fast-voc"), None),
+    ],
+)
+def test_the_fast_preset_starts_from_the_fast_model_unless_its_backbone_is_changed(asked, first_model):
+    assert asked.first_model == first_model
 
 
 def test_detect_needs_no_model(cli):

@@ -120,8 +120,8 @@ def test_it_is_a_setting_on_a_frozen_transformer_with_tiles_and_masks(few_outlin
 def test_it_is_described_and_timed(student_run, cli):
     facts = json.loads(cli("info", "--preset", "fast", "--size", "320x320", "--json").out)
     assert (facts["feature_maps"], facts["anchors"]) == ([[40, 40], [20, 20], [10, 10]], 0)
-    # Two 3 by 3 convolutions of 64 channels, and outputs for 20 classes and 4 deltas.
-    assert facts["parameters"]["head"] == 2 * (9 * 64 + 1) * 64 + 65 * (20 + 4)
+    # Two 3 by 3 convolutions of 96 channels, and outputs for 20 classes and 4 deltas.
+    assert facts["parameters"]["head"] == 2 * (9 * 96 + 1) * 96 + 97 * (20 + 4)
     times = json.loads(cli("bench", "--model", student_run, "--json").out)["milliseconds"]
     assert list(times) == ["convolutions", "head", "total"]
 

@@ -19,7 +19,7 @@ from frcnn.inference.detector import Detector
 Model = Annotated[
     Path | None,
     Option(
-        help="A model file, a run's folder, or the name of one of torchvision's COCO models.",
+        help="A model file, a run's folder, builtin-fast, or the name of one of torchvision's COCO models.",
         show_default="builtin",
     ),
 ]

@@ -43,11 +43,11 @@ _DINOV2_SMALL = ModelSpec(
 _ON_FEATURES = Recipe(min_validation_images=10, patience=20)
 _FAST = Preset(
     ModelSpec(
-        input=InputSpec(320),
+        input=InputSpec(352),
         backbone=BackboneSpec(
             "mobilenetv3_large_100", "timm/mobilenetv3_large_100.ra_in1k", layers=(2, 3, 4)
         ),
-        neck=NeckSpec("fpn"),
+        neck=NeckSpec("fpn", channels=96),
         head=DenseSpec(),
     ),
     Recipe(trained_stages=3),
@@ -104,6 +104,17 @@ PRESETS = {
         ),
     ),
     "fast": _FAST,
+    "fast-voc": Preset(
+        _FAST.model,
+        Recipe(
+            batch_size=16,
+            backbone_learning_rate=4e-4,
+            trained_stages=2,
+            repeat_factor_threshold=0.05,
+            augmentation=Augmentation(zoom=1.6, colour=0.3),
+            fits_data=False,
+        ),
+    ),
     "resnet18-fpn": Preset(_RESNET18, _FINE_TUNING),
     "resnet50-fpn": Preset(_RESNET50, _FINE_TUNING),
     "vgg16": Preset(published.VGG16, _PAPER),

@@ -31,7 +31,7 @@ from frcnn.training.warming import VALIDATION_FRACTION
 from frcnn.weights.hub import fetch
 from frcnn.weights.model_file import has_mask_head, load_model, read_header
 from frcnn.weights.pretrained import load_pretrained, suited_to_file
-from frcnn.weights.sources import model_path
+from frcnn.weights.sources import BUILT_IN_FAST, model_path
 from frcnn.weights.transfer import start_from
 
 # What belongs to another model's data or run, and not to its design.
@@ -60,6 +60,12 @@ class Request:
     """Whether the labels decide if masks are learned, unless the changes do."""
     teacher: str | None = None
     unlabelled: str | None = None
+
+    @property
+    def first_model(self) -> str | None:
+        """The trained model that the run starts from. `fast` has one, unless its backbone is changed."""
+        changes_backbone = self.backbone or any(name.startswith("backbone") for name in self.changes)
+        return self.weights or (BUILT_IN_FAST if self.preset == "fast" and not changes_backbone else None)
 
 
 def asked_preset(request: Request) -> Preset:
@@ -187,7 +193,7 @@ def scaled_up(preset: Preset, request: Request, train: Dataset, budget: Budget, 
 
 def first_network(spec: ModelSpec, train: Dataset, request: Request) -> Network:
     """The network before training: from another model, or else with its backbone's pretrained weights."""
-    path = model_path(request.weights) if request.weights else None
+    path = model_path(request.first_model) if request.first_model else None
     source = load_model(path, {MASKS: has_mask_head(path)}) if path else None
     pretrained = fetch(spec.backbone.weights) if spec.backbone.weights and not source else None
     backbone = suited_to_file(spec.backbone, pretrained) if pretrained else spec.backbone
@@ -199,7 +205,7 @@ def first_network(spec: ModelSpec, train: Dataset, request: Request) -> Network:
     network = Network(replace(spec, backbone=backbone), train.classes)
     fit_priors(network, train, request.seed)
     if source:
-        start_from(network, source, str(request.weights))
+        start_from(network, source, str(request.first_model))
     elif pretrained:
         load_pretrained(network, pretrained)
     return network
@@ -208,7 +214,7 @@ def first_network(spec: ModelSpec, train: Dataset, request: Request) -> Network:
 def announcement(spec: ModelSpec, trained_stages: int, request: Request, runtime: Runtime) -> str:
     """Names the backbone that really runs, which a setting may have made another than the preset's."""
     backbone, size = spec.backbone, spec.input
-    origin = request.weights or backbone.weights or "random weights"
+    origin = request.first_model or backbone.weights or "random weights"
     state = "fine-tuned" if trained_stages else "frozen"
     side = min(size.short_side or size.long_side, size.long_side)
     only = " (the only size that it takes)" if backbone.fixed_size else ""

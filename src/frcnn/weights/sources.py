@@ -6,19 +6,23 @@ from frcnn.core.files import PathLike, home
 from frcnn.core.published import RELEASED
 from frcnn.weights.model_file import save_model
 
-BUILT_IN = "builtin"
-BUILT_IN_PATH = Path(__file__).parent / "builtin.safetensors"
+BUILT_IN, BUILT_IN_FAST = "builtin", "builtin-fast"
+BUILT_IN_PATH = Path(__file__).parent / f"{BUILT_IN}.safetensors"
+BUILT_IN_FAST_PATH = BUILT_IN_PATH.with_stem(BUILT_IN_FAST)
+_SHIPPED = {BUILT_IN: BUILT_IN_PATH, BUILT_IN_FAST: BUILT_IN_FAST_PATH}
 
 
 def model_path(source: PathLike | None) -> Path:
     """A file or a folder of the same name comes before a named model."""
-    path = Path(BUILT_IN if source is None else source)
-    if source is None or (str(path) == BUILT_IN and not path.exists()):
+    if source is None:
         return BUILT_IN_PATH
-    if str(path) not in RELEASED or path.exists():
+    name = str(path := Path(source))
+    if name not in (*_SHIPPED, *RELEASED) or path.exists():
         return path
-    if not (imported := home() / f"{path}.safetensors").exists():
+    if name in _SHIPPED:
+        return _SHIPPED[name]
+    if not (imported := home() / f"{name}.safetensors").exists():
         from frcnn.weights.importing import import_released
 
-        save_model(import_released(str(path)), imported)
+        save_model(import_released(name), imported)
     return imported
