@@ -87,8 +87,9 @@ def test_a_signal_saves_and_the_run_goes_on_bit_for_bit(
     assert not (tmp_path / "cut/frcnn-resume").exists()
 
 
-def test_a_run_with_masks_goes_on_bit_for_bit(few_outlined, tmp_path, at_step):
-    options = {"epochs": 2, "settings": SMALL_FROZEN_MODEL | SMALL_MASK_HEAD}
+def test_a_multi_scale_run_with_masks_goes_on_bit_for_bit(few_outlined, tmp_path, at_step):
+    scales = {"augmentation.scales": [0.5, 1]}
+    options = {"epochs": 4, "settings": SMALL_FROZEN_MODEL | SMALL_MASK_HEAD | scales}
     train(few_outlined, tmp_path / "whole", **options)
     at_step(lambda: signal.raise_signal(signal.SIGINT), 2)
     with pytest.raises(KeyboardInterrupt):

@@ -41,16 +41,27 @@ def white_box(tmp_path_factory):
     return Sample("box", path, path, make_objects([box], [0]), Size(200, 130))
 
 
-def view_of(sample, spec, number=0, seed=0):
-    return Views({0: sample}, ["a"], spec, Augmentation(), seed)[ViewKey(0, number)]
+def view_of(sample, spec, number=0, seed=0, **augmentation):
+    return Views({0: sample}, ["a"], spec, Augmentation(**augmentation), seed)[ViewKey(0, number)]
 
 
-@given(seed=st.integers(0, 2**31), number=st.integers(0, 4))
-def test_a_box_follows_its_pixels_through_augmentation(seed, number, white_box):
-    view = view_of(white_box, InputSpec(160, 16), number, seed)
+@given(seed=st.integers(0, 2**31), number=st.integers(0, 4), scales=st.sampled_from([(), (0.5, 0.8)]))
+def test_a_box_follows_its_pixels_through_augmentation(seed, number, scales, white_box):
+    view = view_of(white_box, InputSpec(160, 16), number, seed, scales=scales)
     white = Image.fromarray(view.pixels[..., 0] > 128).getbbox()
     assert view.target.objects.boxes[0].tolist() == pytest.approx(white, abs=1)
     assert view.pixels.shape == (view.size.height, view.size.width, 3)
+
+
+def test_augmented_views_take_the_scales_in_turn_and_the_plain_one_none(white_box):
+    views = [view_of(white_box, InputSpec(200, 10), number, zoom=1, scales=(0.5, 0.8)) for number in range(4)]
+    assert [view.size.width for view in views] == [200, 160, 100, 160]
+
+
+def test_a_batch_holds_one_scale(white_box):
+    samples, scales = dict.fromkeys(range(24), white_box), {image: 1 / (1 + image % 3) for image in range(24)}
+    order = epoch_order(samples, np.ones(24), 4, np.random.default_rng(0), scales)
+    assert [len({scales[image] for image in batch}) for batch in order] == [1] * 6
 
 
 def test_a_difficult_object_is_neither_object_nor_background(tmp_path):

@@ -20,6 +20,9 @@ class Augmentation(Settings, frozen=True):
     """Whether cached features are also used flipped, as a free approximation of a flipped image."""
     feature_dropout: FractionBelowOne = 0
     """The fraction of the backbone's channels that each image loses in a step."""
+    scales: Annotated[tuple[Annotated[float, Meta(ge=0.1, le=1)], ...], Meta(max_length=16)] = ()
+    """Multi-scale training. The augmented views take these fractions of the input size in turn, so that the
+    model stays accurate at a smaller `--size`."""
 
 
 class Caching(Settings, frozen=True):

@@ -18,20 +18,25 @@ def repeat_factors(samples: Sequence[Sample], threshold: float) -> Floats:
 
 
 def epoch_order(
-    samples: Mapping[int, Sample], repeats: Floats, batch_size: int, rng: np.random.Generator
+    samples: Mapping[int, Sample],
+    repeats: Floats,
+    batch_size: int,
+    rng: np.random.Generator,
+    scales: Mapping[int, float] | None = None,
 ) -> list[list[int]]:
-    """The image numbers of one epoch's batches. Like shapes go together, which saves on padding."""
+    """The image numbers of one epoch's batches. Like scales and shapes go together, to save on padding."""
+    scale_of = scales or dict.fromkeys(samples, 1)
 
-    def aspect_ratio(image: int) -> float:
+    def scale_and_aspect_ratio(image: int) -> tuple[float, float]:
         size = samples[image].size
         assert size is not None
-        return size.width / size.height
+        return scale_of[image], size.width / size.height
 
     counts = (repeats + rng.random(len(samples))).astype(int)
     drawn = rng.permutation(np.repeat(list(samples), counts)).tolist()
     batches = []
-    for run in _pieces(drawn, batch_size * _BATCHES_SORTED_TOGETHER):
-        batches += _pieces(sorted(run, key=aspect_ratio), batch_size)
+    for run in _pieces(drawn, batch_size * _BATCHES_SORTED_TOGETHER * len(set(scale_of.values()))):
+        batches += _pieces(sorted(run, key=scale_and_aspect_ratio), batch_size)
     return [batches[index] for index in rng.permutation(len(batches))]
 
 

@@ -189,20 +189,27 @@ class Loop:
         repeats = repeat_factors(list(samples.values()), self._recipe.repeat_factor_threshold)
         while True:
             state.order_state = dict(self._rng.bit_generator.state)
-            order = epoch_order(samples, repeats, self._recipe.batch_size, self._rng)
+            fixed = self._keys_for_epoch()
+            scales = {image: self._loader.views.scale(key) for image, key in fixed.items()}
+            order = epoch_order(samples, repeats, self._recipe.batch_size, self._rng, scales)
             # A process that runs out of images starts over, to stay in step.
             length = max(self._group.all_gather(len(order)))
             # The loader reads ahead, so the plan counts its visits apart from those that a checkpoint holds.
             visits, plan = Counter(state.visits), []
             for step in range(state.steps, length):
                 images = order[step % len(order)]
-                plan.append([self._loader.key(image, visits[image]) for image in images])
+                plan.append([fixed.get(image) or self._loader.key(image, visits[image]) for image in images])
                 visits.update(images)
             batches = self._loader.batches(plan)
             for keys in plan:
                 state.steps += 1
                 yield state.epochs + state.steps / length, keys, next(batches)
             state.epochs, state.steps = state.epochs + 1, 0
+
+    def _keys_for_epoch(self) -> dict[int, ViewKey]:
+        """In multi-scale training an image's view decides its batch, and so is fixed as the epoch begins."""
+        images = self._state.train if self._recipe.augmentation.scales else ()
+        return {image: self._loader.key(image, self._state.epochs) for image in images}
 
     def _step(self, keys: Sequence[ViewKey], batch: Batch) -> None:
         state = self._state

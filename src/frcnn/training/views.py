@@ -70,15 +70,21 @@ class Views(torch.utils.data.Dataset[View]):
         """The view to learn from when an image comes up after so many earlier visits. Each is new."""
         return ViewKey(image, 1 + visits + image % 2)
 
+    def scale(self, key: ViewKey) -> float:
+        """The fraction of the input size that a view has."""
+        scales = self.augmentation.scales
+        return scales[(key.image + key.number) % len(scales)] if scales and key.number else 1
+
     def rendering(self, key: ViewKey) -> Rendering:
         """View 0 is the image as detection sees it. No other is larger: an enlarged one is cropped."""
         original, augmentation = self.samples[key.image].size, self.augmentation
         assert original is not None
-        plain_size = self.input.size_for(original)
+        scale = self.scale(key)
+        plain_size = self.input.size_for(original, zoom=scale)
         if key.number == 0:
             return Rendering(Transform.resize(original, plain_size))
         rng = np.random.default_rng([self.seed, key.image, key.number])
-        zoomed = self.input.size_for(original, zoom=augmentation.zoom ** rng.uniform(-1, 1))
+        zoomed = self.input.size_for(original, zoom=scale * augmentation.zoom ** rng.uniform(-1, 1))
         size = Size(*map(min, zoomed, plain_size))
         left, top = (rng.integers(whole - part + 1) for whole, part in zip(zoomed, size, strict=True))
         crop = np.array([left, top, left + size.width, top + size.height], float)
