@@ -13,8 +13,10 @@ from frcnn.core.changes import with_changes
 from frcnn.core.errors import ModelError, SettingError
 from frcnn.core.presets import PRESETS
 from frcnn.core.spec import BackboneSpec
-from frcnn.model.backbones import build_backbone
+from frcnn.model.backbones import build_backbone, with_pixel_statistics
 from frcnn.model.backbones.choosing import preset_around
+from frcnn.model.backbones.dinov2 import WIDTHS_AND_DEPTHS
+from frcnn.model.backbones.timm_models import IsotropicBackbone
 from frcnn.model.network import Network
 from frcnn.model.tuning import bake_norms
 from frcnn.weights.model_file import load_model, read_header
@@ -198,3 +200,27 @@ def test_weights_of_another_network_are_refused_by_name(tmp_path):
 def test_a_backbone_that_cannot_be_built_says_why(architecture, layer, message):
     with pytest.raises(SettingError, match=message):
         build_backbone(BackboneSpec(architecture, "", (layer,)))
+
+
+@pytest.mark.parametrize("architecture", WIDTHS_AND_DEPTHS)
+def test_dinov2_has_the_shapes_and_the_pixel_statistics_of_timms(architecture):
+    spec = with_pixel_statistics(BackboneSpec(architecture, "", (WIDTHS_AND_DEPTHS[architecture][1],)))
+    with torch.device("meta"):
+        ours, theirs = build_backbone(spec), IsotropicBackbone(spec)
+    layouts = [[(name, x.shape) for name, x in network.state_dict().items()] for network in (ours, theirs)]
+    assert layouts[0] == layouts[1]
+    assert ours.body.blocks[0].attn._heads == theirs.body.blocks[0].attn.num_heads
+    config = timm.get_pretrained_cfg(architecture)
+    assert spec.pixel_mean + spec.pixel_std == pytest.approx(255 * np.array(config.mean + config.std))
+
+
+@pytest.mark.parametrize("shape", [(70, 112), (518, 518), (30, 600)])
+def test_dinov2_computes_what_timms_does(shape):
+    spec = with_pixel_statistics(BackboneSpec("vit_small_patch14_dinov2", "", (1, 2)))
+    ours, theirs = build_backbone(spec), IsotropicBackbone(spec)
+    generator = torch.Generator().manual_seed(0)
+    weights = {name: 0.1 * torch.randn(x.shape, generator=generator) for name, x in ours.state_dict().items()}
+    pixels = torch.randint(256, (2, *shape, 3), generator=generator)
+    for network in (ours, theirs):
+        network.requires_grad_(False).load_state_dict(weights)
+    torch.testing.assert_close(ours(pixels), theirs(pixels), atol=1e-4, rtol=0)

@@ -1,6 +1,8 @@
 """The models that ship. The larger one's backbone is downloaded on first use."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from PIL import Image
@@ -58,10 +60,12 @@ def test_the_fast_preset_starts_from_the_fast_model_unless_its_backbone_is_chang
     assert asked.first_model == first_model
 
 
-def test_detect_needs_no_model(cli):
-    assert [
-        entry["class"] for entry in json.loads(cli("detect", SAMPLE_PHOTO, "--json").out)["detections"]
-    ] == ["person"]
+def test_detect_needs_no_model_and_none_of_the_slow_imports():
+    command = [sys.executable, "-X", "importtime", "-m", "frcnn", "detect", SAMPLE_PHOTO, "--json"]
+    done = subprocess.run([*command, "--device", "cpu"], capture_output=True, text=True, check=True)
+    assert [entry["class"] for entry in json.loads(done.stdout)["detections"]] == ["person"]
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert imported & {"torch", "timm", "torchvision", "torch._dynamo", "sympy"} == {"torch"}
 
 
 def test_it_draws_outlines_only_when_asked(builtin):

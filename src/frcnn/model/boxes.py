@@ -4,7 +4,6 @@ import math
 
 import torch
 import torch.nn.functional as F
-import torchvision.ops
 from torch import Tensor
 
 from frcnn.core import boxes as arrays
@@ -84,18 +83,29 @@ def box_regression_losses(
     return loss.weight * errors.sum(dim=1)
 
 
-# An operation of its own, so that an exporter sees one step and not the loop inside it.
-@torch.library.custom_op("frcnn::nms", mutates_args=())
 def nms(boxes: Tensor, scores: Tensor, threshold: float, limit: int, groups: Tensor | None = None) -> Tensor:
     """The indices, best first, of the first `limit` boxes that non-maximum suppression keeps."""
+    # The first call of a custom operation imports PyTorch's compiler, which takes a second.
+    suppress = _nms_operation if torch.compiler.is_exporting() else _nms
+    return suppress(boxes, scores, threshold, limit, groups)
+
+
+def _nms(boxes: Tensor, scores: Tensor, threshold: float, limit: int, groups: Tensor | None = None) -> Tensor:
+    boxes, scores = boxes.detach(), scores.detach()
     if boxes.is_cpu:
         within = None if groups is None else groups.numpy()
         return torch.from_numpy(arrays.nms(boxes.numpy(), scores.numpy(), threshold, limit, within))
+    import torchvision.ops
+
     if groups is None:
         return torchvision.ops.nms(boxes, scores, threshold)[:limit]
     return torchvision.ops.batched_nms(boxes, scores, groups, threshold)[:limit]
 
 
-@nms.register_fake
+# An operation of its own, so that an exporter sees one step and not the loop inside it.
+_nms_operation = torch.library.custom_op("frcnn::nms", _nms, mutates_args=())
+
+
+@_nms_operation.register_fake
 def _(boxes: Tensor, *_: object) -> Tensor:
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.long)

@@ -4,7 +4,6 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from timm.layers.norm_act import BatchNormAct2d
 from torch import Tensor, nn
 
 from frcnn.model.winograd import convolve
@@ -26,7 +25,7 @@ class FoldedNorm(nn.BatchNorm2d):
     def __init__(self, norm: nn.BatchNorm2d, epsilon: float | None) -> None:
         super().__init__(norm.num_features, norm.eps if epsilon is None else epsilon)
         self.load_state_dict(norm.state_dict())
-        self.act: nn.Module = norm.act if isinstance(norm, BatchNormAct2d) else nn.Identity()
+        self.act: nn.Module = getattr(norm, "act", nn.Identity())
         """The activation, which some of timm's norms include."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -64,6 +63,8 @@ def geometry(conv: nn.Conv2d) -> dict[str, Any]:
 
 def fold_norms(network: nn.Module, epsilon: float | None = None) -> None:
     """Fold every batch norm into the convolution before it. The layers must run in the order they are in."""
+    from timm.layers.norm_act import BatchNormAct2d
+
     for parent in list(network.modules()):
         for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
             if (

@@ -6,7 +6,6 @@ from typing import Self
 
 import torch
 import torch.nn.functional as F
-import torchvision.ops
 from torch import Tensor
 
 from frcnn.core.two_stage_spec import PoolerSpec
@@ -62,11 +61,11 @@ class Pooler:
     def _pool(self, features: Tensor, stride: int, rois: Rois) -> Tensor:
         spec, boxes = self.spec, rois.boxes
         if spec.kind == "max":
+            from torchvision.ops import roi_pool
+
             # The operation takes a box's last pixel, not its far edge.
             rows = torch.cat([rois.images[:, None], boxes[:, :2], boxes[:, 2:] - 1], dim=1)
-            return torchvision.ops.roi_pool(features.float(), rows, spec.output_size, 1 / stride).permute(
-                0, 2, 3, 1
-            )
+            return roi_pool(features.float(), rows, spec.output_size, 1 / stride).permute(0, 2, 3, 1)
         cells = boxes / stride
         if not spec.aligned:  # which also takes every box to span at least a cell
             cells = torch.cat([cells[:, :2], torch.maximum(cells[:, 2:], cells[:, :2] + 1)], dim=1) + 0.5
@@ -84,6 +83,8 @@ def roi_align(features: Tensor, boxes: Tensor, images: Tensor, bins: int, sampli
     if torch.compiler.is_exporting() and bins == 1 and sampling_ratio and features.shape[0] == 1:
         return means_by_product(features[0], boxes, sampling_ratio)[:, None, None]
     if torch.compiler.is_exporting() or not (features.is_cpu or boxes.requires_grad):
+        import torchvision.ops
+
         rois = torch.cat([images[:, None], boxes], dim=1)
         pooled = torchvision.ops.roi_align(features, rois, bins, 1, sampling_ratio, aligned=True)
         return pooled.permute(0, 2, 3, 1)  # [R, C, bins, bins] -> [R, bins, bins, C]

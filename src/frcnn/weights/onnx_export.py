@@ -10,6 +10,7 @@ import msgspec
 import onnx
 import torch
 import torch.nn.functional as F
+import torchvision.ops  # noqa: F401 (it registers its operations, which must not happen while tracing)
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxscript import FLOAT, opset18
 from torch import Tensor, nn

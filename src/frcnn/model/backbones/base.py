@@ -1,12 +1,14 @@
 """What every backbone has."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from frcnn.core.errors import SettingError
 from frcnn.core.spec import BackboneSpec
 
 
@@ -55,3 +57,16 @@ class Backbone(nn.Module):
         for stage in stages[::-1][:count]:
             for parameter in stage:
                 parameter.requires_grad_(True)
+
+
+def check_layers(spec: BackboneSpec, count: int) -> None:
+    if spec.layers[-1] > count:
+        raise SettingError(
+            f"backbone.layers: {spec.architecture} has no layer {spec.layers[-1]}, only {count}; "
+            "--backbone NAME chooses layers and a neck that fit"
+        )
+
+
+def side_by_side(blocks: Sequence[Tensor]) -> Tensor:
+    """The [N, H, W, C] outputs of a transformer's blocks, each normalised, as one map with channels first."""
+    return torch.cat([F.layer_norm(block, block.shape[-1:]) for block in blocks], dim=-1).permute(0, 3, 1, 2)

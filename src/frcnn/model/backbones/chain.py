@@ -4,11 +4,9 @@ from collections import OrderedDict
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.models import mobilenet_v3_large
 
 from frcnn.core.spec import BackboneSpec
-from frcnn.model.backbones.base import Backbone
-from frcnn.model.backbones.timm_models import check_layers
+from frcnn.model.backbones.base import Backbone, check_layers
 from frcnn.model.layers import fold_norms
 
 Window = nn.Conv2d | nn.MaxPool2d
@@ -101,6 +99,8 @@ def _zf(spec: BackboneSpec) -> list[nn.Module]:
 
 
 def _mobilenet(spec: BackboneSpec) -> list[nn.Module]:
+    from torchvision.models import mobilenet_v3_large
+
     features = mobilenet_v3_large().features
     fold_norms(features, spec.norm_epsilon)
     return list(features)

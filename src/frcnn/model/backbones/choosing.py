@@ -10,8 +10,8 @@ from frcnn.core.lineage.single_shot import SsdSpec
 from frcnn.core.presets import DEFAULT_PRESET, Preset, preset_named
 from frcnn.core.spec import BackboneSpec
 from frcnn.core.two_stage_spec import AnchorSpec, TwoStageSpec
-from frcnn.model.backbones import build_backbone, timm_config
-from frcnn.model.backbones.timm_models import FIRST_STAGE_STRIDE, map_strides
+from frcnn.model.backbones import build_backbone
+from frcnn.model.backbones.timm_models import FIRST_STAGE_STRIDE, map_strides, timm_config
 
 # These repositories hold networks that timm can build, under the names of the transformers library.
 _OTHER_REPOSITORIES = {

@@ -1,18 +1,18 @@
 """Backbones from timm. A network either has stages at several strides, or blocks that all keep one."""
 
+import difflib
 from typing import Any
 
 import timm
 import torch
-import torch.nn.functional as F
-from timm.models import is_model_in_modules
+from timm.models import PretrainedCfg, get_pretrained_cfg, is_model, is_model_in_modules
 from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 
 from frcnn.core.errors import SettingError
 from frcnn.core.spec import BackboneSpec
 from frcnn.model.attention import quickest_attention
-from frcnn.model.backbones.base import Backbone
+from frcnn.model.backbones.base import Backbone, check_layers, side_by_side
 from frcnn.model.layers import fold_norms
 from frcnn.model.mobile_gradients import quickest_gradients
 
@@ -80,12 +80,38 @@ class IsotropicBackbone(Backbone):
     def feature_maps(self, x: Tensor) -> list[Tensor]:
         with quickest_attention(x):
             blocks = self.body.forward_intermediates(x, indices=self._read, intermediates_only=True)
-        tokens = [block.permute(0, 2, 3, 1) for block in blocks]  # [N, C, H, W] -> [N, H, W, C]
-        joined = torch.cat([F.layer_norm(block, block.shape[-1:]) for block in tokens], dim=-1)
-        return [joined.permute(0, 3, 1, 2)]
+        return [side_by_side([block.permute(0, 2, 3, 1) for block in blocks])]
 
     def stage_parameters(self) -> list[list[nn.Parameter]]:
         return [list(self.body.get_submodule(block).parameters()) for block in self._blocks]
+
+
+def timm_backbone(spec: BackboneSpec) -> Backbone:
+    if is_model_in_modules(spec.architecture, ["vision_transformer"]):  # which spares asking for its strides
+        return IsotropicBackbone(spec)
+    strides = map_strides(spec.architecture)
+    return IsotropicBackbone(spec) if len(set(strides.values())) == 1 else StagedBackbone(spec, strides)
+
+
+def config_of_weights(spec: BackboneSpec) -> PretrainedCfg:
+    """One architecture may have several sets of weights, each with pixel statistics of its own."""
+    config, published = timm_config(spec.architecture), spec.weights.removeprefix("timm/")
+    if spec.pixel_mean is None and published in timm.list_pretrained(f"{spec.architecture}.*"):
+        return timm_config(published)
+    return config
+
+
+def timm_config(name: str) -> PretrainedCfg:
+    """What timm records of a network's weights. The name may have a tag, as in `resnet50.a1_in1k`."""
+    if not is_model(name):
+        close = difflib.get_close_matches(name.partition(".")[0], timm.list_models(), 3)
+        hint = f"did you mean {' or '.join(close)}?" if close else "timm.list_models() gives their names"
+        raise SettingError(f"timm has no backbone called {name!r}; {hint}")
+    try:
+        return get_pretrained_cfg(name) or PretrainedCfg()
+    except RuntimeError:
+        known = ", ".join(timm.list_pretrained(f"{name.partition('.')[0]}.*")) or "none"
+        raise SettingError(f"timm has no weights called {name!r}; this network's are {known}") from None
 
 
 def create(architecture: str, **options: Any) -> Any:
@@ -105,14 +131,6 @@ def map_strides(architecture: str) -> dict[int, int]:
     with torch.device("meta"):
         entries = create(architecture, features_only=True).feature_info.info
     return {index: entry["reduction"] for index, entry in enumerate(entries) if entry["module"]}
-
-
-def check_layers(spec: BackboneSpec, count: int) -> None:
-    if spec.layers[-1] > count:
-        raise SettingError(
-            f"backbone.layers: {spec.architecture} has no layer {spec.layers[-1]}, only {count}; "
-            "--backbone NAME chooses layers and a neck that fit"
-        )
 
 
 def is_resnet(architecture: str) -> bool:

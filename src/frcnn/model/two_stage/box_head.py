@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from frcnn.core.errors import SettingError
 from frcnn.core.spec import ModelSpec
-from frcnn.model.backbones.timm_models import resnet_top
 from frcnn.model.batch import Target
 from frcnn.model.boxes import box_regression_losses, decode
 from frcnn.model.head import Losses
@@ -41,6 +40,8 @@ class BoxHead(nn.Module):
                 raise SettingError(
                     "head.box_head.kind: residual needs neck.kind=none and backbone.layers=[3]"
                 )
+            from frcnn.model.backbones.timm_models import resnet_top
+
             self.convolutions, width = resnet_top(model.backbone)
         else:
             if spec.kind == "convolutional":
