@@ -184,6 +184,7 @@ def test_a_backbone_that_cannot_be_downloaded_gives_way_to_the_next(monkeypatch,
         ({"preset": "dinov2-small"}, 9),
         ({"epochs": 1}, 9),
         ({"settings": {"backbone.layers": [2]}}, 2),
+        ({"settings": {"backbone.layers": [3, 6, 9]}}, 9),
     ],
 )
 def test_a_run_scales_up_only_what_the_user_left_to_it(

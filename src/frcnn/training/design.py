@@ -62,10 +62,14 @@ class Request:
     unlabelled: str | None = None
 
     @property
+    def changes_backbone(self) -> bool:
+        return bool(self.backbone) or any(name.startswith("backbone") for name in self.changes)
+
+    @property
     def first_model(self) -> str | None:
         """The trained model that the run starts from. `fast` has one, unless its backbone is changed."""
-        changes_backbone = self.backbone or any(name.startswith("backbone") for name in self.changes)
-        return self.weights or (BUILT_IN_FAST if self.preset == "fast" and not changes_backbone else None)
+        is_fast = self.preset == "fast" and not self.changes_backbone
+        return self.weights or (BUILT_IN_FAST if is_fast else None)
 
 
 def asked_preset(request: Request) -> Preset:
@@ -177,8 +181,8 @@ def _backbone_seconds(recipe: Recipe, budget: Budget, runtime: Runtime) -> float
 
 def scaled_up(preset: Preset, request: Request, train: Dataset, budget: Budget, runtime: Runtime) -> Preset:
     """A fitted preset, with a stronger backbone if there is time to spare for one."""
-    spec, recipe, usual = preset.model, preset.recipe, preset_named(DEFAULT_PRESET).model
-    is_free = request.scales_up and recipe.fits_data and spec.backbone == usual.backbone
+    spec, recipe = preset.model, preset.recipe
+    is_free = request.scales_up and recipe.fits_data and not request.changes_backbone
     if not (is_free and budget.timed) or recipe.trained_stages or spec.input.tile:
         return preset
 
