@@ -161,7 +161,7 @@ def test_the_device_that_is_reported_is_the_one_that_the_session_got(exported, m
         frcnn.load(exported, device="cuda")
 
 
-def test_int8_shrinks_the_built_in_model_and_keeps_what_it_finds(tmp_path):
+def test_int8_shrinks_the_built_in_model_and_keeps_what_it_finds(tmp_path, caplog):
     frcnn.export_model(None, path := tmp_path / "int8.onnx", size=224, int8=True)
     wanted, found = (
         model.detect(SAMPLE_PHOTO) for model in (frcnn.load(size=224, precision="float32"), frcnn.load(path))
@@ -169,6 +169,19 @@ def test_int8_shrinks_the_built_in_model_and_keeps_what_it_finds(tmp_path):
     assert found.names == wanted.names == ["person"]
     assert iou(found.boxes, wanted.boxes) > 0.9
     assert path.stat().st_size < 4 * 22e6 / 2  # its backbone alone has 22 million weights, of four bytes each
+    assert "next to nothing" not in caplog.text
+
+
+def test_int8_says_that_it_does_nothing_for_convolutions(tmp_path, caplog):
+    weight = onnx.numpy_helper.from_array(np.ones((64, 64, 3, 3), np.float32), "weight")
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["" : 18]>
+        one (float[1, 64, 3, 3] x) => (float[1, 64, 1, 1] y) { y = Conv(x, weight) }"""
+    )
+    model.graph.initializer.append(weight)
+    onnx.save(model, path := tmp_path / "convolution.onnx")
+    onnx_export.quantise(path)
+    assert "--int8 gains next to nothing" in caplog.text
 
 
 def test_an_export_that_differs_is_not_kept(exported, tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from onnxscript import FLOAT, opset18
 from torch import Tensor, nn
 
 from frcnn.core.boxes import Size
+from frcnn.core.console import log
 from frcnn.core.errors import SettingError
 from frcnn.core.outputs import SIGNATURE
 from frcnn.core.spec import InputSpec
@@ -36,6 +37,7 @@ from frcnn.model.tuning import bake_norms
 
 _OPSET = 18  # the first whose Resize can antialias
 _USUAL_MASK_THRESHOLD = 0.25
+_BARELY_SMALLER = 0.95
 op: Any = opset18  # its annotations leave out the plain lists that it accepts
 
 
@@ -198,6 +200,7 @@ def write_onnx(network: Network, path: Path) -> None:
 
 def quantise(path: Path) -> None:
     """Make the matrix products of weights 8-bit. Convolutions stay, since ONNX Runtime's are slower so."""
+    size = path.stat().st_size
     logging.disable(logging.WARNING)  # its advice goes to the root logger
     try:
         # Seven bits, since the products of eight overflow on processors without VNNI.
@@ -211,3 +214,5 @@ def quantise(path: Path) -> None:
         )
     finally:
         logging.disable(logging.NOTSET)
+    if path.stat().st_size > _BARELY_SMALLER * size:
+        log.warning("--int8 gains next to nothing, since it leaves this model's convolutions as they are")
