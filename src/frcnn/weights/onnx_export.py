@@ -3,6 +3,7 @@
 import logging
 import math
 import warnings
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ from frcnn.model.boxes import clip
 from frcnn.model.lineage.heads import lineage_head
 from frcnn.model.network import Network
 from frcnn.model.tuning import bake_norms
+from frcnn.weights.onnx_blocks import rearrange_blocks
 
 _OPSET = 18  # the first whose Resize can antialias
 _USUAL_MASK_THRESHOLD = 0.25
@@ -134,13 +136,14 @@ def _resizing(spec: InputSpec, ir_version: int) -> onnx.ModelProto:
 
 
 def write_onnx(network: Network, path: Path) -> None:
-    """Export a network, which can then learn no more."""
     spec = network.spec
     if isinstance(spec.head, TwoStageSpec) and not (spec.has_rpn and spec.head.ablation.use_scores):
         raise SettingError("a two-stage model can be exported only if it ranks an RPN's proposals")
     if isinstance(spec.head, TwoStageSpec) and lineage_head(spec.head):
         raise SettingError("R-CNN, SPPnet and an image pyramid cannot be exported")
+    network = deepcopy(network)  # the file is then checked against a network that was not rewritten
     bake_norms(network)
+    rearrange_blocks(network)
     free_axes = None if spec.input.square else dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC)
     has_masks = spec.head.mask_head.enabled
     optional = {SCORE_THRESHOLD: torch.tensor(0.0)}
