@@ -96,7 +96,8 @@ def plot(results, images, path):
             points = {size: (row[0], row[column]) for (name, size), row in results.items() if name == model}
             axes.plot(*zip(*points.values(), strict=True), marker="o", label=model)
             for size, point in points.items():
-                axes.annotate(size, point, xytext=(5, -11), textcoords="offset points", fontsize=8)
+                offset = (-18, 5) if model == _PEER else (5, -11)  # so that near points' labels stay apart
+                axes.annotate(size, point, xytext=offset, textcoords="offset points", fontsize=8)
         axes.set(xscale="log", xlabel="milliseconds a photo", ylabel=f"{label} on {images} test photos")
         axes.set_xticks([10, 20, 50, 100])
         axes.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
