@@ -1,6 +1,7 @@
 """DINOv2's blocks, arranged so that ONNX Runtime copies their tokens as seldom as it can."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ def rearrange_blocks(network: nn.Module) -> None:
     """The network then takes only one image at a time."""
     for module in list(network.modules()):
         if isinstance(module, VisionTransformer):
-            module.blocks = nn.ModuleList(map(_OneImageBlock, module.blocks))
+            module.blocks = nn.ModuleList(_OneImageBlock(cast(Block, block)) for block in module.blocks)
 
 
 class _OneImageBlock(nn.Module):
@@ -25,7 +26,7 @@ class _OneImageBlock(nn.Module):
         self.queries = _linear(*queries, scale=torch.tensor(1 / math.sqrt(HEAD_WIDTH)))
         self.keys, self.values = _linear(*keys), _linear(*values)
         self.projection = _linear(block.attn.proj.weight, block.attn.proj.bias, scale=block.ls1.gamma)
-        widening, activation, narrowing = block.mlp
+        widening, activation, narrowing = cast(tuple[nn.Linear, nn.GELU, nn.Linear], block.mlp)
         self.mlp = nn.Sequential(
             widening, activation, _linear(narrowing.weight, narrowing.bias, scale=block.ls2.gamma)
         )
