@@ -94,10 +94,12 @@ def plot(results, images, path):
     for column, (axes, label) in enumerate(zip(figure.subplots(1, 2), ("mAP", "COCO's AP"), strict=True), 1):
         for model in dict.fromkeys(model for model, _ in results):
             points = {size: (row[0], row[column]) for (name, size), row in results.items() if name == model}
-            axes.plot(*zip(*points.values(), strict=True), marker="o", label=model)
+            (line,) = axes.plot(*zip(*points.values(), strict=True), marker="o", label=model)
             for size, point in points.items():
-                offset = (-18, 5) if model == _PEER else (5, -11)  # so that near points' labels stay apart
-                axes.annotate(size, point, xytext=offset, textcoords="offset points", fontsize=8)
+                offset = (-8, 6) if model == "builtin-fast" else (5, -11)  # apart from the peer's labels
+                axes.annotate(
+                    size, point, offset, textcoords="offset points", fontsize=8, color=line.get_color()
+                )
         axes.set(xscale="log", xlabel="milliseconds a photo", ylabel=f"{label} on {images} test photos")
         axes.set_xticks([10, 20, 50, 100])
         axes.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
