@@ -109,6 +109,14 @@ def test_what_a_format_cannot_hold_is_said(tmp_path, caplog):
     assert "1 crowds and difficult objects were written as ordinary ones" in caplog.text
 
 
+def test_many_dropped_boxes_are_counted_and_only_a_few_are_named(tmp_path, caplog):
+    outside = [("cat", WIDTH + shift, 2, WIDTH + 50, 4) for shift in range(1, 31)]
+    write_voc(tmp_path / "data", {"a": [("cat", 1, 2, 3, 4), *outside]})
+    frcnn.write_dataset(tmp_path / "data", tmp_path / "csv", "csv")
+    assert len(caplog.messages) == 6
+    assert caplog.messages[-1] == "boxes outside the image: 30 in all, which `frcnn data check` lists"
+
+
 def test_a_name_is_never_a_formula(tmp_path):
     write_coco(tmp_path / "data", {"@a": [("=cmd()", 1, 2, 3, 4)]})
     frcnn.write_dataset(tmp_path / "data", tmp_path / "out.csv", "csv")

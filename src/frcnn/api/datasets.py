@@ -115,6 +115,5 @@ def write_dataset(data: Dataset | PathLike, out: PathLike, format: str, *, masks
         dataset, of_boxes = clean_boxes(dataset)
         dataset, of_outlines = load_outlines(dataset)
         problems = of_boxes + of_outlines
-    for problem in problems:
-        log.warning("%s", problem.message)
+    summarise(problems)
     export(dataset, Path(out), writer)
