@@ -136,6 +136,17 @@ def test_a_name_brings_its_weights_its_size_divisor_and_a_neck(name, architectur
     assert (spec.input.size_divisor, spec.input.long_side % divisor, spec.neck.kind) == (divisor, 0, neck)
 
 
+def test_info_and_bench_take_a_backbone(cli):
+    chosen = ("--backbone", "test_convnext", "--preset", "fast", "--size", "64x96", "--json")
+    facts = json.loads(cli("info", *chosen).out)
+    of_timm = timm.create_model("test_convnext", features_only=True)
+    assert facts["parameters"]["backbone"] == sum(parameter.numel() for parameter in of_timm.parameters())
+    assert facts["feature_maps"] == [[8, 12], [4, 6], [2, 3]]
+    assert json.loads(cli("bench", *chosen, "--repeats", 1).out)["input"] == [64, 96]
+    refused = cli("bench", "--backbone", "test_convnext", "--model", "builtin")
+    assert "give --backbone or --model, not both" in refused.err
+
+
 def test_a_named_preset_keeps_its_recipe_and_its_single_level():
     preset = preset_around("test_convnext", "vgg16")
     assert (preset.recipe, preset.model.head) == (PRESETS["vgg16"].recipe, PRESETS["vgg16"].model.head)

@@ -30,12 +30,17 @@ Changes = dict[str, object]
 
 
 def _design(
-    preset: str | None, model: PathLike | None, classes: int, changes: Changes
+    preset: str | None, backbone: str | None, model: PathLike | None, classes: int, changes: Changes
 ) -> tuple[ModelSpec, tuple[str, ...]]:
-    if preset and model:
-        raise SettingError("give --preset or --model, not both")
+    if model and (preset or backbone):
+        raise SettingError(f"give {'--preset' if preset else '--backbone'} or --model, not both")
+    numbered = tuple(map(str, range(classes)))
+    if backbone:
+        from frcnn.model.backbones.choosing import preset_around
+
+        return with_changes(preset_around(backbone, preset), changes).model, numbered
     if preset:
-        return with_changes(preset_named(preset), changes).model, tuple(map(str, range(classes)))
+        return with_changes(preset_named(preset), changes).model, numbered
     from frcnn.weights.model_file import read_header
     from frcnn.weights.sources import model_path
 
@@ -60,9 +65,14 @@ def _input_size(spec: ModelSpec, size: Size | None) -> Size:
 
 
 def describe_model(
-    preset: str | None, model: PathLike | None, size: Size | None, classes: int, changes: Changes
+    preset: str | None,
+    backbone: str | None,
+    model: PathLike | None,
+    size: Size | None,
+    classes: int,
+    changes: Changes,
 ) -> dict[str, Any]:
-    spec, names = _design(preset, model, classes, changes)
+    spec, names = _design(preset, backbone, model, classes, changes)
     from frcnn.model.anatomy import describe
 
     return describe(spec, names, _input_size(spec, size))
@@ -70,6 +80,7 @@ def describe_model(
 
 def time_model(
     preset: str | None,
+    backbone: str | None,
     model: PathLike | None,
     size: Size | None,
     changes: Changes,
@@ -78,7 +89,7 @@ def time_model(
     precision: str,
 ) -> dict[str, Any]:
     """Time each step on a photo. A preset has random weights, which change only how long NMS takes."""
-    spec, names = _design(preset, model, VOC_CLASSES, changes)
+    spec, names = _design(preset, backbone, model, VOC_CLASSES, changes)
     if (outside := spec.outside_proposals) and outside.method == "file":
         raise SettingError(
             "proposals from a file cannot be timed; --set head.proposals.method=selective-search"
@@ -89,7 +100,7 @@ def time_model(
     from frcnn.model.torch_backend import TorchBackend
 
     runtime, size = Runtime.choose(device, precision), _input_size(spec, size)
-    network = Network(spec, names) if preset else open_network(model, None, changes)
+    network = Network(spec, names) if preset or backbone else open_network(model, None, changes)
     times = time_photo(TorchBackend(network, runtime), read_image(SAMPLE_PHOTO), size, repeats)
     return {"input": [size.height, size.width], "runtime": str(runtime), "milliseconds": times}
 

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from frcnn.api.anatomy import VOC_CLASSES, describe_model, picture_steps, time_model
-from frcnn.cli.options import AsJson, Device, Model, ModelSettings, Precision, parse_settings
+from frcnn.cli.options import AsJson, Backbone, Device, Model, ModelSettings, Precision, parse_settings
 from frcnn.cli.tables import print_table
 from frcnn.core.boxes import Size
 from frcnn.core.console import count_of_classes
@@ -27,6 +27,7 @@ _Input = Annotated[
 
 def info(
     preset: _Preset = None,
+    backbone: Backbone = None,
     model: Model = None,
     size: _Input = None,
     classes: Annotated[
@@ -36,7 +37,7 @@ def info(
     as_json: AsJson = False,
 ) -> None:
     """Show a network's feature maps, anchors and parameters. Nothing is downloaded."""
-    facts = describe_model(preset, model, _parse_size(size), classes, parse_settings(settings))
+    facts = describe_model(preset, backbone, model, _parse_size(size), classes, parse_settings(settings))
     if as_json:
         print(json.dumps(facts))
         return
@@ -57,6 +58,7 @@ def info(
 
 def bench(
     preset: _Preset = None,
+    backbone: Backbone = None,
     model: Model = None,
     size: _Input = None,
     repeats: Annotated[int, Option(min=1, help="How many passes the median is of.")] = 5,
@@ -66,7 +68,8 @@ def bench(
     precision: Precision = "auto",
 ) -> None:
     """Time the convolutions, the proposals and the head on one image."""
-    facts = time_model(preset, model, _parse_size(size), parse_settings(settings), repeats, device, precision)
+    changes = parse_settings(settings)
+    facts = time_model(preset, backbone, model, _parse_size(size), changes, repeats, device, precision)
     if as_json:
         print(json.dumps(facts))
         return

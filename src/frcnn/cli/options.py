@@ -24,6 +24,10 @@ Model = Annotated[
     ),
 ]
 Preset = Annotated[str, Option(help=f"{', '.join(PRESETS)}.")]
+Backbone = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Any timm network, such as convnext_tiny.", show_default="the preset's"),
+]
 InputSide = Annotated[
     int | None,
     Option(help="The long side of the network's input. Less is faster.", show_default="as in training"),

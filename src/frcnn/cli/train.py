@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from frcnn.api import models
 from frcnn.api.distributed import joined_process_group
-from frcnn.cli.options import DataFormat, Device, Precision, Settings, parse_settings
+from frcnn.cli.options import Backbone, DataFormat, Device, Precision, Settings, parse_settings
 from frcnn.core.presets import DEFAULT_PRESET, PRESETS
 
 
@@ -23,10 +23,7 @@ def train(
             show_default=f"{DEFAULT_PRESET}, scaled to the time, or the design of --weights",
         ),
     ] = None,
-    backbone: Annotated[
-        str | None,
-        Option(metavar="NAME", help="Any timm network, such as convnext_tiny.", show_default="the preset's"),
-    ] = None,
+    backbone: Backbone = None,
     weights: Annotated[
         Path | None,
         Option(
