@@ -21,7 +21,7 @@ from frcnn.data.images import resized_pixels
 from frcnn.inference.onnx_backend import OnnxBackend
 from frcnn.model.backbones.dinov2 import VisionTransformer
 from frcnn.model.network import Network
-from frcnn.weights import onnx_export
+from frcnn.weights import onnx_export, onnx_int8
 from frcnn.weights.model_file import save_model
 from frcnn.weights.onnx_blocks import rearrange_blocks
 from shapes import CLASSES, NARROW
@@ -186,7 +186,7 @@ def test_int8_shrinks_the_built_in_model_and_keeps_what_it_finds(tmp_path, caplo
     assert "next to nothing" not in caplog.text
 
 
-def test_int8_says_that_it_does_nothing_for_convolutions(tmp_path, caplog):
+def test_int8_says_that_it_does_nothing_for_convolutions_without_data(tmp_path, caplog):
     weight = onnx.numpy_helper.from_array(np.ones((64, 64, 3, 3), np.float32), "weight")
     model = onnx.parser.parse_model(
         """<ir_version: 10, opset_import: ["" : 18]>
@@ -194,8 +194,30 @@ def test_int8_says_that_it_does_nothing_for_convolutions(tmp_path, caplog):
     )
     model.graph.initializer.append(weight)
     onnx.save(model, path := tmp_path / "convolution.onnx")
-    onnx_export.quantise(path)
-    assert "--int8 gains next to nothing" in caplog.text
+    onnx_int8.quantise(path)
+    assert re.search("--int8 gains next to nothing.*give --data", caplog.text)
+
+
+def test_int8_calibrates_the_heavy_convolutions_on_readable_training_photos(tmp_path, cli):
+    photo, data, path = Image.open(SAMPLE_PHOTO), tmp_path / "data", tmp_path / "int8.onnx"
+    data.mkdir()
+    photo.save(data / "scored.jpg")
+    photo.transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(data / "mirrored.jpg")
+    photo.resize((400, 300)).save(data / "squat.jpg")
+    (data / "cut.jpg").write_bytes(b"")
+    splits = {"scored": "test", "mirrored": "train", "squat": "train", "cut": "train"}
+    rows = [f"{stem}.jpg,person,20,15,365,290,{split}" for stem, split in splits.items()]
+    (data / "labels.csv").write_text("\n".join(["image,class,x1,y1,x2,y2,split", *rows]))
+
+    said = cli("export", "--model", "builtin-fast", "--int8", "--data", data, "--out", path).err
+    # On each of three levels, the FPN has one, and so have the head's towers for classes and for boxes.
+    assert "Calibrated 9 convolutions on 2 photos." in said
+    assert "cut.jpg" in said
+    weights = [tensor for tensor in onnx.load(path).graph.initializer if tensor.dims == [96, 96, 3, 3]]
+    assert {tensor.data_type for tensor in weights} == {onnx.TensorProto.INT8}
+    wanted, found = (frcnn.load(model, device="cpu").detect(photo) for model in ("builtin-fast", path))
+    assert found.names == wanted.names == ["person"]
+    assert iou(found.boxes, wanted.boxes) > 0.9
 
 
 def test_an_export_that_differs_is_not_kept(exported, tmp_path, monkeypatch):
@@ -219,14 +241,14 @@ def test_an_export_that_gives_two_thirds_of_the_detections_is_not_kept(run, expo
 
 
 def test_the_int8_file_itself_is_checked(run, exported, tmp_path, monkeypatch):
-    def ruining(path):
+    def ruining(path, _):
         model = onnx.load(path)
         for tensor in (tensor for tensor in model.graph.initializer if len(tensor.dims) == 2):
             tensor.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(tensor), tensor.name))
         onnx.save(model, path)
 
     monkeypatch.setattr(onnx_export, "write_onnx", lambda _, path: path.write_bytes(exported.read_bytes()))
-    monkeypatch.setattr(onnx_export, "quantise", ruining)
+    monkeypatch.setattr(onnx_int8, "quantise", ruining)
     with pytest.raises(frcnn.FrcnnError, match="without --int8"):
         frcnn.export_model(run, tmp_path / "model.onnx", int8=True)
 

@@ -14,17 +14,20 @@ from frcnn.api.datasets import as_dataset
 from frcnn.api.evaluation import chosen_split, evaluate
 from frcnn.api.models import as_detector, load, open_network
 from frcnn.core.console import count_of_classes, note
-from frcnn.core.errors import ModelError, SettingError, needing_extra
+from frcnn.core.errors import DatasetError, ModelError, SettingError, needing_extra
 from frcnn.core.files import PathLike, replacing
 from frcnn.core.lineage.single_shot import SsdSpec
 from frcnn.core.outputs import guard_outputs
 from frcnn.core.presets import with_masks
 from frcnn.data.class_names import read_class_names
+from frcnn.data.cleaning import check_images
 from frcnn.data.dataset import Dataset
 from frcnn.data.images import read_image
+from frcnn.data.problems import Fault, summarise
 from frcnn.inference.detector import Detector
 
 SAMPLE_PHOTO = Path(str(files("frcnn") / "sample.jpg"))
+_CALIBRATION_PHOTOS = 64
 
 
 def import_model(
@@ -81,24 +84,26 @@ def export_model(
     """Write a model, or the built-in one, as an ONNX file that takes an image of any size.
 
     The file is kept only if it gives the model's own detections on some trial images. `size`, `settings`
-    and `masks` are as in `load`. Given labelled `data`, it also says how much AP the file has lost.
+    and `masks` are as in `load`. Given labelled `data`, it also says how much AP the file has lost, and
+    `int8` then calibrates the convolutions on its photos.
     """
     path = _model_file(out, ".onnx")
     guard_outputs([path], [Path(model)] if model else [])
     truth = None if data is None else as_dataset(data)
     with needing_extra("export"):
-        from frcnn.weights.onnx_export import quantise, write_onnx
+        from frcnn.weights.onnx_export import write_onnx
+        from frcnn.weights.onnx_int8 import quantise
     from frcnn.inference.agreement import FLOAT32, INT8, agreement, masks_agree
     from frcnn.model.runtime import Runtime
 
-    network, photo = (
-        open_network(model, size, {**(settings or {}), **with_masks(masks)}),
-        read_image(SAMPLE_PHOTO),
-    )
+    network = open_network(model, size, {**(settings or {}), **with_masks(masks)})
+    calibration = _calibration_photos(truth) if int8 and truth is not None else []
+    # A calibrated file holds only the ranges that its kind of photo gives, so it is tried on one of those.
+    photo = read_image(calibration[0] if calibration else SAMPLE_PHOTO)
     with replacing(path) as draft:
         write_onnx(network, draft)
         if int8:
-            quantise(draft)
+            quantise(draft, calibration)
         original = as_detector(network, Runtime.choose("cpu", "float32"), tile=0)
         exported = load(draft, tile=0, device="cpu")
         tolerance = INT8 if int8 else FLOAT32
@@ -122,6 +127,17 @@ def export_model(
         scored = chosen_split(truth, None)
         before, after = (round(evaluate(scored, detector).summary["AP"], 3) for detector in pair)
         note(f"The model has an AP of {before:.3f} and the file of {after:.3f}, or {after - before:+.3f}.")
+
+
+def _calibration_photos(dataset: Dataset) -> list[Path]:
+    """Training photos where there are any, so that the file has not seen those that score it."""
+    training = [sample for sample in dataset.samples if not sample.splits & {"val", "test"}]
+    drawn = dataset.holding(training or dataset.samples).shuffled(0)
+    readable, problems = check_images(drawn.holding(drawn.samples[:_CALIBRATION_PHOTOS]))
+    summarise(problem for problem in problems if problem.fault is Fault.IMAGE)
+    if not len(readable):
+        raise DatasetError(f"none of the images of {dataset.path} that were drawn for --int8 can be read")
+    return [sample.path for sample in readable.samples]
 
 
 def _milliseconds(detector: Detector, photo: Image.Image) -> float:

@@ -61,11 +61,12 @@ def export(
     model: Model = None,
     size: InputSide = None,
     int8: Annotated[
-        bool, Option("--int8", help="Round a transformer's weights to 8 bits, for speed.")
+        bool, Option("--int8", help="Quantise to 8 bits, for speed. Convolutions need --data too.")
     ] = False,
     masks: Masks = None,
     data: Annotated[
-        Path | None, Option(help="A dataset on which to score the file beside the model.", show_default=False)
+        Path | None,
+        Option(help="A dataset on which to score the file, and to calibrate --int8.", show_default=False),
     ] = None,
     settings: ModelSettings = None,
 ) -> None:

@@ -12,12 +12,10 @@ import onnx
 import torch
 import torch.nn.functional as F
 import torchvision.ops  # noqa: F401 (it registers its operations, which must not happen while tracing)
-from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxscript import FLOAT, opset18
 from torch import Tensor, nn
 
 from frcnn.core.boxes import Size
-from frcnn.core.console import log
 from frcnn.core.errors import SettingError
 from frcnn.core.outputs import SIGNATURE
 from frcnn.core.spec import InputSpec
@@ -39,7 +37,6 @@ from frcnn.weights.onnx_blocks import rearrange_blocks
 
 _OPSET = 18  # the first whose Resize can antialias
 _USUAL_MASK_THRESHOLD = 0.25
-_BARELY_SMALLER = 0.95
 op: Any = opset18  # its annotations leave out the plain lists that it accepts
 
 
@@ -199,23 +196,3 @@ def write_onnx(network: Network, path: Path) -> None:
         model, {key: msgspec.json.encode(value).decode() for key, value in metadata.items()}
     )
     onnx.save(model, path, "protobuf")
-
-
-def quantise(path: Path) -> None:
-    """Make the matrix products of weights 8-bit. Convolutions stay, since ONNX Runtime's are slower so."""
-    size = path.stat().st_size
-    logging.disable(logging.WARNING)  # its advice goes to the root logger
-    try:
-        # Seven bits, since the products of eight overflow on processors without VNNI.
-        quantize_dynamic(
-            onnx.load(path, "protobuf"),
-            path,
-            ["MatMul"],
-            per_channel=True,
-            reduce_range=True,
-            weight_type=QuantType.QInt8,
-        )
-    finally:
-        logging.disable(logging.NOTSET)
-    if path.stat().st_size > _BARELY_SMALLER * size:
-        log.warning("--int8 gains next to nothing, since it leaves this model's convolutions as they are")

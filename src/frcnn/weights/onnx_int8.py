@@ -1,0 +1,74 @@
+"""Post-training quantisation of an ONNX file: dynamic for matrix products, and static for convolutions."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
+
+from frcnn.core.console import log, note
+from frcnn.data.images import Pixels, read_image
+
+# Seven bits, since the products of eight overflow on processors without VNNI.
+_WEIGHTS = {"per_channel": True, "reduce_range": True, "weight_type": QuantType.QInt8}
+_MIN_CHANNELS = 64
+_BARELY_SMALLER = 0.95
+_ORT_WARNINGS, _ORT_ERRORS = 2, 3
+
+
+class _Photos(CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = iter(paths)
+
+    def get_next(self) -> dict[str, Pixels] | None:
+        path = next(self._paths, None)
+        return None if path is None else {"image": np.asarray(read_image(path))}
+
+
+def quantise(path: Path, calibration: Sequence[Path] = ()) -> None:
+    """Rewrite the file in 8 bits. Its convolutions need photos from which to learn their ranges."""
+    size, model = path.stat().st_size, onnx.load(path, "protobuf")
+    convolutions = _heavy_convolutions(model)
+    with _quietly():
+        quantize_dynamic(model, path, ["MatMul"], **_WEIGHTS)
+        if convolutions and calibration:
+            quantize_static(
+                onnx.load(path, "protobuf"),
+                path,
+                _Photos(calibration),
+                op_types_to_quantize=["Conv"],
+                nodes_to_quantize=convolutions,
+                activation_type=QuantType.QUInt8,
+                **_WEIGHTS,
+            )
+    if convolutions and calibration:
+        note(f"Calibrated {len(convolutions)} convolutions on {len(calibration)} photos.")
+    elif path.stat().st_size > _BARELY_SMALLER * size:
+        remedy = "; give --data to calibrate them" if convolutions else ""
+        log.warning("--int8 gains next to nothing, since it leaves the convolutions as they are%s", remedy)
+
+
+def _heavy_convolutions(model: onnx.ModelProto) -> list[str]:
+    """Those that gain more than it costs to convert their maps. Depthwise and pointwise ones do not."""
+    heavy = {
+        weight.name
+        for weight in model.graph.initializer
+        if weight.dims[2:] == [3, 3] and weight.dims[1] >= _MIN_CHANNELS
+    }
+    return [node.name for node in model.graph.node if node.op_type == "Conv" and node.input[1] in heavy]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The quantiser's advice goes to the root logger, and its session warns of the optional inputs."""
+    logging.disable(logging.WARNING)
+    onnxruntime.set_default_logger_severity(_ORT_ERRORS)
+    try:
+        yield
+    finally:
+        onnxruntime.set_default_logger_severity(_ORT_WARNINGS)
+        logging.disable(logging.NOTSET)
