@@ -27,6 +27,7 @@ _PEER = "YOLOv8n"
 _PEER_SIZES = (320, 640)  # which the ratios refer to
 _TIMED_THRESHOLD, _SCORED_THRESHOLD = 0.25, 0.001  # Ultralytics' defaults for detecting and for scoring
 _PHOTOS_IN_A_TURN = 20  # a session's threads spin for a while after it, and would slow a shorter turn
+_CALIBRATION_PHOTOS = 64
 _VOC_NAMES = {
     "airplane": "aeroplane",
     "couch": "sofa",
@@ -38,8 +39,9 @@ _VOC_NAMES = {
 
 
 class BuiltIn:
-    def __init__(self, name, size, folder, int8):
-        frcnn.export_model(name, path := folder / f"{name}-{size}.onnx", size=size, int8=int8)
+    def __init__(self, name, size, folder, int8, calibration=None):
+        path = folder / f"{name}-{size}-{'int8' if int8 else 'float32'}.onnx"
+        frcnn.export_model(name, path, size=size, int8=int8, data=calibration)
         self.detect = frcnn.load(path, device="cpu").detect
 
     def rows(self, photo):
@@ -116,25 +118,26 @@ def main():
     parser.add_argument("--images", type=int, default=400, help="how many of the first test photos to score")
     parser.add_argument("--timed", type=int, default=200, help="how many of those to time")
     parser.add_argument("--sizes", type=int, nargs="*", default=[224, 266, 336, 504])
-    parser.add_argument("--fast-sizes", type=int, nargs="*", default=[352, 448])
+    parser.add_argument("--fast-sizes", type=int, nargs="*", default=[352])
     parser.add_argument("--out", default="tradeoff.png")
     options = parser.parse_args()
-    test = frcnn.read_dataset(options.data).split("test")
-    test = test.holding(test.samples[: options.images])
+    voc = frcnn.read_dataset(options.data)
+    test, calibration = voc.split("test")[: options.images], voc.split("train")[:_CALIBRATION_PHOTOS]
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         folder = Path(scratch)
         detectors = {(_PEER, size): Yolo(options.yolo, size, folder) for size in _PEER_SIZES}
         for size in options.fast_sizes:
             detectors["builtin-fast", size] = BuiltIn("builtin-fast", size, folder, int8=False)
+            detectors["builtin-fast, int8", size] = BuiltIn("builtin-fast", size, folder, True, calibration)
         for size in options.sizes:
             detectors["builtin, int8", size] = BuiltIn("builtin", size, folder, int8=True)
         times = milliseconds(detectors, [sample.path for sample in test.samples[: options.timed]])
         results = {key: (times[key], *scores(detector, test, folder)) for key, detector in detectors.items()}
     ratio_titles = " | ".join(f"Ratio to {_PEER} at {size}" for size in _PEER_SIZES)
     print(f"| Model | Size | Time | {ratio_titles} | mAP | AP |\n{'| --- ' * 7}|")
-    for (model, size), (taken, voc, coco) in results.items():
+    for (model, size), (taken, mean_ap, coco_ap) in results.items():
         ratios = " | ".join(f"{taken / times[_PEER, size]:.2f}" for size in _PEER_SIZES)
-        print(f"| {model} | {size} | {taken:.0f} ms | {ratios} | {voc:.1f} | {coco:.3f} |")
+        print(f"| {model} | {size} | {taken:.0f} ms | {ratios} | {mean_ap:.1f} | {coco_ap:.3f} |")
     plot(results, len(test), options.out)
 
 

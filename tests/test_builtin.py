@@ -30,7 +30,7 @@ def test_it_is_small_and_is_what_its_preset_trains():
     assert spec.backbone.pixel_mean == pytest.approx([255 * 0.485, 255 * 0.456, 255 * 0.406])
     assert (
         with_changes(spec, {"backbone.pixel_mean": None, "backbone.pixel_std": None})
-        == PRESETS["dinov2-voc"].model
+        == PRESETS["dinov2-multiscale"].model
     )
 
 
@@ -97,7 +97,7 @@ def test_a_size_out_of_range_is_refused(size):
 
 def test_its_score_has_not_dropped(builtin, shared):
     scores = frcnn.evaluate(shared / "data/voc2007-sample", builtin, protocol="voc2007")
-    assert scores.summary["mAP"] >= 0.915  # 0.926 as shipped; the margin is for processors' rounding
+    assert scores.summary["mAP"] >= 0.927  # 0.938 as shipped; the margin is for processors' rounding
 
 
 def test_without_a_network_it_says_what_to_fetch_and_where_to_put_it(tmp_path, monkeypatch):

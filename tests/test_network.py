@@ -30,7 +30,7 @@ from networks import noise, target
 
 VARIANTS = {
     **{name: PRESETS[name] for name in ("dinov2-small", "resnet18-fpn", "resnet50-fpn", "resnet18")},
-    "the built-in design": with_changes(PRESETS["dinov2-voc"], {"backbone.layers": [1, 2]}),
+    "the built-in design": with_changes(PRESETS["dinov2-multiscale"], {"backbone.layers": [1, 2]}),
     "the dense head": PRESETS["fast"],
     "masks": with_changes(PRESETS["resnet18-fpn"], {"head.mask_head.enabled": True}),
     "an edge head on an FPN": with_changes(PRESETS["resnet18-fpn"], {"head.edge_head.enabled": True}),

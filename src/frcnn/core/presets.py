@@ -41,6 +41,40 @@ _DINOV2_SMALL = ModelSpec(
     head=TwoStageSpec(AnchorSpec(((20, 40), (90, 220))), edge_head=EdgeHeadSpec(enabled=True), passes=1),
 )
 _ON_FEATURES = Recipe(min_validation_images=10, patience=20)
+_VOC_HEAD = TwoStageSpec(
+    anchors=AnchorSpec(((28, 56), (120, 260))),
+    rpn=RpnSpec(post_nms_top_k=300),
+    roi_sampler=RoiSamplerSpec(sampler=SamplerSpec(64)),
+    box_head=BoxHeadSpec(width=320, dropout=0.1),
+    passes=1,
+    objectness_weight=0.15,
+)
+_DINOV2_VOC = Preset(
+    ModelSpec(
+        input=InputSpec(504, size_divisor=14),
+        backbone=replace(_DINOV2, layers=(4, 8, 10, 12)),
+        neck=NeckSpec("simple_pyramid", inner_channels=160, dilations=(2, 4)),
+        head=_VOC_HEAD,
+    ),
+    Recipe(
+        batch_size=8,
+        repeat_factor_threshold=0.05,
+        augmentation=Augmentation(mirror_features=True, feature_dropout=0.1),
+        cache=Caching(views=1),
+        fits_data=False,
+    ),
+)
+_DINOV2_MULTISCALE = Preset(
+    replace(
+        _DINOV2_VOC.model,
+        head=replace(_VOC_HEAD, rpn=RpnSpec(), edge_head=EdgeHeadSpec(enabled=True, quality_weight=0.1)),
+    ),
+    replace(
+        _DINOV2_VOC.recipe,
+        augmentation=replace(_DINOV2_VOC.recipe.augmentation, scales=(0.45, 0.56, 0.7, 1)),
+        cache=Caching(views=3, disk_gb=45),
+    ),
+)
 _FAST = Preset(
     ModelSpec(
         input=InputSpec(352),
@@ -81,28 +115,8 @@ _SINGLE_SHOT = replace(
 PRESETS = {
     "dinov2-small": Preset(_DINOV2_SMALL, _ON_FEATURES),
     "dinov2-base": Preset(replace(_DINOV2_SMALL, backbone=_DINOV2_BASE), _ON_FEATURES),
-    "dinov2-voc": Preset(
-        ModelSpec(
-            input=InputSpec(504, size_divisor=14),
-            backbone=replace(_DINOV2, layers=(4, 8, 10, 12)),
-            neck=NeckSpec("simple_pyramid", inner_channels=160, dilations=(2, 4)),
-            head=TwoStageSpec(
-                anchors=AnchorSpec(((28, 56), (120, 260))),
-                rpn=RpnSpec(post_nms_top_k=300),
-                roi_sampler=RoiSamplerSpec(sampler=SamplerSpec(64)),
-                box_head=BoxHeadSpec(width=320, dropout=0.1),
-                passes=1,
-                objectness_weight=0.15,
-            ),
-        ),
-        Recipe(
-            batch_size=8,
-            repeat_factor_threshold=0.05,
-            augmentation=Augmentation(mirror_features=True, feature_dropout=0.1),
-            cache=Caching(views=1),
-            fits_data=False,
-        ),
-    ),
+    "dinov2-voc": _DINOV2_VOC,
+    "dinov2-multiscale": _DINOV2_MULTISCALE,
     "fast": _FAST,
     "fast-voc": Preset(
         _FAST.model,
