@@ -12,7 +12,7 @@ import frcnn
 from frcnn.api.conversion import SAMPLE_PHOTO
 from frcnn.core.changes import with_changes
 from frcnn.core.presets import PRESETS
-from frcnn.training.design import Request
+from frcnn.training.design import Request, asked_preset
 from frcnn.weights import hub, model_file
 from frcnn.weights.model_file import read_header
 from frcnn.weights.sources import BUILT_IN_FAST_PATH, BUILT_IN_PATH
@@ -58,6 +58,11 @@ def test_the_fast_one_needs_no_download_and_fits_the_wheel(builtin, monkeypatch)
 )
 def test_the_fast_preset_starts_from_the_fast_model_unless_its_backbone_is_changed(asked, first_model):
     assert asked.first_model == first_model
+
+
+def test_a_fast_model_is_not_chosen_by_a_handful_of_validation_images():
+    for asked in (Request("fast"), Request(None, weights="builtin-fast")):
+        assert asked_preset(asked).recipe.min_validation_images == 10
 
 
 def test_detect_needs_no_model_and_none_of_the_slow_imports():

@@ -84,7 +84,7 @@ _FAST = Preset(
         neck=NeckSpec("fpn", channels=96),
         head=DenseSpec(),
     ),
-    Recipe(trained_stages=3),
+    Recipe(trained_stages=3, min_validation_images=_ON_FEATURES.min_validation_images),
 )
 
 _PAPER = Recipe(
