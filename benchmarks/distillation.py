@@ -36,7 +36,7 @@ def our_models(source, folder, options):
     students = {"alone": [], "taught": ["--teacher", teacher]}
     if options.photos:
         # Training leaves out those of them that are labelled.
-        (unlabelled := folder / "unlabelled").mkdir(exist_ok=True)
+        (unlabelled := folder / "other photos").mkdir(exist_ok=True)
         for sample in frcnn.read_dataset(source).split("train").samples:
             shutil.copy(sample.path, unlabelled)
         students["unlabelled"] = [*students["taught"], "--unlabelled", unlabelled]
