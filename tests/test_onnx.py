@@ -175,6 +175,10 @@ def test_the_device_that_is_reported_is_the_one_that_the_session_got(exported, m
         frcnn.load(exported, device="cuda")
 
 
+def test_the_file_lists_its_operator_set_once_as_the_quantiser_needs(exported):
+    assert [(opset.domain, opset.version) for opset in onnx.load(exported).opset_import] == [("", 18)]
+
+
 def test_int8_shrinks_the_built_in_model_and_keeps_what_it_finds(tmp_path, caplog):
     frcnn.export_model(None, path := tmp_path / "int8.onnx", size=224, int8=True)
     wanted, found = (

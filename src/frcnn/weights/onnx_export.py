@@ -176,6 +176,9 @@ def write_onnx(network: Network, path: Path) -> None:
         [("resized", "pixels"), ("original", "extent")],
         name="frcnn",
     )
+    # Before onnx 1.24, merging lists the operator set once for each graph, which the quantiser refuses.
+    del model.opset_import[:]
+    model.opset_import.extend(body.opset_import)
     for output in model.graph.output:
         output.type.tensor_type.shape.dim[0].dim_param = "masked" if output.name == "masks" else "detections"
     for name, default in optional.items():  # an input that has an initialiser is optional
