@@ -51,6 +51,13 @@ def test_proposals_cover_the_objects_and_skip_a_broken_file(method, run, photo, 
     assert iou(photo.objects["box"], boxes).max(axis=1).min() > 0.6
 
 
+@pytest.mark.parametrize("method", ["selective-search", "edge-boxes"])
+def test_an_opencv_without_its_contrib_modules_is_named(method, monkeypatch):
+    monkeypatch.delattr("cv2.ximgproc")
+    with pytest.raises(frcnn.FrcnnError, match="install opencv-contrib-python-headless"):
+        frcnn.propose([], method)
+
+
 def test_edge_boxes_names_the_file_that_it_needs(tmp_path):
     with pytest.raises(frcnn.FrcnnError, match=r"model\.yml\.gz"):
         frcnn.propose([], "edge-boxes")

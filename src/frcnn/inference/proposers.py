@@ -13,7 +13,7 @@ from frcnn.core.boxes import Floats, Size, area, clip, rescale
 from frcnn.core.changes import Changes
 from frcnn.core.console import log
 from frcnn.core.detections import Detections
-from frcnn.core.errors import DatasetError, ModelError, SettingError, needing_extra
+from frcnn.core.errors import DatasetError, FrcnnError, ModelError, SettingError, needing_extra
 from frcnn.core.renamed import current_name
 from frcnn.core.spec import ModelSpec
 from frcnn.core.two_stage_spec import ProposalSpec, TwoStageSpec
@@ -59,8 +59,8 @@ def proposer_for(spec: ProposalSpec) -> Proposer | None:
             fault = f"{spec.path} is no file; " if spec.path else ""
             raise SettingError(f"{fault}give the file of proposals with --set head.proposals.path=FILE")
         return ProposalFile(Path(spec.path))
-    with needing_extra(spec.method):
-        find = _selective_search() if spec.method == "selective-search" else _edge_boxes(spec.path)
+    _require_opencv_contrib(spec.method)
+    find = _selective_search() if spec.method == "selective-search" else _edge_boxes(spec.path)
 
     def propose(image: Image.Image, _: Path | None) -> Floats:
         size = Size(*(max(round(side * _LONG_SIDE / max(image.size)), _MIN_SIDE) for side in image.size))
@@ -85,6 +85,17 @@ def proposal_line(found: Detections) -> str:
             found, boxes=found.boxes.astype(float).round(1), scores=found.scores.astype(float).round(6)
         ).to_dict()
     )
+
+
+def _require_opencv_contrib(method: str) -> None:
+    """All of OpenCV's packages install as cv2, so another program's plain one can take the place of ours."""
+    with needing_extra(method):
+        import cv2
+    if not hasattr(getattr(cv2, "ximgproc", None), "createEdgeBoxes"):
+        raise FrcnnError(
+            f"{method} needs OpenCV's contrib modules, which the installed OpenCV lacks; "
+            "uninstall every opencv package, and run `pip install opencv-contrib-python-headless`"
+        )
 
 
 def _selective_search() -> Callable[[Pixels], object]:
