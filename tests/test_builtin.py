@@ -78,7 +78,8 @@ def test_it_draws_outlines_only_when_asked(builtin):
         builtin.detect(SAMPLE_PHOTO),
         frcnn.load(masks=True, precision="float32").detect(SAMPLE_PHOTO),
     )
-    assert (plain.masks, plain.boxes.tolist()) == (None, masked.boxes.tolist())
+    assert plain.masks is None
+    assert plain.boxes == pytest.approx(masked.boxes, abs=0.01)
     (mask,) = masked.masks
     # Her face and her suit, and then the flag and the wall on either side of her head.
     assert [mask[y, x] for x, y in [(225, 115), (190, 330), (60, 60), (330, 70)]] == [

@@ -23,7 +23,7 @@ class CentreHead(Head):
     def forward(self, maps):
         outputs = self.output(maps.levels[-1]).permute(0, 2, 3, 1)
         y, x = torch.meshgrid(*map(torch.arange, outputs.shape[1:3]), indexing="ij")
-        cells = torch.stack([x - 1, y - 1, x + 2, y + 2], dim=-1)
+        cells = torch.stack([x - 1, y - 1, x + 2, y + 2], dim=-1).to(outputs.device)
         return self.stride * (cells + outputs[..., :4]), outputs[..., 4:]
 
     def losses(self, maps, generator):

@@ -274,7 +274,7 @@ def test_each_of_the_four_steps_changes_only_its_own_layers(few_shapes, tmp_path
         return {
             name.removeprefix("head.").split(".")[0]
             for name in before
-            if name in after and not torch.equal(before[name], after[name])
+            if name in after and not torch.equal(before[name].cpu(), after[name].cpu())
         }
 
     monkeypatch.setattr(Loop, "_begin_phase", watched)

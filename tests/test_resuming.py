@@ -189,6 +189,7 @@ def test_a_finished_run_says_that_it_has_not_learned_from_changed_data(stopped, 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="autograd's threads for a GPU do not survive a fork")
 def test_the_workers_of_a_killed_run_end_with_it(shapes, tmp_path, at_step):
     # The workers inherit the pipe, which closes only when the last of them has ended.
     reader, writer = multiprocessing.Pipe(duplex=False)
