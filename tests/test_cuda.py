@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import frcnn
+from frcnn.api.conversion import SAMPLE_PHOTO
 from frcnn.model.runtime import agrees_with_cpu
 from frcnn.training.optimiser import Updater
 from shapes import SMALL_FROZEN_MODEL, SMALL_MODEL
@@ -23,6 +24,18 @@ def test_a_model_finds_the_same_boxes_in_batches(shapes, run, detector):
     for wanted, found in zip(detector.detect_many(photos), on_gpu.detect_many(photos), strict=True):
         assert found.names == wanted.names
         assert found.boxes == pytest.approx(wanted.boxes, abs=0.5)
+
+
+@pytest.mark.parametrize("precision", ["auto", "float16", "float32"])
+def test_no_depthwise_convolution_waits_for_cudnn_to_compile_it(precision):
+    wanted = frcnn.load("builtin-fast", device="cpu", precision="float32").detect(SAMPLE_PHOTO)
+    on_gpu = frcnn.load("builtin-fast", device="cuda", precision=precision)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        found = on_gpu.detect(SAMPLE_PHOTO)
+    # MobileNetV3-Large has 15 blocks, with one in each.
+    assert [event.name for event in profile.events()].count("aten::_conv_depthwise2d") == 15
+    assert found.names == wanted.names
+    assert found.boxes == pytest.approx(wanted.boxes, abs=0.1 if precision == "float32" else 5)
 
 
 @pytest.mark.parametrize("precision", ["auto", "float16"])

@@ -13,6 +13,7 @@ from frcnn.core.errors import SettingError
 from frcnn.core.spec import BackboneSpec
 from frcnn.model.attention import quickest_attention
 from frcnn.model.backbones.base import Backbone, check_layers, side_by_side
+from frcnn.model.depthwise import quickest_depthwise
 from frcnn.model.layers import fold_norms
 from frcnn.model.mobile_gradients import quickest_gradients
 
@@ -41,7 +42,7 @@ class StagedBackbone(Backbone):
         self._channels_last = getattr(self.body, "output_fmt", "NCHW") == "NHWC"
 
     def feature_maps(self, x: Tensor) -> list[Tensor]:
-        with quickest_gradients(x):
+        with quickest_gradients(x), quickest_depthwise(x):
             maps = self.body(x)
         return [
             maps[index].permute(0, 3, 1, 2) if self._channels_last else maps[index] for index in self._read
@@ -52,8 +53,9 @@ class StagedBackbone(Backbone):
         parameters = list(self.requires_grad_(True).parameters())
         side = self.pad_size_divisor * -(-_PROBE_SIDE // self.pad_size_divisor)
         stages, seen = [], set[int]()
-        with torch.enable_grad():
-            for feature_map in self.body(self.pixel_mean.new_zeros(1, 3, side, side)):
+        probe = self.pixel_mean.new_zeros(1, 3, side, side)
+        with torch.enable_grad(), quickest_depthwise(probe):
+            for feature_map in self.body(probe):
                 gradients = torch.autograd.grad(
                     feature_map.sum(), parameters, retain_graph=True, allow_unused=True
                 )
@@ -78,7 +80,7 @@ class IsotropicBackbone(Backbone):
         self.pad_to_multiples_of(self.strides[0])
 
     def feature_maps(self, x: Tensor) -> list[Tensor]:
-        with quickest_attention(x):
+        with quickest_attention(x), quickest_depthwise(x):
             blocks = self.body.forward_intermediates(x, indices=self._read, intermediates_only=True)
         return [side_by_side([block.permute(0, 2, 3, 1) for block in blocks])]
 
