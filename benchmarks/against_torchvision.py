@@ -46,9 +46,9 @@ def in_turn(jobs, inputs):
 
 
 def print_times(title, times):
-    print(f"\n| {title} | Seconds | Times as fast |\n| --- | --- | --- |")
+    print(f"\n| {title} | Milliseconds | Times as fast |\n| --- | --- | --- |")
     for name, seconds in times.items():
-        print(f"| {name} | {seconds:.2f} | {times['torchvision'] / seconds:.1f} |", flush=True)
+        print(f"| {name} | {1000 * seconds:.0f} | {times['torchvision'] / seconds:.1f} |", flush=True)
 
 
 def detection(peer, model, paths, device):
@@ -58,7 +58,11 @@ def detection(peer, model, paths, device):
 
     jobs = {"torchvision": theirs}
     for precision in dict.fromkeys(["float32", str(Runtime.choose(device).dtype).removeprefix("torch.")]):
-        for name, source in (("the same model", model), ("the built-in model", None)):
+        for name, source in {
+            "the same model": model,
+            "builtin": None,
+            "builtin-fast": "builtin-fast",
+        }.items():
             detector = frcnn.load(source, device=device, precision=precision)
             jobs[f"frcnn, {name}, {precision}"] = partial(detector.detect, threshold=0.05, max_detections=100)
     print_times("From a file to its boxes", in_turn(jobs, paths))
@@ -126,7 +130,7 @@ def main():
         frcnn.import_model(checkpoint, model := Path(scratch) / "model.safetensors")
         detection(peer.to(options.device), model, options.photos, options.device)
         steps(model, photos[0], options.device)
-        training(peer, model, photos[:3], options.device)
+        training(peer, model, photos[:3] if options.device == "cpu" else photos, options.device)
 
 
 if __name__ == "__main__":

@@ -120,6 +120,7 @@ def main():
     parser.add_argument("--photos", type=int, nargs="+", default=[None], help="learn from so many photos")
     parser.add_argument("--seeds", type=int, default=1, help="each cell is the mean of so many trainings")
     parser.add_argument("--masks", action="store_true", help="also train with --no-masks, to see their cost")
+    parser.add_argument("--also", action="append", default=[], help="also train with these flags, in quotes")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--plot", type=Path, help="draw AP against --photos into this file")
     options = parser.parse_args()
@@ -128,6 +129,7 @@ def main():
     trainers = [Checkout(folder) for folder in options.checkout or [BENCHMARKS.parent]]
     if options.masks:
         trainers.append(Checkout(trainers[0].folder, ("--no-masks",)))
+    trainers += [Checkout(trainers[0].folder, tuple(flags.split())) for flags in options.also]
     if options.yolo:
         trainers.append(Yolo(options.yolo))
 
