@@ -1,7 +1,10 @@
 import json
+import logging
 import re
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ import torch
 from PIL import Image
 
 import frcnn
+from frcnn.api import conversion
 from frcnn.api.conversion import SAMPLE_PHOTO
 from frcnn.core.boxes import Size, iou
 from frcnn.core.changes import with_changes
@@ -187,7 +191,7 @@ def test_int8_shrinks_the_built_in_model_and_keeps_what_it_finds(tmp_path, caplo
     assert found.names == wanted.names == ["person"]
     assert iou(found.boxes, wanted.boxes) > 0.9
     assert path.stat().st_size < 4 * 22e6 / 2  # its backbone alone has 22 million weights, of four bytes each
-    assert "next to nothing" not in caplog.text
+    assert "gains little" not in caplog.text
 
 
 def test_int8_says_that_it_does_nothing_for_convolutions_without_data(tmp_path, caplog):
@@ -199,7 +203,34 @@ def test_int8_says_that_it_does_nothing_for_convolutions_without_data(tmp_path, 
     model.graph.initializer.append(weight)
     onnx.save(model, path := tmp_path / "convolution.onnx")
     onnx_int8.quantise(path)
-    assert re.search("--int8 gains next to nothing.*give --data", caplog.text)
+    assert re.search("--int8 gains little.*give --data", caplog.text)
+
+
+def test_quantising_leaves_the_root_logger_alone(exported, tmp_path, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    onnx_int8.quantise(Path(shutil.copy(exported, tmp_path)))
+    assert not logging.root.handlers  # one there would print each later warning again
+
+
+def test_a_tiled_file_is_timed_in_tiles_and_data_of_other_classes_is_not_scored(
+    run, few_shapes, tmp_path, monkeypatch, cli
+):
+    timed, report_time = [], conversion._report_time
+
+    def watched(detector, *rest):
+        timed.append(detector._tile)
+        report_time(detector, *rest)
+
+    monkeypatch.setattr(conversion, "_report_time", watched)
+    frcnn.write_dataset(
+        replace(frcnn.read_dataset(few_shapes), classes=tuple("abc")), tmp_path / "abc", "coco"
+    )
+    options = ("--set", "input.tile=64", "--data", tmp_path / "abc", "--out", tmp_path / "tiled.onnx")
+    done = cli("export", "--model", run, *options)
+    said = " ".join(done.err.split())
+    assert (done.status, timed) == (0, [64])
+    assert "in tiles of 64" in said
+    assert "the file is not scored" in said
 
 
 def test_int8_calibrates_the_heavy_convolutions_on_readable_training_photos(tmp_path, cli):

@@ -11,9 +11,9 @@ from textwrap import shorten
 from PIL import Image
 
 from frcnn.api.datasets import as_dataset
-from frcnn.api.evaluation import chosen_split, evaluate
+from frcnn.api.evaluation import chosen_split, compare
 from frcnn.api.models import as_detector, load, open_network
-from frcnn.core.console import count_of_classes, note
+from frcnn.core.console import count_of_classes, log, note, shortened
 from frcnn.core.errors import DatasetError, ModelError, SettingError, needing_extra
 from frcnn.core.files import PathLike, replacing
 from frcnn.core.lineage.single_shot import SsdSpec
@@ -24,6 +24,7 @@ from frcnn.data.cleaning import check_images
 from frcnn.data.dataset import Dataset
 from frcnn.data.images import read_image
 from frcnn.data.problems import Fault, summarise
+from frcnn.evaluation.results import Naming
 from frcnn.inference.detector import Detector
 
 SAMPLE_PHOTO = Path(str(files("frcnn") / "sample.jpg"))
@@ -95,15 +96,16 @@ def export_model(
         from frcnn.weights.onnx_int8 import quantise
     from frcnn.inference.agreement import FLOAT32, INT8, agreement, masks_agree
     from frcnn.model.runtime import Runtime
+    from frcnn.weights.sources import BUILT_IN
 
     network = open_network(model, size, {**(settings or {}), **with_masks(masks)})
-    calibration = _calibration_photos(truth) if int8 and truth is not None else []
+    photos = [] if truth is None else _drawn_photos(truth)
     # A calibrated file holds only the ranges that its kind of photo gives, so it is tried on one of those.
-    photo = read_image(calibration[0] if calibration else SAMPLE_PHOTO)
+    photo = read_image(photos[0] if photos else SAMPLE_PHOTO)
     with replacing(path) as draft:
         write_onnx(network, draft)
         if int8:
-            quantise(draft, calibration)
+            quantise(draft, photos)
         original = as_detector(network, Runtime.choose("cpu", "float32"), tile=0)
         exported = load(draft, tile=0, device="cpu")
         tolerance = INT8 if int8 else FLOAT32
@@ -115,33 +117,52 @@ def export_model(
             )
         if original.gives_masks and not masks_agree(original, exported, photo, tolerance):
             raise ModelError(f"{path} was not written: its masks differ from the model's; try --no-masks")
-    note(f"Checked on trial images: the file gives {'nearly ' if int8 else ''}the model's own detections.")
-    milliseconds = _milliseconds(exported, photo)
-    note(f"On this CPU it takes {milliseconds:.0f} ms for a photo of {photo.width} by {photo.height} pixels.")
-    if truth is not None:
-        # The trial above went without tiles, but these use the model's own.
-        pair = (
-            load(model, size=size, settings=settings, masks=False, device="cpu", precision="float32"),
-            load(path, masks=False, device="cpu"),
+        note(
+            f"Checked on trial images: the file gives {'nearly ' if int8 else ''}the model's own detections."
         )
-        scored = chosen_split(truth, None)
-        before, after = (round(evaluate(scored, detector).summary["AP"], 3) for detector in pair)
-        note(f"The model has an AP of {before:.3f} and the file of {after:.3f}, or {after - before:+.3f}.")
+        # The trial went without tiles, but the time and the score are with the model's own.
+        exported = load(draft, device="cpu")
+        _report_time(exported, photo, network.spec.input.tile)
+        if truth is not None:
+            original = load(
+                model, size=size, settings=settings, masks=False, device="cpu", precision="float32"
+            )
+            _report_lost_ap(truth, {str(model or BUILT_IN): original, str(path): exported})
 
 
-def _calibration_photos(dataset: Dataset) -> list[Path]:
+def _drawn_photos(dataset: Dataset) -> list[Path]:
     """Training photos where there are any, so that the file has not seen those that score it."""
     training = [sample for sample in dataset.samples if not sample.splits & {"val", "test"}]
     drawn = dataset.holding(training or dataset.samples).shuffled(0)
     readable, problems = check_images(drawn.holding(drawn.samples[:_CALIBRATION_PHOTOS]))
     summarise(problem for problem in problems if problem.fault is Fault.IMAGE)
     if not len(readable):
-        raise DatasetError(f"none of the images of {dataset.path} that were drawn for --int8 can be read")
+        raise DatasetError(f"none of the images of {dataset.path} that were drawn can be read")
     return [sample.path for sample in readable.samples]
 
 
-def _milliseconds(detector: Detector, photo: Image.Image) -> float:
-    return 1000 * statistics.median(timeit.repeat(lambda: detector.detect(photo), number=1, repeat=3))
+def _report_time(exported: Detector, photo: Image.Image, tile: int) -> None:
+    seconds = statistics.median(timeit.repeat(lambda: exported.detect(photo), number=1, repeat=3))
+    note(
+        f"On this CPU it takes {1000 * seconds:.0f} ms for a photo of {photo.width} by {photo.height} pixels"
+        + (f", in tiles of {tile}." if tile else ".")
+    )
+
+
+def _report_lost_ap(truth: Dataset, model_and_file: Mapping[str, Detector]) -> None:
+    classes = next(iter(model_and_file.values())).classes
+    if (Naming(truth).labels(classes) < 0).all():  # its photos serve for calibration all the same
+        log.warning(
+            "the file is not scored, since the model's classes (%s) and those of %s (%s) have no name in "
+            "common; `frcnn evaluate` can rename them with --class-map",
+            shortened(classes),
+            truth.path,
+            shortened(truth.classes),
+        )
+        return
+    both = compare(chosen_split(truth, None), model_and_file).scores.values()
+    before, after = (round(scores.summary["AP"], 3) for scores in both)
+    note(f"The model has a box AP of {before:.3f} and the file of {after:.3f}, or {after - before:+.3f}.")
 
 
 def _model_file(out: PathLike, suffix: str) -> Path:

@@ -16,7 +16,7 @@ from frcnn.data.images import Pixels, read_image
 # Seven bits, since the products of eight overflow on processors without VNNI.
 _WEIGHTS = {"per_channel": True, "reduce_range": True, "weight_type": QuantType.QInt8}
 _MIN_CHANNELS = 64
-_BARELY_SMALLER = 0.95
+_MOSTLY_FLOAT = 0.7  # of its size, which a file keeps if six tenths of its weights are not quantised
 _ORT_WARNINGS, _ORT_ERRORS = 2, 3
 
 
@@ -47,9 +47,9 @@ def quantise(path: Path, calibration: Sequence[Path] = ()) -> None:
             )
     if convolutions and calibration:
         note(f"Calibrated {len(convolutions)} convolutions on {len(calibration)} photos.")
-    elif path.stat().st_size > _BARELY_SMALLER * size:
+    elif path.stat().st_size > _MOSTLY_FLOAT * size:
         remedy = "; give --data to calibrate them" if convolutions else ""
-        log.warning("--int8 gains next to nothing, since it leaves the convolutions as they are%s", remedy)
+        log.warning("--int8 gains little, since it leaves the convolutions as they are%s", remedy)
 
 
 def _heavy_convolutions(model: onnx.ModelProto) -> list[str]:
@@ -66,9 +66,11 @@ def _heavy_convolutions(model: onnx.ModelProto) -> list[str]:
 def _quietly() -> Iterator[None]:
     """The quantiser's advice goes to the root logger, and its session warns of the optional inputs."""
     logging.disable(logging.WARNING)
+    logging.root.addHandler(silent := logging.NullHandler())  # or the advice would install one that prints
     onnxruntime.set_default_logger_severity(_ORT_ERRORS)
     try:
         yield
     finally:
         onnxruntime.set_default_logger_severity(_ORT_WARNINGS)
+        logging.root.removeHandler(silent)
         logging.disable(logging.NOTSET)
