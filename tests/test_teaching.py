@@ -92,6 +92,14 @@ def test_a_class_that_the_teacher_lacks_is_no_background_in_its_images(shapes, d
         taught_classes(CLASSES, ["star"], "it")
 
 
+def test_a_teacher_that_doubts_most_images_is_warned_of(shapes, detector, tmp_path, caplog):
+    known, files = frcnn.read_dataset(shapes).split("val"), unlabelled_files(shapes / "test")
+    labelled_by(detector, shapes / "test", known, tmp_path)
+    assert "go blind" not in caplog.text
+    pseudo_labelled(files, detector, {}, known, Distillation(threshold=1), tmp_path, math.inf)
+    assert "in 24 of the 24 unlabelled images" in caplog.text
+
+
 def test_a_stopped_student_goes_on(few_shapes, shapes, run, tmp_path):
     def stop(_):
         raise KeyboardInterrupt

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from frcnn.core.boxes import Size
-from frcnn.core.console import log, note, track
+from frcnn.core.console import log, note, shortened, track
 from frcnn.core.errors import DatasetError, ImageError, ModelError, needing_extra
 from frcnn.core.files import write_durably
 from frcnn.core.outputs import is_ours
@@ -26,6 +26,7 @@ from frcnn.inference.sources import find_images, is_video
 _LABELS = "labels.json"
 _DECODING_FRACTION = 0.3  # of the teacher's time, for taking frames out of videos
 _FRAME_QUALITY = 95
+_MAX_DOUBTED = 0.5  # of the images
 
 
 class _PseudoLabels(msgspec.Struct):
@@ -53,7 +54,11 @@ def taught_classes(known: Sequence[str], classes: Sequence[str], teacher_name: s
     """For each of the teacher's classes that the data has too, the data's name for it."""
     shared = {known[theirs]: classes[ours] for theirs, ours in matching_labels(known, classes).items()}
     if not shared:
-        raise ModelError(f"{teacher_name} knows none of the data's classes, so it cannot label more images")
+        raise ModelError(
+            f"{teacher_name} knows none of the data's classes ({shortened(classes)}), so it cannot label "
+            f"more images; if some of its own ({shortened(known)}) mean the same, rename the data's with "
+            "`frcnn data convert --class-map`"
+        )
     if unknown := [name for name in classes if name not in shared.values()]:
         log.warning("%s does not know %s, so only the labels teach that", teacher_name, ", ".join(unknown))
     return shared
@@ -85,8 +90,24 @@ def pseudo_labelled(
     labels = read_json(folder / _LABELS, list[_PseudoLabels], "a teacher's labels")
     sure = sum(score >= spec.threshold for image in labels for score in image.scores)
     note(f"The teacher found {sure} objects in {len(labels)} unlabelled images.")
+    _warn_of_doubt(labels, spec)
     verified = frozenset(taught.values()) if len(set(taught.values())) < len(known.classes) else None
     return [_sample(image, known.classes, spec.threshold, verified, folder) for image in labels]
+
+
+def _warn_of_doubt(labels: Sequence[_PseudoLabels], spec: Distillation) -> None:
+    """Validation cannot show this harm, since its images are like the labelled ones."""
+    doubted = sum(not image.scores or np.median(image.scores) < spec.threshold for image in labels)
+    if doubted > _MAX_DOUBTED * len(labels):
+        log.warning(
+            "in %d of the %d unlabelled images the teacher found nothing, or mostly boxes that score under "
+            "%g. The student learns what it misses as background, and may go blind in such scenes; check "
+            "them with `frcnn detect --threshold %g`, and label a few or train the teacher for longer",
+            doubted,
+            len(labels),
+            spec.threshold,
+            spec.ignored_threshold,
+        )
 
 
 def _not_in(dataset: Dataset, photos: list[Path]) -> list[Path]:
