@@ -60,6 +60,13 @@ def test_counts_are_exact(scene, every, cli):
     assert f"Distinct objects in a.mp4: {distinct}\n" in done.err
 
 
+def test_totals_are_doubted_when_objects_jump_from_frame_to_frame(cli):
+    jumping = write_clip(
+        Path("a.mp4"), [picture_of((RED, 20 + 50 * (n % 4), 25 + 70 * (n // 4))) for n in range(8)]
+    )
+    assert "7 of 7 boxes in a.mp4 could not be followed" in " ".join(cli("detect", jumping).err.split())
+
+
 def test_each_line_and_zone_has_its_own_counts_and_a_total(clip, cli):
     places = [
         *LINE,

@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 
+from frcnn.core.console import log
 from frcnn.core.detections import Detections
 from frcnn.inference.sighting import Sighting
 from frcnn.report.counts import crossings, listed
 from frcnn.tracking.tracked import TrackedDetections
+
+_FEW_BOXES = 5  # which may lack an id only because their objects have just appeared
 
 
 def describe(sighting: Sighting) -> str:
@@ -41,13 +44,26 @@ def with_totals(sightings: Iterable[Sighting], say: Callable[[str], None]) -> It
     """The same sightings. After the last of each video, its totals are said."""
     for source, frames in groupby(sightings, lambda sighting: sighting.source):
         last, peaks = None, dict[int, Counter[str]]()
+        has_id = Counter[bool]()
         for sighting in frames:
             yield sighting
+            if (
+                tracked := sighting.tracked
+            ) is not None and last is not None:  # the first frame's all get one
+                has_id.update(one.id is not None for one in tracked)
             last = sighting.tracked
             for index, zone in enumerate(() if last is None else last.zones):
                 peaks[index] = Counter(zone.counts) | peaks.get(index, Counter())
         if last is not None:
             say(f"Distinct objects in {source}: {_totals(last, peaks)}")
+        if has_id[False] > max(has_id[True], _FEW_BOXES):
+            log.warning(
+                "%d of %d boxes in %s could not be followed from frame to frame, so its totals are "
+                "unreliable; try a lower --every",
+                has_id[False],
+                has_id.total(),
+                source,
+            )
 
 
 def _totals(last: TrackedDetections, peaks: dict[int, Counter[str]]) -> str:
