@@ -62,6 +62,7 @@ def test_detect_draws_every_readable_image_and_names_the_others(cli, shapes, run
     ("command", "message"),
     [
         ("detect nowhere.jpg --model {run}", "nowhere.jpg does not exist"),
+        ("detect {data}/test --model Built-in_fast", "are builtin and builtin-fast"),
         ("detect {data}/test --model {run} --out {data}/test", "will not be overwritten"),
         ("detect {data}/test --model {run} --classes disc,dog", "no class 'dog'"),
         ("detect {data}/test --model {run} --threshold 50", "between 0 and 1"),

@@ -1,5 +1,6 @@
 """The model file: one safetensors file with the weights, the specification and the class names."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -158,6 +159,8 @@ def _reading(path: Path) -> Iterator[Path]:
     path = path / MODEL_NAME if path.is_dir() else path
     if not path.exists():
         names = f"; the released models are {', '.join(RELEASED)}" if "rcnn_" in path.name else ""
+        if "builtin" in re.sub(r"[\W_]", "", path.name.lower()):
+            names = "; the built-in models are builtin and builtin-fast"
         raise ModelError(f"{path} does not exist{names}")
     if path.suffix.lower() in (".pt", ".pth", ".pkl", ".ckpt"):
         raise ModelError(f"{path} is another library's checkpoint; convert it with `frcnn import`")
