@@ -33,7 +33,7 @@ def test_unlabelled_photos_teach_what_eight_labelled_ones_cannot(few_shapes, sha
     assert frcnn.evaluate(shapes, frcnn.load(student_run, precision="float32")).summary["AP50"] > 0.6
     # The small dataset's held-out photos lie among the unlabelled ones too, under other names.
     seen = split_digests(read_header(student_run).provenance.trained_on)
-    assert len(seen) == 96 - 2
+    assert 60 < len(seen) <= 96 - 2  # the teacher finds nothing in the empty ones
     assert seen.isdisjoint(file_digests((few_shapes / "test").glob("*.png")))
 
 
@@ -92,12 +92,30 @@ def test_a_class_that_the_teacher_lacks_is_no_background_in_its_images(shapes, d
         taught_classes(CLASSES, ["star"], "it")
 
 
-def test_a_teacher_that_doubts_most_images_is_warned_of(shapes, detector, tmp_path, caplog):
-    known, files = frcnn.read_dataset(shapes).split("val"), unlabelled_files(shapes / "test")
-    labelled_by(detector, shapes / "test", known, tmp_path)
-    assert "go blind" not in caplog.text
-    pseudo_labelled(files, detector, {}, known, Distillation(threshold=1), tmp_path, math.inf)
-    assert "in 24 of the 24 unlabelled images" in caplog.text
+def test_images_that_the_teacher_doubts_are_left_out_aloud(few_shapes, tmp_path, caplog):
+    scores = {"sure": [0.9, 0.8, 0.3], "doubted": [0.9, 0.4, 0.3], "empty": []}
+    stored = [
+        {
+            "path": name,
+            "size": [9, 9],
+            "boxes": [[0, 0, 5, 5]] * len(s),
+            "names": ["disc"] * len(s),
+            "scores": s,
+        }
+        for name, s in scores.items()
+    ]
+    (tmp_path / "labels.json").write_text(json.dumps(stored))
+    (kept,) = pseudo_labelled([], None, {}, frcnn.read_dataset(few_shapes), Distillation(), tmp_path, 0)
+    assert (kept.path.name, len(kept.objects), len(kept.regions)) == ("sure", 2, 1)
+    assert "leaving out 2 of the 3" in caplog.text
+
+
+def test_a_student_learns_from_its_labels_if_the_teacher_doubts_every_image(
+    few_shapes, shapes, run, tmp_path
+):
+    options = STUDENT | {"settings": SMALL_DENSE_MODEL | {"distillation.threshold": 1}}
+    frcnn.train(few_shapes, tmp_path, teacher=run, unlabelled=shapes / "val", epochs=1, **options)
+    assert json.loads((tmp_path / "settings.json").read_text())["training_images"] == 8
 
 
 def test_a_stopped_student_goes_on(few_shapes, shapes, run, tmp_path):
@@ -107,8 +125,9 @@ def test_a_stopped_student_goes_on(few_shapes, shapes, run, tmp_path):
     options = {"teacher": run, "unlabelled": shapes / "val", "epochs": 2, **STUDENT}
     with pytest.raises(KeyboardInterrupt):
         frcnn.train(few_shapes, tmp_path, on_epoch=stop, **options)
+    count = json.loads((tmp_path / "settings.json").read_text())["training_images"]
     frcnn.train(few_shapes, tmp_path, resume=True, **options)
-    assert json.loads((tmp_path / "settings.json").read_text())["training_images"] == 8 + 12
+    assert 8 < count == len(split_digests(read_header(tmp_path).provenance.trained_on)) <= 8 + 12
     assert not (tmp_path / "frcnn-resume").exists()
 
 

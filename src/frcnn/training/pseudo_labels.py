@@ -26,7 +26,6 @@ from frcnn.inference.sources import find_images, is_video
 _LABELS = "labels.json"
 _DECODING_FRACTION = 0.3  # of the teacher's time, for taking frames out of videos
 _FRAME_QUALITY = 95
-_MAX_DOUBTED = 0.5  # of the images
 
 
 class _PseudoLabels(msgspec.Struct):
@@ -87,27 +86,25 @@ def pseudo_labelled(
             raise DatasetError("there are no unlabelled images that are not in the labelled data as well")
         labels = _labelled(images, teacher, taught, spec.ignored_threshold, started + seconds)
         write_durably(folder / _LABELS, msgspec.json.encode(labels))
-    labels = read_json(folder / _LABELS, list[_PseudoLabels], "a teacher's labels")
+    labels = _trusted(read_json(folder / _LABELS, list[_PseudoLabels], "a teacher's labels"), spec.threshold)
     sure = sum(score >= spec.threshold for image in labels for score in image.scores)
     note(f"The teacher found {sure} objects in {len(labels)} unlabelled images.")
-    _warn_of_doubt(labels, spec)
     verified = frozenset(taught.values()) if len(set(taught.values())) < len(known.classes) else None
     return [_sample(image, known.classes, spec.threshold, verified, folder) for image in labels]
 
 
-def _warn_of_doubt(labels: Sequence[_PseudoLabels], spec: Distillation) -> None:
-    """Validation cannot show this harm, since its images are like the labelled ones."""
-    doubted = sum(not image.scores or np.median(image.scores) < spec.threshold for image in labels)
-    if doubted > _MAX_DOUBTED * len(labels):
+def _trusted(labels: Sequence[_PseudoLabels], threshold: float) -> list[_PseudoLabels]:
+    """A teacher that is in doubt misses objects too, and its student would learn those as background."""
+    trusted = [image for image in labels if image.scores and np.median(image.scores) >= threshold]
+    if len(trusted) < len(labels):
         log.warning(
-            "in %d of the %d unlabelled images the teacher found nothing, or mostly boxes that score under "
-            "%g. The student learns what it misses as background, and may go blind in such scenes; check "
-            "them with `frcnn detect --threshold %g`, and label a few or train the teacher for longer",
-            doubted,
+            "leaving out %d of the %d unlabelled images, in which the teacher found nothing, or mostly boxes "
+            "that score under %g; if they hold objects, label a few of them or train the teacher for longer",
+            len(labels) - len(trusted),
             len(labels),
-            spec.threshold,
-            spec.ignored_threshold,
+            threshold,
         )
+    return trusted
 
 
 def _not_in(dataset: Dataset, photos: list[Path]) -> list[Path]:
