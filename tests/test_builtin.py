@@ -73,6 +73,12 @@ def test_detect_needs_no_model_and_none_of_the_slow_imports():
     assert imported & {"torch", "timm", "torchvision", "torch._dynamo", "sympy"} == {"torch"}
 
 
+def test_the_fast_models_process_ends_without_a_librarys_complaints():
+    command = [sys.executable, "-m", "frcnn", "detect", SAMPLE_PHOTO, "--model", "builtin-fast"]
+    done = subprocess.run([*command, "--device=cpu", "--precision=float32"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_it_draws_outlines_only_when_asked(builtin):
     plain, masked = (
         builtin.detect(SAMPLE_PHOTO),
