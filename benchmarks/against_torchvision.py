@@ -58,11 +58,8 @@ def detection(peer, model, paths, device):
 
     jobs = {"torchvision": theirs}
     for precision in dict.fromkeys(["float32", str(Runtime.choose(device).dtype).removeprefix("torch.")]):
-        for name, source in {
-            "the same model": model,
-            "builtin": None,
-            "builtin-fast": "builtin-fast",
-        }.items():
+        for source in (model, "builtin", "builtin-fast"):
+            name = "the same model" if source == model else source
             detector = frcnn.load(source, device=device, precision=precision)
             jobs[f"frcnn, {name}, {precision}"] = partial(detector.detect, threshold=0.05, max_detections=100)
     print_times("From a file to its boxes", in_turn(jobs, paths))

@@ -120,9 +120,9 @@ def export_model(
         note(
             f"Checked on trial images: the file gives {'nearly ' if int8 else ''}the model's own detections."
         )
-        # The trial went without tiles, but the time and the score are with the model's own.
-        exported = load(draft, device="cpu")
-        _report_time(exported, photo, network.spec.input.tile)
+        if tile := network.spec.input.tile:  # the trial went without tiles, but the time and the score do not
+            exported = load(draft, device="cpu")
+        _report_time(exported, photo, tile)
         if truth is not None:
             original = load(
                 model, size=size, settings=settings, masks=False, device="cpu", precision="float32"

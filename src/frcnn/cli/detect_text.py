@@ -47,10 +47,8 @@ def with_totals(sightings: Iterable[Sighting], say: Callable[[str], None]) -> It
         has_id = Counter[bool]()
         for sighting in frames:
             yield sighting
-            if (
-                tracked := sighting.tracked
-            ) is not None and last is not None:  # the first frame's all get one
-                has_id.update(one.id is not None for one in tracked)
+            if last is not None:  # every box of the first frame gets an id
+                has_id.update(one.id is not None for one in sighting.tracked or ())
             last = sighting.tracked
             for index, zone in enumerate(() if last is None else last.zones):
                 peaks[index] = Counter(zone.counts) | peaks.get(index, Counter())
