@@ -17,15 +17,23 @@ from frcnn.model.network import Network
 from networks import noise, target
 from shapes import SMALL_FROZEN_MODEL, SMALL_MASK_HEAD, SMALL_MODEL, as_options
 
-# Trains, and then evaluates and detects, keeping each process's own weights from the end of its loop.
+# Trains, and then evaluates and detects. Each process keeps its own weights from the end of its loop,
+# and the names of its threads from then and from the last moment before Python shuts down.
 MEMBER = """
-import contextlib, json, os, sys, torch
+import atexit, contextlib, json, os, pathlib, sys, torch
 from frcnn.cli import main
 from frcnn.training.loop import Loop
+
+def keep_threads(moment):
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    pathlib.Path(f"{moment}{os.environ['RANK']}.threads").write_text("".join(names))
+atexit.register(keep_threads, "exit")
 
 run = Loop.run
 def keeping(loop, *given):
     run(loop, *given)
+    loop.garbage_cycle = loop  # so that only the garbage collector frees it
+    keep_threads("training")
     torch.save(loop.network.state_dict(), f"weights{os.environ['RANK']}.pt")
 Loop.run = keeping
 for number, command in enumerate(json.loads(sys.argv[1])):
@@ -74,6 +82,10 @@ def test_two_processes_train_evaluate_and_detect_as_one(shapes, run, tmp_path, c
         timeout=400,
     )
 
+    if sys.platform == "linux":  # a worker of gloo's that outlives Python aborts the process now and then
+        for rank in (0, 1):
+            assert "gloo_runloop" in (tmp_path / f"training{rank}.threads").read_text()
+            assert "gloo_runloop" not in (tmp_path / f"exit{rank}.threads").read_text()
     torch.testing.assert_close(
         *(torch.load(tmp_path / f"weights{rank}.pt") for rank in (0, 1)), atol=0, rtol=0
     )

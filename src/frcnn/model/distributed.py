@@ -1,6 +1,7 @@
 """Joining the other processes that torchrun has started."""
 
 import atexit
+import gc
 import logging
 import os
 from collections.abc import Iterator
@@ -9,6 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+# Imported any later, as torchvision would, this module keeps the group for ever in its default arguments.
+import torch.distributed.nn
 
 from frcnn.core.console import console, log
 from frcnn.core.errors import FrcnnError
@@ -26,7 +30,7 @@ class TorchProcessGroup(ProcessGroup):
         if not dist.is_initialized():
             with_nccl = torch.cuda.is_available() and dist.is_nccl_available()
             dist.init_process_group("cpu:gloo,cuda:nccl" if with_nccl else "gloo")
-            atexit.register(dist.destroy_process_group)
+            atexit.register(_leave_group)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         if not self.is_rank_zero:
             console.quiet = True
@@ -49,3 +53,11 @@ class TorchProcessGroup(ProcessGroup):
             raise FrcnnError(
                 f"process {self.rank} stops, since another has ended or cannot be reached"
             ) from error
+
+
+def _leave_group() -> None:
+    """Free the group while Python still runs. Gloo's threads stop only when nothing refers to it, and
+    one that lets go of a tensor during Python's shutdown aborts the process."""
+    gc.collect()  # a finished training's DDP module may be garbage that still refers to it
+    if dist.is_initialized():  # the user's program may have left already
+        dist.destroy_process_group()
