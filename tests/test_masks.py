@@ -1,6 +1,7 @@
 """The mask head, from training to deployment."""
 
 import json
+import re
 
 import numpy as np
 import onnxruntime
@@ -174,8 +175,14 @@ def test_the_page_lays_each_outline_over_its_box(segmenter, photo, page):
         assert outline == pytest.approx(box, abs=0.15 * box["width"])
 
 
-def test_an_onnx_file_gives_the_same_masks(mask_run, segmenter, photo, tmp_path):
-    frcnn.export_model(mask_run, path := tmp_path / "model.onnx")
+def test_an_onnx_file_gives_the_same_masks(mask_run, segmenter, photo, few_outlined, tmp_path, cli):
+    path = tmp_path / "model.onnx"
+    said = " ".join(cli("export", "--model", mask_run, "--data", few_outlined, "--out", path).err.split())
+    for kind, iou_type in (("box", "bbox"), ("mask", "segm")):
+        wanted = frcnn.evaluate(few_outlined, segmenter, iou_type=iou_type).summary["AP"]
+        of_model, of_file = re.search(rf"a {kind} AP of (\S+) and the file of (\S+),", said).groups()
+        assert of_model == f"{wanted:.3f}"
+        assert float(of_file) == pytest.approx(wanted, abs=0.01)
     ious = list(map(mask_iou, frcnn.load(path).detect(photo).masks, segmenter.detect(photo).masks))
     assert ious == pytest.approx([1, 1, 1], abs=0.02)
     assert frcnn.load(path, masks=False).detect(photo).masks is None

@@ -23,6 +23,7 @@ from frcnn.data.class_names import read_class_names
 from frcnn.data.cleaning import check_images
 from frcnn.data.dataset import Dataset
 from frcnn.data.images import read_image
+from frcnn.data.outlines import are_mostly_outlined
 from frcnn.data.problems import Fault, summarise
 from frcnn.evaluation.results import Naming
 from frcnn.inference.detector import Detector
@@ -125,7 +126,7 @@ def export_model(
         _report_time(exported, photo, tile)
         if truth is not None:
             original = load(
-                model, size=size, settings=settings, masks=False, device="cpu", precision="float32"
+                model, size=size, settings=settings, masks=masks, device="cpu", precision="float32"
             )
             _report_lost_ap(truth, {str(model or BUILT_IN): original, str(path): exported})
 
@@ -150,19 +151,24 @@ def _report_time(exported: Detector, photo: Image.Image, tile: int) -> None:
 
 
 def _report_lost_ap(truth: Dataset, model_and_file: Mapping[str, Detector]) -> None:
-    classes = next(iter(model_and_file.values())).classes
-    if (Naming(truth).labels(classes) < 0).all():  # its photos serve for calibration all the same
+    model = next(iter(model_and_file.values()))
+    if (Naming(truth).labels(model.classes) < 0).all():  # its photos serve for calibration all the same
         log.warning(
             "the file is not scored, since the model's classes (%s) and those of %s (%s) have no name in "
             "common; `frcnn evaluate` can rename them with --class-map",
-            shortened(classes),
+            shortened(model.classes),
             truth.path,
             shortened(truth.classes),
         )
         return
-    both = compare(chosen_split(truth, None), model_and_file).scores.values()
-    before, after = (round(scores.summary["AP"], 3) for scores in both)
-    note(f"The model has a box AP of {before:.3f} and the file of {after:.3f}, or {after - before:+.3f}.")
+    scored, iou_types = chosen_split(truth, None), {"box": "bbox"}
+    if model.gives_masks and are_mostly_outlined(scored):
+        iou_types["mask"] = "segm"
+    for kind, iou_type in iou_types.items():
+        both = compare(scored, model_and_file, iou_type=iou_type).scores.values()
+        before, after = (round(scores.summary["AP"], 3) for scores in both)
+        change = after - before
+        note(f"The model has a {kind} AP of {before:.3f} and the file of {after:.3f}, or {change:+.3f}.")
 
 
 def _model_file(out: PathLike, suffix: str) -> Path:
