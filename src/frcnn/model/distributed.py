@@ -4,6 +4,7 @@ import atexit
 import gc
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 # Imported any later, as torchvision would, this module keeps the group for ever in its default arguments.
 import torch.distributed.nn
+from torch.nn.parallel import DistributedDataParallel
 
 from frcnn.core.console import console, log
 from frcnn.core.errors import FrcnnError
@@ -53,6 +55,14 @@ class TorchProcessGroup(ProcessGroup):
             raise FrcnnError(
                 f"process {self.rank} stops, since another has ended or cannot be reached"
             ) from error
+
+
+def data_parallel(module: torch.nn.Module) -> DistributedDataParallel:
+    with warnings.catch_warnings():
+        # The argument that replaces it needs PyTorch 2.13.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+        # Some parameters get no gradient, such as those of a level from which no RoI is pooled.
+        return DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=True)
 
 
 def _leave_group() -> None:

@@ -9,12 +9,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from frcnn.core.console import log, note, progress_bar
 from frcnn.core.errors import DatasetError, TrainingError
 from frcnn.core.recipe import Recipe
 from frcnn.model.batch import Batch
+from frcnn.model.distributed import data_parallel
 from frcnn.model.head import Losses
 from frcnn.model.layers import dropout
 from frcnn.model.network import Network
@@ -174,10 +174,7 @@ class Loop:
             self.network, phase, recipe.augmentation.feature_dropout, self._imitation
         )
         if self._group.size > 1:
-            # Some parameters get no gradient, such as those of a level from which no RoI is pooled.
-            self._losses = DistributedDataParallel(
-                self._losses, broadcast_buffers=False, find_unused_parameters=True
-            )
+            self._losses = data_parallel(self._losses)
         self._updater = Updater(self.network, recipe, self._runtime)
         if len(self._phases) > 1 and index == self._state.phase:
             note(f"Step {index + 1} of {len(self._phases)}: {phase.name}.")
