@@ -50,7 +50,9 @@ def test_the_fast_one_needs_no_download_and_fits_the_wheel(builtin, monkeypatch)
     [
         (Request("fast"), "builtin-fast"),
         (Request("fast", {"head.convolutions": 2}), "builtin-fast"),
+        (Request("fast", {"backbone_learning_rate": 1e-4}), "builtin-fast"),
         (Request("fast", weights="mine"), "mine"),
+        (Request("fast", {"backbone": {"architecture": "resnet18"}}), None),
         (Request("fast", {"backbone.weights": ""}), None),
         (Request("fast", backbone="resnet18"), None),
         (Request("fast-voc"), None),

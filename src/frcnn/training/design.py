@@ -63,7 +63,7 @@ class Request:
 
     @property
     def changes_backbone(self) -> bool:
-        return bool(self.backbone) or any(name.startswith("backbone") for name in self.changes)
+        return bool(self.backbone) or any(name.partition(".")[0] == "backbone" for name in self.changes)
 
     @property
     def first_model(self) -> str | None:
