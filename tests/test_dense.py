@@ -14,6 +14,7 @@ from frcnn.core.changes import with_changes
 from frcnn.core.dense_spec import AssignerSpec
 from frcnn.core.presets import PRESETS
 from frcnn.inference.backend import Selection
+from frcnn.model import suppression
 from frcnn.model.dense import assigner
 from frcnn.model.dense.assigner import Cells, assign
 from frcnn.model.matcher import BACKGROUND
@@ -84,6 +85,23 @@ def test_choosing_the_best_pairs_first_changes_no_detection(seed, selection):
     ours = select_best_pairs(boxes, scores, selection, 90, 0.5)
     plain = select_detections(boxes[:, None].expand(-1, 3, -1), scores, selection, 0.5)
     assert (ours.boxes.tolist(), ours.labels.tolist()) == (plain.boxes.tolist(), plain.labels.tolist())
+
+
+@pytest.mark.parametrize("threshold", [0.1, 0.5])
+def test_boxes_that_overlap_enough_vote_with_their_scores_at_any_threshold(threshold):
+    # The second overlaps the first by 96 / 104, and the third by only 80 / 120.
+    boxes = torch.tensor([[1001.0, 0, 1101, 10], [1005, 0, 1105, 10], [1021, 0, 1121, 10]])
+    scores = torch.tensor([[0.6, 0], [0.2, 0.05], [0.3, 0]])
+    with torch.autocast("cpu", torch.bfloat16):  # which has no number between 1000 and 1004
+        found = select_best_pairs(boxes, scores, Selection(threshold), 10, nms_iou=0.5, voting_iou=0.75)
+    assert found.boxes.tolist() == [pytest.approx([1002, 0, 1102, 10])]
+    assert (found.scores.tolist(), found.labels.tolist()) == ([pytest.approx(0.6)], [0])
+
+
+def test_a_box_without_voters_stays_as_it_is(monkeypatch):
+    monkeypatch.setattr(suppression, "_MAX_VOTERS", 1)
+    boxes, scores = torch.tensor([[0.0, 0, 8, 8], [20, 0, 28, 8]]), torch.tensor([[0.5], [0.25]])
+    assert select_best_pairs(boxes, scores, Selection(0.1), 10, 0.5, 0.75).boxes.tolist() == boxes.tolist()
 
 
 def test_ignored_regions_and_classes_that_nobody_looked_for_are_no_background():

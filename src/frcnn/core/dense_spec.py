@@ -30,6 +30,8 @@ class DenseSpec(Settings, frozen=True, tag_field=TAG, tag="dense"):
     """How many of an image's best pairs of a cell and a class go into NMS."""
     nms_iou: Fraction = 0.6
     """The IoU above which a detection suppresses a worse one of its class."""
+    voting_iou: Fraction = 0.75
+    """Box voting makes a final box the weighted mean of those that overlap it this much. 1 turns it off."""
     assigner: AssignerSpec = AssignerSpec()
     mask_head: MaskHeadSpec = MaskHeadSpec()
 

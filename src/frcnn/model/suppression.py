@@ -7,6 +7,8 @@ from frcnn.core.instances import Instances
 from frcnn.inference.backend import Selection
 from frcnn.model.boxes import area, iou, nms
 
+_MAX_VOTERS = 1000
+
 
 def select_detections(
     boxes: Tensor, scores: Tensor, selection: Selection, nms_iou: float, voting_iou: float = 1
@@ -17,14 +19,12 @@ def select_detections(
     rows, labels = rows[kept], labels[kept]
     final = boxes[rows, labels]
     if voting_iou < 1:
-        voters = boxes[:, labels]  # [R, kept, 4]
-        votes = ((scores[:, labels] + 1e-12) * (iou(voters, final) >= voting_iou))[..., None]
-        final = (votes * voters).sum(dim=0) / votes.sum(dim=0)
+        final = _voted(final, boxes.transpose(0, 1)[labels], scores.T[labels], voting_iou)
     return Instances(final, scores[rows, labels], labels)
 
 
 def select_best_pairs(
-    boxes: Tensor, scores: Tensor, selection: Selection, top_k: int, nms_iou: float
+    boxes: Tensor, scores: Tensor, selection: Selection, top_k: int, nms_iou: float, voting_iou: float = 1
 ) -> Instances[Tensor]:
     """The same for [R, 4] class-agnostic boxes, of which there are so many that only the best go into NMS."""
     class_count = scores.shape[1]
@@ -34,7 +34,21 @@ def select_best_pairs(
     best_scores, pairs = best_scores[usable], pairs[usable]
     best_boxes, labels = boxes[pairs // class_count], pairs % class_count
     kept = nms(best_boxes, best_scores, nms_iou, selection.max_detections, groups=labels)
-    return Instances(best_boxes[kept], best_scores[kept], labels[kept])
+    final, labels = best_boxes[kept], labels[kept]
+    if voting_iou < 1:
+        # Unwanted boxes vote too, so that a detection's box is the same at any threshold.
+        voters = scores.amax(dim=1).topk(torch.sym_min(_MAX_VOTERS, scores.shape[0])).indices
+        final = _voted(final, boxes[voters][None], scores[voters].T[labels], voting_iou)
+    return Instances(final, best_scores[kept], labels)
+
+
+def _voted(boxes: Tensor, voters: Tensor, scores: Tensor, voting_iou: float) -> Tensor:
+    """Box voting: each of [D, 4] boxes becomes the mean of those of its [D or 1, R, 4] voters that overlap it
+    enough, weighted by their [D, R] scores. A box without any stays as it is."""
+    votes = ((scores + 1e-12) * (iou(voters, boxes[:, None]) >= voting_iou))[..., None]
+    total = votes.sum(dim=1)
+    # Autocast would round the corners in a matrix product.
+    return ((votes * voters).sum(dim=1) / total).where(total > 0, boxes)
 
 
 def _are_wanted(boxes: Tensor, scores: Tensor, selection: Selection) -> Tensor:

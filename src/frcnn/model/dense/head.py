@@ -85,7 +85,12 @@ class DenseHead(Head):
         spec, (_, boxes, logits) = self.spec, self(maps.levels)
         found = [
             select_best_pairs(
-                clip(boxes[image], size), logits[image].sigmoid(), selection, spec.pre_nms_top_k, spec.nms_iou
+                clip(boxes[image], size),
+                logits[image].sigmoid(),
+                selection,
+                spec.pre_nms_top_k,
+                spec.nms_iou,
+                spec.voting_iou,
             )
             for image, size in enumerate(maps.batch.sizes)
         ]
