@@ -14,8 +14,8 @@ from frcnn.core.presets import PRESETS
 from frcnn.core.recipe import Augmentation, Caching, Recipe
 from frcnn.core.spec import InputSpec
 from frcnn.data.cleaning import clean
-from frcnn.data.dataset import Sample, make_objects
-from frcnn.data.fitting import fit_to_objects, wanted_input
+from frcnn.data.dataset import Dataset, Sample, make_objects
+from frcnn.data.fitting import audited_input, fit_to_objects, wanted_input
 from frcnn.training.cache import FeatureCache
 from frcnn.training.design import with_mirror_choice
 from frcnn.training.epochs import epoch_order, repeat_factors
@@ -144,6 +144,22 @@ def test_small_objects_get_a_larger_input_and_crowds_more_proposals(tmp_path):
     spec = PRESETS["dinov2-small"].model
     assert fit_to_objects(spec, sparse).head.rpn == spec.head.rpn
     assert fit_to_objects(spec, crowd).head.rpn.post_nms_top_k == 3 * 90
+
+
+@pytest.mark.parametrize(
+    ("preset", "platelets", "side"),
+    [
+        ("fast", 30, 480),  # which brings 32 pixels of 640 to 24
+        ("fast", 2, 288),  # too few to count, so it is 0.8 of 352, rounded to a multiple of 32
+        ("resnet18-fpn", 30, 288),  # for which they are under a tenth of the objects
+    ],
+)
+def test_the_fast_preset_fits_its_input_to_a_rare_class_of_small_objects(preset, platelets, side, tmp_path):
+    boxes, labels = [(0, 0, 200, 200)] * 400 + [(0, 0, 32, 32)] * platelets, [0] * 400 + [1] * platelets
+    sample = Sample("smear", tmp_path, tmp_path, make_objects(boxes, labels), Size(640, 480))
+    dataset = Dataset(tmp_path, ("cell", "platelet"), (sample,))
+    preset = with_changes(PRESETS[preset], {"input.long_side": 352})
+    assert audited_input(preset, dataset).long_side == side
 
 
 @pytest.mark.parametrize("shape", [(16, 64), (64, 16)])

@@ -84,7 +84,13 @@ _FAST = Preset(
         neck=NeckSpec("fpn", channels=96),
         head=DenseSpec(),
     ),
-    Recipe(trained_stages=3, min_validation_images=_ON_FEATURES.min_validation_images),
+    Recipe(
+        learning_rate=1.5e-3,
+        backbone_learning_rate=6e-4,
+        trained_stages=2,
+        min_validation_images=_ON_FEATURES.min_validation_images,
+        fits_rare_classes=True,
+    ),
 )
 
 _PAPER = Recipe(

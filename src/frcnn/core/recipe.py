@@ -89,6 +89,9 @@ class Recipe(Settings, frozen=True):
     """What an image without a label file is. `auto` skips them if they are the majority."""
     fits_data: bool = True
     """Whether the input size, the anchors and the number of proposals are fitted to the data."""
+    fits_rare_classes: bool = False
+    """Whether all classes count alike when the input size is fitted, so that a rare one of small objects
+    gets a larger input too. Otherwise all objects count alike."""
     workers: Annotated[int, Meta(ge=0, le=256)] | None = None
     """The processes that load images. By default their number suits the cores and the device."""
     checkpoint_seconds: NonNegative = 45

@@ -13,6 +13,7 @@ from frcnn.data.dataset import Dataset, Objects
 
 # The input is made large enough that all but this fraction of the objects measure this many pixels.
 _SMALL_FRACTION, _SMALL_OBJECT = 0.1, 24
+_MIN_CLASS_OBJECTS = 30  # a class with fewer counts for less, so that a few stray labels decide nothing
 MIN_SCALE, _MAX_SCALE = 0.8, 2.0  # of the preset's size
 _MAX_ENLARGEMENT = 2  # of the images' own size
 _PROPOSALS_PER_OBJECT, _MAX_PROPOSALS = 3, 1000
@@ -32,7 +33,9 @@ def input_sides(dataset: Dataset, objects: Objects, spec: InputSpec) -> Floats:
     return box_sides * scales[:, None]
 
 
-def wanted_input(preset: InputSpec, dataset: Dataset, *, may_tile: bool = True) -> InputSpec:
+def wanted_input(
+    preset: InputSpec, dataset: Dataset, *, may_tile: bool = True, by_class: bool = False
+) -> InputSpec:
     """The input size that the objects call for, or tiles where no size would do."""
     if preset.tile or not len(objects := dataset.all_objects()):
         return preset
@@ -41,8 +44,18 @@ def wanted_input(preset: InputSpec, dataset: Dataset, *, may_tile: bool = True) 
     if may_tile and native > _MAX_SCALE * side and np.median(sizes) < _SMALL_OBJECT / _MAX_SCALE:
         tile = max(native * np.median(sizes) / _SMALL_OBJECT, side / _MAX_ENLARGEMENT, MIN_TILE)
         return replace(preset, tile=round(tile))
-    scale = np.clip(_SMALL_OBJECT / np.quantile(sizes, _SMALL_FRACTION), MIN_SCALE, _MAX_SCALE)
+    small = np.quantile(sizes, _SMALL_FRACTION)
+    if by_class:
+        small = min(small, _small_size_by_class(sizes, objects))
+    scale = np.clip(_SMALL_OBJECT / small, MIN_SCALE, _MAX_SCALE)
     return preset.with_side(min(scale * side, _MAX_ENLARGEMENT * native))
+
+
+def _small_size_by_class(sizes: Floats, objects: Objects) -> float:
+    """The size of a small object when every class counts alike, as it does in mAP."""
+    counts = np.bincount(objects["label"])[objects["label"]]
+    weights = 1 / np.maximum(counts, _MIN_CLASS_OBJECTS)
+    return float(np.quantile(sizes, _SMALL_FRACTION, weights=weights, method="inverted_cdf"))
 
 
 def audited_input(preset: Preset, dataset: Dataset) -> InputSpec:
@@ -51,7 +64,8 @@ def audited_input(preset: Preset, dataset: Dataset) -> InputSpec:
         return preset.model.input
     # Images that training will hold out count too, since `data check` does not know which they are.
     learned = (s for s in dataset.samples if "train" in s.splits or not s.splits & {"val", "test"})
-    return wanted_input(preset.model.input, dataset.holding(s for s in learned if s.labelled))
+    labelled = dataset.holding(s for s in learned if s.labelled)
+    return wanted_input(preset.model.input, labelled, by_class=preset.recipe.fits_rare_classes)
 
 
 def fit_to_objects(spec: ModelSpec, dataset: Dataset) -> ModelSpec:

@@ -164,7 +164,8 @@ def _fitted_input(
     spec, recipe = preset.model, preset.recipe
     if is_set("input.long_side", changes):
         return spec.input
-    wanted = wanted_input(spec.input, train, may_tile="input.tile" not in changes)
+    may_tile = "input.tile" not in changes
+    wanted = wanted_input(spec.input, train, may_tile=may_tile, by_class=recipe.fits_rare_classes)
     if spec.backbone.fixed_size:
         return replace(spec.input, tile=wanted.tile)
     if not budget.timed or wanted.tile:
