@@ -98,6 +98,15 @@ def test_boxes_that_overlap_enough_vote_with_their_scores_at_any_threshold(thres
     assert (found.scores.tolist(), found.labels.tolist()) == ([pytest.approx(0.6)], [0])
 
 
+@given(st.integers(0, 1000))
+def test_of_boxes_with_equal_scores_the_same_one_wins_at_any_threshold(seed):
+    generator = torch.Generator().manual_seed(seed)
+    boxes = random_boxes(generator, 60)
+    scores = torch.randint(10, (60, 2), generator=generator) / 10  # as coarse as in half precision
+    strict, lenient = (select_best_pairs(boxes, scores, Selection(t), 120, 0.3) for t in (0.55, 0.05))
+    assert strict.boxes.tolist() == lenient.boxes[lenient.scores >= 0.55].tolist()
+
+
 def test_a_box_without_voters_stays_as_it_is(monkeypatch):
     monkeypatch.setattr(suppression, "_MAX_VOTERS", 1)
     boxes, scores = torch.tensor([[0.0, 0, 8, 8], [20, 0, 28, 8]]), torch.tensor([[0.5], [0.25]])

@@ -30,8 +30,10 @@ def select_best_pairs(
     class_count = scores.shape[1]
     wanted = scores.where(_are_wanted(boxes[:, None], scores, selection), -1).flatten()
     best_scores, pairs = wanted.topk(torch.sym_min(top_k, wanted.shape[0]))
-    usable = (best_scores >= 0).nonzero()[:, 0]
-    best_scores, pairs = best_scores[usable], pairs[usable]
+    # NMS breaks ties by position, and `topk` leaves equal scores in an order that depends on the threshold.
+    pairs, order = pairs.sort()
+    usable = (best_scores[order] >= 0).nonzero()[:, 0]
+    best_scores, pairs = best_scores[order[usable]], pairs[usable]
     best_boxes, labels = boxes[pairs // class_count], pairs % class_count
     kept = nms(best_boxes, best_scores, nms_iou, selection.max_detections, groups=labels)
     final, labels = best_boxes[kept], labels[kept]
