@@ -89,3 +89,9 @@ def test_a_mistake_gets_one_message(command, message, cli, few_shapes, run, tmp_
     assert done.err.count("error: ") == 1
     assert message in done.err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("command", [[], ["train"], ["data", "check"]])
+def test_every_command_takes_the_short_option_for_help(command, cli):
+    done = cli(*command, "-h")
+    assert (done.status, done.out) == (0, cli(*command, "--help").out)

@@ -21,7 +21,12 @@ from frcnn.cli.train import train
 from frcnn.core.console import console, log
 from frcnn.core.errors import FrcnnError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for command in (detect, train, evaluate, serve, import_, export):
     app.command(command.__name__.rstrip("_"))(command)
 for study in (info, bench, steps, propose, recall, tables):
