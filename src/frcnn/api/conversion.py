@@ -167,8 +167,10 @@ def _report_lost_ap(truth: Dataset, model_and_file: Mapping[str, Detector]) -> N
     for kind, iou_type in iou_types.items():
         both = compare(scored, model_and_file, iou_type=iou_type).scores.values()
         before, after = (round(scores.summary["AP"], 3) for scores in both)
-        change = after - before
-        note(f"The model has a {kind} AP of {before:.3f} and the file of {after:.3f}, or {change:+.3f}.")
+        note(
+            f"The float32 model has a {kind} AP of {before:.3f} and the file of {after:.3f}, "
+            f"or {after - before:+.3f}."
+        )
 
 
 def _model_file(out: PathLike, suffix: str) -> Path:
