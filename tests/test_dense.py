@@ -107,6 +107,14 @@ def test_of_boxes_with_equal_scores_the_same_one_wins_at_any_threshold(seed):
     assert strict.boxes.tolist() == lenient.boxes[lenient.scores >= 0.55].tolist()
 
 
+@given(st.integers(0, 1000))
+def test_voting_takes_no_box_over_the_images_border(seed):
+    generator = torch.Generator().manual_seed(seed)
+    boxes = (torch.tensor([0, 0, 96, 96]) + 3 * torch.randn(20, 4, generator=generator)).clamp(0, 93)
+    found = select_best_pairs(boxes, torch.rand(20, 5, generator=generator), Selection(0), 100, 0.6, 0.75)
+    assert 0 <= found.boxes.min() <= found.boxes.max() <= 93
+
+
 def test_a_box_without_voters_stays_as_it_is(monkeypatch):
     monkeypatch.setattr(suppression, "_MAX_VOTERS", 1)
     boxes, scores = torch.tensor([[0.0, 0, 8, 8], [20, 0, 28, 8]]), torch.tensor([[0.5], [0.25]])

@@ -48,9 +48,9 @@ def _voted(boxes: Tensor, voters: Tensor, scores: Tensor, voting_iou: float) -> 
     """Box voting: each of [D, 4] boxes becomes the mean of those of its [D or 1, R, 4] voters that overlap it
     enough, weighted by their [D, R] scores. A box without any stays as it is."""
     votes = ((scores + 1e-12) * (iou(voters, boxes[:, None]) >= voting_iou))[..., None]
-    total = votes.sum(dim=1)
-    # Autocast would round the corners in a matrix product.
-    return ((votes * voters).sum(dim=1) / total).where(total > 0, boxes)
+    # A mean of the corners themselves could be rounded over the image's border.
+    shifts = (votes * (voters - boxes[:, None])).sum(dim=1)
+    return boxes + shifts / votes.sum(dim=1).clamp(min=1e-12)
 
 
 def _are_wanted(boxes: Tensor, scores: Tensor, selection: Selection) -> Tensor:
