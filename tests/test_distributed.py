@@ -18,22 +18,34 @@ from networks import noise, target
 from shapes import SMALL_FROZEN_MODEL, SMALL_MASK_HEAD, SMALL_MODEL, as_options
 
 # Trains, and then evaluates and detects. Each process keeps its own weights from the end of its loop,
-# and the names of its threads from then and from the last moment before Python shuts down.
+# and notes whether gloo has worker threads then, and at the last moment before Python shuts down.
 MEMBER = """
-import atexit, contextlib, json, os, pathlib, sys, torch
+import atexit, contextlib, json, os, pathlib, sys, time, torch
 from frcnn.cli import main
 from frcnn.training.loop import Loop
 
-def keep_threads(moment):
-    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
-    pathlib.Path(f"{moment}{os.environ['RANK']}.threads").write_text("".join(names))
-atexit.register(keep_threads, "exit")
+def gloo_has_workers():
+    for thread in os.listdir("/proc/self/task") if sys.platform == "linux" else ():
+        with contextlib.suppress(OSError):  # of a thread that has just ended
+            if "gloo_runloop" in pathlib.Path(f"/proc/self/task/{thread}/comm").read_text():
+                return True
+    return False
+
+def note_workers(moment):
+    pathlib.Path(f"{moment}{os.environ['RANK']}.txt").write_text(str(gloo_has_workers()))
+
+@atexit.register
+def at_last():
+    deadline = time.monotonic() + 20  # Linux lists a joined thread for a moment longer
+    while gloo_has_workers() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    note_workers("exit")
 
 run = Loop.run
 def keeping(loop, *given):
     run(loop, *given)
     loop.garbage_cycle = loop  # so that only the garbage collector frees it
-    keep_threads("training")
+    note_workers("training")
     torch.save(loop.network.state_dict(), f"weights{os.environ['RANK']}.pt")
 Loop.run = keeping
 for number, command in enumerate(json.loads(sys.argv[1])):
@@ -84,8 +96,8 @@ def test_two_processes_train_evaluate_and_detect_as_one(shapes, run, tmp_path, c
 
     if sys.platform == "linux":  # a worker of gloo's that outlives Python aborts the process now and then
         for rank in (0, 1):
-            assert "gloo_runloop" in (tmp_path / f"training{rank}.threads").read_text()
-            assert "gloo_runloop" not in (tmp_path / f"exit{rank}.threads").read_text()
+            assert (tmp_path / f"training{rank}.txt").read_text() == "True"
+            assert (tmp_path / f"exit{rank}.txt").read_text() == "False"
     torch.testing.assert_close(
         *(torch.load(tmp_path / f"weights{rank}.pt") for rank in (0, 1)), atol=0, rtol=0
     )

@@ -14,7 +14,6 @@ from frcnn.core.console import log, note, progress_bar
 from frcnn.core.errors import DatasetError, TrainingError
 from frcnn.core.recipe import Recipe
 from frcnn.model.batch import Batch
-from frcnn.model.distributed import data_parallel
 from frcnn.model.head import Losses
 from frcnn.model.layers import dropout
 from frcnn.model.network import Network
@@ -174,6 +173,8 @@ class Loop:
             self.network, phase, recipe.augmentation.feature_dropout, self._imitation
         )
         if self._group.size > 1:
+            from frcnn.model.distributed import data_parallel  # not every build of PyTorch can import it
+
             self._losses = data_parallel(self._losses)
         self._updater = Updater(self.network, recipe, self._runtime)
         if len(self._phases) > 1 and index == self._state.phase:
