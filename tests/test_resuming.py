@@ -13,7 +13,6 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-import torch
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -188,22 +187,30 @@ def test_a_finished_run_says_that_it_has_not_learned_from_changed_data(stopped, 
     assert "the data differs" in caplog.text
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
-@pytest.mark.skipif(torch.cuda.is_available(), reason="autograd's threads for a GPU do not survive a fork")
-def test_the_workers_of_a_killed_run_end_with_it(shapes, tmp_path, at_step):
+KILLED_IN_ITS_FIRST_STEP = """
+import multiprocessing, signal
+from frcnn.cli import main
+from frcnn.training.optimiser import Updater
+
+def die(*_):
+    assert len(multiprocessing.active_children()) >= 2
+    signal.raise_signal(signal.SIGKILL)
+Updater.step = die
+main()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only forked workers inherit the pipe")
+def test_the_workers_of_a_killed_run_end_with_it(shapes, tmp_path):
     # The workers inherit the pipe, which closes only when the last of them has ended.
     reader, writer = multiprocessing.Pipe(duplex=False)
-
-    def run():
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-        at_step(lambda: signal.raise_signal(signal.SIGKILL), 1)
-        train(shapes / "val", tmp_path, "resnet18-fpn", settings=SMALL_MODEL | {"workers": 2})
-
-    (process := multiprocessing.get_context("fork").Process(target=run)).start()
+    # A new interpreter, since a fork of this one cannot train once autograd has started its threads here.
+    command = [sys.executable, "-c", KILLED_IN_ITS_FIRST_STEP, "train", shapes / "val", "--out", tmp_path]
+    command += ["--preset=resnet18-fpn", "--epochs=4", "--device=cpu"]
+    command += as_options(SMALL_MODEL | {"workers": 2})
+    done = subprocess.run(command, pass_fds=[writer.fileno()], timeout=300)
     writer.close()
-    while process.is_alive():  # `join` could wait for the workers too
-        time.sleep(0.01)
-    assert process.exitcode == -signal.SIGKILL
+    assert done.returncode == -signal.SIGKILL
     assert reader.poll(3)  # PyTorch's own watchdog looks only every five seconds
 
 
