@@ -2,11 +2,15 @@
 
 import csv
 import io
+import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import frcnn
+from blobs import decoded, encoded
 from layouts import contents, write_coco, write_voc
 
 HEADER = "image,kind,score,class,x1,y1,x2,y2,new_class,new_x1,new_y1,new_x2,new_y2,decision\n"
@@ -72,7 +76,65 @@ def test_files_that_agree_count_once_and_a_disputed_suspect_is_left_alone(apply,
     (tmp_path / "other.csv").write_text(HEADER + "c.jpg,missing label,0.5,dog,40,40,60.5,70,,,,,,reject\n")
     done = apply(HEADER + DECISIONS, "data", "mended", "--apply", "same.csv", "--apply", "other.csv")
     assert (done.status, done.err.count("disagree"), done.err.count("skipped")) == (0, 1, 1)
+    assert "Applied 4 of 5" in done.err
     assert contents(frcnn.read_dataset("mended")) == MENDED | {"c": [CAT]}
+
+
+def test_nothing_is_written_if_the_files_agree_on_no_mend(apply, tmp_path):
+    row = "c.jpg,missing label,0.5,dog,40,40,60,70,,,,,,"
+    (tmp_path / "other.csv").write_text(f"{HEADER}{row}reject\n")
+    done = apply(f"{HEADER}{row}accept\n", "data", "mended", "--apply", "other.csv")
+    assert done.status == 1 and "agree on none of the 1" in done.err
+    assert not (tmp_path / "mended").exists()
+
+
+TRIANGLE = [10, 10, 30, 10, 10, 30]
+
+
+def mended_cat(apply, row, *cats):
+    """The one annotation that is left when a row is applied to an image with these cats."""
+    labels = Path("data/labels.json")
+    content = json.loads(labels.read_text())
+    content["annotations"] = [{"image_id": "c", "category_id": 0, "bbox": [10, 10, 20, 20]} | c for c in cats]
+    labels.write_text(json.dumps(content))
+    assert apply(f"{HEADER}c.jpg,{row},accept\n", "data", "mended.json").status == 0
+    [annotation] = json.loads(Path("mended.json").read_text())["annotations"]
+    return annotation
+
+
+def test_an_outline_that_is_as_loose_as_its_box_moves_with_it(apply):
+    cat = mended_cat(
+        apply, "loose box,1,cat,10,10,30,30,,15,12,55,42", {"segmentation": [TRIANGLE], "area": 200}
+    )
+    assert cat["bbox"] == [15, 12, 40, 30]
+    assert cat["segmentation"] == [pytest.approx([15, 12, 55, 12, 15, 42])]
+    assert cat["area"] == pytest.approx(40 * 30 / 2)
+
+
+def test_a_bitmap_moves_with_its_box(apply):
+    mask = np.zeros((80, 100), bool)
+    mask[10:30, 10:20] = mask[10:20, 20:30] = True
+    cat = mended_cat(apply, "loose box,1,cat,10,10,30,30,,17,13,37,33", {"segmentation": encoded(mask)})
+    assert (decoded(cat["segmentation"], 100, 80) == np.roll(mask, (3, 7), (0, 1))).all()
+
+
+def test_an_outline_that_fits_the_new_box_better_stays_as_it_was_drawn(apply):
+    drawn = {"bbox": [5, 5, 40, 40], "segmentation": [TRIANGLE], "area": 200}
+    cat = mended_cat(apply, "loose box,1,cat,5,5,45,45,,11,10,30,31", drawn)
+    assert (cat["bbox"], cat["segmentation"], cat["area"]) == ([11, 10, 19, 21], [TRIANGLE], 200)
+
+
+def test_removing_a_duplicate_keeps_the_objects_only_outline(apply):
+    cat = mended_cat(apply, "duplicate,1,cat,10,10,30,30,,,,,", {}, {"segmentation": [TRIANGLE]})
+    assert cat["segmentation"] == [TRIANGLE]
+
+
+def test_a_moved_box_keeps_what_else_is_known_of_its_object(apply):
+    apply(HEADER + DECISIONS)
+    dataset = frcnn.read_dataset("data")
+    dataset.samples[0].objects[["visible", "score", "difficult"]] = 0.5, 0.75, True
+    dog = frcnn.mend_dataset(dataset, "decisions.csv").samples[0].objects[1]
+    assert (dog["box"][0], dog["visible"], dog["score"], dog["difficult"]) == (55.5, 0.5, 0.75, True)
 
 
 def test_mending_a_dataset_in_python_leaves_the_given_one_alone(apply):

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
-from frcnn.core.console import warn_all
 from frcnn.review.table import Decision, Mend, read_decisions
 
 
-def agreed_mends(paths: Sequence[Path]) -> list[Mend]:
-    """The accepted mends, each once. A suspect on which two files differ is reported and left alone."""
+def agreed_mends(paths: Sequence[Path]) -> tuple[list[Mend], list[str]]:
+    """The accepted mends, each once, and a message for each suspect on which two files differ."""
     by_suspect: dict[Hashable, dict[Path, list[Decision]]] = defaultdict(lambda: defaultdict(list))
     for path in dict.fromkeys(paths):
         for decision in read_decisions(path):
@@ -20,11 +19,10 @@ def agreed_mends(paths: Sequence[Path]) -> list[Mend]:
         first, *others = sorted(by_file.values(), key=len, reverse=True)
         effects = set(map(_effect, first))
         if other := next((row for rows in others for row in rows if _effect(row) not in effects), None):
-            conflicts.append(f"{first[0].where} and {other.where} disagree, so that suspect was skipped")
+            conflicts.append(f"{first[0].where} and {other.where} disagree")
         else:
             mends += [decision.mend for decision in first if decision.mend]
-    warn_all(conflicts)
-    return mends
+    return mends, conflicts
 
 
 def _effect(decision: Decision) -> Hashable:

@@ -7,12 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.boxes import Flags, Floats, clip, iou, sides
+from frcnn.core.boxes import Flags, Floats, Size, clip, iou, sides
 from frcnn.core.console import log, note, warn_all
 from frcnn.core.errors import DatasetError
+from frcnn.core.shapes import Shape
+from frcnn.core.transform import Transform
 from frcnn.data.cleaning import check_images, clean_boxes
 from frcnn.data.dataset import Dataset, Objects, Sample, make_objects
 from frcnn.data.files import written_path
+from frcnn.data.outlines import has_outline, load_outlines, with_shapes
 from frcnn.data.problems import summarise
 from frcnn.evaluation.image_index import ImageIndex
 from frcnn.review.agreement import agreed_mends
@@ -29,7 +32,9 @@ class _MisfitError(Exception):
 
 def mended(dataset: Dataset, paths: Sequence[Path]) -> Dataset:
     """The dataset with the files' accepted mends. Those that do not fit it are reported and left out."""
-    mends, misfits = agreed_mends(paths), []
+    mends, conflicts = agreed_mends(paths)
+    accepted = len(mends) + len(conflicts)
+    misfits: list[str] = []
     index = ImageIndex(dataset.samples)
     by_sample: dict[Sample, list[Mend]] = defaultdict(list)
     for mend in mends:
@@ -43,22 +48,26 @@ def mended(dataset: Dataset, paths: Sequence[Path]) -> Dataset:
     for sample, cleaned in _as_reviewed(dataset.holding(by_sample)).items():
         for mend in by_sample[sample]:
             try:
-                objects = _applied(mend, cleaned, dataset.classes)
+                cleaned = _applied(mend, cleaned, dataset.classes)
             except _MisfitError as misfit:
                 misfits.append(f"{mend.where}: in {mend.image}, {misfit}")
             else:
-                changed[sample] = cleaned = replace(cleaned, objects=objects, labelled=True)
+                changed[sample] = replace(cleaned, labelled=True)
                 done[mend.kind] += 1
 
     if misfits and not done:
         raise DatasetError(
-            f"{misfits[0]}; none of the {len(mends)} accepted mends fits {dataset.path}, which may be mended "
+            f"{misfits[0]}; none of the {accepted} accepted mends fits {dataset.path}, which may be mended "
             "already, or not the dataset that was reviewed"
         )
-    warn_all([f"{misfit}; that mend was skipped" for misfit in misfits])
+    if conflicts and not done:
+        raise DatasetError(f"{conflicts[0]}; the files agree on none of the {accepted} accepted mends")
+    warn_all([f"{cause}; that mend was skipped" for cause in conflicts + misfits])
     if done:
         kinds = ", ".join(f"{kind} {done[kind]}" for kind in Kind if done[kind])
-        note(f"Applied {done.total()} of {len(mends)} accepted mends: {kinds}.")
+        disputed = f" The files differ on {len(conflicts)}." if conflicts else ""
+        unfit = f" The dataset does not fit {len(misfits)}." if misfits else ""
+        note(f"Applied {done.total()} of {accepted} accepted mends: {kinds}.{disputed}{unfit}")
     else:
         log.warning("%s accepts no mend, so the labels stay as they are", " with ".join(map(str, paths)))
     return dataset.holding(changed.get(sample, sample) for sample in dataset.samples)
@@ -77,34 +86,78 @@ def _as_reviewed(dataset: Dataset) -> dict[Sample, Sample]:
     readable, of_images = check_images(dataset.holding(s for s in dataset.samples if s.path.exists()))
     upright = {sample.path: sample for sample in readable.samples}
     cleaned, of_boxes = clean_boxes(dataset.holding(upright.get(s.path, s) for s in dataset.samples))
-    summarise(of_images + of_boxes)
+    cleaned, of_outlines = load_outlines(cleaned, must_fit=False)
+    summarise(of_images + of_boxes + of_outlines)
     return dict(zip(dataset.samples, cleaned.samples, strict=True))
 
 
-def _applied(mend: Mend, sample: Sample, classes: tuple[str, ...]) -> Objects:
-    objects, label = sample.objects.copy(), _label(mend.name, classes)
+def _applied(mend: Mend, sample: Sample, classes: tuple[str, ...]) -> Sample:
+    objects = sample.objects.copy()
+    label = _label(mend.name, classes)
     new_label = _label(mend.new_name, classes) if mend.new_name else label
     if mend.kind is Kind.MISSING:
         box = _inside(mend.box if mend.new_box is None else mend.new_box, sample)
         if _repeats(objects, box, new_label, DUPLICATE_IOU).any():
             raise _MisfitError(f"the {classes[new_label]} at {_corners(box)} has a label already")
-        return np.concatenate([objects, make_objects([box], [new_label])])
+        return replace(sample, objects=np.concatenate([objects, make_objects([box], [new_label])]))
 
     distances = np.where(objects["label"] == label, abs(objects["box"] - mend.box).max(axis=1), np.inf)
     if distances.min(initial=np.inf) > _TOLERANCE:
         raise _MisfitError(f"there is no {mend.name} at {_corners(mend.box)}")
-    row = np.flatnonzero(distances == distances.min())[-1]  # of two equal labels, the first is the original
-    others = np.delete(objects, row)
+    # Of two equal labels, the first is the original.
+    row = int(np.flatnonzero(distances == distances.min())[-1])
     is_corrected = mend.new_name or mend.new_box is not None  # by someone who means to keep the label
-    if mend.kind in (Kind.DUPLICATE, Kind.SPURIOUS) and not is_corrected:
-        has_twin = _repeats(others, mend.box, label, DUPLICATE_IOU - _SLACK).any()
-        if mend.kind is Kind.DUPLICATE and not has_twin:
-            raise _MisfitError(f"the {mend.name} at {_corners(mend.box)} is now that object's only label")
-        return others
+    if mend.kind is Kind.SPURIOUS and not is_corrected:
+        return replace(sample, objects=np.delete(objects, row))
+    if mend.kind is Kind.DUPLICATE and not is_corrected:
+        return replace(sample, objects=_without_duplicate(objects, row, mend))
     objects["label"][row] = new_label
-    if mend.new_box is not None:  # its mask's area and its outline belonged to the old place
-        objects[row] = make_objects([_inside(mend.new_box, sample)], [new_label])[0]
-    return objects
+    renamed = replace(sample, objects=objects)
+    return renamed if mend.new_box is None else _with_box(renamed, row, _inside(mend.new_box, sample))
+
+
+def _without_duplicate(objects: Objects, row: int, mend: Mend) -> Objects:
+    """The label that stays inherits the duplicate's outline, if it has none of its own."""
+    duplicate = objects[row]
+    others = np.delete(objects, row)
+    twins = np.flatnonzero(_repeats(others, mend.box, duplicate["label"], DUPLICATE_IOU - _SLACK))
+    if not len(twins):
+        raise _MisfitError(f"the {mend.name} at {_corners(mend.box)} is now that object's only label")
+    twin = twins[iou(others["box"][twins], mend.box[None]).argmax()]
+    if not has_outline(others)[twin]:
+        others["shape"][twin] = duplicate["shape"]
+    return others
+
+
+def _with_box(sample: Sample, row: int, box: Floats) -> Sample:
+    """The sample with one object in a new box. All else that is known of the object stays."""
+    objects = sample.objects.copy()
+    shapes = list(sample.instances().shapes or [None] * len(objects))
+    record = objects[row]
+    width, height = sides(box)
+    area = record["area"]
+    if (shape := shapes[row]) is not None:
+        fits_old, fits_new = iou(np.array([shape.envelope]), np.stack([record["box"], box]))[0]
+        if fits_old > fits_new:  # the outline shares the old box's fault
+            shapes[row], growth = _fitted(shape, record["box"], box)
+            area *= growth
+    record["area_is_stated"] &= shape is not None
+    record["area"] = area if record["area_is_stated"] else width * height
+    record["box"] = box
+    record["sides"] = width, height
+    record["height"] = height
+    return with_shapes(replace(sample, objects=objects), shapes)
+
+
+def _fitted(shape: Shape, old_box: Floats, new_box: Floats) -> tuple[Shape, float]:
+    """An outline shifted and stretched from one box to another, and the factor by which its area grows."""
+    # An outline may overhang the image where its box was clipped, and must still end up inside the new box.
+    low = np.minimum(old_box[:2], shape.envelope[:2])
+    high = np.maximum(old_box[2:], shape.envelope[2:])
+    scale = sides(new_box) / (high - low)
+    origin = low - new_box[:2] / scale
+    first_pixel = (*origin, *(origin + 1 / scale))  # the window that becomes the output's first pixel
+    return shape.transformed(Transform(first_pixel, Size(1, 1))), float(scale.prod())
 
 
 def _label(name: str, classes: tuple[str, ...]) -> int:

@@ -1,18 +1,22 @@
 """The table of suspects. With its last column filled in, it is also the file of decisions."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from frcnn.core.boxes import Floats
+from frcnn.core.console import shortened
 from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import opening
-from frcnn.data.tables import Table, csv_text, find_header, read_csv, to_number, unguarded
+from frcnn.data.tables import csv_text, find_header, read_csv, to_number, unguarded
 from frcnn.review.suspects import Kind, Suspect, image_name
+
+Cells = Mapping[str, str]
+"""A row, by its columns' names."""
 
 _CORNERS = ("x1", "y1", "x2", "y2")
 COLUMNS = (
@@ -23,6 +27,7 @@ COLUMNS = (
     *_CORNERS,
     "new_class",
     *(f"new_{c}" for c in _CORNERS),
+    "proposed",
     "decision",
 )
 HEADER = csv_text(COLUMNS, [])
@@ -30,6 +35,7 @@ HEADER = csv_text(COLUMNS, [])
 # As `find_header` spells them.
 _REQUIRED = ("image", "kind", "class", *_CORNERS, "decision")
 _NEW_CORNERS = tuple(f"new{corner}" for corner in _CORNERS)
+_ROUNDING = 1.0  # pixels, by which the column `proposed` or a spreadsheet may round a corner
 _ACCEPTING = {"accept", "accepted", "yes", "y", "true", "1"}
 _REJECTING = {"reject", "rejected", "no", "n", "false", "0"}
 
@@ -67,14 +73,15 @@ def undecided_row(suspect: Suspect, dataset: Dataset) -> str:
 
 
 def is_table(path: Path) -> bool:
-    return opening(path).startswith(HEADER.encode())
+    return opening(path).startswith(HEADER.partition("proposed")[0].encode())
 
 
 def _cells(suspect: Suspect, dataset: Dataset) -> list[str | float]:
     box = [round(value, 1) for value in suspect.box]
     new_box = [round(value, 1) for value in suspect.new_box] if suspect.new_box else [""] * 4
     image, score = image_name(suspect.image, dataset), round(suspect.score, 4)
-    return [image, suspect.kind, score, suspect.name, *box, suspect.new_name or "", *new_box, ""]
+    proposed = suspect.new_name or " ".join(f"{value:z.0f}" for value in suspect.new_box or ())
+    return [image, suspect.kind, score, suspect.name, *box, suspect.new_name or "", *new_box, proposed, ""]
 
 
 def read_decisions(path: Path) -> list[Decision]:
@@ -86,18 +93,54 @@ def read_decisions(path: Path) -> list[Decision]:
             f"{path} is not a CSV file with the columns {', '.join(_REQUIRED)}; give the decisions.csv that "
             "the review page saved, or a suspects.csv whose column `decision` is filled in"
         )
-    table = read_csv(path, header, (*_REQUIRED, "newclass", *_NEW_CORNERS))
+    table = read_csv(path, header, (*_REQUIRED, "newclass", *_NEW_CORNERS, "proposed"))
     if not (table.columns["decision"] != "").any():
         raise DatasetError(
             f"{path} holds no decision; accept some mends on the review page and give the file that it "
             "saves, or write accept in the column `decision`"
         )
-    return list(_decided(table))
+    rows = {
+        table.where(row): {name: str(column[row]) for name, column in table.columns.items()}
+        for row in range(len(table))
+    }
+    _refuse_unaccepted_corrections(rows)
+    return list(_decided(rows))
 
 
-def _decided(table: Table) -> Iterator[Decision]:
-    for row in range(len(table)):
-        cells, where = {name: str(column[row]) for name, column in table.columns.items()}, table.where(row)
+def _refuse_unaccepted_corrections(rows: Mapping[str, Cells]) -> None:
+    """Such a row may mean "no, but this" or plain "no", and either guess could undo someone's work."""
+    unaccepted = {*_REJECTING, ""}
+    doubtful = [
+        where
+        for where, cells in rows.items()
+        if cells["decision"].casefold() in unaccepted and _is_corrected(cells, where)
+    ]
+    if doubtful:
+        raise DatasetError(
+            f"{shortened(doubtful, 5)}: the new_ columns hold a correction, but the row is not accepted; "
+            "write accept to apply the correction, or empty those columns to leave the label as it is"
+        )
+
+
+def _is_corrected(cells: Cells, where: str) -> bool:
+    """Whether the new_ columns hold anything but the review's own proposal."""
+    new_name = cells.get("newclass", "")
+    corners = [cells.get(name, "") for name in _NEW_CORNERS]
+    if not new_name and not any(corners):
+        return False
+    kind = _kind(cells["kind"], where)
+    proposed = cells.get("proposed", "")
+    if kind is Kind.WRONG_CLASS:
+        is_renamed = bool(proposed) and unguarded(new_name).casefold() != unguarded(proposed).casefold()
+        return is_renamed or any(corners)
+    if kind is Kind.LOOSE:
+        pairs = zip(corners, proposed.split(), strict=False)
+        return bool(new_name) or any(abs(to_number(new) - to_number(old)) > _ROUNDING for new, old in pairs)
+    return True
+
+
+def _decided(rows: Mapping[str, Cells]) -> Iterator[Decision]:
+    for where, cells in rows.items():
         decision = cells["decision"].casefold()
         if not decision:
             continue
@@ -127,7 +170,7 @@ def _kind(text: str, where: str) -> Kind:
         raise DatasetError(f"{where}: the kind is {text[:40]!r}, not one of {', '.join(Kind)}") from None
 
 
-def _box(cells: dict[str, str], columns: tuple[str, ...], where: str) -> Floats:
+def _box(cells: Cells, columns: tuple[str, ...], where: str) -> Floats:
     box = np.array([to_number(cells.get(name, "")) for name in columns])
     for name, value in zip(columns, box, strict=True):
         if not np.isfinite(value):
