@@ -1,6 +1,7 @@
 """`frcnn data review`: the ranking, the cross-validation and the table."""
 
 import csv
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,11 +62,11 @@ def test_each_fault_is_the_only_suspect_of_its_image_and_accepting_all_mends_the
     scores = [float(row.pop(2)) for row in rows]
     assert scores == sorted(scores, reverse=True)
     assert sorted(",".join(row).replace(".0", "") for row in rows) == [
-        f"test/twice.png,duplicate,{CAT},5,5,25,35,,,,,,",
-        f"train/missing.png,missing label,{CAT},5,5,25,35,,,,,,",
-        f"train/renamed.png,wrong class,{MARKUP},40,10,70,30,'{FORMULA},,,,,",
-        f"val/added.png,box on nothing,'{FORMULA},75,50,95,70,,,,,,",
-        f"val/shifted.png,loose box,{MARKUP},31,50,61,75,,20,50,50,75,",
+        f"test/twice.png,duplicate,{CAT},5,5,25,35,,,,,,,",
+        f"train/missing.png,missing label,{CAT},5,5,25,35,,,,,,,",
+        f"train/renamed.png,wrong class,{MARKUP},40,10,70,30,'{FORMULA},,,,,'{FORMULA},",
+        f"val/added.png,box on nothing,'{FORMULA},75,50,95,70,,,,,,,",
+        f"val/shifted.png,loose box,{MARKUP},31,50,61,75,,20,50,50,75,20 50 50 75,",
     ]
     (tmp_path / "suspects.csv").write_text(marked := text.replace(",\n", ",accept\n"), "utf-8")
     mended = frcnn.mend_dataset(painted, tmp_path / "suspects.csv")
@@ -73,6 +74,48 @@ def test_each_fault_is_the_only_suspect_of_its_image_and_accepting_all_mends_the
 
     assert frcnn.review_dataset(mended, tmp_path, model=perfect_detector()) == []
     assert (tmp_path / "suspects.csv.~1~").read_text("utf-8") == marked
+
+
+@pytest.mark.parametrize(
+    ("kind", "column", "value"),
+    [
+        ("wrong class", "new_class", CAT),
+        ("loose box", "new_x1", 23),
+        ("loose box", "new_class", CAT),
+        ("box on nothing", "new_class", CAT),
+    ],
+)
+@pytest.mark.parametrize("decision", ["reject", ""])
+def test_a_correction_in_a_row_that_is_not_accepted_is_refused(
+    kind, column, value, decision, painted, tmp_path
+):
+    frcnn.review_dataset(painted, tmp_path, model=perfect_detector())
+    rows = list(csv.DictReader((tmp_path / "suspects.csv").read_text("utf-8").splitlines()))
+
+    def mend():
+        with (tmp_path / "decisions.csv").open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
+        return frcnn.mend_dataset(painted, tmp_path / "decisions.csv")
+
+    for row in rows:
+        row["decision"] = "accept" if row["kind"] == "duplicate" else decision
+    assert labels_of(mend()).count(sorted(PAINTED)) == len(SOUND) + 1  # a proposal is no correction
+    place = [row["kind"] for row in rows].index(kind)
+    rows[place][column] = value
+    with pytest.raises(frcnn.FrcnnError, match=f"line {place + 2}: the new_ columns hold a correction"):
+        mend()
+
+
+def test_the_page_repeats_the_warnings_even_if_the_logger_is_silenced(tmp_path, caplog):
+    write_painted(tmp_path / "data", {"train/a": [*PAINTED, (CAT, 200, 10, 230, 30)]})
+    data = replace(frcnn.read_dataset(tmp_path / "data"), warnings=("b.xml was left out",))
+    caplog.set_level(logging.ERROR, "frcnn")
+    caplog.handler.setLevel(logging.NOTSET)
+    frcnn.review_dataset(data, tmp_path / "review", model=perfect_detector())
+    page = (tmp_path / "review/index.html").read_text("utf-8")
+    assert "lies outside the image; it was dropped" in page
+    assert "b.xml was left out" in page
+    assert not caplog.text
 
 
 def test_the_benchmark_credits_a_perfect_detector_with_every_planted_fault(tmp_path):
@@ -242,6 +285,7 @@ def test_the_command_cross_validates_and_leaves_only_its_two_files(tmp_path, cli
     assert done.out.split() == [str(out / "suspects.csv"), str(out / "index.html")]
     assert sorted(path.name for path in out.iterdir()) == ["index.html", "suspects.csv"]
     assert all(fact in done.err for fact in ("1 images cannot be read", "give more --minutes", "duplicate 2"))
+    assert "so its suspects mean little" in (out / "index.html").read_text("utf-8")
     assert torch.equal(torch.get_rng_state(), state)
 
 

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 from frcnn.api.datasets import as_dataset
 from frcnn.api.models import load
+from frcnn.core.console import log
 from frcnn.core.errors import SettingError
 from frcnn.core.files import DRAFT_PREFIX, PathLike, write_with_backup
 from frcnn.core.instances import ArrayInstances
@@ -17,9 +18,10 @@ from frcnn.core.outputs import guard_outputs, is_ours
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.evaluation.results import read_class_map
 from frcnn.inference.detector import Detector
+from frcnn.report.notices import recorded_warnings
 from frcnn.review.given_model import model_detections
 from frcnn.review.mending import mended
-from frcnn.review.scope import Caveats, reviewable
+from frcnn.review.scope import reviewable
 from frcnn.review.suspects import Suspect
 from frcnn.review.table import is_table, table_text
 from frcnn.training.schedule import DEFAULT_MINUTES, Budget
@@ -51,24 +53,28 @@ def review_dataset(
     is_timed = model is None or minutes is not None
     if class_map is not None and model is None:
         raise SettingError("a class map renames the classes of a model; give --model too")
-    everything, folder, caveats = as_dataset(data), Path(out), Caveats()
+    everything = as_dataset(data)
+    folder = Path(out)
     _guard(everything, folder)
     source = "the given model" if isinstance(model, Detector) else f"the model {model}"
     if model is not None and not isinstance(model, Detector):
         model = load(model, settings=settings, device=device, precision=precision)
     renaming, seconds = read_class_map(class_map), whole.seconds_left() if is_timed else math.inf
-    dataset, unchecked = reviewable(everything, _CHECKING_FRACTION * seconds, caveats)
-
-    if model is None:
-        found, is_known = cross_validate(dataset, folder, finding, settings or {}, device, precision), None
-        source = "heads that were trained on the other images"
-    else:
-        found, is_known = model_detections(dataset, model, renaming, finding if is_timed else None, caveats)
-    if uncovered := unchecked + len(dataset) - len(found):
-        caveats.add(
-            f"only {len(found)} of the {len(found) + uncovered} images were compared with detections; "
-            "more --minutes would cover more"
-        )
+    warnings: list[str] = []
+    with recorded_warnings(warnings):
+        dataset, unchecked = reviewable(everything, _CHECKING_FRACTION * seconds)
+        if model is None:
+            found = cross_validate(dataset, folder, finding, settings or {}, device, precision)
+            is_known = None
+            source = "heads that were trained on the other images"
+        else:
+            found, is_known = model_detections(dataset, model, renaming, finding if is_timed else None)
+        if uncovered := unchecked + len(dataset) - len(found):
+            log.warning(
+                "only %d of the %d images were compared with detections; more --minutes would cover more",
+                len(found),
+                len(found) + uncovered,
+            )
     from frcnn.review.page import write_page
     from frcnn.review.ranking import rank_suspects  # SciPy takes a while to import
 
@@ -77,7 +83,7 @@ def review_dataset(
     labels = sum(len(sample.objects) for sample in found)
     method = f"The {labels:,} labels of {len(found):,} images were compared with the detections of {source}."
     deadline = time.monotonic() + whole.seconds_left() if is_timed else math.inf
-    write_page(folder / PAGE_NAME, suspects, dataset, method, caveats, deadline)
+    write_page(folder / PAGE_NAME, suspects, dataset, method, warnings, deadline)
     return suspects
 
 

@@ -178,7 +178,11 @@ class _CrossValidation:
             )
         note(f"{name} learned for {epoch:.1f} epochs.")
         if steps < _FEW_STEPS and budget.timed:
-            log.warning("that is only %d steps, so its suspects mean little; give more --minutes", steps)
+            log.warning(
+                "%s learned for only %d steps, so its suspects mean little; give more --minutes",
+                name.lower(),
+                steps,
+            )
 
     def _steps(self, numbers: list[int]) -> Iterator[tuple[float, list[ViewKey]]]:
         """For each step, how many epochs are done after it, and the keys of its views."""

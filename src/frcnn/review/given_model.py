@@ -13,7 +13,6 @@ from frcnn.data.dataset import Dataset, Sample
 from frcnn.evaluation.results import Naming
 from frcnn.inference.backend import UNLIMITED
 from frcnn.inference.detector import Detector, provenance_of, without_masks
-from frcnn.review.scope import Caveats
 from frcnn.review.suspects import MIN_DETECTION_SCORE
 from frcnn.training.schedule import Budget
 
@@ -23,7 +22,6 @@ def model_detections(
     detector: Detector,
     class_map: Mapping[str, str],
     budget: Budget | None,
-    caveats: Caveats,
 ) -> tuple[dict[Sample, ArrayInstances], Flags]:
     """What the model finds in as many images as there is time for, and which of the classes it knows."""
     labels = Naming(dataset, class_map).labels(detector.classes)
@@ -35,9 +33,12 @@ def model_detections(
             f"({unknown}) have no name in common; rename them with --class-map, or leave out --model"
         )
     if unknown:
-        caveats.add(
-            f"the model lacks {(~is_known).sum()} of the {len(is_known)} classes ({unknown}), whose labels "
-            "were checked only for duplicates; if it has other names for them, give a --class-map"
+        log.warning(
+            "the model lacks %d of the %d classes (%s), whose labels were checked only for duplicates; "
+            "if it has other names for them, give a --class-map",
+            (~is_known).sum(),
+            len(is_known),
+            unknown,
         )
     by_path = {sample.path: sample for sample in dataset.samples}
     results = without_masks(detector).detect_many(
@@ -55,15 +56,15 @@ def model_detections(
         )
         if budget and budget.seconds_left() <= 0:
             break
-    _warn_of_seen_labels(detector, list(found), caveats)
+    _warn_of_seen_labels(detector, list(found))
     return found, is_known
 
 
-def _warn_of_seen_labels(detector: Detector, samples: list[Sample], caveats: Caveats) -> None:
+def _warn_of_seen_labels(detector: Detector, samples: list[Sample]) -> None:
     consequence = (
         "it has seen their labels and may repeat their faults; without --model, every image is held out"
     )
     if not (trained_on := split_digests(provenance_of(detector).trained_on)):
-        caveats.add(f"if the model was trained on any of these images, {consequence}")
+        log.warning("if the model was trained on any of these images, %s", consequence)
     elif seen := sum(digest in trained_on for digest in file_digests(sample.path for sample in samples)):
-        caveats.add(f"the model was trained on {seen} of these {len(samples)} images, so {consequence}")
+        log.warning("the model was trained on %d of these %d images, so %s", seen, len(samples), consequence)

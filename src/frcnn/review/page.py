@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from frcnn.core.boxes import Floats, intersection, sides
@@ -22,7 +22,7 @@ from frcnn.core.outputs import SIGNATURE
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.images import read_image
 from frcnn.data.writers import WRITERS
-from frcnn.review.scope import Caveats
+from frcnn.report.notices import recorded_warnings
 from frcnn.review.suspects import Kind, Suspect, image_name
 from frcnn.review.table import HEADER, undecided_row
 
@@ -34,26 +34,33 @@ _MAX_NEIGHBOURS = 30
 
 
 def write_page(
-    path: Path, suspects: Sequence[Suspect], dataset: Dataset, method: str, caveats: Caveats, deadline: float
+    path: Path,
+    suspects: Sequence[Suspect],
+    dataset: Dataset,
+    method: str,
+    warnings: list[str],
+    deadline: float,
 ) -> None:
     """`method` says where the detections came from. No further image is opened after the `deadline`."""
-    cards = _cards(suspects[:MAX_CARDS], dataset, path.parent, deadline)
-    if len(cards) < len(suspects):
-        limit = "room" if len(cards) == MAX_CARDS else "time"
-        caveats.add(
-            f"the page had {limit} for the likeliest {len(cards)} of the {len(suspects)} suspects; "
-            "suspects.csv lists them all"
-        )
+    with recorded_warnings(warnings):
+        cards = _cards(suspects[:MAX_CARDS], dataset, path.parent, deadline)
+        if len(cards) < len(suspects):
+            log.warning(
+                "the page had %s for the likeliest %d of the %d suspects; suspects.csv lists them all",
+                "room" if len(cards) == MAX_CARDS else "time",
+                len(cards),
+                len(suspects),
+            )
     rows = "\n".join(str(card["row"]) for card in cards)
     data = shlex.join(str(named) for named in dataset.named or [dataset.path])
-    environment = Environment(
-        loader=PackageLoader("frcnn.review"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
+    loader = ChoiceLoader([PackageLoader("frcnn.review"), PackageLoader("frcnn.report")])
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     page = environment.get_template("review.html").render(
         signature=SIGNATURE,
         title=dataset.path.resolve().name,
         method=method,
-        caveats=caveats.messages,
+        warnings=warnings,
+        label_warnings=dataset.warnings,
         command=f"frcnn data convert {data} --to {dataset.format if dataset.format in WRITERS else 'coco'}",
         review={
             "id": hashlib.sha256(rows.encode()).hexdigest()[:16],

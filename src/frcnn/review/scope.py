@@ -1,7 +1,5 @@
 """Which images a review looks at, and what it has to say of the others."""
 
-from dataclasses import dataclass, field
-
 from frcnn.core.console import log
 from frcnn.core.errors import DatasetError
 from frcnn.data.cleaning import clean
@@ -10,18 +8,7 @@ from frcnn.data.problems import summarise
 from frcnn.training.splits import checkable_images
 
 
-@dataclass
-class Caveats:
-    """What limits a review. Each is a warning when it arises, and stands on the page too."""
-
-    messages: list[str] = field(default_factory=list)
-
-    def add(self, message: str) -> None:
-        log.warning("%s", message)
-        self.messages.append(message)
-
-
-def reviewable(dataset: Dataset, seconds: float, caveats: Caveats) -> tuple[Dataset, int]:
+def reviewable(dataset: Dataset, seconds: float) -> tuple[Dataset, int]:
     """The cleaned images that can be checked in this time, and how many there was no time for.
 
     They are shuffled, so that a review that runs out of time has still seen some of every split.
@@ -32,7 +19,7 @@ def reviewable(dataset: Dataset, seconds: float, caveats: Caveats) -> tuple[Data
         *(s for s in dataset.samples if not s.labelled and s.splits == {"test"}),
     }
     if unlabelled:
-        caveats.add(f"{len(unlabelled)} images have no label file yet, and were not reviewed")
+        log.warning("%d images have no label file yet, and were not reviewed", len(unlabelled))
     labelled = dataset.holding(sample for sample in dataset.samples if sample not in unlabelled).shuffled(0)
     chosen = labelled.holding(labelled.samples[: checkable_images(labelled, seconds)])
     cleaned, problems = clean(chosen)
@@ -40,5 +27,5 @@ def reviewable(dataset: Dataset, seconds: float, caveats: Caveats) -> tuple[Data
     if not is_ordinary(cleaned.all_objects()).any():
         raise DatasetError(f"{dataset.path} has no objects to review in its {len(cleaned)} readable images")
     if unreadable := len(chosen) - len(cleaned):
-        caveats.add(f"{unreadable} images cannot be read, and were not reviewed")
+        log.warning("%d images cannot be read, and were not reviewed", unreadable)
     return cleaned, len(labelled) - len(chosen)

@@ -10,27 +10,33 @@ const MENDS = {
 
 const element = (id) => document.getElementById(id);
 const { id, header, kinds, cards } = JSON.parse(element("review").textContent);
-const storageKey = `frcnn-review-${id}`;
-const decisions = remembered(); // by rank
+// Each decision is stored under a key of its own, so that no tab writes over what another has decided.
+const storageKey = (rank) => `frcnn-review-${id}-${rank}`;
+const unstored = new Map(); // by rank, the decisions that the browser would not store
 let matching = []; // the ranks that pass the filters
 let atRisk = false; // whether closing the page would lose a decision
 
-function remembered() {
+function decisionOn(rank) {
   try {
-    return JSON.parse(localStorage.getItem(storageKey)) ?? {};
+    return unstored.get(rank) ?? localStorage.getItem(storageKey(rank)) ?? "";
   } catch {
-    return {};
+    return "";
   }
 }
 
-function remember() {
+function remember(rank, decision) {
   try {
-    localStorage.setItem(storageKey, JSON.stringify(decisions));
+    if (decision) localStorage.setItem(storageKey(rank), decision);
+    else localStorage.removeItem(storageKey(rank));
+    unstored.delete(rank);
   } catch {
+    unstored.set(rank, decision);
     atRisk = true;
   }
 }
 
+const decidedRanks = () => [...cards.keys()].filter(decisionOn);
+const rankOf = (article) => Number(article.dataset.rank);
 const classesOf = (card) => (card.newName === null ? [card.name] : [card.name, card.newName]);
 
 function offer(select, everything, values, order) {
@@ -76,14 +82,14 @@ function articleFor(rank) {
 }
 
 function showDecision(article) {
-  article.dataset.decision = decisions[article.dataset.rank] ?? "";
+  article.dataset.decision = decisionOn(rankOf(article));
   for (const button of article.querySelectorAll("button")) {
     button.setAttribute("aria-pressed", button.value === article.dataset.decision);
   }
 }
 
 function showTally() {
-  const made = Object.values(decisions);
+  const made = decidedRanks().map(decisionOn);
   const accepted = made.filter((decision) => decision === "accept").length;
   const undecided = cards.length - made.length;
   element("tally").textContent = `${accepted} accepted, ${made.length - accepted} rejected, ${undecided} left`;
@@ -104,43 +110,72 @@ function filter() {
     (rank) =>
       (!kind || cards[rank].kind === kind) &&
       (!name || classesOf(cards[rank]).includes(name)) &&
-      (state === "all" || (decisions[rank] ?? "") === state),
+      (state === "all" || decisionOn(rank) === state),
   );
   element("cards").replaceChildren();
   showMore();
 }
 
 function decide(article, decision) {
-  if (decision) decisions[article.dataset.rank] = decision;
-  else delete decisions[article.dataset.rank];
-  remember();
+  remember(rankOf(article), decision);
   showDecision(article);
   showTally();
 }
 
+function showEveryDecision() {
+  for (const article of element("cards").children) showDecision(article);
+  showTally();
+}
+
+// Whether a key may decide this card. Its box lies in the middle half of its picture, which must be in view.
+function awaitsKey(article) {
+  const { top, bottom, height } = article.querySelector("svg").getBoundingClientRect();
+  const barBottom = document.querySelector("nav").getBoundingClientRect().bottom;
+  return !decisionOn(rankOf(article)) && top + height / 4 >= barBottom && bottom - height / 4 <= innerHeight;
+}
+
+// The first undecided card after this rank, which is added to the page if it is not there yet.
+function nextUndecided(after) {
+  const place = matching.findIndex((rank) => rank > after && !decisionOn(rank));
+  while (element("cards").childElementCount <= place) showMore();
+  return element("cards").children[place];
+}
+
+function mark(article) {
+  article?.focus({ preventScroll: true });
+  article?.scrollIntoView({ block: "nearest" });
+}
+
 function save() {
-  const rows = Object.entries(decisions).map(([rank, decision]) => `${cards[rank].row}${decision}\n`);
+  const rows = decidedRanks().map((rank) => `${cards[rank].row}${decisionOn(rank)}\n`);
   const file = new Blob([header, ...rows], { type: "text/csv" });
   Object.assign(document.createElement("a"), { href: URL.createObjectURL(file), download: "decisions.csv" }).click();
   atRisk = false;
 }
 
 element("cards").addEventListener("click", ({ target }) => {
+  if (!target.matches("button")) return;
   const article = target.closest("article");
   // A second click on the same button takes the decision back.
-  if (target.matches("button")) decide(article, article.dataset.decision === target.value ? "" : target.value);
+  if (article.dataset.decision === target.value) return decide(article, "");
+  decide(article, target.value);
+  nextUndecided(rankOf(article))?.focus({ preventScroll: true });
 });
 addEventListener("keydown", (event) => {
   const decision = KEYS[event.key.toLowerCase()];
   if (!decision || event.ctrlKey || event.metaKey || event.altKey) return;
   event.preventDefault(); // or a filter that was just chosen would jump to an option with that letter
+  if (event.repeat) return;
   const article = event.target.closest("article");
-  // The first key only shows which card is meant, so that nothing is decided unseen.
-  if (!article) return document.querySelector('article[data-decision=""]')?.focus();
-  decide(article, decision);
-  if (!article.nextElementSibling) showMore();
-  article.nextElementSibling?.focus();
+  if (article && awaitsKey(article)) {
+    decide(article, decision);
+    mark(nextUndecided(rankOf(article)));
+  } else {
+    // The key only shows which card is meant, so that nothing is decided unseen or twice.
+    mark([...element("cards").children].find(awaitsKey) ?? nextUndecided(-1));
+  }
 });
+addEventListener("storage", showEveryDecision); // another tab has decided something
 addEventListener("beforeunload", (event) => atRisk && event.preventDefault());
 for (const select of document.querySelectorAll("select")) select.addEventListener("change", filter);
 element("more").addEventListener("click", showMore);
