@@ -1,6 +1,9 @@
 """Scoring masks, with pycocotools as the oracle."""
 
+import base64
+import io
 import json
+import re
 
 import numpy as np
 import pytest
@@ -132,3 +135,26 @@ def test_masks_get_a_report_and_a_comparison(case, cli, tmp_path):
     assert json.loads(cli(*command, tmp_path / "one.html", "--json").out)["iou_type"] == "segm"
     assert "The masks in 7 images" in cli(*command, tmp_path / "two.html", "--detections", found).out
     assert all("Masks are scored" in (tmp_path / name).read_text() for name in ("one.html", "two.html"))
+
+
+def test_each_false_positive_is_drawn_with_its_own_mask(case, tmp_path):
+    """Two detectors give one box and one score to different masks: the box's left third, and its right."""
+    left, right, true = np.zeros((3, HEIGHT, WIDTH), bool)
+    left[40:100, 40:60] = right[40:100, 80:100] = true[120:, 170:] = True
+    where = {"image_id": 0, "category_id": 1}
+    case[0]["annotations"] = [where | {"bbox": bbox_of(true), "segmentation": encoded(true)}]
+    truth, _ = write(tmp_path, *case)
+    Image.new("RGB", (WIDTH, HEIGHT)).save(tmp_path / "0.png")
+    for name, mask in (("a", left), ("b", right)):
+        entry = where | {"bbox": [40, 40, 60, 60], "segmentation": encoded(mask), "score": 0.9}
+        (tmp_path / f"{name}.json").write_text(json.dumps([entry]))
+    files = [tmp_path / "a.json", tmp_path / "b.json"]
+    frcnn.compare(truth, files, iou_type="segm", report=tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+
+    def red_columns(letter):
+        jpeg = re.search(f'"false in {letter}">.*?base64,([^"]*)', page, re.DOTALL)[1]
+        crop = np.asarray(Image.open(io.BytesIO(base64.b64decode(jpeg))))
+        return np.flatnonzero((crop[..., 0] > 100).any(axis=0)) / crop.shape[1]
+
+    assert red_columns("A").max() < 0.5 < red_columns("B").min()

@@ -10,13 +10,14 @@ from frcnn.data.dataset import make_objects
 from frcnn.evaluation.blame import Blame, assign_blame
 from frcnn.evaluation.case import Case
 from frcnn.evaluation.examples import Example, largest, surest
+from frcnn.evaluation.masks import detected_areas, has_masks, with_masks
 from frcnn.evaluation.matching import NO_MATCH, overlapping_pairs
 from frcnn.evaluation.outcomes import judge
-from frcnn.evaluation.overlap import box_iou
+from frcnn.evaluation.overlap import Overlap
 from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.scores import Scores
 
-_SAME_BOX_IOU = 0.5
+_SAME_PLACE_IOU = 0.5
 
 
 class Alone(NamedTuple):
@@ -44,7 +45,7 @@ def disagreements(
     )
     baseline = next(sides)
     return {
-        name: (_alone(side, baseline), _alone(baseline, side))
+        name: (_alone(side, baseline, protocol.overlap), _alone(baseline, side, protocol.overlap))
         for name, side in zip(list(cases)[1:], sides, strict=True)
     }
 
@@ -54,9 +55,9 @@ def _threshold(scores: Scores) -> float:
     return scores.diagnosis.overall.threshold
 
 
-def _alone(one: _Side, other: _Side) -> Alone:
+def _alone(one: _Side, other: _Side, overlap: Overlap) -> Alone:
     finds = other.blame.unfound(other.threshold) & ~one.blame.unfound(one.threshold)
-    false_positives = _unshared_false_positives(one, other)
+    false_positives = _unshared_false_positives(one, other, overlap)
     return Alone(
         int(finds.sum()),
         largest(one.blame, finds),
@@ -65,21 +66,25 @@ def _alone(one: _Side, other: _Side) -> Alone:
     )
 
 
-def _unshared_false_positives(one: _Side, other: _Side) -> Flags:
+def _unshared_false_positives(one: _Side, other: _Side, overlap: Overlap) -> Flags:
     """Those of `one` where `other` has no false positive of the same class."""
     is_ours, is_theirs = (
         side.blame.kept(side.threshold) & (side.blame.kinds != NO_MATCH) for side in (one, other)
     )
     ours, theirs = one.blame.outcomes.found[is_ours], other.blame.outcomes.found[is_theirs]
     images = len(one.blame.outcomes.dataset)
+    as_objects = make_objects(theirs["box"], theirs["label"])
+    if has_masks(theirs):
+        as_objects = with_masks(as_objects, theirs["mask"].tolist())
     pairs = overlapping_pairs(
         ours,
         ours["label"] * images + ours["image"],
-        make_objects(theirs["box"], theirs["label"]),
+        as_objects,
         theirs["label"] * images + theirs["image"],
-        np.full(len(theirs), _SAME_BOX_IOU),
-        box_iou,
+        np.full(len(theirs), _SAME_PLACE_IOU),
+        overlap,
     )
     is_ours[np.flatnonzero(is_ours)[pairs.detection]] = False
-    # An empty box overlaps nothing, not even its own copy, and so would always seem to be unshared.
-    return is_ours & (one.blame.outcomes.found["sides"].min(axis=1) > 0)
+    # An empty box or mask overlaps nothing, not even its own copy, and so would always seem to be unshared.
+    found = one.blame.outcomes.found
+    return is_ours & (found["sides"].min(axis=1) > 0) & (detected_areas(found) > 0)

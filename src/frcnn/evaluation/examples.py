@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from frcnn.core.boxes import Flags, Floats, Ints
+from frcnn.core.shapes import Bitmap, Shape
 from frcnn.data.dataset import box_areas
 from frcnn.evaluation.blame import FALSE_KINDS, Blame, Kind
+from frcnn.evaluation.masks import has_masks
 from frcnn.evaluation.matching import NO_MATCH
 from frcnn.evaluation.overlap import Overlap
 
@@ -23,6 +25,9 @@ class Example(NamedTuple):
     score: float | None = None
     true_name: str | None = None
     true_box: tuple[float, ...] | None = None
+    mask: Shape | None = None
+    """Where masks are scored, the one that goes with `box`."""
+    true_mask: Shape | None = None
 
 
 def surest(blame: Blame, false_positives: Flags) -> tuple[Example, ...]:
@@ -44,20 +49,28 @@ def largest(blame: Blame, objects: Flags) -> tuple[Example, ...]:
     """Those of these objects that are hardest to overlook."""
     classes, truth = blame.outcomes.dataset.classes, blame.outcomes.truth[objects]
     return tuple(
-        Example("missed", classes[record["label"]], int(record["image"]), tuple(record["box"]))
+        _example("missed", classes[record["label"]], record)
         for record in truth[_worst(box_areas(truth), truth["image"])]
     )
 
 
 def _detection(blame: Blame, index: int, kind: Kind, targets: Ints) -> Example:
     classes, record = blame.outcomes.dataset.classes, blame.outcomes.found[index]
-    example = Example(
-        kind, classes[record["label"]], int(record["image"]), tuple(record["box"]), float(record["score"])
-    )
+    example = _example(kind, classes[record["label"]], record)._replace(score=float(record["score"]))
     if targets[index] == NO_MATCH:
         return example
     target = blame.outcomes.truth[targets[index]]
-    return example._replace(true_name=classes[target["label"]], true_box=tuple(target["box"]))
+    return example._replace(
+        true_name=classes[target["label"]], true_box=tuple(target["box"]), true_mask=_mask(target)
+    )
+
+
+def _example(kind: Kind, name: str, record: np.void) -> Example:
+    return Example(kind, name, int(record["image"]), tuple(record["box"]), mask=_mask(record))
+
+
+def _mask(record: np.void) -> Shape | None:
+    return Bitmap.of_image(record["mask"]) if has_masks(record) else None
 
 
 def _worst(badness: Floats, images: Ints) -> list[int]:

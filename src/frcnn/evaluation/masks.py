@@ -20,7 +20,7 @@ from frcnn.data.problems import summarise
 from frcnn.evaluation.matching import run_starts
 
 
-def has_masks(records: NDArray[np.void]) -> bool:
+def has_masks(records: NDArray[np.void] | np.void) -> bool:
     return "mask" in (records.dtype.names or ())
 
 

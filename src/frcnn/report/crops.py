@@ -3,7 +3,7 @@
 import base64
 import io
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,6 @@ from PIL import Image, ImageDraw
 
 from frcnn.core.boxes import Size
 from frcnn.core.errors import ImageError
-from frcnn.core.shapes import Bitmap, Shape
 from frcnn.core.transform import Transform
 from frcnn.data.images import read_image
 from frcnn.evaluation.examples import Example
@@ -42,27 +41,8 @@ def pictures_of(examples: Iterable[Example], subject: Subject) -> dict[Example, 
         except ImageError as error:
             pictures |= dict.fromkeys(held, Picture(reason=str(error)))
         else:
-            pictures |= {
-                example: _encoded(crop(image, example, _masks_of(example, subject))) for example in held
-            }
+            pictures |= {example: _encoded(crop(image, example)) for example in held}
     return pictures
-
-
-def _masks_of(example: Example, subject: Subject) -> dict[str, Shape]:
-    """Where masks are scored, the true one and the detected one, by their colours."""
-    masks: dict[str, Shape] = {}
-    if not subject.protocol.scores_masks:
-        return masks
-    truth = subject.dataset.samples[example.image].instances()
-    true_box = example.box if example.score is None else example.true_box
-    for box, shape in zip(truth.boxes.tolist(), truth.shapes or (), strict=False):
-        if shape and tuple(box) == true_box:
-            masks[_TRUE] = shape
-    for results in (entry.results for entry in subject.entries if example.score is not None):
-        for record in results[(results["image"] == example.image) & (results["score"] == example.score)]:
-            if tuple(record["box"]) == example.box:
-                masks[_DETECTED] = Bitmap.of_image(record["mask"])
-    return masks
 
 
 def _encoded(picture: Image.Image) -> Picture:
@@ -71,11 +51,13 @@ def _encoded(picture: Image.Image) -> Picture:
     return Picture(base64.b64encode(data.getvalue()).decode())
 
 
-def crop(image: Image.Image, example: Example, masks: Mapping[str, Shape] | None = None) -> Image.Image:
+def crop(image: Image.Image, example: Example) -> Image.Image:
     """A square around an error, with the detection in red and the true object in green."""
-    boxes = (
-        {_TRUE: example.box} if example.score is None else {_TRUE: example.true_box, _DETECTED: example.box}
-    )
+    boxes = {_TRUE: example.true_box, _DETECTED: example.box}
+    masks = {_TRUE: example.true_mask, _DETECTED: example.mask}
+    if example.score is None:  # it is an object, not a detection
+        boxes = {_TRUE: example.box}
+        masks = {_TRUE: example.mask}
     corners = {
         colour: np.sort(np.clip(np.reshape(box, (2, 2)), 0, image.size), axis=0)
         for colour, box in boxes.items()
@@ -94,9 +76,9 @@ def crop(image: Image.Image, example: Example, masks: Mapping[str, Shape] | None
     for colour, outline in corners.items():
         # The true box is wider, so that it still shows under a detection that fits it.
         width = 4 if colour == _TRUE else 2
-        if masks and colour in masks:
+        if mask := masks[colour]:
             view = Transform((*origin, *(origin + side)), Size(_SIDE, _SIDE))
-            draw_mask(picture, masks[colour].transformed(view), colour, width - 1, tint=0)
+            draw_mask(picture, mask.transformed(view), colour, width - 1, tint=0)
         else:
             corners_in_view = ((outline - origin) * scale).ravel().tolist()
             ImageDraw.Draw(picture).rectangle(corners_in_view, outline=colour, width=width)
