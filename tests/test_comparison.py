@@ -46,23 +46,6 @@ def test_the_interval_is_paired(tmp_path):
     assert differences["mAP"][:3] == pytest.approx((0.05, 0.05 - margin, 0.05 + margin), abs=0.006)
 
 
-@few_resamples
-def test_the_interval_is_that_of_scoring_copies_of_the_images(tmp_path):
-    rng = np.random.default_rng(1)
-    truth = random_truth(rng, 3, images=6)
-    found = [random_detections(rng, truth, 3) for _ in range(2)]
-    files = [write_results(tmp_path / f"{number}.json", found[number]) for number in range(2)]
-    comparison = frcnn.compare(write_truth(tmp_path / "truth.json", truth, "abc"), files, protocol="voc2010")
-
-    def score(detections, draw):
-        copies = ([images[index] for index in draw] for images in (truth, detections))
-        return frcnn.evaluate_arrays(*copies, protocol="voc2010").summary["mAP"]
-
-    draws = np.random.default_rng(0).integers(6, size=(5, 6))
-    expected = np.quantile([score(found[1], draw) - score(found[0], draw) for draw in draws], [0.025, 0.975])
-    assert comparison.differences[str(files[1])]["mAP"][1:3] == pytest.approx(expected)
-
-
 @pytest.mark.parametrize(
     ("first", "second", "protocol", "verdict"),
     [
@@ -76,6 +59,27 @@ def test_the_interval_is_that_of_scoring_copies_of_the_images(tmp_path):
 def test_verdicts(first, second, protocol, verdict, tmp_path):
     [differences] = frcnn.compare(*cats(tmp_path, a=first, b=second), protocol=protocol).differences.values()
     assert next(iter(differences.values())).verdict == verdict
+
+
+@few_resamples
+def test_a_file_that_covers_half_the_images_is_named_and_gets_no_verdict(cli, tmp_path):
+    three = {"boxes": [[left, 10, left + 20, 90] for left in (0, 30, 60)], "labels": [0] * 3}
+    truth = write_truth(tmp_path / "truth.json", [three] * 20, ["cat"])
+    whole = write_results(tmp_path / "whole.json", [three | {"scores": [0.9] * 3}] * 20)
+    half = write_results(tmp_path / "half.json", [three | {"scores": [0.9] * 3}] * 10)
+    command = "evaluate", truth, "--report", tmp_path / "report.html", "--detections", half
+    for more, figures in (((), f"1.000 for {half}"), (("--detections", whole), f"1.000 for {whole}")):
+        done = cli(*command, *more)
+        for text in (done.err, (tmp_path / "report.html").read_text("utf-8")):
+            assert f"{half} has no detection in 10 of the 20 images" in text
+            assert figures in text
+    assert "incomplete" in done.out and "better" not in done.out
+
+
+def test_a_detector_that_just_misses_many_lone_objects_is_worse(tmp_path, caplog):
+    comparison = frcnn.compare(*cats(tmp_path, a=[1] * 30, b=[1, 0] * 15), protocol="voc2010")
+    assert [differences["mAP"].verdict for differences in comparison.differences.values()] == ["worse"]
+    assert "no detection in 15 of the 30 images" in caplog.text
 
 
 def test_the_command_prints_every_detector_and_keeps_ones_json(cli, tmp_path):

@@ -10,6 +10,7 @@ from pycocotools.cocoeval import COCOeval
 import frcnn
 from frcnn.evaluation.protocols import PROTOCOLS
 from layouts import write_coco, write_voc
+from scenes import write_results, write_truth
 
 
 def random_coco(rng):
@@ -200,13 +201,35 @@ def test_the_iou_and_the_threshold_can_be_chosen():
         assert frcnn.evaluate_arrays(truth, found, protocol="voc2010", **options).summary["mAP"] == ap
 
 
-def test_more_objects_than_the_cap_get_a_warning(caplog):
-    crowd = {"boxes": np.arange(150)[:, None] * [9, 0, 9, 0] + [0, 0, 6, 6], "labels": np.zeros(150, int)}
-    found = [crowd | {"scores": np.ones(150)}]
-    assert frcnn.evaluate_arrays([crowd], found, max_detections=150).summary["AR150"] == 1
-    assert not caplog.text
-    assert frcnn.evaluate_arrays([crowd], found).summary["AR100"] == pytest.approx(100 / 150)
-    assert "150 objects of one class" in caplog.text
+CROWD = {"boxes": np.arange(300)[:, None] * [9, 0, 9, 0] + [0, 0, 6, 6], "labels": np.zeros(300, int)}
+ALL_FOUND = CROWD | {"scores": np.linspace(0.9, 0.5, 300)}
+
+
+def test_the_cap_makes_room_for_a_crowded_image(cli, tmp_path):
+    summary = frcnn.evaluate_arrays([CROWD], [ALL_FOUND]).summary
+    assert (summary["AP"], summary["AR600"], summary["AR100"]) == pytest.approx((1, 1, 1 / 3))
+    truth = write_truth(tmp_path / "truth.json", [CROWD], ["cat"])
+    found = write_results(tmp_path / "found.json", [ALL_FOUND])
+    done = cli("evaluate", truth, "--detections", found, "--json", "--report", tmp_path / "report.html")
+    assert json.loads(done.out)["summary"] == summary
+    assert "up to 600 detections count" in done.err
+    assert "--max-detections 600" in (tmp_path / "report.html").read_text("utf-8")
+    assert [scores.summary for scores in frcnn.compare(truth, [found, found]).scores.values()] == [
+        summary
+    ] * 2
+
+
+@pytest.mark.parametrize("options", [{"protocol": "coco"}, {"max_detections": 100}])
+def test_a_cap_that_is_asked_for_stays(options, caplog):
+    # A recall of a third reaches 34 of the 101 points.
+    assert frcnn.evaluate_arrays([CROWD], [ALL_FOUND], **options).summary["AP"] == pytest.approx(34 / 101)
+    assert "300 objects of one class" in caplog.text
+
+
+def test_cocos_cap_stays_where_the_truth_is_within_it():
+    truth = {key: values[:100] for key, values in CROWD.items()}
+    found = CROWD | {"scores": ALL_FOUND["scores"][::-1]}  # so the 100 best are all false
+    assert frcnn.evaluate_arrays([truth], [found]).summary["AP"] == 0
 
 
 def test_windows_by_hand(cli, tmp_path):

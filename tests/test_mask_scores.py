@@ -122,7 +122,8 @@ def test_what_has_only_a_box_is_neither_missed_nor_makes_a_false_positive(case, 
         {"image_id": image, "category_id": 1, "segmentation": encoded(mask), "score": score}
         for image, mask, score in [(0, other, 0.9), (1, other, 0.8), (0, square, 0.7)]
     ]
-    scores = frcnn.evaluate(*write(tmp_path, case[0], found), iou_type="segm")
+    scores = frcnn.evaluate(*write(tmp_path, case[0], found), iou_type="segm", report=tmp_path / "r.html")
+    assert "Left out: 1 image with boxes but no outlines." in (tmp_path / "r.html").read_text("utf-8")
     assert (scores.images, scores.summary["AP"]) == (6, pytest.approx(1))
     assert "1 objects have no outline" in caplog.text
 

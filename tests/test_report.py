@@ -1,3 +1,4 @@
+import html
 import math
 import re
 from collections import Counter
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 import frcnn
 from frcnn.evaluation.protocols import PROTOCOLS
-from layouts import write_voc
+from layouts import write_voc, write_yolo
 from scenes import few_resamples, random_detections, random_truth
 
 
@@ -115,6 +116,19 @@ def test_the_report_repeats_the_warnings(tmp_path, caplog):
     _, page = report(tmp_path, [truth], [truth | {"scores": [1, 1]}], max_detections=1)
     assert "an image holds 2 objects" in caplog.messages[0]
     assert caplog.messages[0] in page
+
+
+@few_resamples
+@pytest.mark.parametrize("detectors", [1, 2])
+def test_the_page_tells_of_labels_that_were_dropped(detectors, cli, tmp_path):
+    write_yolo(tmp_path / "data", {"a": [("cat", *square(0))]})
+    with (tmp_path / "data/a.txt").open("a") as labels:
+        labels.write("0 0.5 0.5\n")
+    (found := tmp_path / "cat.txt").write_text("a 0.9 1 1 10 10")
+    page = tmp_path / "report.html"
+    done = cli("evaluate", tmp_path / "data", *["--detections", found] * detectors, "--report", page)
+    warning = re.search("warning: (.*line 2.*)", done.err)[1]
+    assert warning in html.unescape(page.read_text("utf-8"))
 
 
 def test_a_wrong_class_on_an_object_that_was_also_found_is_a_confusion():

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,20 +17,23 @@ from frcnn.core.detections import Detections
 from frcnn.core.errors import DatasetError, SettingError
 from frcnn.core.files import PathLike
 from frcnn.core.outputs import guard_outputs
-from frcnn.data.dataset import Dataset
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.evaluation.arrays import Arrays, from_arrays
 from frcnn.evaluation.case import Case, make_case
 from frcnn.evaluation.comparison import Comparison, compare_cases
 from frcnn.evaluation.diagnosis import diagnose
 from frcnn.evaluation.disagreement import disagreements
 from frcnn.evaluation.entries import Entry
-from frcnn.evaluation.fairness import recording_warnings, warn_of_lacking_classes, warn_of_weak_truth
+from frcnn.evaluation.fairness import warn_of_lacking_classes, warn_of_weak_truth
+from frcnn.evaluation.gaps import is_incomplete, warn_of_gaps
+from frcnn.evaluation.masks import is_outlined
 from frcnn.evaluation.protocols import protocol_named
 from frcnn.evaluation.results import read_class_map
 from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.scores import Scores
-from frcnn.evaluation.scoring import score, warn_of_cap
+from frcnn.evaluation.scoring import score, warn_of_cap, with_room_for_truth
 from frcnn.inference.detector import Detector
+from frcnn.report.notices import recorded_warnings
 from frcnn.report.subject import Subject
 
 
@@ -38,7 +42,7 @@ def evaluate(
     detector: Detector | PathLike | Iterable[Detections],
     *,
     split: str | None = None,
-    protocol: str = "coco",
+    protocol: str | None = None,
     iou: float | None = None,
     threshold: float | None = None,
     max_detections: int | None = None,
@@ -49,8 +53,9 @@ def evaluate(
 ) -> Scores:
     """Score a detector, a file or folder of results, or each image's detections, by a benchmark's rules.
 
-    Without `split` this takes the test split, else the validation split, else every image. `iou` and
-    `max_detections` replace the protocol's own, and `threshold` drops the detections that score less.
+    Without `split` this takes the test split, else the validation split, else every image. Without a
+    `protocol` the rules are COCO's, with the cap on detections raised if an image holds more objects. `iou`
+    and `max_detections` replace the protocol's own, and `threshold` drops the detections that score less.
     `class_map` renames the detector's classes. `diagnose` adds the analysis of errors to the scores, and
     `report` also writes it as a page. `iou_type="segm"` scores masks in place of boxes.
     """
@@ -63,7 +68,7 @@ def evaluate_arrays(
     detections: Sequence[Arrays],
     *,
     classes: Sequence[str] | None = None,
-    protocol: str = "coco",
+    protocol: str | None = None,
     iou: float | None = None,
     threshold: float | None = None,
     max_detections: int | None = None,
@@ -88,7 +93,7 @@ def compare(
     detectors: Sequence[Source] | Mapping[str, Source],
     *,
     split: str | None = None,
-    protocol: str = "coco",
+    protocol: str | None = None,
     iou: float | None = None,
     threshold: float | None = None,
     max_detections: int | None = None,
@@ -103,13 +108,15 @@ def compare(
     """
     request = _Request(protocol, iou, threshold, max_detections, report, diagnose, split, class_map, iou_type)
     subject = _subject(data, _competitors(detectors), request)
-    cases = _cases(subject, request.threshold)
-    scores = {entry.name: _scores(cases[entry.name], entry, request) for entry in subject.entries}
-    comparison = compare_cases(cases, scores, request.rules)
+    subject, cases = _with_cases(subject, request)
+    rules = subject.protocol
+    scores = {entry.name: _scores(cases[entry.name], entry, rules, request) for entry in subject.entries}
+    incomplete = [entry.name for entry in subject.entries if is_incomplete(entry, subject.dataset)]
+    comparison = compare_cases(cases, scores, rules, incomplete)
     if report is not None and joined_process_group().is_rank_zero:
         from frcnn.report.page import write_comparison
 
-        write_comparison(Path(report), subject, comparison, disagreements(cases, scores, request.rules))
+        write_comparison(Path(report), subject, comparison, disagreements(cases, scores, rules))
     return comparison
 
 
@@ -134,7 +141,7 @@ def _split_name(dataset: Dataset, split: str | None) -> str | None:
 class _Request:
     """The options that every way of scoring shares. All are checked at once, before the slow work."""
 
-    protocol: str
+    protocol: str | None
     iou: float | None
     threshold: float | None
     max_detections: int | None
@@ -155,7 +162,7 @@ class _Request:
 
     @cached_property
     def rules(self) -> Protocol:
-        rules = protocol_named(self.protocol).for_iou_type(self.iou_type)
+        rules = protocol_named(self.protocol or "coco").for_iou_type(self.iou_type)
         rules = rules if self.iou is None else rules.at_iou(self.iou)
         return rules if self.max_detections is None else rules.with_limit(self.max_detections)
 
@@ -194,7 +201,7 @@ def _subject(data: Dataset | PathLike, sources: Mapping[str, Source], request: _
     split = _split_name(everything, request.split)
     offered = everything if split is None else everything.split(split)
     warnings: list[str] = []
-    with recording_warnings(warnings):
+    with recorded_warnings(warnings):
         dataset, entries = gather_entries(
             offered,
             sources,
@@ -204,13 +211,26 @@ def _subject(data: Dataset | PathLike, sources: Mapping[str, Source], request: _
             protocol=request.rules,
         )
         warn_of_weak_truth(dataset)
-    left_out = len(offered) - len(dataset)
+    left_out = _left_out(offered, dataset, request.rules)
     return Subject(dataset, entries, request.rules, request.options, split, left_out, warnings)
+
+
+def _left_out(offered: Dataset, scored: Dataset, protocol: Protocol) -> Counter[str]:
+    def reason(sample: Sample) -> str:
+        if not sample.labelled:
+            return "that nobody has labelled"
+        if protocol.scores_masks and not is_outlined(sample):
+            return "with boxes but no outlines"
+        return "that a model did not hold out, or that cannot be read"
+
+    kept = {(sample.id, sample.path) for sample in scored.samples}
+    return Counter(reason(sample) for sample in offered.samples if (sample.id, sample.path) not in kept)
 
 
 def _evaluate(subject: Subject, request: _Request) -> Scores:
     [entry] = subject.entries
-    scores = _scores(_cases(subject, request.threshold)[entry.name], entry, request)
+    subject, cases = _with_cases(subject, request)
+    scores = _scores(cases[entry.name], entry, subject.protocol, request)
     if request.report is not None and joined_process_group().is_rank_zero:
         from frcnn.report.page import write_report  # scoring alone should not wait for Jinja
 
@@ -218,21 +238,40 @@ def _evaluate(subject: Subject, request: _Request) -> Scores:
     return scores
 
 
-def _cases(subject: Subject, threshold: float | None) -> dict[str, Case]:
+def _with_cases(subject: Subject, request: _Request) -> tuple[Subject, dict[str, Case]]:
+    """Each entry's case, and the subject with the cap on detections that its truth calls for."""
     if not len(subject.dataset):
         raise DatasetError(f"there are no images to score in {subject.dataset.path}")
     cases = {}
     for entry in subject.entries:
-        kept = entry.results if threshold is None else entry.results[entry.results["score"] >= threshold]
+        kept = entry.results
+        if request.threshold is not None:
+            kept = kept[kept["score"] >= request.threshold]
         cases[entry.name] = make_case(subject.dataset, kept)
-    with recording_warnings(subject.warnings):
-        warn_of_cap(next(iter(cases.values())), subject.protocol)  # which depends on the truth alone
-    return cases
+    any_case = next(iter(cases.values()))  # all have the same truth
+    if request.protocol is None and request.max_detections is None:
+        subject = _with_room_for_truth(subject, any_case)
+    with recorded_warnings(subject.warnings):
+        warn_of_cap(any_case, subject.protocol)
+        if subject.has_files:
+            warn_of_gaps(subject.entries, cases, subject.protocol)
+    return subject, cases
 
 
-def _scores(case: Case, entry: Entry, request: _Request) -> Scores:
-    scores = replace(score(case, request.rules), threshold=request.threshold)
+def _with_room_for_truth(subject: Subject, case: Case) -> Subject:
+    rules = with_room_for_truth(subject.protocol, case)
+    if rules.limit == subject.protocol.limit:
+        return subject
+    note(
+        f"An image holds more than {subject.protocol.limit} objects of one class, so up to {rules.limit} "
+        f"detections count. --protocol {rules.name} keeps that benchmark's own cap."
+    )
+    return replace(subject, protocol=rules, options={**subject.options, "--max-detections": rules.limit})
+
+
+def _scores(case: Case, entry: Entry, rules: Protocol, request: _Request) -> Scores:
+    scores = replace(score(case, rules), threshold=request.threshold)
     warn_of_lacking_classes(entry, scores.objects)
     if request.diagnose or request.report is not None:
-        return replace(scores, diagnosis=diagnose(case, request.rules, request.threshold))
+        return replace(scores, diagnosis=diagnose(case, rules, request.threshold))
     return scores

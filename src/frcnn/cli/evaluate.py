@@ -51,8 +51,12 @@ def evaluate(
         str | None, Option(help="The split to score.", show_default="test, else val, else all")
     ] = None,
     protocol: Annotated[
-        str, Option(help=f"{', '.join(PROTOCOLS)}; or {_WINDOWS} for window scores.")
-    ] = "coco",
+        str | None,
+        Option(
+            help=f"{', '.join(PROTOCOLS)}; or {_WINDOWS} for window scores.",
+            show_default="coco, with a cap on detections that fits the truth",
+        ),
+    ] = None,
     iou_type: Annotated[str, Option(metavar="bbox|segm", help="Score the boxes, or the masks.")] = "bbox",
     iou: Annotated[
         float | None, Option(help="The overlap of a match.", show_default="the protocol's")
@@ -72,7 +76,7 @@ def evaluate(
     data_format: DataFormat = None,
 ) -> None:
     """Score a model, or any detector's results, by a benchmark's rules. Several are compared."""
-    if protocol.lower() == _WINDOWS:
+    if protocol and protocol.lower() == _WINDOWS:
         if (
             model
             or detections
@@ -84,7 +88,7 @@ def evaluate(
         _print_windows(evaluate_window_file(truth), as_json)
         return
     group = join_process_group()
-    options = replace(options, masks=protocol_named(protocol).for_iou_type(iou_type).scores_masks)
+    options = replace(options, masks=protocol_named(protocol or "coco").for_iou_type(iou_type).scores_masks)
     dataset = read_dataset(truth, format=data_format, find_images=bool(report or model or not detections))
     warn_all(dataset.warnings)
     given: dict[str, Sequence[Source]] = {

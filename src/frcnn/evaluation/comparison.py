@@ -1,29 +1,26 @@
 """How detectors differ on the same images, and whether chance could explain it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from frcnn.core.boxes import Floats, Ints
 from frcnn.core.console import track
 from frcnn.evaluation.case import Case
-from frcnn.evaluation.outcomes import Outcomes, judge_all
-from frcnn.evaluation.reading import RESAMPLES, central_interval, resample
+from frcnn.evaluation.intervals import ROUNDING, Estimate, difference_interval, estimate
+from frcnn.evaluation.outcomes import judge_all
+from frcnn.evaluation.reading import RESAMPLES
 from frcnn.evaluation.rules import Metric, Protocol
 from frcnn.evaluation.scores import Scores
 
 MIN_IMAGES = 5
 """Resampling fewer images than this shows too little of their spread for a verdict."""
-_ROUNDING = 1e-12  # two equal figures that were summed in different ways differ by less
 
-Verdict = Literal["better", "worse", "unclear", "same", "few images"]
+Verdict = Literal["better", "worse", "unclear", "same", "few images", "incomplete"]
 
 
 class Difference(NamedTuple):
-    """A figure minus the baseline's, with its 95% paired bootstrap interval."""
+    """A figure minus the baseline's, with its 95% interval."""
 
     value: float
     low: float
@@ -75,60 +72,53 @@ class Comparison:
 
 def signed(difference: float) -> str:
     """A difference keeps its sign however small it is, so that an interval shows whether it holds 0."""
-    return f"{difference:+.3f}" if abs(difference) > _ROUNDING else "0.000"
+    return f"{difference:+.3f}" if abs(difference) > ROUNDING else "0.000"
 
 
-def compare_cases(cases: Mapping[str, Case], scores: Mapping[str, Scores], protocol: Protocol) -> Comparison:
-    """The cases share their images and their truth."""
+def compare_cases(
+    cases: Mapping[str, Case], scores: Mapping[str, Scores], protocol: Protocol, incomplete: Collection[str]
+) -> Comparison:
+    """The cases share their images and their truth. Those that are named as `incomplete` get no verdict."""
     (baseline, first), *others = cases.items()
-    outcomes = judge_all(first, protocol)
-    before = _figures(outcomes, scores[baseline], protocol)
-    images = {name: _images_with_objects(outcomes[name], metric) for name, metric in protocol.metrics.items()}
-    headline, differences, per_class = protocol.headline, {}, {}
+    before = _estimates(first, protocol)
+    differences, per_class = {}, {}
     for name, case in others:
-        after = _figures(judge_all(case, protocol), scores[name], protocol)
-        differences[name] = {
-            figure: _difference(after[figure][:, 0] - before[figure][:, 0], images[figure][0], metric)
+        after = _estimates(case, protocol)
+        is_fair = baseline not in incomplete and name not in incomplete
+        by_figure = {
+            figure: compare_estimates(before[figure], after[figure], metric, is_fair=is_fair)
             for figure, metric in protocol.metrics.items()
-            if images[figure][0]
         }
-        changes = after[headline] - before[headline]
-        per_class[name] = {
-            class_name: _difference(changes[:, column], images[headline][column], protocol.metrics[headline])
-            for column, class_name in enumerate(case.dataset.classes, 1)
-            if images[headline][column]
-        }
+        differences[name] = {figure: mean for figure, (mean, *_) in by_figure.items() if mean}
+        by_class = zip(case.dataset.classes, by_figure[protocol.headline][1:], strict=True)
+        per_class[name] = {class_name: difference for class_name, difference in by_class if difference}
     return Comparison(scores, differences, per_class)
 
 
-def _figures(outcomes: Mapping[str, Outcomes], scores: Scores, protocol: Protocol) -> dict[str, Floats]:
-    """Each metric's resampled figures, under a first row of the real ones."""
-    groups = (scores.summary, *scores.per_class.values())
-    return {
-        name: np.vstack([[figures[name] for figures in groups], resample(outcomes[name], metric, protocol)])
-        for name, metric in track(protocol.metrics.items(), "Resampling")
-    }
+def _estimates(case: Case, protocol: Protocol) -> dict[str, Estimate]:
+    outcomes = judge_all(case, protocol)
+    metrics = track(protocol.metrics.items(), "Resampling")
+    return {name: estimate(outcomes[name], metric, protocol) for name, metric in metrics}
 
 
-def _images_with_objects(outcomes: Outcomes, metric: Metric) -> Ints:
-    """How many images hold a counted object: of any class, and then of each."""
-    truth = outcomes.truth[outcomes.counted[outcomes.ranges.index(metric.areas)]]
-    count = len(outcomes.dataset)
-    labels = np.unique(truth["label"] * count + truth["image"]) // count
-    return np.append(
-        len(np.unique(truth["image"])), np.bincount(labels, minlength=len(outcomes.dataset.classes))
-    )
+def compare_estimates(
+    before: Estimate, after: Estimate, metric: Metric, *, is_fair: bool = True
+) -> list[Difference | None]:
+    """The difference of the mean, and then of each class. There is none where there are no objects."""
 
+    def verdict(low: float, high: float, images: int) -> Verdict:
+        if low == high == 0:
+            return "same"
+        if not is_fair:
+            return "incomplete"
+        if images < MIN_IMAGES:
+            return "few images"
+        if low <= ROUNDING and high >= -ROUNDING:
+            return "unclear"
+        return "better" if (low > 0) == (metric.perfect > 0) else "worse"
 
-def _difference(changes: Floats, images: int, metric: Metric) -> Difference:
-    value, (low, high) = float(changes[0]), central_interval(changes[1:]).tolist()
-    verdict: Verdict
-    if value == low == high == 0:
-        verdict = "same"
-    elif images < MIN_IMAGES:
-        verdict = "few images"
-    elif low <= _ROUNDING and high >= -_ROUNDING:
-        verdict = "unclear"
-    else:
-        verdict = "better" if (low > 0) == (metric.perfect > 0) else "worse"
-    return Difference(value, low, high, verdict)
+    columns = (after.values - before.values, *difference_interval(before, after), before.images)
+    return [
+        Difference(value, low, high, verdict(low, high, images)) if images else None
+        for value, low, high, images in zip(*(column.tolist() for column in columns), strict=True)
+    ]

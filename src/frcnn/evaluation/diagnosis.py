@@ -14,9 +14,10 @@ from frcnn.evaluation.case import Case
 from frcnn.evaluation.costs import error_costs
 from frcnn.evaluation.curves import Curve, OperatingPoint
 from frcnn.evaluation.examples import Example, largest, loosest, surest
+from frcnn.evaluation.intervals import estimate, interval
 from frcnn.evaluation.matching import NO_MATCH
 from frcnn.evaluation.outcomes import DROPPED, TRUE_POSITIVE, Outcomes, judge
-from frcnn.evaluation.reading import central_interval, read_metric, resample
+from frcnn.evaluation.reading import read_metric
 from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.thresholds import best_threshold
 
@@ -44,7 +45,7 @@ class Diagnosis:
     overall: OperatingPoint
     """All classes together, at the chosen score threshold or else the one with the best F1."""
     interval: tuple[float, float]
-    """Where the headline lies in 95% of resamplings of the images."""
+    """The 95% interval for the headline's mean over sets of this many images."""
     errors: Mapping[Kind, Errors]
     """The costliest first. The costs add up to the whole gap."""
     imprecise: Errors
@@ -89,7 +90,7 @@ def diagnose(case: Case, protocol: Protocol, threshold: float | None = None) -> 
     score, costs = read_metric(outcomes, lenient, protocol).mean, error_costs(blame, lenient, protocol)
     strictness = float(np.nan_to_num(score - read_metric(outcomes, headline, protocol).mean))
     costs["loose box"] += strictness
-    low, high = central_interval(resample(outcomes, headline, protocol)[:, 0]).tolist()
+    low, high = interval(estimate(outcomes, headline, protocol))
     examples = {
         kind: surest(blame, blame.of_kind(kind) & kept) or surest(blame, blame.of_kind(kind))
         for kind in FALSE_KINDS
@@ -100,7 +101,7 @@ def diagnose(case: Case, protocol: Protocol, threshold: float | None = None) -> 
         score=score,
         detections=int((outcomes.states[0, 0] != DROPPED).sum()),
         overall=overall,
-        interval=(low, high),
+        interval=(float(low[0]), float(high[0])),
         errors={
             kind: Errors(by_class[kind].total(), costs[kind])
             for kind in sorted(KINDS, key=lambda kind: -costs[kind])

@@ -1,6 +1,6 @@
-"""Reading a metric from the outcomes: once for its figure, and many times for a bootstrap interval."""
+"""Reading a metric from the outcomes: on all the images for its figure, and on halves for its interval."""
 
-import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from frcnn.evaluation.outcomes import FALSE_POSITIVE, TRUE_POSITIVE, Outcomes
 from frcnn.evaluation.rules import Metric, Protocol
 
 RESAMPLES = 200
+"""How many halves are read."""
 
 
 class Reading(NamedTuple):
@@ -21,33 +22,18 @@ class Reading(NamedTuple):
     weights: Floats
     """Each class's say in the mean."""
     objects: Floats
+    images: Floats
+    """How many images hold an object of each class."""
     miss_rates: Floats
     """[classes, points], for a miss rate."""
 
 
 def read_metric(outcomes: Outcomes, metric: Metric, protocol: Protocol) -> Reading:
-    return _Reader(outcomes, metric, protocol).read(np.ones(len(outcomes.dataset)))
+    return MetricReader(outcomes, metric, protocol).read()
 
 
-def resample(outcomes: Outcomes, metric: Metric, protocol: Protocol) -> Floats:
-    """The [RESAMPLES, 1 + classes] figures of images drawn with replacement: the mean, then each class's.
-
-    The draws depend only on the number of images, so two detectors' figures are paired row by row.
-    """
-    reader, rng, count = _Reader(outcomes, metric, protocol), np.random.default_rng(0), len(outcomes.dataset)
-    draws = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
-    readings = (reader.read(repeats.astype(float)) for repeats in draws)
-    return np.array([np.append(reading.mean, reading.per_class) for reading in readings])
-
-
-def central_interval(resampled: Floats) -> Floats:
-    """The two ends of each column's middle 95%. Resamples that hold no object do not count."""
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of columns that are all NaN
-        return np.nanquantile(resampled, [0.025, 0.975], axis=0)
-
-
-class _Reader:
-    """Does once all that does not depend on how often each image counts.
+class MetricReader:
+    """Does once all that does not depend on which images count.
 
     The curves of T thresholds and C classes lie end to end, and are read as if they were T * C classes.
     """
@@ -60,6 +46,10 @@ class _Reader:
         self._labels, self._holders = (
             outcomes.truth[key][outcomes.counted[size]] for key in ("label", "image")
         )
+        self._image_count = len(outcomes.dataset)
+        # Each class's images, once each.
+        pairs = np.unique(self._labels * self._image_count + self._holders)
+        self._pair_labels, self._pair_images = np.divmod(pairs, self._image_count)
 
         states, within_limit = outcomes.states[size, steps], outcomes.places < metric.limit  # [T, D], [D]
         is_hit, images = (states == TRUE_POSITIVE) & within_limit, outcomes.found["image"]
@@ -78,38 +68,41 @@ class _Reader:
         self._always_wrong = _RangeSums(always_false, images, first, detection)
         self._sometimes_wrong = _RangeSums(is_false & ~always_false, images, curve_starts, hits)
 
-    def read(self, repeats: Floats) -> Reading:
-        """The figures, with each image counted as often as `repeats` says."""
-        objects = np.bincount(self._labels, repeats[self._holders], self._classes).astype(float)
+    def read_halves(self) -> Iterator[tuple[Reading, Reading]]:
+        """The figures of both halves of random splits, which depend only on the number of images."""
+        rng = np.random.default_rng(0)
+        for _ in range(RESAMPLES // 2):
+            is_first = rng.permutation(self._image_count) % 2 == 0
+            yield self.read(is_first), self.read(~is_first)
+
+    def read(self, chosen: Flags | None = None) -> Reading:
+        """The figures of the chosen images, or of all."""
+        counts = np.ones(self._image_count) if chosen is None else chosen.astype(float)
+        objects = np.bincount(self._labels, counts[self._holders], self._classes).astype(float)
         to_find, gains, points = (
             np.tile(objects, self._steps),
-            repeats[self._hit_images],
+            counts[self._hit_images],
             self._protocol.points,
         )
         rates: Floats = np.zeros((self._classes, 0))
         if self._kind == "recall":
             values = ratio(np.bincount(self._curves, gains, len(to_find)).astype(float), to_find)
         else:
-            wrong = self._always_wrong(repeats) + self._sometimes_wrong(repeats)
-            tally = Tally(self._curves, gains, self._right(repeats), wrong)
+            wrong = self._always_wrong(counts) + self._sometimes_wrong(counts)
+            tally = Tally(self._curves, gains, self._right(counts), wrong)
             if self._kind == "precision":
                 values = average_precision(tally, to_find, points)
             else:
                 assert points is not None
-                rates = miss_rates(tally, to_find, len(repeats), points)
+                rates = miss_rates(tally, to_find, max(counts.sum(), 1), points)
                 with np.errstate(divide="ignore"):
                     values = np.exp(np.log(rates).mean(axis=1))
         per_class = values.reshape(self._steps, self._classes).mean(axis=0)
-        say = (
-            self._images_by_class(repeats) if self._protocol.weighs_by_images else (objects > 0).astype(float)
-        )
+        images = np.bincount(self._pair_labels, counts[self._pair_images], self._classes).astype(float)
+        say = images if self._protocol.weighs_by_images else (objects > 0).astype(float)
         mean = float(np.average(per_class, weights=say)) if say.any() else np.nan
-        return Reading(mean, np.where(objects > 0, per_class, np.nan), say, objects, rates[: self._classes])
-
-    def _images_by_class(self, repeats: Floats) -> Floats:
-        """How many images hold an object of each class."""
-        labels, images = np.divmod(np.unique(self._labels * len(repeats) + self._holders), len(repeats))
-        return np.bincount(labels, repeats[images], self._classes).astype(float)
+        per_class = np.where(objects > 0, per_class, np.nan)
+        return Reading(mean, per_class, say, objects, images, rates[: self._classes])
 
 
 class _RangeSums:
@@ -120,7 +113,7 @@ class _RangeSums:
         self._images = images[places % len(images)]
         self._starts, self._stops = np.searchsorted(places, starts), np.searchsorted(places, stops)
 
-    def __call__(self, repeats: Floats) -> Floats:
+    def __call__(self, counts: Floats) -> Floats:
         totals = np.zeros(len(self._images) + 1)
-        np.cumsum(repeats.take(self._images), out=totals[1:])
+        np.cumsum(counts.take(self._images), out=totals[1:])
         return totals.take(self._stops) - totals.take(self._starts)

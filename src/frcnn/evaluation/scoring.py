@@ -14,6 +14,8 @@ from frcnn.evaluation.reading import Reading, read_metric
 from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.scores import UNDEFINED, Figures, Scores, Subset
 
+_DETECTIONS_PER_OBJECT = 2  # which leaves room for false positives that outscore some objects
+
 
 def score(case: Case, protocol: Protocol) -> Scores:
     dataset, outcomes = case.dataset, judge_all(case, protocol)
@@ -47,15 +49,24 @@ def max_objects(case: Case, protocol: Protocol) -> int:
     return int(counts.max(initial=0))
 
 
+def with_room_for_truth(protocol: Protocol, case: Case) -> Protocol:
+    """The protocol itself, or with a higher cap on detections if an image holds more objects than its own.
+
+    The recall at the old cap stays among the figures, under its name.
+    """
+    if (most := max_objects(case, protocol)) <= protocol.limit:
+        return protocol
+    raised = protocol.with_limit(_DETECTIONS_PER_OBJECT * most)
+    return replace(raised, metrics={**protocol.metrics, **raised.metrics})
+
+
 def warn_of_cap(case: Case, protocol: Protocol) -> None:
     """Say so if even a perfect detector would lose objects to the protocol's cap on detections."""
     if (most := max_objects(case, protocol)) > protocol.limit:
         log.warning(
-            "an image holds %d objects%s, but the %s protocol counts only %d detections; "
-            "--max-detections raises that",
+            "an image holds %d objects%s, but only %d detections count; --max-detections raises that",
             most,
             " of one class" if protocol.limit_takes == "best of class" else "",
-            protocol.name,
             protocol.limit,
         )
 

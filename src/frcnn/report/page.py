@@ -17,7 +17,6 @@ from frcnn.evaluation.comparison import MIN_IMAGES, Comparison, Difference, sign
 from frcnn.evaluation.disagreement import Alone
 from frcnn.evaluation.examples import Example
 from frcnn.evaluation.fairness import FEW_IMAGES
-from frcnn.evaluation.reading import RESAMPLES
 from frcnn.evaluation.scores import UNDEFINED, Scores
 from frcnn.evaluation.thresholds import best_threshold, rounded_down
 from frcnn.report.charts import MISS_RATE, PRECISION_RECALL
@@ -83,7 +82,6 @@ def _render(template: str, subject: Subject, examples: Iterable[Example], **valu
         lower_is_better=is_miss_rate,
         pictures=pictures_of(examples, subject),
         loose_iou=LOOSE_IOU,
-        resamples=RESAMPLES,
         few_images=FEW_IMAGES,
         **values,
     )

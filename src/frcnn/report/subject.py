@@ -21,8 +21,8 @@ class Subject:
     options: Mapping[str, object]
     """The scoring options by their flags."""
     split: str | None = None
-    left_out: int = 0
-    """How many images were not scored, because they cannot be read or a model did not hold them out."""
+    left_out: Mapping[str, int] = field(default_factory=dict)
+    """How many images were not scored, by the words that say which."""
     warnings: list[str] = field(default_factory=list)
     has_files: bool = True
 
