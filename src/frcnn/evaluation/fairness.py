@@ -1,8 +1,6 @@
 """Saying when a score would flatter a model, or mean little."""
 
-import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 from frcnn.core.console import log, note
 from frcnn.core.provenance import Provenance, file_digests, split_digests
@@ -57,21 +55,6 @@ def warn_of_lacking_classes(entry: Entry, objects: Mapping[str, int]) -> None:
             len(lacking),
             sum(count > 0 for count in objects.values()),
         )
-
-
-@contextmanager
-def recording_warnings(messages: list[str]) -> Iterator[None]:
-    """Keep a copy of what is logged, for a report that is read long after the terminal was closed."""
-
-    def keep(record: logging.LogRecord) -> bool:
-        messages.append(record.getMessage())
-        return True
-
-    log.addFilter(keep)  # a handler would silence Python's handler of last resort
-    try:
-        yield
-    finally:
-        log.removeFilter(keep)
 
 
 def caution_if_few(count: int, kind: str) -> None:

@@ -15,7 +15,7 @@ from frcnn.evaluation.protocols import COCO
 from frcnn.evaluation.results import Naming, collect
 from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.scores import UNDEFINED
-from frcnn.evaluation.scoring import max_objects, score
+from frcnn.evaluation.scoring import score, with_room_for_truth
 from frcnn.evaluation.thresholds import best_threshold
 from frcnn.inference.backend import SCORING_THRESHOLD, UNLIMITED, Selection
 from frcnn.inference.detector import in_original
@@ -81,9 +81,7 @@ def validate(network: Network, runtime: Runtime, loader: Loader, images: Sequenc
         return None
     dataset = Dataset(Path("validation"), network.classes, tuple(detections))
     case = make_case(dataset, collect(Naming(dataset), detections.values()))
-    # COCO's cap of 100 detections of a class would hide whatever a model finds in a larger crowd.
-    crowded = max_objects(case, COCO)
-    protocol = COCO.with_limit(_DETECTIONS_PER_OBJECT * crowded) if crowded > COCO.limit else COCO
+    protocol = with_room_for_truth(COCO, case)
     scores = score(case, protocol)
     figures = {
         "val_loss": sum(loss for _, loss in parts) / len(dataset),
