@@ -179,6 +179,44 @@ def test_a_folder_of_frames_is_tracked_in_the_order_of_their_numbers(cli):
     assert rows[:, :3].tolist() == [[n + 1, 1, 75 + 6 * n] for n in range(6)]
 
 
+def test_unrelated_photos_each_get_their_own_counts_in_a_zone(cli):
+    photos = [[(RED, 20, 20)], [(RED, 70, 100), (GREEN, 30, 70), (RED, 160, 30)], [(BLUE, 70, 20)]]
+    for number, squares in enumerate(photos):
+        Image.fromarray(picture_of(*squares)).save(f"{number}.png")
+    left_half = ("--zone", "0,0,96,0,96,128,0,128")
+    lines = json_lines(cli("detect", ".", *left_half, "--json"))
+    assert [line["counts"]["zones"] for line in lines] == [
+        [{"red": 1}],
+        [{"red": 1, "green": 1}],
+        [{"blue": 1}],
+    ]
+    assert "id" not in lines[0]["detections"][0]
+    done = cli("detect", ".", *left_half, "--out", "drawn")
+    assert "1.png: 2 red, 1 green\n  zone 1: 1 green, 1 red\n" in done.out
+    assert "Distinct" not in done.out + done.err
+
+
+@pytest.mark.parametrize("pick", [lambda found: found.of("red"), lambda found: found[found.labels == RED]])
+def test_a_class_that_was_filtered_out_is_not_counted_by_its_weak_boxes(pick):
+    """A red square stops short of the line, and a faint green one takes its place and crosses."""
+    detector, tracker = colour_detector(), frcnn.Tracker(lines=[(96, 0, 96, 128)])
+    for x in range(60, 140, 4):
+        square = (RED, x, 30) if x < 76 else (GREEN, x, 30, 100)
+        tracked = tracker.update(pick(detector.detect(picture_of(square))))
+    assert tracked.seen == {"red": 1}
+    assert tracked.lines[0].counts == {}
+
+
+def test_the_weak_boxes_of_a_picked_class_still_carry_its_tracks():
+    detector, tracker = colour_detector(), frcnn.Tracker(lines=[(96, 0, 96, 128)])
+    for x in range(60, 140, 4):
+        found = detector.detect(picture_of((RED, x, 30, 255 if x < 76 else 100)))
+        tracked = tracker.update(found.of("red"))
+    assert tracked.lines[0].counts == {"red": {"in": 1, "out": 0}}
+    assert found.near_miss.name == "red"
+    assert found.of("green").near_miss is None
+
+
 def test_every_thins_a_folder_of_frames_only_when_it_is_tracked(cli):
     for n in range(5):
         Image.fromarray(picture_of((RED, 40 + 3 * n, 30))).save(f"f{n}.png")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -34,7 +34,9 @@ class DetectionRun:
     pictures: Mapping[Source, Path]
     """Where to draw each source."""
     new_tracker: Callable[[], Tracker] | None = None
-    """With this each video is tracked, and so are the images of each folder, as its frames."""
+    """With this each video is tracked, and each image has its zones counted."""
+    images_are_frames: bool = False
+    """Whether the images of each folder are tracked too, as the frames of one video."""
     unreadable: list[ImageError] = field(default_factory=list)
 
     def results(self, sources: Sequence[Source]) -> Iterator[Sighting]:
@@ -57,19 +59,21 @@ class DetectionRun:
             max_detections=self.max_detections,
             on_error=self._skip,
         )
-        images = in_frame_order(images) if self.new_tracker else images
+        images = in_frame_order(images) if self.images_are_frames else images
         counters: dict[Path, Iterator[int]] = defaultdict(count)
         frames = {image: next(counters[image.parent]) for image in images}
-        if self.new_tracker:
+        if self.images_are_frames:
             images = [image for image in images if frames[image] % self.every == 0]
         trackers = defaultdict[Path, Tracker](self.new_tracker)
         for found in self.group.map_sharded(detect, images):
             if not self.group.is_rank_zero:
                 continue
             assert found.image
-            if self.new_tracker:
+            if self.images_are_frames:
                 tracked = trackers[found.image.parent].update(found)
                 yield Sighting(found.image.parent, tracked, tracked, frames[found.image])
+            elif self.new_tracker:  # a still is a video of one frame, whose objects need no ids
+                yield Sighting(found.image, replace(self.new_tracker().update(found), track_ids=None))
             else:
                 yield Sighting(found.image, found)
 

@@ -113,7 +113,7 @@ def detect(
         Option(
             "--zone",
             metavar="X1,Y1,X2,Y2,X3,Y3...",
-            help="Count what is inside a polygon. Repeatable.",
+            help="Count what is inside a polygon, in each frame or photo. Repeatable.",
             rich_help_panel=_VIDEO,
             show_default=False,
         ),
@@ -121,11 +121,8 @@ def detect(
 ) -> None:
     """Find objects in images, videos and live streams, and track and count them."""
     out_format = (out_format or "").lower()
-    new_tracker = (
-        _tracker_maker(lines or [], zones or [])
-        if tracking or lines or zones or out_format == "mot"
-        else None
-    )
+    images_are_frames = bool(tracking or lines or out_format == "mot")
+    new_tracker = _tracker_maker(lines or [], zones or []) if images_are_frames or zones else None
     submitting = out_format in SUBMISSIONS
     default = SCORING_THRESHOLD if submitting else DEFAULT_THRESHOLD
     threshold = TypedThreshold.parse(thresholds or [], default)
@@ -150,11 +147,11 @@ def detect(
         log.warning("%s will be a folder of drawings; for a table use --format csv, or --json", out)
     if out and out_format and not is_table and out.suffix.lower() in (".json", ".txt", ".xml"):
         log.warning("%s will be a folder, with the files of %s inside it", out, out_format)
-    if every > 1 and not new_tracker and images_among(inputs):
+    if every > 1 and not images_are_frames and images_among(inputs):
         log.warning("--every applies to videos, and to images only with --track; every image is read")
     tables = None
     if is_table:
-        sequences = [source if is_video(source) or not new_tracker else source.parent for source in files]
+        sequences = [file.parent if images_are_frames and not is_video(file) else file for file in files]
         tables = Tables(
             TABLE_FORMATS[out_format],
             None if prints_table else out,
@@ -167,8 +164,10 @@ def detect(
     detector = replace(options, masks=masks).load()
     names = [name for text in classes or [] if text for name in _class_names(text, detector.classes)] or None
     min_scores = threshold.resolved(detector.classes, detector.best_thresholds)
-    run = DetectionRun(detector, group, min_scores, names, max_detections, every, pictures, new_tracker)
-    if new_tracker and len(images_among(inputs)) > 1:
+    run = DetectionRun(
+        detector, group, min_scores, names, max_detections, every, pictures, new_tracker, images_are_frames
+    )
+    if images_are_frames and len(images_among(inputs)) > 1:
         note("Taking the images of each folder as the frames of one video, in the order of their names.")
     results: Iterable[Sighting] = run.results(inputs)
     if cropper:

@@ -24,7 +24,9 @@ def describe(sighting: Sighting) -> str:
         + ("" if one.id is None else f"  #{one.id}")
         for one, (x1, y1, x2, y2) in zip(found, found.boxes, strict=True)
     )
-    return f"{found.image}: {_contents(found, with_ids=False)}{''.join(rows)}"
+    zones = found.zones if isinstance(found, TrackedDetections) else ()
+    counts = (f"\n  zone {number}: {listed(zone.counts, len(found))}" for number, zone in enumerate(zones, 1))
+    return f"{found.image}: {_contents(found, with_ids=False)}{''.join([*counts, *rows])}"
 
 
 def _contents(found: Detections, with_ids: bool) -> str:

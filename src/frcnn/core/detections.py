@@ -80,8 +80,6 @@ class Detections(ArrayInstances):
     time: float | None = None
     track_ids: NDArray[np.int64] | None = field(default=None, kw_only=True)
     """[N], with -1 until a track is confirmed. It is None without tracking."""
-    near_miss: Detection | None = field(default=None, kw_only=True)
-    """Where nothing was found, the likeliest object that fell short of the threshold, if one came near."""
     weak: ArrayInstances | None = field(default=None, kw_only=True)
     """The boxes that fell a little short of the threshold, by which a tracker holds on to a faint object."""
     stream: str | None = field(default=None, kw_only=True)
@@ -104,6 +102,13 @@ class Detections(ArrayInstances):
         if self.track_ids is None:
             return None
         return [None if track == UNCONFIRMED else track for track in self.track_ids.tolist()]
+
+    @property
+    def near_miss(self) -> Detection | None:
+        """Where nothing was found, the likeliest object that came near the threshold, if one did."""
+        if len(self) or not self.weak:
+            return None
+        return Detections.from_instances(self.weak, self.classes, self._size, self.image)[0]
 
     @property
     def masks(self) -> Flags | None:
@@ -152,12 +157,15 @@ class Detections(ArrayInstances):
         if rows.ndim > 1:
             raise SettingError("index detections with a number, a slice, or a flat mask or array of indices")
         extra = {name: column[rows] for name, column in self._extra_columns().items()}
-        return replace(super().__getitem__(rows), **extra)
+        # Nothing says which of the weak boxes the same choice would have kept.
+        return replace(super().__getitem__(rows), **extra, weak=None)
 
     def of(self, *names: str | Iterable[str]) -> Self:
         """The detections of these classes."""
         wanted = {name for given in names for name in known_classes(given, self.classes)}
-        return self[np.array([name in wanted for name in self.names], bool)]
+        is_wanted = np.array([name in wanted for name in self.classes], bool)
+        weak = self.weak and self.weak[is_wanted[self.weak.labels]]
+        return replace(self[is_wanted[self.labels]], weak=weak)
 
     def counts(self) -> dict[str, int]:
         """How many there are of each class that is present, commonest first."""
@@ -275,4 +283,4 @@ def compacted(found: Detections) -> Detections:
     shapes = found.shapes and [
         shape and Bitmap.of_image(shape.encoded(found._size)) for shape in found.shapes
     ]
-    return replace(found, shapes=shapes, weak=None, near_miss=None)
+    return replace(found, shapes=shapes, weak=None)

@@ -165,8 +165,7 @@ class Detector:
         def finish(image: _Image, by_tile: list[ArrayInstances]) -> Detections:
             kept = image.detections([found[selection.keeps(found)] for found in by_tile], self.classes)
             weak = image.detections([found[~selection.keeps(found)] for found in by_tile], self.classes)
-            near_miss = weak[0] if len(weak) and not len(kept) else None
-            return replace(kept[:max_detections], near_miss=near_miss, weak=weak)
+            return replace(kept[:max_detections], weak=weak)
 
         inputs = self._inputs(images, bgr, on_error)
         # Only from a list, since what a caller's generator gives next may depend on the last result.
