@@ -202,13 +202,13 @@ def test_int8_says_that_it_does_nothing_for_convolutions_without_data(tmp_path, 
     )
     model.graph.initializer.append(weight)
     onnx.save(model, path := tmp_path / "convolution.onnx")
-    onnx_int8.quantise(path)
+    onnx_int8.quantise(path, [], InputSpec())
     assert re.search("--int8 gains little.*give --data", caplog.text)
 
 
 def test_quantising_leaves_the_root_logger_alone(exported, tmp_path, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [])
-    onnx_int8.quantise(Path(shutil.copy(exported, tmp_path)))
+    onnx_int8.quantise(Path(shutil.copy(exported, tmp_path)), [], InputSpec())
     assert not logging.root.handlers  # one there would print each later warning again
 
 
@@ -255,6 +255,14 @@ def test_int8_calibrates_the_heavy_convolutions_on_readable_training_photos(tmp_
     assert iou(found.boxes, wanted.boxes) > 0.9
 
 
+def test_a_tiled_model_is_calibrated_on_tiles(tmp_path):
+    photo = np.random.default_rng(0).integers(0, 256, (64, 128, 3), np.uint8)
+    Image.fromarray(photo).save(tmp_path / "a.png")
+    inputs = onnx_int8.calibration_inputs([tmp_path / "a.png"], InputSpec(tile=64))
+    tiles = [photo[:, :64], photo[:, 32:96], photo[:, 64:], photo]  # the last is for large objects
+    assert {pixels.tobytes() for pixels in inputs} == {tile.tobytes() for tile in tiles}
+
+
 def test_an_export_that_differs_is_not_kept(exported, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_export, "write_onnx", lambda _, path: path.write_bytes(exported.read_bytes()))
     with pytest.raises(frcnn.FrcnnError, match="was not written"):
@@ -276,7 +284,7 @@ def test_an_export_that_gives_two_thirds_of_the_detections_is_not_kept(run, expo
 
 
 def test_the_int8_file_itself_is_checked(run, exported, tmp_path, monkeypatch):
-    def ruining(path, _):
+    def ruining(path, *_):
         model = onnx.load(path)
         for tensor in (tensor for tensor in model.graph.initializer if len(tensor.dims) == 2):
             tensor.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(tensor), tensor.name))

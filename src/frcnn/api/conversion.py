@@ -94,36 +94,38 @@ def export_model(
     truth = None if data is None else as_dataset(data)
     with needing_extra("export"):
         from frcnn.weights.onnx_export import write_onnx
-        from frcnn.weights.onnx_int8 import quantise
+        from frcnn.weights.onnx_int8 import calibration_inputs, quantise
     from frcnn.inference.agreement import FLOAT32, INT8, agreement, masks_agree
     from frcnn.model.runtime import Runtime
     from frcnn.weights.sources import BUILT_IN
 
     network = open_network(model, size, {**(settings or {}), **with_masks(masks)})
     photos = [] if truth is None else _drawn_photos(truth)
-    # A calibrated file holds only the ranges that its kind of photo gives, so it is tried on one of those.
-    photo = read_image(photos[0] if photos else SAMPLE_PHOTO)
+    spec = network.spec.input
+    photo = read_image(photos[0] if photos else SAMPLE_PHOTO, pixel_range=spec.pixel_range)
+    # A calibrated file holds only the ranges that its kind of input gives, so it is tried on one of those.
+    trial = Image.fromarray(next(calibration_inputs(photos, spec))) if photos else photo
     with replacing(path) as draft:
         write_onnx(network, draft)
         if int8:
-            quantise(draft, photos)
+            quantise(draft, photos, spec)
         original = as_detector(network, Runtime.choose("cpu", "float32"), tile=0)
         exported = load(draft, tile=0, device="cpu")
         tolerance = INT8 if int8 else FLOAT32
-        agreeing, compared, suffices = agreement(original, exported, photo, tolerance)
+        agreeing, compared, suffices = agreement(original, exported, trial, tolerance)
         if not suffices:
             raise ModelError(
                 f"{path} was not written: it gave only {agreeing} of the model's {compared} stable "
                 f"detections on the trial images{'; try without --int8' if int8 else ''}"
             )
-        if original.gives_masks and not masks_agree(original, exported, photo, tolerance):
+        if original.gives_masks and not masks_agree(original, exported, trial, tolerance):
             raise ModelError(f"{path} was not written: its masks differ from the model's; try --no-masks")
         note(
             f"Checked on trial images: the file gives {'nearly ' if int8 else ''}the model's own detections."
         )
-        if tile := network.spec.input.tile:  # the trial went without tiles, but the time and the score do not
+        if spec.tile:  # the trial went without tiles, but the time and the score do not
             exported = load(draft, device="cpu")
-        _report_time(exported, photo, tile)
+        _report_time(exported, photo, spec.tile)
         if truth is not None:
             original = load(
                 model, size=size, settings=settings, masks=masks, device="cpu", precision="float32"

@@ -11,7 +11,7 @@ from frcnn.core.console import log
 from frcnn.core.detections import Detections
 from frcnn.core.errors import ImageError
 from frcnn.core.process_group import ProcessGroup
-from frcnn.inference.detector import Detector, sightings_in
+from frcnn.inference.detector import Detector, for_frames, sightings_in
 from frcnn.inference.sighting import Sighting
 from frcnn.inference.sources import images_among, in_frame_order, is_video
 from frcnn.inference.streams import Source
@@ -52,8 +52,9 @@ class DetectionRun:
                 yield from self._watch(source)
 
     def _in_images(self, images: list[Path]) -> Iterator[Sighting]:
+        detector = for_frames(self.detector, images) if self.images_are_frames else self.detector
         detect = partial(
-            self.detector.detect_many,
+            detector.detect_many,
             threshold=self.threshold,
             classes=self.classes,
             max_detections=self.max_detections,

@@ -11,6 +11,8 @@ Flags = NDArray[np.bool_]
 
 SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 """COCO's ranges of area."""
+MAX_PIXELS = 500_000_000
+"""Of an image or a mask."""
 _NMS_BLOCK = 128
 _NMS_JOINT_LIMIT = 2000
 

@@ -14,6 +14,7 @@ from frcnn.core.console import shortened
 from frcnn.core.errors import FrcnnError, SettingError
 from frcnn.core.instances import ArrayInstances
 from frcnn.core.shapes import Bitmap, Shape, pasted
+from frcnn.core.spec import PixelRange
 from frcnn.core.tracing import polygons_of
 
 if TYPE_CHECKING:
@@ -84,6 +85,8 @@ class Detections(ArrayInstances):
     """The boxes that fell a little short of the threshold, by which a tracker holds on to a faint object."""
     stream: str | None = field(default=None, kw_only=True)
     """In place of `image`, a camera's name or a stream's address without its secrets."""
+    pixel_range: PixelRange | None = field(default=None, kw_only=True)
+    """How the detector scales an image of more than 8 bits, so that drawings and crops show what it saw."""
 
     @classmethod
     def from_instances(
@@ -177,7 +180,7 @@ class Detections(ArrayInstances):
 
         if image is None and (image := photo_of(self)) is None:
             raise SettingError("these detections came from no image file; give the image, as in crops(image)")
-        picture = read_image(image, bgr=bgr)
+        picture = read_image(image, bgr=bgr, pixel_range=self.pixel_range)
         return crop_boxes(picture, boxes_at(Size(*picture.size), self))
 
     def to_dict(self) -> dict[str, Any]:

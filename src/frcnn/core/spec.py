@@ -21,6 +21,7 @@ MIN_SIDE, MAX_SIDE = 16, 4096  # of the network's input
 Divisor = Annotated[int, Meta(ge=1, le=MAX_SIDE)]
 Length = Annotated[int, Meta(ge=0, le=10**6)]
 Dilation = Annotated[int, Meta(ge=1, le=256)]
+PixelRange = tuple[float, float]
 
 _ROUNDINGS: dict[str, Callable[[float], int]] = {
     "nearest": round,
@@ -48,8 +49,13 @@ class InputSpec(Settings, frozen=True):
     """The normalised input is padded with zeros, on the right and below, to a multiple of this."""
     square: bool = False
     """Whether the image is stretched so that both its sides measure `long_side`."""
+    pixel_range: PixelRange | None = None
+    """The values that become black and white in an image of more than 8 bits. Training measures them in
+    its images. Without them, each such image is scaled by itself."""
 
     def __post_init__(self) -> None:
+        if self.pixel_range and not -math.inf < self.pixel_range[0] < self.pixel_range[1] < math.inf:
+            raise ValueError("pixel_range must be two numbers, of which the first is the lower")
         if 0 < self.tile < MIN_TILE:
             raise ValueError(f"a tile must measure {MIN_TILE} pixels or more, or 0 for none, not {self.tile}")
 

@@ -1,25 +1,26 @@
 """The one place where images are decoded."""
 
 import os
-import re
-import struct
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
-from io import BytesIO, TextIOBase
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from io import TextIOBase
 from pathlib import Path, PurePath
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from frcnn.core.boxes import Floats, Size
 from frcnn.core.console import log
-from frcnn.core.errors import ImageError, TooLargeError
+from frcnn.core.errors import ImageError
+from frcnn.core.spec import PixelRange
 from frcnn.core.transform import Transform
-from frcnn.data.heif import is_heif, open_heif
+from frcnn.data.depth import Bands, bands_of, in_eight_bits, range_of
+from frcnn.data.image_files import check_one_page, load_pixels, opened, pages_of, reading
 from frcnn.data.pixels import array_image, is_tensor, tensor_image
+from frcnn.data.tiff import BandedTiff, page_numbers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,17 +46,13 @@ IMAGE_SUFFIXES = frozenset(
         ".webp",
     }
 )
-# Pillow knows more, but some of those run other programs to be read.
-_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "AVIF", "BMP", "GIF", "PPM", "JPEG2000")
 QUARTER_TURNS = frozenset({5, 6, 7, 8})
 """The EXIF orientations that swap width and height."""
-MAX_PIXELS = 500_000_000
-# Pillow's own guard stops short of what phones and satellites take.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+_RANGE_IMAGES = 64
+_MIN_IN_RANGE = 0.1  # of an image's pixels
 # Threads take turns with large images, so that checking a dataset needs the memory of only one.
 _LARGE_PIXELS, _LARGE_IMAGE_TURN = 16_000_000, threading.Lock()
 _PNG_SIGNATURE_BYTES, _PNG_CRC_BYTES = 8, 4
-_FEW_LEVELS = 32  # of 256
 _warned: set[tuple[Path, str]] = set()
 
 
@@ -63,21 +60,26 @@ def is_image(path: PurePath) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
-def read_image(source: ImageSource, *, bgr: bool = False) -> Image.Image:
-    """Any source as an upright 8-bit RGB image. `bgr` is the order of an array's or a tensor's channels."""
+def read_image(
+    source: ImageSource, *, bgr: bool = False, pixel_range: PixelRange | None = None
+) -> Image.Image:
+    """Any source as an upright 8-bit RGB image. `bgr` is the order of an array's or a tensor's channels.
+
+    An image of more than 8 bits is scaled by `pixel_range`, or else by a range of its own.
+    """
     if isinstance(source, str | os.PathLike):
-        return _read_file(Path(source), source)
+        return _read_file(Path(source), source, pixel_range)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _read_file(BytesIO(source), "the image given as bytes")
+        return _read_file(bytes(source), "the image given as bytes", pixel_range)
     if isinstance(source, np.ndarray):
         return array_image(source, bgr)
     if is_tensor(source):
-        return _upright_rgb(tensor_image(source, bgr), Path("a tensor"))
+        return _upright_rgb(tensor_image(source, bgr), Path("a tensor"), None)
     if isinstance(source, Image.Image):
-        return _read_pillow_image(source)
+        return _read_pillow_image(source, pixel_range)
     if hasattr(source, "read"):
         name = getattr(source, "name", None) or "the file object"
-        return _read_file(BytesIO(_content(source, name)), name)
+        return _read_file(_content(source, name), name, pixel_range)
     remedy = ""
     if source is None:
         remedy = "; OpenCV gives None for a file or a frame that it cannot read"
@@ -99,20 +101,52 @@ def is_one_image(value: object) -> bool:
     return isinstance(value, kinds) or hasattr(value, "read")
 
 
-def _read_file(file: Path | BytesIO, name: object) -> Image.Image:
+def _read_file(source: Path | bytes, name: object, pixel_range: PixelRange | None) -> Image.Image:
     path = Path(str(name))
-    with _opened(file, name) as image:
-        # A phone's JPEG has further frames too, but those are its depth and gain maps.
-        if image.format != "MPO" and getattr(image, "is_animated", False):
-            _warn_once(path, "has several frames or pages, and only the first is read")
-        return _upright_rgb(image, path)
+    with opened(source, name) as image:
+        check_one_page(image, name)
+        if image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False):
+            _warn_once(path, "is an animation, for which its first frame stands")
+        return _upright_rgb(image, path, pixel_range)
 
 
-def _read_pillow_image(image: Image.Image) -> Image.Image:
+def page_count(path: Path) -> int:
+    """How many pictures a file holds. That is one, unless it is a TIFF that can be read."""
+    if path.suffix.lower() in (".tif", ".tiff"):
+        with suppress(ImageError), opened(path, path) as image:
+            return len(page_numbers(image))
+    return 1
+
+
+def read_pages(path: Path, pixel_range: PixelRange | None) -> Iterator[Image.Image]:
+    """Each page of a TIFF. Without a range they share one, so that an object keeps its brightness."""
+    pixel_range = pixel_range or pixel_range_of([path])
+    for page in pages_of(path):
+        with reading(path):
+            picture = _upright_rgb(page, path, pixel_range)
+        yield picture.copy() if picture is page else picture
+
+
+def pixel_range_of(paths: Sequence[Path]) -> PixelRange | None:
+    """One range for the images of more than 8 bits, going by a sample, or None if that has none."""
+    sample = paths[:: -(-len(paths) // _RANGE_IMAGES) or 1]
+
+    def deep_images() -> Iterator[Bands]:
+        for path in sample:
+            with suppress(ImageError):  # which is reported when the image is needed
+                for page in pages_of(path, _RANGE_IMAGES // len(sample)):
+                    with reading(path):
+                        bands = _bands(page)
+                    yield from () if bands is None else [bands]
+
+    return range_of(deep_images())
+
+
+def _read_pillow_image(image: Image.Image, pixel_range: PixelRange | None) -> Image.Image:
     if not image.width or not image.height:
         raise ImageError(f"the Pillow image is empty: it measures {image.width} by {image.height} pixels")
     try:
-        return _upright_rgb(image, Path("an image"))
+        return _upright_rgb(image, Path("an image"), pixel_range)
     except (OSError, ValueError, AssertionError) as error:  # Pillow asserts that the file is still open
         raise ImageError(f"the Pillow image cannot be read: {str(error) or 'its file is closed'}") from error
 
@@ -139,14 +173,18 @@ def _warn_once(path: Path, fault: str) -> None:
 
 def read_raw_pixels(path: Path) -> tuple[NDArray[Any], str]:
     """The numbers that a file holds, such as a palette's indices, and Pillow's name for what they mean."""
-    with _opened(path, path) as image:
+    with opened(path, path) as image:
+        load_pixels(image)
         return np.asarray(image), image.mode
 
 
-def decode_image(content: bytes, name: str, max_pixels: int) -> Image.Image:
+def decode_image(
+    content: bytes, name: str, max_pixels: int, pixel_range: PixelRange | None = None
+) -> Image.Image:
     """Like `read_image`, for a file's content."""
-    with _opened(BytesIO(content), name, max_pixels) as image:
-        return _upright_rgb(image, Path("an upload"))
+    with opened(content, name, max_pixels) as image:
+        check_one_page(image, name)
+        return _upright_rgb(image, Path("an upload"), pixel_range)
 
 
 def crop_boxes(image: Image.Image, boxes: Floats) -> list[Image.Image]:
@@ -154,7 +192,13 @@ def crop_boxes(image: Image.Image, boxes: Floats) -> list[Image.Image]:
     corners, size = boxes.round().astype(int), np.array(image.size)
     starts = corners[:, :2].clip(0, size - 1)
     ends = corners[:, 2:].clip(starts + 1, size)  # an image of no pixels could not be saved
-    return [image.crop(tuple(box)) for box in np.hstack([starts, ends]).tolist()]
+    return [_cropped(image, tuple(box)) for box in np.hstack([starts, ends]).tolist()]
+
+
+def _cropped(image: Image.Image, box: tuple[Any, ...]) -> Image.Image:
+    """`Image.crop` applies Pillow's limit on pixels."""
+    x1, y1, x2, y2 = map(round, box)
+    return image.resize((x2 - x1, y2 - y1), Image.Resampling.NEAREST, (x1, y1, x2, y2))
 
 
 def resampled(image: Image.Image, transform: Transform) -> Pixels:
@@ -174,7 +218,7 @@ def resized_pixels(image: Image.Image, size: Size) -> Pixels:
 
 def resampled_without_antialias(image: Image.Image, transform: Transform) -> NDArray[Any]:
     """Like `resampled`, but with no smoothing and no rounding, as torchvision's models expect."""
-    pixels = np.asarray(image.crop(transform.window))
+    pixels = np.asarray(_cropped(image, transform.window))
     for axis, length in ((1, transform.size.width), (0, transform.size.height)):
         last = pixels.shape[axis] - 1
         points = ((np.arange(length) + 0.5) * (last + 1) / length - 0.5).clip(0, last)
@@ -187,9 +231,9 @@ def resampled_without_antialias(image: Image.Image, transform: Transform) -> NDA
 
 def inspect_image(path: Path, *, decode: bool = False) -> tuple[Size, int]:
     """An image's upright size and EXIF orientation. `decode` also proves that its pixels can be read."""
-    with _opened(path, path) as image:
+    with opened(path, path) as image:
         size = Size(*image.size)
-        exif = _png_exif(image, path) if image.format == "PNG" else image.getexif()
+        exif = _png_exif(image, path) if image.format == "PNG" else _exif(image)
         orientation = exif.get(ExifTags.Base.Orientation, 1)
         if image.format == "HEIF":
             orientation = image.info["original_orientation"] or 1
@@ -197,10 +241,12 @@ def inspect_image(path: Path, *, decode: bool = False) -> tuple[Size, int]:
         if orientation in QUARTER_TURNS and image.format not in ("TIFF", "HEIF"):
             size = Size(size.height, size.width)
         if decode:
+            check_one_page(image, path)
             if image.format != "HEIF":  # which would then decode only its thumbnail
                 image.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size
             with _LARGE_IMAGE_TURN if image.width * image.height > _LARGE_PIXELS else nullcontext():
-                image.load()
+                if _bands(image) is None:
+                    load_pixels(image)
                 image.close()
     return size, orientation
 
@@ -219,64 +265,44 @@ def _png_exif(image: Image.Image, path: Path) -> Image.Exif:
     return Image.Image.getexif(image)
 
 
-@contextmanager
-def _opened(
-    file: Path | BytesIO, name: object, max_pixels: int = MAX_PIXELS
-) -> Iterator[ImageFile.ImageFile]:
-    try:
-        with _open(file, name) as image:
-            if image.width * image.height > max_pixels:
-                raise Image.DecompressionBombError
-            yield image
-    except Image.DecompressionBombError:
-        raise TooLargeError(f"{name} has more than the limit of {max_pixels:,} pixels") from None
-    except FileNotFoundError:
-        raise ImageError(f"{name} does not exist") from None
-    except UnidentifiedImageError:
-        length = file.stat().st_size if isinstance(file, Path) else len(file.getvalue())
-        raise ImageError(f"{name} is {'not an image' if length else 'empty'}") from None
-    except (OSError, EOFError, SyntaxError, ValueError, TypeError, RuntimeError, struct.error) as error:
-        raise ImageError(f"{name} cannot be read: {str(error).strip()}") from error
+def _exif(image: Image.Image) -> Image.Exif:
+    return Image.Exif() if isinstance(image, BandedTiff) else image.getexif()
 
 
-def _open(file: Path | BytesIO, name: object) -> ImageFile.ImageFile:
-    try:
-        return Image.open(file, formats=_FORMATS)
-    except UnidentifiedImageError:
-        if not is_heif(file):
-            raise
-    return open_heif(file, name)
+def _bands(image: Image.Image) -> Bands | None:
+    if image.mode.startswith(("I", "F")):
+        load_pixels(image)
+    return bands_of(image)
 
 
-def _upright_rgb(image: Image.Image, name: Path) -> Image.Image:
-    # Pillow shows 16-bit colour only in how it will decode it, and then keeps the upper eight bits.
-    is_deep = image.mode.startswith(("I", "F")) or re.search(";16[BLN]", str(getattr(image, "tile", [])[:1]))
-    image.load()
+def _upright_rgb(image: Image.Image, name: Path, pixel_range: PixelRange | None) -> Image.Image:
+    may_have_infrared = image.format == "TIFF"
+    if (bands := _bands(image)) is None:
+        load_pixels(image)
+    else:
+        orientation = _exif(image).get(ExifTags.Base.Orientation, 1)
+        image = in_eight_bits(bands, pixel_range)
+        image.getexif()[ExifTags.Base.Orientation] = orientation
+        _warn_of_lost_values(bands, name, pixel_range)
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or a vast image would be copied for nothing
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
-    if is_deep and np.reshape(image.histogram(), (-1, 256)).any(axis=0).sum() <= _FEW_LEVELS:
-        _warn_once(
-            name,
-            "has more than 8 bits, and keeps little contrast in 8; "
-            "convert such images to 8 bits yourself, all with one range that holds their objects",
-        )
-    if image.has_transparency_data:
+    if image.mode in ("RGBA", "LA") and _is_band(image.getchannel("A"), may_have_infrared):
+        _warn_once(name, "has a last band, such as infrared, that is no transparency; it is left out")
+    elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Scale deep grey by the bits in use: cameras often write 10 or 12 into a 16-bit file."""
-    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0).clip(0)
-    brightest = _brightest_patch(values) or float(values.max())
-    white = next((2**bits - 1 for bits in (1, 8, 10, 12, 14, 16) if brightest < 2**bits), brightest)
-    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+def _is_band(alpha: Image.Image, is_likely: bool) -> bool:
+    """Many tools mark a fourth band as alpha. True alpha is opaque or clear, but for the edges of shapes."""
+    clear, *partial, opaque = alpha.histogram()
+    return sum(partial) > opaque + (0 if is_likely else clear)
 
 
-def _brightest_patch(values: NDArray[np.float32]) -> float:
-    """The highest level that 3 by 3 pixels all reach, so that a hot pixel or column does not set the gain."""
-    for _ in range(2):
-        values = np.minimum(np.minimum(values[:-2], values[1:-1]), values[2:]).T
-    return float(values.max(initial=0))
+def _warn_of_lost_values(bands: Bands, name: Path, pixel_range: PixelRange | None) -> None:
+    if bands.shape[2] > 4:
+        _warn_once(name, f"has {bands.shape[2]} bands, of which the first three are read")
+    if pixel_range and bands.dtype != np.uint8:
+        black, white = pixel_range
+        if ((bands[..., 0] >= black) & (bands[..., 0] <= white)).mean() < _MIN_IN_RANGE:
+            _warn_once(name, f"lies outside the values that the model learned from, {black:g} to {white:g}")

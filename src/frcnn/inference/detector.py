@@ -21,6 +21,7 @@ from frcnn.core.errors import ImageError, SettingError, needing_extra
 from frcnn.core.files import PathLike
 from frcnn.core.instances import ArrayInstances, transformed
 from frcnn.core.provenance import Provenance
+from frcnn.core.spec import PixelRange
 from frcnn.core.threads import read_ahead
 from frcnn.core.tiles import Tile, merge, tiles_of
 from frcnn.core.transform import Transform
@@ -28,6 +29,7 @@ from frcnn.data.images import (
     ImageSource,
     Pixels,
     is_one_image,
+    pixel_range_of,
     read_image,
     resampled,
     resampled_without_antialias,
@@ -86,6 +88,7 @@ class Detector:
         self._backend, self._tile = backend, backend.input.tile if tile is None else tile
         self._proposer, self._origin, self._was_capped = proposer, origin or Origin(), False
         self._omits_masks = False
+        self._pixel_range = backend.input.pixel_range
         if proposer and self._tile:
             raise SettingError("proposals from outside the network cannot be cut into tiles; add --tile 0")
 
@@ -165,7 +168,7 @@ class Detector:
         def finish(image: _Image, by_tile: list[ArrayInstances]) -> Detections:
             kept = image.detections([found[selection.keeps(found)] for found in by_tile], self.classes)
             weak = image.detections([found[~selection.keeps(found)] for found in by_tile], self.classes)
-            return replace(kept[:max_detections], weak=weak)
+            return replace(kept[:max_detections], weak=weak, pixel_range=self._pixel_range)
 
         inputs = self._inputs(images, bgr, on_error)
         # Only from a list, since what a caller's generator gives next may depend on the last result.
@@ -228,7 +231,7 @@ class Detector:
         resample = resampled if spec.antialias else resampled_without_antialias
         for source in sources:
             try:
-                picture = read_image(source, bgr=bgr)
+                picture = read_image(source, bgr=bgr, pixel_range=self._pixel_range)
             except ImageError as error:
                 if on_error is None:
                     raise
@@ -306,6 +309,17 @@ def without_masks(detector: Detector) -> Detector:
     """The same model, which spends no time on masks."""
     twin = copy(detector)
     twin._omits_masks = True
+    return twin
+
+
+def pixel_range_in(detector: Detector) -> PixelRange | None:
+    return detector._pixel_range
+
+
+def for_frames(detector: Detector, frames: Sequence[Path]) -> Detector:
+    """The same model, to which an object is equally bright in all these images, however deep they are."""
+    twin = copy(detector)
+    twin._pixel_range = detector._pixel_range or pixel_range_of(frames)
     return twin
 
 

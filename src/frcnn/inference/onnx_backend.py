@@ -13,7 +13,7 @@ from frcnn.core.errors import ModelError, SettingError
 from frcnn.core.instances import ArrayInstances, Instances
 from frcnn.core.provenance import Provenance
 from frcnn.core.shapes import soft_masks
-from frcnn.core.spec import InputSpec
+from frcnn.core.spec import InputSpec, PixelRange
 from frcnn.data.images import Pixels
 from frcnn.inference.backend import Selection
 from frcnn.inference.thresholds import BestThresholds
@@ -36,6 +36,7 @@ class Metadata(msgspec.Struct):
     provenance: Provenance = Provenance()
     best_thresholds: BestThresholds = {}
     snaps_to_pixels: bool = False
+    pixel_range: PixelRange | None = None
 
 
 class _Unresized(InputSpec, frozen=True):
@@ -68,7 +69,7 @@ class OnnxBackend:
             raise ModelError(
                 f"{path} has format {metadata.format_version}, which needs a newer frcnn; upgrade it"
             )
-        self.input: InputSpec = _Unresized(tile=metadata.tile)
+        self.input: InputSpec = _Unresized(tile=metadata.tile, pixel_range=metadata.pixel_range)
         self.provenance, self.best_thresholds = metadata.provenance, metadata.best_thresholds
         self.gives_masks = any(output.name == "masks" for output in self._session.get_outputs())
         self._snaps_to_pixels = metadata.snaps_to_pixels

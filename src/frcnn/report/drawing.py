@@ -48,7 +48,7 @@ def draw(
     for name, pixels in (("line_width", line_width), ("font_size", font_size)):
         if pixels is not None and not (isinstance(pixels, Integral) and 1 <= pixels <= _MAX_LETTERING):
             raise SettingError(f"{name} must be a whole number from 1 to {_MAX_LETTERING}, not {pixels!r}")
-    picture = read_image(image, bgr=bgr)
+    picture = read_image(image, bgr=bgr, pixel_range=found.pixel_range)
     if picture is image:
         picture = picture.copy()
     boxes = boxes_at(Size(*picture.size), found)

@@ -24,7 +24,7 @@ from frcnn.training.cache import FeatureCache, Features
 from frcnn.training.views import View, ViewKey, Views
 from frcnn.weights.hub import sha256_of
 
-_RENDERING_VERSION = 1
+_RENDERING_VERSION = 2
 """Raise this when the same file and view come to give other pixels, so that no shared cache goes stale."""
 
 
@@ -55,7 +55,8 @@ class CachedViews(torch.utils.data.Dataset[View]):
         if path not in self._file_digests:
             with suppress(OSError):  # which is reported when the image is decoded
                 self._file_digests[path] = sha256_of(path)
-        facts = self._backbone_digest, self._file_digests.get(path), self.views.rendering(key)
+        pixels = self._file_digests.get(path), self.views.input.pixel_range, self.views.rendering(key)
+        facts = self._backbone_digest, pixels
         return f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.safetensors"
 
     def put(self, view: View) -> bool:

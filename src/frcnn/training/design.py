@@ -18,6 +18,7 @@ from frcnn.core.two_stage_spec import TwoStageSpec
 from frcnn.data.class_names import mirrored_pair
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import fit_to_objects, wanted_input
+from frcnn.data.images import pixel_range_of
 from frcnn.data.outlines import are_mostly_outlined
 from frcnn.inference.proposers import warn_of_unread_path
 from frcnn.model.backbones.choosing import preset_around
@@ -142,6 +143,8 @@ def fitted_spec(
     preset: Preset, changes: Changes, train: Dataset, budget: Budget, runtime: Runtime
 ) -> ModelSpec:
     """The preset's specification fitted to the data, but for the fields that the user has set."""
+    if not is_set("input.pixel_range", changes) and preset.recipe.scheme != "masks":
+        preset = _with_pixel_range(preset, train)
     spec = preset.model
     if preset.recipe.fits_data and preset.recipe.scheme != "masks":
         sized = replace(spec, input=_fitted_input(preset, changes, train, budget, runtime))
@@ -150,6 +153,14 @@ def fitted_spec(
         note("Full joint training pools with RoIAlign, since a maximum has no gradient for its box.")
         spec = with_changes(spec, {"head.pooler.kind": "align"})
     return spec
+
+
+def _with_pixel_range(preset: Preset, train: Dataset) -> Preset:
+    if not (pixel_range := pixel_range_of([sample.path for sample in train.samples])):
+        return preset
+    black, white = pixel_range
+    note(f"The images have more than 8 bits. In all of them, {black:g} is black and {white:g} is white.")
+    return with_changes(preset, {"input.pixel_range": pixel_range})
 
 
 def _with_fitted_head(preset: Preset, changes: Changes, train: Dataset) -> Preset:

@@ -33,7 +33,8 @@ def with_proposals(train: Dataset, val: Dataset, spec: ModelSpec, seconds: float
                     len(split),
                 )
                 break
-            found[sample] = proposer(read_image(sample.path), sample.path)[:count].copy()
+            image = read_image(sample.path, pixel_range=spec.input.pixel_range)
+            found[sample] = proposer(image, sample.path)[:count].copy()
         return split.holding(replace(s, proposals=found[s]) for s in split.samples if s in found)
 
     return proposed(train), proposed(val)

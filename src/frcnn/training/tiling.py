@@ -76,7 +76,7 @@ class Tiler:
     def _write(self, path: Path, parts: list[Sample]) -> None:
         if not parts:
             return
-        image = read_image(path)
+        image = read_image(path, pixel_range=self._spec.pixel_range)
         for part in parts:
             with replacing(part.path) as draft:
                 Image.fromarray(resampled(image, self._origins[part][1])).save(

@@ -115,7 +115,7 @@ class Views(torch.utils.data.Dataset[View]):
             self.rendering(key),
         )
         try:
-            image = read_image(sample.path)
+            image = read_image(sample.path, pixel_range=self.input.pixel_range)
             if image.size != sample.size:
                 raise ImageError(f"{sample.path} has changed its size since training began")
         except ImageError as error:

@@ -192,6 +192,7 @@ def write_onnx(network: Network, path: Path) -> None:
             network.provenance,
             network.best_thresholds,
             has_masks and spec.head.mask_head.snaps_to_pixels,
+            spec.input.pixel_range,
         ),
         "producer": SIGNATURE,
     }

@@ -10,26 +10,41 @@ import onnx
 import onnxruntime
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
 
+from frcnn.core.boxes import Size
 from frcnn.core.console import log, note
-from frcnn.data.images import Pixels, read_image
+from frcnn.core.spec import InputSpec
+from frcnn.core.tiles import tiles_of
+from frcnn.core.transform import Transform
+from frcnn.data.images import Pixels, read_image, resampled
 
 # Seven bits, since the products of eight overflow on processors without VNNI.
 _WEIGHTS = {"per_channel": True, "reduce_range": True, "weight_type": QuantType.QInt8}
 _MIN_CHANNELS = 64
+_MAX_INPUTS = 128
 _MOSTLY_FLOAT = 0.7  # of its size, which a file keeps if six tenths of its weights are not quantised
 _ORT_WARNINGS, _ORT_ERRORS = 2, 3
 
 
 class _Photos(CalibrationDataReader):  # type: ignore[misc]
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._paths = iter(paths)
+    def __init__(self, paths: Sequence[Path], spec: InputSpec) -> None:
+        self._inputs = calibration_inputs(paths, spec)
 
     def get_next(self) -> dict[str, Pixels] | None:
-        path = next(self._paths, None)
-        return None if path is None else {"image": np.asarray(read_image(path))}
+        pixels = next(self._inputs, None)
+        return None if pixels is None else {"image": pixels}
 
 
-def quantise(path: Path, calibration: Sequence[Path] = ()) -> None:
+def calibration_inputs(paths: Sequence[Path], spec: InputSpec) -> Iterator[Pixels]:
+    """What the file will be given of these photos: each one whole, or an equal share of its tiles."""
+    rng = np.random.default_rng(0)
+    for path in paths:
+        photo = read_image(path, pixel_range=spec.pixel_range)
+        tiles = tiles_of(Size(*photo.size), spec.tile)
+        for index in rng.permutation(len(tiles))[: max(_MAX_INPUTS // len(paths), 1)]:
+            yield resampled(photo, Transform(tiles[index].window, tiles[index].size))
+
+
+def quantise(path: Path, calibration: Sequence[Path], spec: InputSpec) -> None:
     """Rewrite the file in 8 bits. Its convolutions need photos from which to learn their ranges."""
     size, model = path.stat().st_size, onnx.load(path, "protobuf")
     convolutions = _heavy_convolutions(model)
@@ -39,7 +54,7 @@ def quantise(path: Path, calibration: Sequence[Path] = ()) -> None:
             quantize_static(
                 onnx.load(path, "protobuf"),
                 path,
-                _Photos(calibration),
+                _Photos(calibration, spec),
                 op_types_to_quantize=["Conv"],
                 nodes_to_quantize=convolutions,
                 activation_type=QuantType.QUInt8,
