@@ -20,6 +20,7 @@ class Scripted:
     """Finds the same objects in any image. Each is a label, a score and a box in shares of the sides."""
 
     input, batch_size, provenance = InputSpec(long_side=64), 1, Provenance()
+    gives_masks = False
 
     def __init__(self, classes, objects, best_thresholds=()):
         self.classes, self.objects = tuple(classes), sorted(objects, key=lambda row: -row[1])
@@ -39,6 +40,7 @@ class Scripted:
 def serving(detector, limits=LIMITS, port=0):
     server = uvicorn.Server(uvicorn.Config(create_app(detector, limits), log_level="warning"))
     with socket.create_server(("127.0.0.1", port)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

@@ -7,14 +7,15 @@ import threading
 import time
 from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import ExitStack
+from dataclasses import replace
 
-import httpx
 import pytest
 from PIL import Image, ImageColor
 
 import frcnn
-from serving import Scripted, serving
+from frcnn.core.shapes import Polygons
+from serving import LIMITS, Scripted, serving
 
 CAT_AND_DOG = Scripted(["cat", "dog"], [(0, 0.6, (0, 0, 1, 1)), (1, 0.4, (0, 0, 1, 1))])
 
@@ -169,7 +170,7 @@ def test_a_query_key_that_is_someone_elses_is_named_and_not_refused(scripted, ca
     assert plain.keys() == {"image", "width", "height", "detections"}
     query = dict.fromkeys(["_", "t", "api_key", "token", "cache", "source", "version", "%s\n"], "secret")
     warnings = [
-        f"the query key {key!r} is ignored; the keys are threshold, classes, max_detections, preview"
+        f"the query key {key!r} is ignored; the keys are threshold, classes, max_detections, masks, preview"
         for key in query
     ]
     for _ in range(2):
@@ -186,7 +187,7 @@ def test_the_warnings_of_a_query_are_few_and_short(scripted):
 
 
 def test_no_key_of_the_schema_is_called_unknown(scripted):
-    query = {"threshold": 0.1, "classes": "cat", "max_detections": 5, "preview": False}
+    query = {"threshold": 0.1, "classes": "cat", "max_detections": 5, "masks": False, "preview": False}
     parameters = scripted.get("/openapi.json").json()["paths"]["/detect"]["post"]["parameters"]
     assert {parameter["name"] for parameter in parameters} == query.keys()
     assert "warnings" not in scripted.post("/detect", content=flat_png(9), params=query).json()
@@ -219,19 +220,95 @@ def test_a_vast_cap_on_detections_is_the_clients_mistake(client, photos):
     )
 
 
-def test_a_stalled_upload_does_not_hold_up_the_shutdown():
-    model = Path(__file__).parent / "stored/fc42612/model.onnx"
-    command = [sys.executable, "-m", "frcnn", "serve", "--port=0", "--device=cpu", "--model", model]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+def upload_to(port, body, length=None):
+    """Returns the connection. The upload stalls if `length` promises more than the body."""
+    connection = socket.create_connection(("127.0.0.1", port), timeout=60)
+    head = f"POST /detect HTTP/1.1\r\nHost: test\r\nContent-Length: {length or len(body)}\r\n\r\n"
+    connection.sendall(head.encode() + body)
+    return connection
+
+
+def let_the_server_catch_up(client):
+    for _ in range(3):
+        client.get("/health")
+
+
+def test_a_request_whose_client_has_left_gives_up_its_place_and_is_not_worked_on():
+    widths, released = [], threading.Event()
+
+    class Held:
+        def detect(self, image, *given, **options):
+            widths.append(image.width)
+            released.wait(60)
+            return frcnn.Detector(CAT_AND_DOG).detect(image, *given, **options)
+
+    with serving(Held()) as client:
+        for side in range(10, 20):
+            with upload_to(client.base_url.port, flat_png(side)):
+                let_the_server_catch_up(client)
+        with upload_to(client.base_url.port, flat_png(20)) as patient:
+            let_the_server_catch_up(client)
+            released.set()
+            assert patient.recv(100).startswith(b"HTTP/1.1 200")
+    assert widths == [10, 20]
+
+
+@pytest.mark.parametrize("sent", [2, LIMITS.max_bytes - 1])
+def test_stalled_uploads_keep_nobody_out(sent, scripted):
+    with ExitStack() as stack:
+        stalled = []
+        for _ in range(4 * LIMITS.queue):
+            upload = upload_to(scripted.base_url.port, bytes(sent), LIMITS.max_bytes)
+            stalled.append(stack.enter_context(upload))
+            let_the_server_catch_up(scripted)
+        assert scripted.post("/detect", content=flat_png(9)).status_code == 200
+        if sent > 2:  # they cannot all be held in memory, so the stalest is refused
+            stalled[0].sendall(b"0")
+            assert stalled[0].recv(100).startswith(b"HTTP/1.1 503")
+
+
+def test_masks_are_left_out_on_request_and_refused_where_there_are_none(scripted):
+    class Masking(Scripted):
+        gives_masks = True
+
+        def detect(self, pixels, selection, proposals):
+            (found,) = super().detect(pixels, selection, proposals)
+            triangle = Polygons.of([0, 0, 64, 0, 0, 64])
+            return [replace(found, shapes=(triangle,) if selection.max_masks else None)]
+
+    with serving(frcnn.Detector(Masking(["cat"], [(0, 0.9, (0, 0, 1, 1))]))) as client:
+        for query, has_mask in [("", True), ("?masks=false", False), ("?masks=true", True)]:
+            answer = client.post(f"/detect{query}", content=flat_png(9)).json()
+            assert ("mask" in answer["detections"][0], "warnings" in answer) == (has_mask, False)
+    assert scripted.post("/detect?masks=true", content=flat_png(9)).status_code == 400
+
+
+ENDLESS_SERVER = """
+import time
+import frcnn.cli.serve
+from frcnn.cli.options import ModelOptions
+from frcnn.inference.detector import Detector
+
+Detector.__init__ = lambda *_: None
+Detector.detect = lambda *_, **__: (print("working", flush=True), time.sleep(600))
+ModelOptions.load = lambda _: Detector()
+frcnn.cli.serve._SHUTDOWN_SECONDS = 0.2
+frcnn.cli.main()
+"""
+
+
+def test_ctrl_c_ends_the_server_despite_a_long_job_and_a_stalled_upload():
+    command = [sys.executable, "-c", ENDLESS_SERVER, "serve", "--port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
         try:
             port = int(server.stderr.readline().rpartition(":")[2])
-            with socket.create_connection(("127.0.0.1", port)) as stalled:
-                stalled.sendall(b"POST /detect HTTP/1.1\r\nHost: test\r\nContent-Length: 999\r\n\r\nab")
-                # Once this is answered, the upload has begun.
-                httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False, timeout=60)
+            with upload_to(port, b"ab", 999) as stalled, upload_to(port, flat_png(9)) as waiting:
+                assert server.stdout.readline() == "working\n"
                 server.send_signal(signal.SIGINT)
                 # The server answers as it leaves. Waiting for the upload to time out would give 408.
                 assert stalled.recv(100).startswith(b"HTTP/1.1 503")
-            assert "Traceback" not in server.communicate(timeout=60)[1]
+                assert waiting.recv(100).startswith(b"HTTP/1.1 503")
+            assert "Traceback" not in server.communicate(timeout=20)[1]
+            assert server.returncode == 130
         finally:
             server.kill()

@@ -1,5 +1,7 @@
 """`frcnn serve`."""
 
+import os
+import signal
 import socket
 from dataclasses import replace
 from typing import Annotated
@@ -21,7 +23,7 @@ def serve(
         str, Option(help="The address to listen on. 0.0.0.0 lets other machines in.")
     ] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
-    queue: Annotated[int, Option(min=1, help="The most uploads held at once. More get 503.")] = 16,
+    queue: Annotated[int, Option(min=1, help="The most images in the queue. More get 503.")] = 16,
     max_megabytes: Annotated[float, Option(min=0, max=1e4, help="The largest upload. Larger get 413.")] = 32,
     max_megapixels: Annotated[float, Option(min=0, max=500, help="The largest image. Larger get 413.")] = 120,
 ) -> None:
@@ -40,9 +42,17 @@ def serve(
             f"cannot listen on {host}, port {port}: {error.strerror}; change --host or --port"
         ) from error
     with listener:
+        # asyncio leaves this out for such a socket, and an answer's body would wait for an acknowledgement.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         detector = replace(options, masks=masks).load()
         app = create_app(detector, Limits(queue, int(max_megabytes * 1e6), int(max_megapixels * 1e6)))
         note(f"Serving on http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
-        uvicorn.Server(
-            uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
-        ).run([listener])
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, _exit_at_once)  # uvicorn passes the signal on once it has shut down
+        uvicorn.Server(config).run([listener])
+
+
+def _exit_at_once(number: int, _: object) -> None:
+    """An ordinary exit would wait for the detection that is under way, which cannot be interrupted."""
+    os._exit(128 + number)

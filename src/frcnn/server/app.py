@@ -1,9 +1,8 @@
 """The routes."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Annotated, Any
@@ -16,12 +15,13 @@ from frcnn.core.console import log
 from frcnn.core.errors import FrcnnError, TooLargeError
 from frcnn.data.images import decode_image
 from frcnn.inference.backend import DEFAULT_MAX_DETECTIONS, DEFAULT_THRESHOLD, UNLIMITED
-from frcnn.inference.detector import Detector, thresholds_of
+from frcnn.inference.detector import Detector, thresholds_of, without_masks
 from frcnn.report.palette import class_colour
 from frcnn.server import schema
 from frcnn.server.preview import picture_url, rings_of
 from frcnn.server.query import check_keys
-from frcnn.server.uploads import discard, receive
+from frcnn.server.uploads import Uploads, discard
+from frcnn.server.worker import Worker
 
 _POLICY = "default-src 'self'; style-src 'unsafe-inline'; img-src data:"
 _SCRIPTS = ("page", "boxes", "captions", "elements", "outlines", "requests")
@@ -30,7 +30,7 @@ _SCRIPTS = ("page", "boxes", "captions", "elements", "outlines", "requests")
 @dataclass(frozen=True)
 class Limits:
     queue: int
-    """How many uploads may be arriving, waiting or being worked on."""
+    """How many uploads may be waiting or being worked on."""
     max_bytes: int
     max_pixels: int
 
@@ -38,8 +38,9 @@ class Limits:
 def create_app(detector: Detector, limits: Limits) -> FastAPI:
     # FastAPI's own pages for the schema load their scripts from the internet.
     app = FastAPI(title="frcnn", version=version("frcnn"), docs_url=None, redoc_url=None)
-    # One image at a time keeps every core busy, and only that image's pixels are in memory.
-    worker, places = ThreadPoolExecutor(1), asyncio.Semaphore(limits.queue)
+    uploads = Uploads(limits.max_bytes, room=limits.queue * limits.max_bytes)
+    worker = Worker(limits.queue)
+    box_detector = without_masks(detector)
     warn_once = lru_cache(maxsize=256)(log.warning)
 
     @app.post(
@@ -56,14 +57,16 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
         threshold: schema.Threshold = DEFAULT_THRESHOLD,
         classes: Annotated[list[str] | None, Query(description="Only these; repeat it for several")] = None,
         max_detections: Annotated[int | None, Query(ge=1, le=UNLIMITED)] = None,
+        masks: Annotated[bool | None, Query(description="false leaves out the masks, to save time")] = None,
         preview: Annotated[bool, Query(description="Also give the image as it was decoded")] = False,
     ) -> dict[str, Any]:
         """Find the objects in an image."""
 
         def work(name: str | None, content: bytes) -> dict[str, Any]:
+            chosen = box_detector if masks is False else detector
             try:
                 image = decode_image(content, name or "the upload", limits.max_pixels)
-                found = detector.detect(image, threshold, classes=classes, max_detections=max_detections)
+                found = chosen.detect(image, threshold, classes=classes, max_detections=max_detections)
             except TooLargeError as error:
                 raise HTTPException(413, f"{error}; frcnn serve --max-megapixels raises it") from None
             except FrcnnError as error:
@@ -80,15 +83,11 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
             warnings = check_keys(request.query_params)
             for warning in warnings:
                 warn_once(warning)
-            if places.locked():
-                raise HTTPException(
-                    503,
-                    "the queue is full; try again shortly, or raise frcnn serve --queue",
-                    {"Retry-After": "1"},
-                )
-            async with places:
-                upload = await receive(request, limits.max_bytes)
-                answer = await asyncio.get_running_loop().run_in_executor(worker, work, *upload)
+            if masks and not detector.gives_masks:
+                raise HTTPException(400, "this server gives no masks; leave out masks=true")
+            worker.refuse_if_full()
+            name, content = await uploads.receive(request)
+            answer = await worker.run(partial(work, name, content), request)
             return answer | {"warnings": warnings} if warnings else answer
         except HTTPException:
             await discard(request)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from fastapi import HTTPException
 
-_KEYS = ("threshold", "classes", "max_detections", "preview")
+_KEYS = ("threshold", "classes", "max_detections", "masks", "preview")
 # Each key as we spell it, and as other detectors do.
 _SPELLINGS = {key: key for key in _KEYS} | {
     "confidence": "threshold",

@@ -22,7 +22,7 @@ class Found(BaseModel):
     box: tuple[float, float, float, float] = Field(
         description="x1, y1, x2, y2 in pixels of the upright image"
     )
-    mask: Mask | None = Field(None, description="Present only if the model gives masks")
+    mask: Mask | None = Field(None, description="Present if the model gives masks, unless masks=false")
     rings: list[list[int]] | None = Field(
         None,
         description="With a preview, the mask's contours as x, y, x, y and so on, in 10,000ths of the image",

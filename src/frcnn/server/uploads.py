@@ -1,4 +1,4 @@
-"""Taking in an upload, within bounds of size and time."""
+"""Taking in uploads, within bounds of size, time and memory."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -9,39 +9,76 @@ from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
-_UPLOAD_SECONDS, _DISCARD_SECONDS = 60, 2
+from frcnn.server.worker import queue_is_full
+
+_UPLOAD_SECONDS = 60
+_DISCARD_SECONDS = 2
 
 
-async def receive(request: Request, max_bytes: int) -> tuple[str | None, bytes]:
-    """The file's name and content. It is the whole body, or the one file of a form."""
-    too_large = HTTPException(
-        413,
-        f"the upload is larger than the limit of {max_bytes:,} bytes; frcnn serve --max-megabytes raises it",
-    )
-    if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise too_large
+class Uploads:
+    """Uploads that are still arriving share `room` bytes, and hold no place in the queue.
 
-    async def body() -> AsyncGenerator[bytes]:
-        total = 0
+    When the room runs out, the one that has been silent for longest is refused. So a stalled upload never
+    keeps another out.
+    """
+
+    def __init__(self, max_bytes: int, room: int) -> None:
+        self._max_bytes = max_bytes
+        self._room = room
+        # Each upload is known by its deadline. The one that was heard from last comes last.
+        self._sizes: dict[asyncio.Timeout, int] = {}
+
+    async def receive(self, request: Request) -> tuple[str | None, bytes]:
+        """The file's name and content."""
+        self._check_size(int(request.headers.get("content-length", 0)))
+        deadline = asyncio.timeout(_UPLOAD_SECONDS)
+        self._sizes[deadline] = 0
+        try:
+            async with deadline:
+                return await _file_in(request, self._body(request, deadline))
+        except TimeoutError:
+            if deadline not in self._sizes:
+                raise queue_is_full() from None
+            raise HTTPException(408, f"the upload took more than {_UPLOAD_SECONDS} seconds") from None
+        finally:
+            self._sizes.pop(deadline, None)
+
+    async def _body(self, request: Request, deadline: asyncio.Timeout) -> AsyncGenerator[bytes]:
         async for chunk in request.stream():
-            if (total := total + len(chunk)) > max_bytes:
-                raise too_large
+            if deadline not in self._sizes:
+                raise queue_is_full()
+            self._sizes[deadline] = self._sizes.pop(deadline) + len(chunk)
+            self._check_size(self._sizes[deadline])
+            self._make_room()
             yield chunk
 
-    try:
-        async with asyncio.timeout(_UPLOAD_SECONDS):
-            if not request.headers.get("content-type", "").lower().startswith("multipart/"):
-                return None, b"".join([chunk async for chunk in body()])
-            form = await MultiPartParser(request.headers, body(), max_files=1, max_fields=0).parse()
-            for file in form.values():
-                if isinstance(file, UploadFile):
-                    content = await file.read()
-                    await file.close()
-                    return file.filename, content
-    except TimeoutError:
-        raise HTTPException(408, f"the upload took more than {_UPLOAD_SECONDS} seconds") from None
-    except (MultiPartException, ValueError, ClientDisconnect):
-        pass
+    def _make_room(self) -> None:
+        while sum(self._sizes.values()) > self._room:
+            stalest = next(deadline for deadline, size in self._sizes.items() if size)
+            del self._sizes[stalest]
+            if not stalest.expired():
+                stalest.reschedule(0)
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise HTTPException(
+                413,
+                f"the upload is larger than the limit of {self._max_bytes:,} bytes; "
+                "frcnn serve --max-megabytes raises it",
+            )
+
+
+async def _file_in(request: Request, body: AsyncGenerator[bytes]) -> tuple[str | None, bytes]:
+    """The file is the whole body, or the one part of a form."""
+    with suppress(MultiPartException, ValueError, ClientDisconnect):
+        if not request.headers.get("content-type", "").lower().startswith("multipart/"):
+            return None, b"".join([chunk async for chunk in body])
+        form = await MultiPartParser(request.headers, body, max_files=1, max_fields=0).parse()
+        for file in form.values():
+            if isinstance(file, UploadFile):
+                content = await file.read()
+                await file.close()
+                return file.filename, content
     raise HTTPException(
         400, "send the image as the body, or as the only part of a form; options go in the query"
     )
