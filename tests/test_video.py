@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import frcnn
+from clips import RED, colour_detector, picture_of
 from frcnn.inference.video_files import open_video
 from frcnn.model.runtime import Runtime
 from frcnn.model.torch_backend import TorchBackend
@@ -71,6 +72,25 @@ def test_without_the_extra_the_message_says_how_to_add_it(photo, run, cli, tmp_p
         monkeypatch.delitem(sys.modules, f"frcnn.inference.{module}", raising=False)
     monkeypatch.setitem(sys.modules, "av", None)
     assert "pip install '.[all]'" in cli("detect", video, "--model", run).err
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "c", "d"),
+    [(x, 0, 0, y) for x in (1, -1) for y in (1, -1)] + [(0, x, y, 0) for x in (1, -1) for y in (1, -1)],
+)
+def test_each_display_matrix_is_followed_and_wide_pixels_turn_with_it(a, b, c, d, tmp_path):
+    """By the MP4 standard, the point (x, y) is shown at (ax + cy, bx + dy)."""
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:
+        stream = container.add_stream("h264", 25)
+        stream.width, stream.height = 192, 128
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+        stream.set_display_matrix([a << 16, b << 16, 0, c << 16, d << 16, 0, 0, 0, 1 << 30])
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(picture_of((RED, 96 + 60, 64 + 30)))))
+        container.mux(stream.encode(None))
+    (found,) = colour_detector().detect_video(tmp_path / "a.mp4")
+    assert (found.width, found.height) == ((384, 128) if a else (128, 384))
+    from_centre = found.boxes[0].reshape(2, 2).mean(axis=0) - (found.width / 2, found.height / 2)
+    assert from_centre == pytest.approx([a * 120 + c * 30, b * 120 + d * 30], abs=3)
 
 
 def write_colour_bars(path, count=30, codec="h264", title=None, pixel_aspect=1):

@@ -10,7 +10,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import ColorRange, Colorspace
-from PIL import Image
+from PIL import Image, ImageOps
 
 from frcnn.core.console import log, track
 from frcnn.core.errors import ImageError
@@ -108,7 +108,18 @@ class Video:
 
 def as_shown(frame: av.VideoFrame, pixel_aspect: Fraction | None) -> Image.Image:
     width = round(frame.width * (pixel_aspect or 1))
-    return frame.to_image(width=max(width, 1)).rotate(frame.rotation, expand=True)
+    picture = frame.to_image(width=max(width, 1))
+    if _is_mirrored(frame):
+        # The rotation is where the matrix takes the x axis, so what is left for it to flip is the y axis.
+        picture = ImageOps.flip(picture)
+    return picture.rotate(frame.rotation, expand=True)
+
+
+def _is_mirrored(frame: av.VideoFrame) -> bool:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return False
+    return np.linalg.det(np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2]) < 0
 
 
 def _gaps(times: list[float]) -> list[tuple[float, float]]:
