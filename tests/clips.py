@@ -56,9 +56,11 @@ def picture_of(*squares, wall=None):
     return pixels
 
 
-def write_clip(path, pictures):
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("h264", Fraction(25), options={"crf": "1", "preset": "ultrafast"})
+def write_clip(path, pictures, **container_options):
+    with av.open(str(path), "w", container_options=container_options) as container:
+        stream = container.add_stream(
+            "h264", Fraction(25), options={"crf": "1", "preset": "ultrafast", "g": "25"}
+        )
         stream.width, stream.height, stream.pix_fmt = WIDTH, HEIGHT, "yuv444p"
         for pixels in pictures:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))

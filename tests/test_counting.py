@@ -139,7 +139,7 @@ def test_tracks_are_written_in_motchallenges_format(clip, cli):
     assert rows[0].tolist() == pytest.approx([1, 1, 71, 23, 16, 16, 1, -1, -1, -1], abs=0.02)
     printed = cli("detect", clip, "--format", "mot", "--out", "drawn.mp4")
     assert (printed.out, len(frames_of("drawn.mp4"))) == (Path("tracks/clip.txt").read_text(), 7)
-    assert "exists already" in cli("detect", clip, "--format", "mot", "--out", "tracks").err
+    assert cli("detect", clip, "--format", "mot", "--out", "tracks").status == 0  # over its own file
 
 
 def test_a_videos_table_has_scores_frames_times_and_ids(clip, cli, monkeypatch):

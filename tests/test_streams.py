@@ -2,11 +2,12 @@
 
 import io
 import json
+import math
 import signal
 import threading
 import traceback
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 import av
@@ -18,7 +19,7 @@ from PIL import Image
 import frcnn
 from clips import RED, ColourBackend, colour_detector, frames_of, picture_of, write_clip
 from frcnn.cli.options import ModelOptions
-from frcnn.inference import live
+from frcnn.inference import connections, live, stream_errors
 from frcnn.inference.streams import as_source
 
 PATIENCE = 60  # seconds, after which a test fails where it would hang
@@ -29,8 +30,9 @@ class Camera(HTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Feed)
-        self.address = f"http://admin:s3cret@127.0.0.1:{self.server_port}/video?token=t0ken"
+        self.address = f"http://admin:s3cret@127.0.0.1:{self.server_port}/k3y/video?token=t0ken"
         self.state, self.position, self.recording = "on", 20, None
+        self.status, self.refusals_left = 503, math.inf  # for when it is off
         self.refused, self.logins = threading.Event(), set()
 
 
@@ -39,11 +41,15 @@ class Feed(BaseHTTPRequestHandler):
         camera = self.server
         camera.logins.add((self.headers["Authorization"], self.path))
         if camera.state == "off" or not self.headers["Authorization"]:
-            self.send_response(503 if camera.state == "off" else 401)
+            self.send_response(camera.status if camera.state == "off" else 401)
             self.send_header("WWW-Authenticate", 'Basic realm="camera"')
             self.end_headers()
             if camera.state == "off":
+                self.wfile.write(b"<html>Please log in</html>")
                 camera.refused.set()
+                camera.refusals_left -= 1
+                if not camera.refusals_left:
+                    camera.position, camera.state = 150, "on"
             return
         self.send_response(200)
         if camera.recording:
@@ -83,6 +89,13 @@ def position_of(found):
     return round(found.boxes[0, [0, 2]].mean() / 10) * 10
 
 
+def hurry(monkeypatch):
+    monkeypatch.setattr(live, "_FIRST_PAUSE", 0.02)
+    monkeypatch.setattr(live, "_MAX_PAUSE", 0.02)
+    monkeypatch.setattr(stream_errors, "DENIAL_SECONDS", 0.1)
+    monkeypatch.setattr(stream_errors, "REFUSAL_SECONDS", 0.1)
+
+
 def before_each_detection(monkeypatch, action):
     detect = ColourBackend.detect
     monkeypatch.setattr(ColourBackend, "detect", lambda *given: (action(), detect(*given))[1])
@@ -96,10 +109,7 @@ def test_a_stream_is_taken_up_again_after_a_break(fault, cause, camera, caplog, 
 
     results = colour_detector().detect_video(camera.address, out="copy.mp4")
     if fault == "silent":
-        open_now = av.open
-        monkeypatch.setattr(
-            av, "open", lambda *given, **named: open_now(*given, **named | {"timeout": (PATIENCE, 0.5)})
-        )
+        monkeypatch.setattr("frcnn.inference.web.TIMEOUT", 0.5)
     seen = [next(results)]
     camera.state = fault
     if fault == "off":
@@ -107,7 +117,7 @@ def test_a_stream_is_taken_up_again_after_a_break(fault, cause, camera, caplog, 
     while "reconnected" not in caplog.text or (fault == "off" and position_of(seen[-1]) != 150):
         seen.append(next(results))
     results.close()
-    assert f"lost http://***@127.0.0.1:{camera.server_port}/video?*** ({cause}" in caplog.text
+    assert f"lost http://***@127.0.0.1:{camera.server_port}/*** ({cause}" in caplog.text
     assert [found.frame for found in seen] == sorted({found.frame for found in seen})
     assert len(frames_of("copy.mp4")) == len(seen)
 
@@ -144,11 +154,11 @@ def test_ctrl_c_leaves_a_playable_file_a_total_and_no_password(number, camera, c
     done = cli("detect", camera.address, "--track", "--json", "--out", "out", "--crops", "crops")
     lines = list(map(json.loads, done.out.splitlines()))
     assert (done.status, len(lines), len(frames_of("out/stream.mp4"))) == (0, 4, 4)
-    assert lines[0]["image"] == f"http://***@127.0.0.1:{camera.server_port}/video?***"
-    assert "/video?***: 1 red" in done.err
-    assert ("Basic YWRtaW46czNjcmV0", "/video?token=t0ken") in camera.logins
+    assert lines[0]["image"] == f"http://***@127.0.0.1:{camera.server_port}/***"
+    assert "/***: 1 red" in done.err
+    assert ("Basic YWRtaW46czNjcmV0", "/k3y/video?token=t0ken") in camera.logins
     everything = done.out + done.err + str(list(Path().rglob("*")))
-    assert not any(secret in everything for secret in ("s3cret", "t0ken"))
+    assert not any(secret in everything for secret in ("s3cret", "k3y", "t0ken"))
     assert signal.getsignal(number) == handler
 
 
@@ -177,37 +187,75 @@ def test_a_recording_at_an_address_is_read_whole_and_once(camera):
     assert [found.frame for found in colour_detector().detect_video(camera.address)] == list(range(12))
 
 
-@pytest.mark.parametrize("ending", ["", "#EXT-X-ENDLIST\n"], ids=["stalled", "closed"])
-def test_what_a_server_sends_again_after_a_break_is_not_given_twice(ending, tmp_path, monkeypatch):
-    segment = write_clip(tmp_path / "a.ts", [picture_of((RED, 20 + 10 * n, 60)) for n in range(5)])
-    playlist = tmp_path / "live.m3u8"
-    playlist.write_text(text := f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:0.2,\n{segment.name}\n")
-    stream, connections, kept = as_source("http://127.0.0.1/live.m3u8"), count(1), []
+@pytest.mark.parametrize("status", [400, 401, 403, 404, 410, 200])
+def test_a_lasting_refusal_ends_the_command_and_keeps_its_recording(status, camera, cli, monkeypatch):
+    def refuse():
+        camera.state, camera.status = "off", status
 
-    def connect(_):
-        if (number := next(connections)) == 4:
-            stream.is_stopped = True
-        playlist.write_text(text + ending * (number > 1))
-        return av.open(str(playlist), options={"m3u8_hold_counters": "2"})
+    hurry(monkeypatch)
+    before_each_detection(monkeypatch, refuse)
+    give_up = threading.Timer(PATIENCE, signal.raise_signal, [signal.SIGINT])
+    give_up.start()
+    done = cli("detect", camera.address, "--track", "--out", "copy.mp4")
+    give_up.cancel()
+    assert (done.status, "keeps refusing" in done.err, "/***: 1 red" in done.out) == (1, True, True)
+    assert len(frames_of("copy.mp4")) == done.out.count(" s: ")
 
-    keep = live.LiveVideo._keep
-    monkeypatch.setattr(live, "_connect", connect)
-    monkeypatch.setattr(live.LiveVideo, "_keep", lambda *given: kept.append(keep(*given)))
-    with live.open_stream(stream) as video:
-        list(video.frames(1))
-    assert len(kept) == 5
+
+@pytest.mark.parametrize(("status", "times"), [(503, 8), (429, 8), (404, 1)])
+def test_an_outage_or_a_passing_refusal_is_outlasted(status, times, camera, monkeypatch):
+    hurry(monkeypatch)
+    results = colour_detector().detect_video(camera.address)
+    next(results)
+    camera.refusals_left, camera.status, camera.state = times, status, "off"
+    while position_of(next(results)) != 150:
+        pass
+    results.close()
+    assert camera.refusals_left == 0
+
+
+def test_a_new_recording_keeps_the_earlier_one(camera):
+    for length in (2, 3):
+        results = colour_detector().detect_video(camera.address, out="copy.mp4")
+        list(islice(results, length))
+        results.close()
+    assert {path.name: len(frames_of(path)) for path in Path().iterdir()} == {
+        "copy.mp4": 3,
+        "copy.mp4.~1~": 2,
+    }
+
+
+@pytest.mark.parametrize(
+    ("typed", "shown"),
+    [
+        ("rtmp://relay/live/k3y", "rtmp://relay/***"),
+        ("https://[::1]:8443/k3y/index.m3u8", "https://[::1]:8443/***"),
+        ("rtsp://cam:554/", "rtsp://cam:554"),
+        ("http://cam?k3y", "http://cam/***"),
+        ("rtmp://relay/live/a@k3y", "rtmp://***"),
+        ("rtmp://relay playpath=k3y", "rtmp://***"),
+    ],
+)
+def test_only_the_host_of_an_address_is_shown(typed, shown):
+    assert str(as_source(typed)) == shown
+
+
+@pytest.mark.parametrize("typed", ["rtmp//relay/k3y", "rtmp:relay/k3y", "relay:1935/k3y", "srt://relay/k3y"])
+def test_an_address_that_is_refused_keeps_its_key(typed, cli):
+    done = cli("detect", typed)
+    assert ("/*** is no file" in done.err, "k3y" in done.err) == (True, False)
 
 
 @pytest.mark.parametrize("typed", ["rtsp//me:s3cret@cam/a", "rtsp:me:s3cret@cam/a", "me:s3cret@cam/a"])
 def test_a_mistyped_address_keeps_its_password(typed, cli):
-    assert cli("detect", typed).err.startswith("error: ***@cam/a is no file")
+    assert cli("detect", typed).err.startswith("error: ***@cam/*** is no file")
 
 
 def test_a_stream_that_cannot_be_opened_is_an_error_without_its_password(camera, cli):
     camera.state = "off"
     done = cli("detect", camera.address, "--out", "copy.mp4")
     assert (done.status, list(Path().iterdir())) == (1, [])
-    assert "video?*** cannot be opened" in done.err
+    assert "/*** cannot be opened" in done.err
     with pytest.raises(frcnn.FrcnnError) as error:
         next(colour_detector().detect_video(camera.address))
     messages = [done.err, *traceback.format_exception(error.value)]
@@ -233,7 +281,7 @@ def test_a_number_is_a_camera_unless_a_file_has_that_name(camera, cli, monkeypat
         return open_file(str(clip))
 
     monkeypatch.setattr(av, "open", open_device)
-    monkeypatch.setattr(live.sys, "platform", "linux")
+    monkeypatch.setattr(connections.sys, "platform", "linux")
     results = colour_detector().detect_video(2)
     assert (next(results).to_dict()["image"], opened[0]) == ("camera 2", ("/dev/video2", "v4l2"))
     results.close()

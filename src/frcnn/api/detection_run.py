@@ -1,7 +1,7 @@
 """Detecting in the sources that a user names: the work of `frcnn detect`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
@@ -39,7 +39,7 @@ class DetectionRun:
     """Whether the images of each folder are tracked too, as the frames of one video."""
     unreadable: list[ImageError] = field(default_factory=list)
 
-    def results(self, sources: Sequence[Source]) -> Iterator[Sighting]:
+    def results(self, sources: Sequence[Source]) -> Generator[Sighting]:
         """The images' detections and then the videos'. Every process must go through them all.
 
         Each takes some of the images. Only rank 0 gets any results, and only it draws and reads videos.

@@ -1,25 +1,27 @@
 """`frcnn detect --format csv` and `mot` for videos and tracks, written a frame at a time."""
 
 import csv
-import sys
+import io
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
-from typing import TextIO
 
 from frcnn.core.errors import SettingError
-from frcnn.core.files import replacing_with_backup
-from frcnn.core.outputs import guard_outputs
+from frcnn.core.outputs import is_ours
 from frcnn.data.tables import guarded
 from frcnn.data.writers.common import SCORE_DIGITS
+from frcnn.inference.partial_files import guard_with_partials, partial_file, whole_or_undone
 from frcnn.inference.sighting import Sighting
 from frcnn.inference.sources import output_stems
-from frcnn.inference.streams import Source
+from frcnn.inference.streams import Source, Stream
 
 _Row = Sequence[str | float | None]
 _DIGITS = 2
+_MOT_ROW = re.compile(rb"\d+,\d+(,-?\d+\.\d\d?){4},[01]\.\d+,-1,-1,-1\n")
+_MAX_ROW_BYTES = 200
 _FILE_SUFFIXES = (".csv", ".txt", ".json", ".jsonl", ".xlsx", ".tsv", ".jpg", ".png")
 
 
@@ -69,16 +71,15 @@ class Tables:
     ) -> None:
         self._format = table_format
         self._paths = self._places(out, sources)
-        guard_outputs({path for path in self._paths.values() if path}, inputs)
+        guard_with_partials({path for path in self._paths.values() if path}, inputs, _is_our_table)
 
     def write(self, sightings: Iterable[Sighting]) -> None:
         for path, part in groupby(sightings, lambda sighting: self._paths[sighting.source]):
-            with _opened(path) as file:
-                file.write(self._format.header)
-                writer = csv.writer(file, lineterminator="\n")
-                for sighting in part:
-                    writer.writerows(self._format.rows(sighting))
-                    file.flush()
+            first = next(part)
+            with _opened(path, isinstance(first.source, Stream) and first.source.is_live) as append:
+                append(self._format.header)
+                for sighting in chain([first], part):
+                    append(_as_text(self._format.rows(sighting)))
 
     def _places(self, out: Path | None, sources: Sequence[Source]) -> Mapping[Source, Path | None]:
         suffix, shared_stem = self._format.suffix, self._format.shared_stem
@@ -97,13 +98,32 @@ class Tables:
         }
 
 
+def _as_text(rows: Iterable[_Row]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def _is_our_table(path: Path) -> bool:
+    """MOTChallenge's rows have no header to know them by. Its own files differ in how they write numbers."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return is_ours(path) or bool(_MOT_ROW.fullmatch(file.readline(_MAX_ROW_BYTES)))
+
+
 @contextmanager
-def _opened(path: Path | None) -> Iterator[TextIO]:
+def _opened(path: Path | None, is_live: bool) -> Iterator[Callable[[str], None]]:
+    """Yields a function that adds text at once, and all of it or none."""
     if path is None:
-        yield sys.stdout
+        yield lambda text: print(text, end="", flush=True)
         return
-    with (
-        replacing_with_backup(path) as draft,
-        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        yield file
+    with partial_file(path, is_live=is_live, keeps_earlier=True) as partial, partial.open("ab", 0) as file:
+
+        def append(text: str) -> None:
+            rest = text.encode("utf-8", "backslashreplace")
+            with whole_or_undone(partial):
+                while rest:
+                    rest = rest[file.write(rest) :]
+
+        yield append

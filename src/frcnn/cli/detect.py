@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from frcnn.core.errors import SettingError
 from frcnn.core.outputs import guard_outputs
 from frcnn.evaluation.submissions import SUBMISSIONS
 from frcnn.inference.backend import DEFAULT_MAX_DETECTIONS, DEFAULT_THRESHOLD, SCORING_THRESHOLD
+from frcnn.inference.partial_files import guard_with_partials
 from frcnn.inference.sighting import Sighting
 from frcnn.inference.sources import find_sources, images_among, is_video, picture_paths
 from frcnn.inference.streams import Source
@@ -118,6 +120,15 @@ def detect(
             show_default=False,
         ),
     ] = None,
+    certificate: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Trust a camera's own TLS certificate, or its authority's, in PEM format.",
+            rich_help_panel=_VIDEO,
+            show_default=False,
+        ),
+    ] = None,
 ) -> None:
     """Find objects in images, videos and live streams, and track and count them."""
     out_format = (out_format or "").lower()
@@ -126,7 +137,7 @@ def detect(
     submitting = out_format in SUBMISSIONS
     default = SCORING_THRESHOLD if submitting else DEFAULT_THRESHOLD
     threshold = TypedThreshold.parse(thresholds or [], default)
-    inputs = find_sources(sources)
+    inputs = find_sources(sources, certificate)
     files = [source for source in inputs if isinstance(source, Path)]
 
     # A table leaves --out free for a drawn video, since it can go to standard output.
@@ -143,6 +154,7 @@ def detect(
         )
     pictures = picture_paths(inputs, out) if out and is_drawn else {}
     guard_outputs(pictures.values(), files)
+    guard_with_partials(filter(is_video, pictures.values()), files)
     if out and not out_format and out.suffix.lower() in (".csv", ".json", ".txt"):
         log.warning("%s will be a folder of drawings; for a table use --format csv, or --json", out)
     if out and out_format and not is_table and out.suffix.lower() in (".json", ".txt", ".xml"):
@@ -169,7 +181,8 @@ def detect(
     )
     if images_are_frames and len(images_among(inputs)) > 1:
         note("Taking the images of each folder as the frames of one video, in the order of their names.")
-    results: Iterable[Sighting] = run.results(inputs)
+    sightings = run.results(inputs)
+    results: Iterable[Sighting] = sightings
     if cropper:
         results = _passing(results, cropper.save)
     if as_json:
@@ -179,7 +192,8 @@ def detect(
     elif not prints_table:
         results = _passing(results, lambda sighting: print(describe(sighting), flush=True))
     results = with_totals(results, print if new_tracker and not (as_json or prints_table) else note)
-    with stopping_on_signals(inputs[0]):
+    # Closing them finishes a video and says its totals, wherever an interruption comes.
+    with stopping_on_signals(inputs[0]), closing(results), closing(sightings):
         if tables:
             tables.write(results)
         elif out and out_format and group.is_rank_zero:

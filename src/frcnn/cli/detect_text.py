@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from itertools import groupby
 
 from frcnn.core.console import log
@@ -42,20 +42,25 @@ def _contents(found: Detections, with_ids: bool) -> str:
     return ", ".join(parts) or "nothing found"
 
 
-def with_totals(sightings: Iterable[Sighting], say: Callable[[str], None]) -> Iterator[Sighting]:
-    """The same sightings. After the last of each video, its totals are said."""
+def with_totals(sightings: Iterable[Sighting], say: Callable[[str], None]) -> Generator[Sighting]:
+    """The same sightings. After the last of each video, or an interruption, its totals are said."""
     for source, frames in groupby(sightings, lambda sighting: sighting.source):
-        last, peaks = None, dict[int, Counter[str]]()
+        last = None
+        peaks = dict[int, Counter[str]]()
         has_id = Counter[bool]()
-        for sighting in frames:
-            yield sighting
-            if last is not None:  # every box of the first frame gets an id
-                has_id.update(one.id is not None for one in sighting.tracked or ())
-            last = sighting.tracked
-            for index, zone in enumerate(() if last is None else last.zones):
-                peaks[index] = Counter(zone.counts) | peaks.get(index, Counter())
-        if last is not None:
-            say(f"Distinct objects in {source}: {_totals(last, peaks)}")
+        extent = " before the stop"
+        try:
+            for sighting in frames:
+                if last is not None:  # every box of the first frame gets an id
+                    has_id.update(one.id is not None for one in sighting.tracked or ())
+                last = sighting.tracked
+                for index, zone in enumerate(() if last is None else last.zones):
+                    peaks[index] = Counter(zone.counts) | peaks.get(index, Counter())
+                yield sighting
+            extent = ""
+        finally:
+            if last is not None:
+                say(f"Distinct objects in {source}{extent}: {_totals(last, peaks)}")
         if has_id[False] > max(has_id[True], _FEW_BOXES):
             log.warning(
                 "%d of %d boxes in %s could not be followed from frame to frame, so its totals are "

@@ -64,19 +64,17 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_with_backup(path: Path, text: str) -> None:
-    with replacing_with_backup(path) as draft:
-        write_text(draft, text)
-
-
-@contextmanager
-def replacing_with_backup(path: Path) -> Iterator[Path]:
-    """Like `replacing`, but an earlier file that differs is kept, since someone may have corrected it."""
     with replacing(path) as draft:
-        yield draft
-        if path.is_file() and not filecmp.cmp(path, draft, shallow=False):
-            backups = (path.with_name(f"{path.name}.~{number}~") for number in count(1))
-            backup = path.rename(next(name for name in backups if not os.path.lexists(name)))
-            note(f"The earlier {path} was different, and is kept as {backup.name}.")
+        write_text(draft, text)
+        back_up(path, draft)
+
+
+def back_up(path: Path, successor: Path) -> None:
+    """Move an earlier file aside if it differs, since someone may have corrected it."""
+    if path.is_file() and not filecmp.cmp(path, successor, shallow=False):
+        backups = (path.with_name(f"{path.name}.~{number}~") for number in count(1))
+        backup = path.rename(next(name for name in backups if not os.path.lexists(name)))
+        note(f"The earlier {path} was different, and is kept as {backup.name}.")
 
 
 def write_new(folder: Path, contents: Mapping[str, str | Path]) -> None:

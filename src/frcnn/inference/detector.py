@@ -191,17 +191,19 @@ class Detector:
         classes: Iterable[str] | None = None,
         max_detections: int | None = None,
         track: bool | Tracker = False,
+        certificate: PathLike | None = None,
     ) -> Iterator[Detections]:
         """Lazily detect in every n-th frame, and draw a copy of the video to the MP4 file `out`.
 
         `path` may also be a stream's address or a camera's number. Such a source gives its newest frame until
         you leave the loop. With `track` the detections have ids, and a `Tracker` there can also count them.
+        `certificate` is a PEM file with a camera's own TLS certificate, or its authority's.
         """
         if not isinstance(track, bool | Tracker):
             raise SettingError(f"track must be True, False or a Tracker, not {track!r}")
         sightings = sightings_in(
             self,
-            as_source(path),
+            as_source(path, certificate),
             threshold,
             every=every,
             out=None if out is None else Path(out),

@@ -33,7 +33,7 @@ class DrawnCopy:
         self._draw_waiting(len(self._waiting), None)
 
     def _draw_waiting(self, count: int, following: Keyframe | None) -> None:
-        for frame in self._waiting[:count]:
+        for _ in range(count):
+            frame = self._waiting.pop(0)
             assert self._last, "the first frame is a keyframe"
             self._write(draw(frame.picture, between(self._last, following, frame.number)), frame.time)
-        del self._waiting[:count]

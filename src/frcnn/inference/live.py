@@ -1,29 +1,29 @@
 """Reading a camera or a stream as it happens."""
 
-import sys
 import threading
 import time
 import zlib
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from fractions import Fraction
+from itertools import takewhile
 from typing import NamedTuple
 
 import av
-from av.container import InputContainer
 
 from frcnn.core.console import log, note
-from frcnn.core.errors import ImageError
+from frcnn.core.errors import FrcnnError, ImageError
+from frcnn.inference.connections import Connection
+from frcnn.inference.recordings import all_packets, is_recording, states_its_end
+from frcnn.inference.stream_errors import StreamError
 from frcnn.inference.streams import Stream
-from frcnn.inference.video_files import USUAL_RATE, Frame, Video, as_shown
+from frcnn.inference.video_files import MAX_RATE, USUAL_RATE, Frame, Packet, Video, as_shown
 
-_TIMEOUT = 10.0
-_FIRST_PAUSE, _MAX_PAUSE = 0.25, 2.0
+_FIRST_PAUSE = 0.25
+_MAX_PAUSE = 2.0
 _POLL = 0.05  # how soon a stop is noticed, in seconds
-_MAX_RATE = 240  # a stream that states no rate is given that of its clock
-_OPTIONS = {"rtsp_flags": "prefer_tcp", "analyzeduration": "1000000"}
-_SEGMENTED = ("hls", "dash")
+_OPENING_PACKETS = 100
 _REMEMBERED_PACKETS = 10_000
 
 
@@ -37,20 +37,20 @@ class _Arrival(NamedTuple):
 class LiveVideo:
     """A thread decodes every frame as it comes and keeps only the newest, so that no backlog can form."""
 
-    is_live = True
-
-    def __init__(self, stream: Stream, container: InputContainer) -> None:
-        rate = container.streams.video[0].guessed_rate
-        self.rate = rate if rate and 1 <= rate <= _MAX_RATE else USUAL_RATE
+    def __init__(self, stream: Stream, connection: Connection) -> None:
+        rate = connection.video.guessed_rate
+        self.rate = rate if rate and 1 <= rate <= MAX_RATE else USUAL_RATE
         self._stream = stream
         self._newest: _Arrival | None = None
         self._start = 0.0
         self._received = self._used = 0
         self._is_broken = False
+        self._has_ended = False  # as a recording would
+        self._opening: list[int] = []
         self._recent: deque[int] = deque(maxlen=_REMEMBERED_PACKETS)
         self._error: Exception | None = None
         self._arrived, self._closed = threading.Event(), threading.Event()
-        self._reader = threading.Thread(target=self._read, args=[container], daemon=True)
+        self._reader = threading.Thread(target=self._read, args=[connection], daemon=True)
         self._reader.start()
 
     def frames(self, step: int) -> Iterator[Frame]:
@@ -72,32 +72,62 @@ class LiveVideo:
         if self._used < self._received:
             note(f"Looked at {self._used} of {self._received} frames of {self._stream}, to stay current.")
 
-    def _read(self, first: InputContainer) -> None:
-        container: InputContainer | None = first
-        pause = _FIRST_PAUSE
+    def _read(self, first: Connection) -> None:
         try:
-            while container or not self._closed.wait(pause):
-                try:
-                    with container or _connect(self._stream) as connection:
-                        # A playlist that has been closed meanwhile would play again from its start.
-                        if not (self._is_broken and _has_end(connection)):
-                            self._receive(connection)
-                    cause = "it ended"
-                except (av.FFmpegError, ImageError) as error:
-                    cause = _cause(error)
-                container, pause = None, min(2 * pause, _MAX_PAUSE) if self._is_broken else _FIRST_PAUSE
-                if not self._is_broken and not self._closed.is_set():
-                    log.warning("lost %s (%s); reconnecting until Ctrl-C", self._stream, cause)
-                self._is_broken = True
+            self._read_until_closed(first)
         except Exception as error:  # which would otherwise leave `frames` waiting for ever
             self._error = error
 
-    def _receive(self, container: InputContainer) -> None:
-        video = container.streams.video[0]
+    def _read_until_closed(self, first: Connection) -> None:
+        fault = self._read_connection(first)
+        fault_since = time.monotonic()
+        pause = _FIRST_PAUSE
+        while not self._closed.is_set():
+            if not self._is_broken:
+                log.warning("lost %s (%s); reconnecting", self._stream, fault)
+                self._is_broken = True
+                pause = _FIRST_PAUSE
+            if time.monotonic() - fault_since > fault.patience:
+                raise ImageError(f"gave up on {self._stream}, which keeps refusing: {fault}")
+            if self._closed.wait(pause):
+                return
+            pause = min(2 * pause, _MAX_PAUSE)
+            earlier_fault = fault
+            fault = self._read_connection(None)
+            if not self._is_broken or fault.patience != earlier_fault.patience:
+                fault_since = time.monotonic()
+
+    def _read_connection(self, opened: Connection | None) -> StreamError:
+        """Returns why it ended."""
+        try:
+            with closing(opened or Connection(self._stream)) as connection:
+                if self._has_ended and self._starts_over(connection):
+                    raise FrcnnError(
+                        f"{self._stream} is a recording that came no faster than it plays, so it was taken "
+                        "for a live stream and frames were dropped; download it, and name the file"
+                    )
+                self._has_ended = False
+                # A playlist that has been closed meanwhile would play again from its start.
+                if not (self._is_broken and states_its_end(connection)):
+                    self._receive(connection)
+                    self._has_ended = bool(connection.body and not connection.body.is_multipart)
+        except StreamError as error:
+            return error
+        return StreamError("it ended")
+
+    def _starts_over(self, connection: Connection) -> bool:
+        pairs = zip(self._opening, connection.look_ahead(), strict=False)
+        matches = takewhile(lambda pair: pair[0] == _fingerprint(pair[1]), pairs)
+        return len(list(matches)) == len(self._opening)
+
+    def _receive(self, connection: Connection) -> None:
+        video = connection.video
+        if connection.body:
+            connection.body.is_live = True
         # Segments come seconds at a time, and all but the last frame of each would be dropped.
-        pause = float(1 / self.rate) if container.format.name in _SEGMENTED else 0
+        pause = float(1 / self.rate) if connection.segments else 0
         due = time.monotonic()
-        for packet in container.demux(video):
+        for packet in connection.packets():
             frames = []
             with suppress(av.FFmpegError):  # a stream that is joined midway begins with broken frames
                 frames = video.decode(packet)
@@ -109,14 +139,16 @@ class LiveVideo:
             if self._closed.wait(max(due - time.monotonic(), 0)):
                 return
 
-    def _is_repeat(self, packet: "av.Packet[av.VideoStream]") -> bool:
+    def _is_repeat(self, packet: Packet) -> bool:
         """After a break, a server may send again what it has sent, whose objects must not count twice."""
         if not packet.size:  # which makes the decoder give up the frames that it holds
             return self._is_broken
-        fingerprint = hash((packet.pts, zlib.crc32(packet)))
+        fingerprint = _fingerprint(packet)
         if self._is_broken and fingerprint in self._recent:
             return True
         self._recent.append(fingerprint)
+        if len(self._opening) < _OPENING_PACKETS:
+            self._opening.append(fingerprint)
         return False
 
     def _keep(self, frame: av.VideoFrame, pixel_aspect: Fraction | None) -> None:
@@ -137,51 +169,17 @@ class LiveVideo:
 def open_stream(stream: Stream) -> Iterator[Video | LiveVideo]:
     """An address may also be that of a recording, which is read whole like a file."""
     try:
-        container = _connect(stream)
-    except av.FFmpegError as error:
-        # FFmpeg's own error holds the address, and so stays out of any traceback.
-        raise ImageError(f"{stream} cannot be opened: {_cause(error)}") from None
-    if isinstance(stream.address, str) and _has_end(container):
-        with container:
-            yield Video(stream.name, container)
-        return
-    video = LiveVideo(stream, container)
-    try:
-        yield video
-    finally:
-        video.close()
-
-
-def _connect(stream: Stream) -> InputContainer:
-    if isinstance(stream.address, int):
-        container = _open_camera(stream.address)
+        connection = Connection(stream)
+    except StreamError as error:
+        raise ImageError(f"{stream} cannot be opened: {error}") from None
+    stream.is_live = isinstance(stream.address, int) or not is_recording(connection)
+    if stream.is_live:
+        with closing(LiveVideo(stream, connection)) as video:
+            yield video
     else:
-        container = av.open(stream.address, options=_OPTIONS, timeout=_TIMEOUT, metadata_errors="ignore")
-    if not container.streams.video:
-        container.close()
-        raise ImageError(f"{stream} has no pictures")
-    return container
+        with closing(connection):
+            yield Video(stream.name, connection.container, all_packets(stream, connection))
 
 
-def _open_camera(number: int) -> InputContainer:
-    driver, device, options = "v4l2", f"/dev/video{number}", dict[str, str]()
-    if sys.platform == "darwin":  # whose cameras refuse FFmpeg's default of 29.97
-        driver, device, options = "avfoundation", f"{number}:none", {"framerate": "30"}
-    elif sys.platform == "win32":
-        cameras = [found for found in av.enumerate_input_devices("dshow") if "video" in found.media_types]
-        if number >= len(cameras):
-            raise ImageError(f"camera {number} cannot be opened: there are {len(cameras)}, numbered from 0")
-        driver, device = "dshow", f"video={cameras[number].name}"
-    return av.open(device, format=driver, options=options, timeout=_TIMEOUT)
-
-
-def _has_end(container: InputContainer) -> bool:
-    if container.format.name in (*_SEGMENTED, "rtsp"):
-        return bool(container.duration and container.duration > 0)
-    return (container.size or 0) > 0  # a live stream's duration may be that of its first fragment
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, av.ExitError):
-        return f"nothing came for {_TIMEOUT:g} seconds"
-    return str(error.strerror if isinstance(error, av.FFmpegError) else error)
+def _fingerprint(packet: Packet) -> int:
+    return hash((packet.pts, zlib.crc32(packet))) if packet.size else 0

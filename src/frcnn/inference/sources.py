@@ -28,9 +28,9 @@ def images_among(sources: Iterable[Source]) -> list[Path]:
     return [source for source in sources if isinstance(source, Path) and not is_video(source)]
 
 
-def find_sources(names: Sequence[str]) -> Sequence[Source]:
+def find_sources(names: Sequence[str], certificate: Path | None = None) -> Sequence[Source]:
     """The files that are named or lie under the named folders, or else one camera or stream."""
-    sources = [as_source(name) for name in names]
+    sources = [as_source(name, certificate) for name in names]
     streams = [source for source in sources if isinstance(source, Stream)]
     if streams and len(sources) > 1:
         raise SettingError(

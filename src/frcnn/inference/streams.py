@@ -8,12 +8,18 @@ from pathlib import Path
 from frcnn.core.errors import SettingError
 from frcnn.core.files import PathLike
 
+TIMEOUT = 10.0
+"""The seconds of silence after which a connection is taken to be broken."""
+
 _SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https")
+_SECURE_SCHEMES = ("rtsps", "rtmps", "https")
 # `Path` turns the two slashes into one, and a single letter is a Windows drive.
 _ADDRESS = re.compile(r"([a-z][a-z0-9+.-]+):[/\\]+(.*)", re.IGNORECASE | re.DOTALL)
-_LOGIN = re.compile(r"..:.*@", re.DOTALL)  # in a mistyped address
+_SCHEME = re.compile(rf"\A(?:{'|'.join(_SCHEMES)})(?::|//)", re.IGNORECASE)
+# A mistyped address has a scheme that lacks its slashes or its colon, or a login, or a host and a port.
+_MISTYPED = re.compile(rf"{_SCHEME.pattern}|.*..:.*@|[\w.-]{{2,}}:\d+/", re.IGNORECASE | re.DOTALL)
 _CAMERA = re.compile(r"(?:/dev/video)?([0-9]{1,4})")
-_SECRETS = re.compile(r"([?#]|(?:pass|pwd|token|key|secret|auth)\w*=).*", re.IGNORECASE | re.DOTALL)
+_HOST = re.compile(r"(?:[\w.-]*|\[[0-9a-f:.]+\])(?::\d+)?(?=[/\\?#]|\Z)", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -23,8 +29,12 @@ class Stream:
     name: str
     address: str | int = field(repr=False)
     """Or a camera's number."""
+    certificate: Path | None = None
+    """A file with the server's own certificate or its authority's, to trust in place of the system's."""
+    is_live: bool = False
+    """Known once it is open, since an address may also be that of a recording."""
     is_stopped: bool = False
-    """Setting this ends the stream as if it had run out."""
+    """Setting this ends a live stream as if it had run out."""
 
     def __str__(self) -> str:
         return self.name
@@ -38,8 +48,17 @@ class Stream:
 Source = Path | Stream
 
 
-def as_source(given: PathLike | int) -> Source:
+def as_source(given: PathLike | int, certificate: PathLike | None = None) -> Source:
     """A file of that name wins over a camera."""
+    source = _parsed(given)
+    if certificate is not None:
+        if not (isinstance(source, Stream) and str(source.address).startswith(_SECURE_SCHEMES)):
+            raise SettingError(f"a certificate is only for {', '.join(_SECURE_SCHEMES)}, unlike {source}")
+        source.certificate = Path(certificate)
+    return source
+
+
+def _parsed(given: PathLike | int) -> Source:
     if isinstance(given, bool) or not isinstance(given, int | str | os.PathLike):
         raise SettingError(
             f"a video is a path, a stream's address or a camera's number, not {type(given).__name__}; "
@@ -52,9 +71,9 @@ def as_source(given: PathLike | int) -> Source:
     if camera := _CAMERA.fullmatch(text):
         return Stream(f"camera {int(camera[1])}", int(camera[1]))
     if not (address := _ADDRESS.fullmatch(text.strip())):
-        if _LOGIN.search(text):
+        if _MISTYPED.match(text):
             raise SettingError(
-                f"{_without_secrets(text)} is no file, and no address such as rtsp://host/path"
+                f"{_without_secrets(_SCHEME.sub('', text))} is no file, and no address such as rtsp://host/path"
             )
         return Path(text)
     scheme, rest = address[1].lower(), address[2]
@@ -65,8 +84,9 @@ def as_source(given: PathLike | int) -> Source:
 
 
 def _without_secrets(address: str) -> str:
-    """A password may hold any character, and some cameras take it in the query or the path."""
+    """Only the host and the port. Nothing tells a stream key or a token from the rest of a path."""
     login, at, place = address.rpartition("@")
-    if "=" in login and re.search("[/?]", login):  # the @ may lie inside such a password
+    host = _HOST.match(place)
+    if not host or re.search(r"[/\\?#]", login):  # then the @ may lie in the path, and so may what follows it
         return "***"
-    return ("***@" if at else "") + _SECRETS.sub(r"\1***", place)
+    return ("***@" if at else "") + host[0] + ("/***" if place[host.end() :].strip("/") else "")

@@ -8,12 +8,14 @@ from pathlib import Path
 from PIL import Image
 
 from frcnn.core.detections import Detections
-from frcnn.core.outputs import guard_outputs
+from frcnn.core.errors import ImageError
 from frcnn.inference.drawn_copy import DrawnCopy
 from frcnn.inference.live import open_stream
+from frcnn.inference.partial_files import guard_with_partials
 from frcnn.inference.sighting import Sighting
 from frcnn.inference.streams import Source, Stream
-from frcnn.inference.video_files import Frame, open_video, video_writer
+from frcnn.inference.video_files import Frame, open_video
+from frcnn.inference.video_writer import video_writer
 from frcnn.tracking.between import Keyframe
 from frcnn.tracking.tracker import Tracker
 
@@ -30,18 +32,20 @@ def watch(
     Without a tracker no ids are shown, but objects are still followed, to count them and to move their boxes.
     """
     path, stream = (None, source) if isinstance(source, Stream) else (source, None)
-    guard_outputs([out] if out else [], [path] if path else [])
+    guard_with_partials([out] if out else [], [path] if path else [])
     follower, copy = tracker or Tracker(threshold=0), None
     opening = open_stream(source) if isinstance(source, Stream) else open_video(source)
     with opening as video, ExitStack() as writing:
-        if video.is_live:
+        is_live = bool(stream and stream.is_live)
+        if is_live:
             results = _detected(video.frames(every), detect, batch_size=1, every=1)
         else:
             results = _detected(video.frames(1 if out else every), detect, batch_size, every)
         try:
             for frame, found in results:
                 if out and not copy:
-                    copy = DrawnCopy(writing.enter_context(video_writer(out, video.rate, frame.picture.size)))
+                    writer = writing.enter_context(video_writer(out, video.rate, frame.picture.size, is_live))
+                    copy = DrawnCopy(writer.add)
                     writing.callback(copy.finish)
                 if found is None:
                     assert copy, "frames are skipped here only to be drawn"
@@ -54,11 +58,10 @@ def watch(
                 if copy:
                     copy.add_keyframe(frame, Keyframe.after_update(follower, frame.number, shown))
                 yield Sighting(source, shown, tracked, frame.number, frame.picture)
-                if stream and stream.is_stopped:
-                    break
-        finally:
-            if video.is_live:  # which has no end but an interruption, and cannot be read again
+        except (GeneratorExit, KeyboardInterrupt, ImageError):
+            if is_live:  # these are the only ends that it has, so its copy is whole
                 writing.close()
+            raise
 
 
 def _detected(

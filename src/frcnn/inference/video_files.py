@@ -1,29 +1,28 @@
-"""Video files, read and written a frame at a time."""
+"""Video files, read a frame at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
-from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple, TypeAlias, cast
 
 import av
 import numpy as np
 from av.container import InputContainer
-from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image, ImageOps
 
 from frcnn.core.console import log, track
 from frcnn.core.errors import ImageError
-from frcnn.core.files import replacing
-from frcnn.core.outputs import SIGNATURE
 
 USUAL_RATE = Fraction(25)
-_TICK = Fraction(1, 90_000)  # the usual unit of time, in which the usual frame rates are exact
-_BT709 = 1  # FFmpeg's number for that standard's matrix, primaries and transfer function alike
+MAX_RATE = 240  # a stream that states no rate is given that of its clock
 # A container's duration is rounded, and may be that of a longer sound track.
 _MIN_FRACTION_READ, _SPARE_SECONDS = 0.9, 0.2
 # Frames are missing where a step in time is this many times the usual one, unless such steps are common.
 _MIN_GAP, _MAX_GAP_FRACTION = 2.5, 0.1
+
+
+Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
 
 class Frame(NamedTuple):
@@ -35,12 +34,11 @@ class Frame(NamedTuple):
 
 
 class Video:
-    is_live = False
-
-    def __init__(self, name: str, container: InputContainer) -> None:
-        if not container.streams.video:
-            raise ImageError(f"{name} has no pictures")
-        self._name, self._container, self._stream = name, container, container.streams.video[0]
+    def __init__(self, name: str, container: InputContainer, packets: Iterable[Packet]) -> None:
+        self._name = name
+        self._container = container
+        self._packets = packets
+        self._stream = container.streams.video[0]
         self.rate = self._stream.guessed_rate or self._stream.average_rate or USUAL_RATE
         self._damaged_packets = self._damaged_frames = 0
 
@@ -48,16 +46,14 @@ class Video:
         stream, duration = self._stream, self._stated_duration()
         start, times = float((stream.start_time or 0) * (stream.time_base or 0)), []
         total = stream.frames or round(duration * self.rate) or None
-        for number, frame in enumerate(track(self._decoded(), PurePath(self._name).name, total)):
+        label = self._name if "://" in self._name else Path(self._name).name
+        for number, frame in enumerate(track(self._decoded(), label, total)):
             times.append(float(number / self.rate) if frame.pts is None else frame.time - start)
             self._damaged_frames += frame.is_corrupt
             if number % step == 0:
                 yield Frame(number, times[-1], as_shown(frame, stream.sample_aspect_ratio))
         if not times:
-            advice = "; if its server cannot send parts of a file, download it" * ("://" in self._name)
-            raise ImageError(
-                f"{self._name} cannot be read as a video: none of its frames can be decoded{advice}"
-            )
+            raise ImageError(f"{self._name} cannot be read as a video: none of its frames can be decoded")
         self._warn_of_damage(times, duration)
 
     def _warn_of_damage(self, times: list[float], duration: float) -> None:
@@ -85,18 +81,11 @@ class Video:
             )
 
     def _decoded(self) -> Iterator[av.VideoFrame]:
-        for packet in self._packets():
+        for packet in self._packets:
             try:
                 yield from self._stream.decode(packet)
             except av.FFmpegError:
                 self._damaged_packets += 1
-
-    def _packets(self) -> Iterator[Any]:
-        try:
-            yield from self._container.demux(self._stream)
-        except av.FFmpegError as error:
-            log.warning("%s cannot be read to its end: %s", self._name, error.strerror)
-            yield None  # which makes the decoder give up the frames that it holds
 
     def _stated_duration(self) -> float:
         if self._container.format.name == "avi":  # whose duration FFmpeg shortens to fit a file that is cut
@@ -136,38 +125,16 @@ def open_video(path: Path) -> Iterator[Video]:
     try:
         # Tags are often in another encoding than UTF-8, and nothing here reads them.
         with av.open(str(path.absolute()), metadata_errors="ignore") as container:
-            yield Video(str(path), container)
+            if not container.streams.video:
+                raise ImageError(f"{path} has no pictures")
+            yield Video(str(path), container, _packets_of(path, container))
     except av.FFmpegError as error:
         raise ImageError(f"{path} cannot be read as a video: {error.strerror}") from error
 
 
-@contextmanager
-def video_writer(
-    path: Path, rate: Fraction, size: tuple[int, int]
-) -> Iterator[Callable[[Image.Image, float], None]]:
-    """Yields a function that adds an upright picture at a time in seconds."""
-    # Through Python's own file, a full disk is an OSError and is not blamed on the video that is being read.
-    with replacing(path) as draft, draft.open("wb") as file, av.open(file, "w", "mp4") as container:
-        container.metadata["comment"] = SIGNATURE
-        stream = container.add_stream("h264", rate, options={"crf": "20", "preset": "veryfast"})
-        # Players need 4:2:0 colour, which needs even sides.
-        stream.pix_fmt, stream.width, stream.height = "yuv420p", *(side + side % 2 for side in size)
-        codec, last_tick = stream.codec_context, -1
-        codec.time_base, codec.color_range = _TICK, ColorRange.MPEG
-        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
-
-        def add(picture: Image.Image, time: float) -> None:
-            nonlocal last_tick
-            frame = av.VideoFrame.from_image(picture).reformat(
-                stream.width,
-                stream.height,
-                "yuv420p",
-                dst_colorspace=Colorspace.ITU709,
-                dst_color_range=ColorRange.MPEG,
-            )
-            frame.pts = last_tick = max(round(time / _TICK), last_tick + 1)
-            frame.time_base = _TICK
-            container.mux(stream.encode(frame))
-
-        yield add
-        container.mux(stream.encode(None))
+def _packets_of(path: Path, container: InputContainer) -> Iterator[Packet]:
+    try:
+        yield from container.demux(container.streams.video[0])
+    except av.FFmpegError as error:
+        log.warning("%s cannot be read to its end: %s", path, error.strerror)
+        yield cast(Packet, av.Packet())  # an empty one makes the decoder give up the frames that it holds
