@@ -140,7 +140,8 @@ def test_an_image_without_a_label_file_never_becomes_a_background_in_silence(tar
     frcnn.write_dataset(tmp_path / "in", tmp_path / "out", target)
     assert ("will pass for backgrounds" in caplog.text) == (target in ("coco", "voc", "cvat"))
     labelled = {s.path.stem: s.labelled for s in frcnn.read_dataset(tmp_path / "out").samples}
-    assert labelled == {"a": True, "empty": True} | ({} if target == "labelstudio" else {"todo": False})
+    is_listed = target not in ("labelstudio", "yolo")
+    assert labelled == {"a": True, "empty": True} | ({"todo": False} if is_listed else {})
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from PIL import Image
 
 import frcnn
 from frcnn.data.depth import range_of
-from frcnn.data.images import inspect_image, page_count, pixel_range_of, read_image, read_pages
+from frcnn.data.images import inspect_image, page_count, pixel_range_of, read_image, read_pages, thumbnail
 from frcnn.weights.model_file import read_header
 from shapes import SMALL_MODEL
 
@@ -90,7 +90,7 @@ def test_any_layout_of_bands_gives_the_first_three(
         planarconfig="separate" if planar else "contig",
         compression=compression,
     )
-    assert inspect_image(path, decode=True) == ((16, 12), 1)
+    assert inspect_image(path) == ((16, 12), 1)
     assert (np.asarray(read_image(path)) == COLOURS).all()
 
 
@@ -126,7 +126,7 @@ def test_a_tiffs_pages_share_a_range_and_are_never_taken_for_one_picture(tmp_pat
     with pytest.raises(frcnn.FrcnnError, match=r"stack\.tif has 2 pages"):
         read_image(path)
     with pytest.raises(frcnn.FrcnnError, match=r"stack\.tif has 2 pages"):
-        inspect_image(path, decode=True)
+        thumbnail(path)
 
 
 def test_a_tiffs_previews_are_no_pages(tmp_path, caplog):
@@ -161,7 +161,7 @@ import sys, warnings
 from PIL import Image
 warnings.simplefilter("error")
 limit = Image.MAX_IMAGE_PIXELS
-from frcnn.data.images import read_raw_pixels
+from frcnn.data.images import read_raw_pixels, thumbnail
 from pathlib import Path
 for name, options in (("a.png", {}), ("a.tif", {"compression": "packbits"})):
     Image.new("1", (13_500, 13_500)).save(path := Path(sys.argv[1], name), **options)

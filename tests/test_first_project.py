@@ -51,14 +51,15 @@ def test_images_without_a_label_file(unlabelled, options, used, said, tmp_path, 
 def test_evaluating_data_without_splits_scores_the_held_out_images(shapes, tmp_path, cli):
     data = shutil.copytree(shapes / "test", tmp_path / "photos")
     messages, _ = train(cli, tmp_path / "run", data)
-    assert "Caution: with only 4 validation images" in messages
+    held = len(json.loads((tmp_path / "run/settings.json").read_text())["validation_images"])
+    assert f"Caution: with only {held} validation images" in messages
     assert "mAP" not in messages
     # The model knows its images under any name of its own or theirs.
     model = shutil.copy(tmp_path / "run/model.safetensors", tmp_path / "copy.safetensors")
     done = cli("evaluate", data.rename(tmp_path / "moved"), "--model", model, "--json")
-    assert "trained on 20 of these images, so the 4 held-out ones are scored" in done.err
+    assert f"trained on {24 - held} of these images, so the {held} held-out ones are scored" in done.err
     validated = json.loads((tmp_path / "run/metrics.jsonl").read_text())
-    assert json.loads(done.out)["images"] == 4
+    assert json.loads(done.out)["images"] == held
     assert json.loads(done.out)["summary"]["AP"] == pytest.approx(validated["AP"], abs=0.02)
 
 
@@ -82,6 +83,8 @@ def test_a_dataset_without_splits_that_is_joined_to_one_with_them_is_trained_on(
 
 def write_listed(root, **lists):
     write_voc(root, {name: CAT for names in lists.values() for name in names})
+    for path in root.glob("*.jpg"):
+        Image.new("RGB", (100, 80)).save(path, comment=path.name)
     (root / "ImageSets/Main").mkdir(parents=True)
     for split, names in lists.items():
         (root / f"ImageSets/Main/{split}.txt").write_text("\n".join(names))
@@ -101,8 +104,8 @@ def test_each_joined_dataset_gives_the_images_that_it_would_give_alone(tmp_path,
 
 
 def test_a_project_that_is_barely_begun_is_no_background_to_a_larger_dataset(tmp_path):
-    write_voc(tmp_path / "done", dict.fromkeys("abcdef", CAT))
-    write_voc(tmp_path / "begun", {"k": CAT})
+    write_yolo(tmp_path / "done", dict.fromkeys("abcdef", CAT))
+    write_yolo(tmp_path / "begun", {"k": CAT})
     for name in ("done/g", "begun/x", "begun/y"):
         write_image(tmp_path / f"{name}.jpg")
     assert used_images(tmp_path / "done", tmp_path / "begun") == "abcdefgk"

@@ -29,7 +29,7 @@ def heic(orientation=1):
 def test_a_photo_is_read_upright_whatever_its_name(orientation, size, red, tmp_path):
     content = heic(orientation)
     (path := tmp_path / "renamed.jpg").write_bytes(content)
-    assert inspect_image(path, decode=True) == (size, orientation)
+    assert inspect_image(path) == (size, orientation)
     for image in (read_image(path), read_image(content), decode_image(content, "an upload", 96 * 64)):
         assert image.size == size
         assert image.getpixel(red) == pytest.approx((255, 0, 0), abs=8)

@@ -61,7 +61,7 @@ def test_a_sound_dataset_has_no_problems(cli, tmp_path):
     assert (done.status, done.out, done.err) == (0, "2 images in the voc format. Problems: none.\n", "")
 
 
-@pytest.mark.parametrize(("count", "faults"), [(2, []), (3, ["unlabelled"])])
+@pytest.mark.parametrize(("count", "faults"), [(0, []), (1, ["unlabelled"])])
 def test_check_counts_the_images_without_a_label_file(count, faults, cli, tmp_path):
     write_voc(tmp_path, {"a": [CAT], "empty": []})
     write_files(tmp_path, {f"todo{number}.jpg": None for number in range(count)})
@@ -69,8 +69,7 @@ def test_check_counts_the_images_without_a_label_file(count, faults, cli, tmp_pa
     report = json.loads(cli("data", "check", tmp_path, "--json").out)
     assert (report["unlabelled_images"], [p["fault"] for p in report["problems"]]) == (count, faults)
     text = cli("data", "check", tmp_path).out
-    assert f"{count} of the images have no label file" in text
-    assert "--set missing_labels=background" in text
+    assert ("todo0.jpg, have not been labelled" in text) == bool(count)
 
 
 def test_a_dataset_without_objects_is_not_fine(tmp_path):

@@ -116,14 +116,6 @@ def test_rare_classes_come_up_more_often_and_empty_images_stay(tmp_path):
     assert repeat_factors(samples, threshold=0).tolist() == [1] * 16
 
 
-def test_holding_out_is_announced_and_spares_the_last_image_of_a_class(tmp_path, capsys):
-    dataset = dataset_of(tmp_path, {f"cat{number}": [CAT] for number in range(9)} | {"dog": [DOG]})
-    train, val, _ = choose_splits(dataset, None, None, Recipe(held_out_fraction=0.8))
-    assert (len(train), len(val)) == (2, 8)
-    assert "dog" in {sample.id for sample in train.samples} - {sample.id for sample in val.samples}
-    assert "8 of the 10 images are held out" in capsys.readouterr().err
-
-
 def test_images_in_no_split_are_not_left_out_in_silence(tmp_path, caplog):
     write_voc(tmp_path / "train", {"a": [CAT], "b": [CAT]})
     write_voc(tmp_path / "later", {"c": [CAT]})

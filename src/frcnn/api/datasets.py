@@ -10,8 +10,8 @@ from frcnn.core.files import PathLike
 from frcnn.core.outputs import guard_outputs
 from frcnn.core.presets import DEFAULT_PRESET, preset_named
 from frcnn.data import formats
-from frcnn.data.audit import audit
-from frcnn.data.cleaning import clean, clean_boxes, with_sizes
+from frcnn.data.audit import audit, leaks
+from frcnn.data.cleaning import clean, clean_boxes, in_image_pixels, with_sizes
 from frcnn.data.dataset import Dataset
 from frcnn.data.export import export, guard_export
 from frcnn.data.files import as_file_name
@@ -46,7 +46,9 @@ def check_dataset(data: Dataset | PathLike, *, preset: str = DEFAULT_PRESET) -> 
     dataset = data if isinstance(data, Dataset) else formats.read_dataset(data)
     cleaned, problems = clean(dataset, outlines=True)
     unread = [Problem(Fault.LABELS, warning) for warning in dataset.warnings]
-    return [*unread, *_lack_of_labels(cleaned), *problems, *audit(cleaned, audited_input(design, cleaned))]
+    labelled = cleaned.holding(sample for sample in cleaned.samples if sample.labelled)
+    audited = audit(labelled, audited_input(design, labelled))
+    return [*unread, *_lack_of_labels(cleaned), *problems, *audited, *leaks(labelled)]
 
 
 def _lack_of_labels(dataset: Dataset) -> Iterator[Problem]:
@@ -54,20 +56,20 @@ def _lack_of_labels(dataset: Dataset) -> Iterator[Problem]:
         yield Problem(
             Fault.NO_OBJECTS, f"{dataset.path} has no objects in its {len(dataset)} readable images"
         )
-    # A few such images are the usual way to give backgrounds.
-    if unlabelled := dataset.awaiting_labels():
+    # A benchmark's test images come without labels.
+    if unlabelled := [sample for sample in dataset.awaiting_labels() if sample.splits != {"test"}]:
         yield Problem(
             Fault.UNLABELLED,
-            f"{len(unlabelled)} of the {len(dataset)} images, such as {unlabelled[0].path}, have no "
-            "label file; as they are the majority, `train` leaves them out "
-            "unless --set missing_labels=background",
+            f"{len(unlabelled)} of the {len(dataset)} images, such as {unlabelled[0].path}, have not been "
+            "labelled; `train` and `evaluate` leave them out",
         )
 
 
 def describe_dataset(data: Dataset | PathLike, *, preset: str = DEFAULT_PRESET) -> Statistics:
-    """Count what a dataset holds. Images are opened only where the labels do not give their size."""
+    """Count what a dataset holds. It needs no images if the labels give their sizes."""
     spec = preset_named(preset).model
-    return describe(clean_boxes(with_sizes(as_dataset(data)))[0], spec)
+    dataset, _ = in_image_pixels(as_dataset(data))
+    return describe(clean_boxes(with_sizes(dataset))[0], spec)
 
 
 def draw_dataset(data: Dataset | PathLike, out: PathLike, *, count: int = 24) -> list[Path]:

@@ -14,11 +14,11 @@ from frcnn.core.console import track
 from frcnn.core.detections import Detections
 from frcnn.core.errors import DatasetError, SettingError
 from frcnn.core.files import PathLike
-from frcnn.data.cleaning import check_images
+from frcnn.data.cleaning import check_images, in_image_pixels
 from frcnn.data.dataset import Dataset
 from frcnn.data.problems import summarise
 from frcnn.evaluation.entries import Entry
-from frcnn.evaluation.fairness import unseen_images
+from frcnn.evaluation.fairness import labelled_images, unseen_images
 from frcnn.evaluation.masks import outlined_images, with_true_masks
 from frcnn.evaluation.results import Naming, collect
 from frcnn.evaluation.rules import Protocol
@@ -60,9 +60,13 @@ def gather_entries(
 ) -> tuple[Dataset, list[Entry]]:
     """The images that every source can fairly be scored on, and each source's results for them."""
     models = {name: source for name, source in sources.items() if isinstance(source, Detector)}
+    dataset, problems = in_image_pixels(dataset)  # which is where every detector's boxes are
+    summarise(problems)
     if protocol.scores_masks:
         dataset = with_true_masks(dataset)
-    scored = outlined_images(dataset) if protocol.scores_masks else dataset
+    scored = labelled_images(dataset)
+    if protocol.scores_masks:
+        scored = outlined_images(scored)
     for name, model in models.items():
         who = f"model {name}" if len(sources) > 1 else "model"
         scored = unseen_images(scored, provenance_of(model), who, may_choose=may_choose)

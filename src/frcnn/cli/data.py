@@ -54,11 +54,8 @@ def check(
         print(json.dumps({"format": dataset.format, **counts, "problems": listed}))
     else:
         print(f"{len(dataset)} images in the {dataset.format} format. Problems: {len(problems) or 'none'}.")
-        if unlabelled:
-            print(
-                f"{unlabelled} of the images have no label file. `train` takes such images for backgrounds, "
-                "but leaves them out where they are the majority, unless --set missing_labels=background."
-            )
+        if backgrounds := sum(sample.labelled and not sample.has_label_file for sample in dataset.samples):
+            print(f"{backgrounds} of the images have no label file, which in YOLO makes them backgrounds.")
         for fault, messages in by_fault(problems).items():
             print(f"\n{fault.title} ({len(messages)}). {fault.remedy}", *messages, sep="\n  ")
     if strict and problems:
@@ -82,9 +79,10 @@ def stats(
     guard_outputs([plot] if plot else [], dataset.files())
     statistics = describe_dataset(dataset, preset=preset)
     if as_json:
+        optional = ("outlined", "unlabelled_images")
         print(
             json.dumps(
-                {key: value for key, value in asdict(statistics).items() if value or key != "outlined"}
+                {key: value for key, value in asdict(statistics).items() if value or key not in optional}
             )
         )
     else:
@@ -179,6 +177,8 @@ def _print_statistics(figures: Statistics) -> None:
     splits = ", ".join(f"{name} {count}" for name, count in figures.splits.items())
     images = f"{figures.images} images ({splits})" if splits else f"{figures.images} images"
     print(f"{images}, of which {figures.empty_images} hold no objects")
+    if figures.unlabelled_images:
+        print(f"{figures.unlabelled_images} of the images have not been labelled")
     print(f"{figures.objects} objects, and {figures.ignored} crowded, difficult or ignored boxes")
     if figures.outlined:
         print(f"{figures.outlined} of the objects have an outline")

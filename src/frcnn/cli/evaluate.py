@@ -89,7 +89,7 @@ def evaluate(
         return
     group = join_process_group()
     options = replace(options, masks=protocol_named(protocol or "coco").for_iou_type(iou_type).scores_masks)
-    dataset = read_dataset(truth, format=data_format, find_images=bool(report or model or not detections))
+    dataset = read_dataset(truth, format=data_format)
     warn_all(dataset.warnings)
     given: dict[str, Sequence[Source]] = {
         "model": [replace(options, model=path).load() for path in model or ()],

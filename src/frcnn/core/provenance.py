@@ -15,11 +15,17 @@ class Provenance(Struct, frozen=True):
 
     trained_on: bytes = b""
     held_out: bytes = b""
+    leaked: bytes = b""
+    """Validation and test images that it was not trained on, but that are too like some that it was."""
 
-    def with_run(self, trained_on: Sequence[Path], held_out: Sequence[Path]) -> "Provenance":
+    def with_run(
+        self, trained_on: Sequence[Path], held_out: Sequence[Path], leaked: Sequence[Path] = ()
+    ) -> "Provenance":
         """The provenance of a model that went on learning from these images."""
         trained = split_digests(self.trained_on) | set(file_digests(trained_on))
-        return Provenance(_joined(trained), _joined(set(file_digests(held_out)) - trained))
+        held = set(file_digests(held_out)) - trained
+        all_leaked = split_digests(self.leaked) | set(file_digests(leaked))
+        return Provenance(_joined(trained), _joined(held), _joined(all_leaked - trained))
 
 
 def file_digests(paths: Iterable[Path]) -> list[bytes]:

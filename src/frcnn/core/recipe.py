@@ -80,13 +80,14 @@ class Recipe(Settings, frozen=True):
     repeat_factor_threshold: Fraction = 0.25
     """Repeat-factor sampling repeats images of a class that is in a smaller fraction of them. 0 is off."""
     held_out_fraction: Annotated[float, Meta(gt=0, lt=1)] = 0.15
-    """The fraction of the images that is set aside when the data has no validation split."""
+    """The chance that a group of images is set aside when the data has no validation split."""
     min_validation_images: Annotated[int, Meta(ge=0)] = 0
     """With fewer validation images than this, the last weights are kept and not those that score best."""
     patience: Annotated[int, Meta(ge=0)] = 0
     """A timed run ends early once AP has not risen for so many epochs and half its time. 0 turns that off."""
     missing_labels: Literal["auto", "background", "skip"] = "auto"
-    """What an image without a label file is. `auto` skips them if they are the majority."""
+    """What becomes of an image that nobody has labelled. `auto` leaves it out, and `background` learns it
+    as one without objects. `skip` also leaves out YOLO's backgrounds that have no label file."""
     fits_data: bool = True
     """Whether the input size, the anchors and the number of proposals are fitted to the data."""
     fits_rare_classes: bool = False

@@ -61,6 +61,36 @@ def _repeated_images(dataset: Dataset) -> Iterator[Problem]:
                 yield Problem(Fault.REPEATED_IMAGE, f"{paths} are the same image; all were kept")
 
 
+def leaks(dataset: Dataset) -> Iterator[Problem]:
+    """The images that are like one of an earlier split. `audit` names those that are the same file."""
+    ranks = np.array([_rank(sample) for sample in dataset.samples])
+    if len(set(ranks.tolist())) < 2:
+        return
+    from frcnn.data.groups import NO_IMAGE, Groups  # SciPy takes a while to import
+
+    groups = Groups(dataset.samples)
+    for rank in range(1, len(_SPLITS)):
+        twins = groups.twins(ranks < rank)
+        for image in np.flatnonzero((ranks == rank) & (twins != NO_IMAGE)):
+            twin = twins[image]
+            if groups.digests[image] != groups.digests[twin]:
+                how = (
+                    "a copy"
+                    if groups.photos[image] == groups.photos[twin]
+                    else "a near duplicate or a neighbouring frame"
+                )
+                yield Problem(
+                    Fault.LEAK,
+                    f"{dataset.samples[image].path}, in {_SPLITS[rank]}, is {how} of "
+                    f"{dataset.samples[twin].path}, in {_SPLITS[ranks[twin]]}",
+                )
+
+
+def _rank(sample: Sample) -> int:
+    """The place of an image's split among `_SPLITS`. One in none of them may be trained on."""
+    return next((rank for rank, name in enumerate(_SPLITS) if name in sample.splits), 0)
+
+
 def _named(copies: list[Sample]) -> str:
     """A stalled camera can give thousands of copies of one frame."""
     names = [str(sample.path) for sample in copies[:_MAX_NAMED]]

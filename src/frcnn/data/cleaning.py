@@ -1,22 +1,19 @@
 """Holding annotations against their images. Each step gives the dataset as mended, and what was wrong."""
 
-from collections.abc import Sequence
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from frcnn.core.boxes import Floats, Size, sides
+from frcnn.core.boxes import Floats, sides
 from frcnn.core.errors import ImageError
-from frcnn.core.rle import Patch
-from frcnn.core.shapes import Bitmap, Polygons, Shape
-from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, by_image
-from frcnn.data.deferred import DeferredShapes, Drawn
-from frcnn.data.images import QUARTER_TURNS, inspect_image
-from frcnn.data.outlines import has_outline, load_outlines, without_outlines
+from frcnn.data.dataset import Dataset, Objects, Sample, by_image
+from frcnn.data.images import inspect_image, thumbnail
+from frcnn.data.outlines import load_outlines, without_outlines
 from frcnn.data.problems import Fault, Problem
+from frcnn.data.resizing import Header, fitted_to_images
 
 # Tools that count from 0 in a format that counts from 1 overhang by a pixel; that is worth no warning.
 _QUIET_OVERHANG = 1.001
@@ -31,10 +28,28 @@ def clean(dataset: Dataset, *, outlines: bool = False) -> tuple[Dataset, list[Pr
 
 
 def check_images(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
-    """Leave out the images that cannot be read, and give the others their true size and upright boxes."""
+    """Leave out the images that cannot be read. Give the others a thumbnail, and labels that fit them."""
+    headers = {}
+    problems = []
     with ThreadPoolExecutor() as pool:
-        checked = list(pool.map(_check_image, dataset.samples))
-    return dataset.holding(s for s, _ in checked if s), [problem for _, problem in checked if problem]
+        for checked in pool.map(_check_image, dataset.samples):
+            if isinstance(checked, Problem):
+                problems.append(checked)
+            else:
+                sample, header = checked
+                headers[sample] = header
+    readable, of_sizes = fitted_to_images(dataset.holding(headers), headers)
+    return readable, problems + of_sizes
+
+
+def in_image_pixels(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
+    """Fit the labels to those images that are at hand and have a recorded size. No pixels are decoded."""
+    headers = {}
+    for sample in dataset.samples:
+        if sample.size and os.path.isfile(sample.path):  # noqa: PTH113, since `Path.is_file` can raise
+            with suppress(ImageError):
+                headers[sample] = Header(*inspect_image(sample.path))
+    return fitted_to_images(dataset, headers)
 
 
 def with_sizes(dataset: Dataset) -> Dataset:
@@ -74,30 +89,12 @@ def clean_boxes(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
     ), problems
 
 
-def _check_image(sample: Sample) -> tuple[Sample | None, Problem | None]:
+def _check_image(sample: Sample) -> tuple[Sample, Header] | Problem:
     try:
-        size, orientation = inspect_image(sample.path, decode=True)
+        header = Header(*inspect_image(sample.path))
+        return replace(sample, thumbnail=thumbnail(sample.path)), header
     except ImageError as error:
-        return None, Problem(Fault.IMAGE, f"{error}; it was left out")
-    if sample.size is None or sample.size == size:
-        return replace(sample, size=size), None
-    if orientation in QUARTER_TURNS and sample.size == size[::-1]:
-        objects = _moved(sample.objects, _turn_upright(sample.objects["box"], orientation, size))
-        message = (
-            f"{sample.source}: the boxes of {sample.path.name} were drawn sideways; they were turned upright"
-        )
-        shapes = sample.instances().shapes or ()
-        if shapes:
-            objects["shape"] = np.where(has_outline(objects), np.arange(len(objects)), NO_SHAPE)
-            shapes = DeferredShapes(
-                sample.source, len(shapes), partial(_turned_shapes, shapes, orientation, size)
-            )
-        return replace(sample, size=size, objects=objects, shapes=shapes), Problem(Fault.SIZE, message)
-    message = (
-        f"{sample.source} gives {sample.path.name} the size {sample.size.width}x{sample.size.height}, "
-        f"but it is {size.width}x{size.height}; the boxes were taken as they stand"
-    )
-    return replace(sample, size=size), Problem(Fault.SIZE, message)
+        return Problem(Fault.IMAGE, f"{error}; it was left out")
 
 
 def _moved(objects: Objects, boxes: Floats) -> Objects:
@@ -105,28 +102,3 @@ def _moved(objects: Objects, boxes: Floats) -> Objects:
     moved = objects.copy()
     moved["box"], moved["sides"][changed] = boxes, sides(boxes[changed])
     return moved
-
-
-def _turn_upright(boxes: Floats, orientation: int, upright: Size) -> Floats:
-    y1, x1, y2, x2 = boxes.T  # every quarter turn is a transposition, then mirrorings
-    if orientation in (6, 7):
-        x1, x2 = upright.width - x2, upright.width - x1
-    if orientation in (7, 8):
-        y1, y2 = upright.height - y2, upright.height - y1
-    return np.stack([x1, y1, x2, y2], axis=1)
-
-
-def _turned_shapes(shapes: Sequence[Shape | None], orientation: int, upright: Size) -> list[Drawn]:
-    def turned(index: int) -> Shape | None:
-        if (shape := shapes[index]) is None:
-            return None
-        if isinstance(shape, Polygons):  # a point is a box of no size
-            return Polygons.of(
-                *(_turn_upright(np.tile(part, 2), orientation, upright)[:, :2] for part in shape.parts)
-            )
-        patch = shape.patch(Size(upright.height, upright.width))
-        left, top, _, _ = _turn_upright(np.array([patch.box], float), orientation, upright)[0]
-        down, across = (-1 if orientation in flipping else 1 for flipping in ((7, 8), (6, 7)))
-        return Bitmap.of(Patch(int(left), int(top), patch.pixels.T[::down, ::across]))
-
-    return [partial(turned, index) for index in range(len(shapes))]

@@ -1,9 +1,9 @@
 """The one type that every annotation format is read into."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, overload
 
@@ -132,11 +132,18 @@ class Sample:
     shapes: Sequence[Shape | None] = ()
     """The ragged store that the objects' `shape` indices point into. It may read its file on first use."""
     labelled: bool = True
-    """False for an image that has no label file or row, and only lies beside labelled ones."""
+    """False for an image that nobody has labelled yet. It is no background: it may hold anything."""
     origin: Path | None = None
     """The dataset that it came from, where several were joined."""
     is_pseudo: bool = False
     """Whether its objects are a teacher's detections."""
+    thumbnail: bytes = b""
+    """A tiny copy of the image, once that has been checked."""
+
+    @property
+    def has_label_file(self) -> bool:
+        """False for an image that only lies beside labelled ones."""
+        return self.source != self.path
 
     def instances(self) -> ArrayInstances:
         """All the objects, in the container that training and drawing take."""
@@ -207,6 +214,8 @@ class Dataset:
             size, _ = inspect_image(sample.path)  # label files may state no size, or a wrong one
         except ImageError:  # labels can be read without their images
             size = sample.size or Size(0, 0)
+        if sample.size not in (None, size):
+            sample = self._fitted[sample]
         labels = sample.instances()
         return LabelledImage(
             labels.boxes.copy(),
@@ -220,20 +229,20 @@ class Dataset:
             ignored=~is_ordinary(sample.objects),
         )
 
+    @cached_property
+    def _fitted(self) -> dict[Sample, Sample]:
+        from frcnn.data.cleaning import in_image_pixels
+
+        return dict(zip(self.samples, in_image_pixels(self)[0].samples, strict=True))
+
     @property
     def splits(self) -> tuple[str, ...]:
         """The names of the splits that the layout defines."""
         return tuple(sorted({name for sample in self.samples for name in sample.splits}))
 
     def awaiting_labels(self) -> list[Sample]:
-        """The images without a label file, in each of the joined datasets where they are the majority."""
-        # The test split often has no labels, and does not count.
-        counts = Counter((s.origin, s.labelled) for s in self.samples if s.splits != {"test"})
-        return [
-            sample
-            for sample in self.samples
-            if not sample.labelled and counts[sample.origin, False] > counts[sample.origin, True]
-        ]
+        """The images that nobody has labelled yet."""
+        return [sample for sample in self.samples if not sample.labelled]
 
     def files(self) -> Iterator[Path]:
         """The images, and the files that describe them."""
@@ -279,7 +288,10 @@ def _unordered(objects: Objects) -> list[tuple[int, list[float]]]:
 
 
 def join(path: Path, parts: Sequence[Dataset]) -> Dataset:
-    """Merge datasets, matching classes by name. An image that several list is kept once."""
+    """Merge datasets, matching classes by name. An image that several list is kept once.
+
+    A dataset says nothing of the classes that it does not list, but one that lists none is all background.
+    """
     if len(parts) == 1:
         return replace(parts[0], path=path)
     classes = tuple(dict.fromkeys(name for part in parts for name in part.classes))
@@ -288,10 +300,13 @@ def join(path: Path, parts: Sequence[Dataset]) -> Dataset:
     samples: dict[Path, Sample] = {}
     for part in parts:
         new_label = np.array([index_of[name] for name in part.classes], np.int64)
+        listed = frozenset(part.classes) if 0 < len(part.classes) < len(classes) else None
         for sample in part.samples:
             objects = sample.objects.copy()
             objects["label"] = new_label[objects["label"]]
-            first, repeated = samples.get(sample.path), replace(sample, objects=objects, origin=part.path)
+            verified = listed if sample.verified is None else sample.verified
+            repeated = replace(sample, objects=objects, origin=part.path, verified=verified)
+            first = samples.get(sample.path)
             if first is None:
                 samples[sample.path] = repeated
                 continue

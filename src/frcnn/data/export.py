@@ -44,7 +44,7 @@ LOSSES: dict[str, tuple[str, Callable[[Dataset, Objects], int]]] = {
     ),
     "scores": ("scores were left out", lambda _, o: np.isfinite(o["score"]).sum()),
     "missing labels": (
-        "images without a label file will pass for backgrounds, except in frcnn",
+        "images that nobody has labelled will pass for backgrounds, except in frcnn",
         lambda d, _: sum(not s.labelled for s in d.samples),
     ),
     "regions": (
@@ -52,13 +52,17 @@ LOSSES: dict[str, tuple[str, Callable[[Dataset, Objects], int]]] = {
         lambda d, _: sum(len(s.regions) for s in d.samples),
     ),
     "verified": (
-        "images' lists of verified classes were left out",
+        "images were not searched for every class, and will pass for backgrounds of the others",
+        lambda d, _: sum(s.verified is not None for s in d.samples),
+    ),
+    "verified in frcnn": (
+        "images were not searched for every class, which only frcnn will know",
         lambda d, _: sum(s.verified is not None for s in d.samples),
     ),
     "visible": ("objects' visible fractions were left out", lambda _, o: np.isfinite(o["visible"]).sum()),
     "hierarchy": ("classes' parents were left out", lambda d, _: sum(map(bool, d.ancestors.values()))),
 }
-_LOST_BY_ALL = ("regions", "verified", "visible", "hierarchy")
+_LOST_BY_ALL = ("regions", "visible", "hierarchy")
 
 
 def guard_export(dataset: Dataset, out: Path, writer: Writer) -> None:
@@ -96,7 +100,7 @@ def export(dataset: Dataset, out: Path, writer: Writer) -> None:
         }
         write_new(out, {**images, **writer.files(dataset, places)})
     objects = dataset.all_objects()
-    for loss in (*writer.loses, *_LOST_BY_ALL):
+    for loss in (*writer.loses, *_LOST_BY_ALL, "verified in frcnn" if writer.name == "coco" else "verified"):
         warning, counted = LOSSES[loss]
         if number := counted(dataset, objects):
             log.warning("%s cannot hold everything: %d %s", writer.name, number, warning)

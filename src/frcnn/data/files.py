@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import TextIO, TypeVar
+from typing import NamedTuple, TextIO, TypeVar
 
 import msgspec
 import yaml
@@ -24,6 +24,8 @@ _PIECE_BYTES = 1 << 17
 _MAX_BYTES = {".yaml": 10**7, ".yml": 10**7, ".xml": 10**9, "": 8 * 10**9}
 # How Python writes a byte of a file name that is not UTF-8, in JSON and in our text files alike.
 _ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
+_ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9A-Za-z]+")
+_NUMBER = re.compile("[0-9]+")
 
 
 @contextmanager
@@ -196,6 +198,24 @@ def folder_of(source: Path) -> Path:
         return source
     parent = source.absolute().parent
     return parent.parent if parent.name.lower() == "annotations" else source.parent
+
+
+class NumberedName(NamedTuple):
+    """A file's stem, such that `frame_2` and `frame_10` have one pattern and sort in that order."""
+
+    pattern: str
+    numbers: tuple[int, ...]
+    stem: str
+
+
+def numbered_name(path: Path) -> NumberedName:
+    name = roboflow_original(path) or path.stem
+    return NumberedName(_NUMBER.sub("0", name), tuple(map(int, _NUMBER.findall(name))), path.stem)
+
+
+def roboflow_original(path: Path) -> str | None:
+    """Roboflow calls each of its copies of a photo `NAME.rf.HASH`."""
+    return path.stem.partition(".rf.")[0] if _ROBOFLOW_COPY.fullmatch(path.stem) else None
 
 
 def unescaped(name: str) -> str:

@@ -120,8 +120,8 @@ class Gathering:
             self._images[image] = labels, splits
         else:
             first, first_splits = self._images[image]
-            self._images[image] = first, first_splits | splits
-            if _unordered(labels.objects) != _unordered(first.objects):
+            self._images[image] = first if first.labelled else labels, first_splits | splits
+            if first.labelled and labels.labelled and _unordered(labels.objects) != _unordered(first.objects):
                 self.warnings.append(
                     f"{labels.source} labels {image.name} differently from {first.source}; "
                     "the latter was kept"

@@ -48,6 +48,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 QUARTER_TURNS = frozenset({5, 6, 7, 8})
 """The EXIF orientations that swap width and height."""
+THUMBNAIL_SIDE = 32
 _RANGE_IMAGES = 64
 _MIN_IN_RANGE = 0.1  # of an image's pixels
 # Threads take turns with large images, so that checking a dataset needs the memory of only one.
@@ -229,8 +230,8 @@ def resampled_without_antialias(image: Image.Image, transform: Transform) -> NDA
     return pixels[:, ::-1] if transform.mirrored else pixels
 
 
-def inspect_image(path: Path, *, decode: bool = False) -> tuple[Size, int]:
-    """An image's upright size and EXIF orientation. `decode` also proves that its pixels can be read."""
+def inspect_image(path: Path) -> tuple[Size, int]:
+    """An image's upright size and EXIF orientation."""
     with opened(path, path) as image:
         size = Size(*image.size)
         exif = _png_exif(image, path) if image.format == "PNG" else _exif(image)
@@ -240,15 +241,22 @@ def inspect_image(path: Path, *, decode: bool = False) -> tuple[Size, int]:
         # The size of a TIFF or a HEIC image is upright already.
         if orientation in QUARTER_TURNS and image.format not in ("TIFF", "HEIF"):
             size = Size(size.height, size.width)
-        if decode:
-            check_one_page(image, path)
-            if image.format != "HEIF":  # which would then decode only its thumbnail
-                image.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size
-            with _LARGE_IMAGE_TURN if image.width * image.height > _LARGE_PIXELS else nullcontext():
-                if _bands(image) is None:
-                    load_pixels(image)
-                image.close()
     return size, orientation
+
+
+def thumbnail(path: Path) -> bytes:
+    """An upright image as a tiny square of grey levels. An `ImageError` says that it cannot be decoded."""
+    side = THUMBNAIL_SIDE
+    with opened(path, path) as image:
+        check_one_page(image, path)
+        if image.format != "HEIF":  # which would then decode only its own thumbnail
+            image.draft(
+                None, (2 * side, 2 * side)
+            )  # a JPEG then decodes at as little as an eighth of its size
+        with _LARGE_IMAGE_TURN if image.width * image.height > _LARGE_PIXELS else nullcontext():
+            grey = _upright_rgb(image, path, None).convert("L")
+            image.close()
+            return grey.resize((side, side), Image.Resampling.BILINEAR, reducing_gap=3).tobytes()
 
 
 def _png_exif(image: Image.Image, path: Path) -> Image.Exif:

@@ -10,7 +10,7 @@ from frcnn.core.detections import Detections
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LabelledImage(Detections):
-    """An image's labels, as they are written. They can do all that detections can, and each scores 1."""
+    """An image's labels, in its upright pixels. They can do all that detections can, and each scores 1."""
 
     splits: tuple[str, ...] = field(kw_only=True)
     ignored: Flags = field(kw_only=True)

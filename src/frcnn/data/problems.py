@@ -13,8 +13,9 @@ class Fault(Enum):
     LABELS = "Unreadable or doubtful labels", "Correct the entry, or export the labels again."
     NO_OBJECTS = "No objects", "Check that this is the right folder, and that the export held the labels."
     UNLABELLED = (
-        "Images without a label file",
-        "Label them, or give each an empty label file if it truly holds no objects.",
+        "Images that nobody has labelled",
+        "Label them. If they hold no objects, give each an empty label file, "
+        "or train with --set missing_labels=background.",
     )
     IMAGE = (
         "Missing or unreadable images",
@@ -35,7 +36,7 @@ class Fault(Enum):
     OUTLINE = "Outlines that cannot be used", "Draw the outline again, or export the labels again."
     REPEATED_BOX = "Duplicate boxes", "Delete the copy, since no detector gets credit for both."
     REPEATED_IMAGE = "Duplicate images", "Delete the copy."
-    LEAK = "Images in two splits", "Keep each in one split, or the scores will flatter."
+    LEAK = "Images in two splits", "Keep a photo's copies and a video's frames in one split."
     ABSENT_CLASS = "Classes missing from a split", "Move or add images of the class, or remove the class."
     SMALL = (
         "Objects too small for the input size",

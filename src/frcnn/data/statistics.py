@@ -58,9 +58,12 @@ class Statistics:
     """For the anchors that training would fit, and for the paper's."""
     outlined: int = 0
     """How many of the objects have an outline."""
+    unlabelled_images: int = 0
+    """How many of the `images` nobody has labelled. They count in `splits`, and in no other figure."""
 
 
-def describe(dataset: Dataset, spec: ModelSpec) -> Statistics:
+def describe(everything: Dataset, spec: ModelSpec) -> Statistics:
+    dataset = everything.holding(sample for sample in everything.samples if sample.labelled)
     objects, classes, images = _ordinary(dataset), len(dataset.classes), len(dataset)
     holders, held = np.divmod(np.unique(objects["image"] * classes + objects["label"]), max(classes, 1))
     objects_in, classes_in = (
@@ -71,13 +74,13 @@ def describe(dataset: Dataset, spec: ModelSpec) -> Statistics:
     placed = _ordinary(sized)
     ranges = np.searchsorted([high for _, high in SIZES.values()][:-1], placed["area"], "right")
     return Statistics(
-        images=images,
+        images=len(everything),
         empty_images=int((objects_in == 0).sum()),
         objects=len(objects),
         ignored=sum(len(sample.objects) + len(sample.regions) for sample in dataset.samples) - len(objects),
         objects_per_image=len(objects) / max(images, 1),
         classes_per_image=len(holders) / max(images, 1),
-        splits=dict(sorted(Counter(name for sample in dataset.samples for name in sample.splits).items())),
+        splits=dict(sorted(Counter(name for sample in everything.samples for name in sample.splits).items())),
         classes=dict(zip(dataset.classes, map(ClassCount, *counts), strict=True)),
         images_by_objects=dict(sorted(Counter(objects_in.tolist()).items())),
         images_by_classes=dict(sorted(Counter(classes_in.tolist()).items())),
@@ -85,6 +88,7 @@ def describe(dataset: Dataset, spec: ModelSpec) -> Statistics:
         centres=_centres(sized, placed),
         anchors=_coverages(sized, placed, spec) if len(placed) else {},
         outlined=int(has_outline(objects).sum()),
+        unlabelled_images=len(everything) - images,
     )
 
 

@@ -1,8 +1,9 @@
-"""Saying when a score would flatter a model, or mean little."""
+"""Choosing the images on which a score is fair, and saying when it means little."""
 
 from collections.abc import Mapping
 
 from frcnn.core.console import log, note
+from frcnn.core.errors import DatasetError
 from frcnn.core.provenance import Provenance, file_digests, split_digests
 from frcnn.data.dataset import Dataset
 from frcnn.evaluation.entries import Entry
@@ -10,39 +11,49 @@ from frcnn.evaluation.entries import Entry
 FEW_IMAGES = 20
 
 
+def labelled_images(dataset: Dataset) -> Dataset:
+    """Whatever a detector finds in an image that nobody has labelled would count as false."""
+    if not (unlabelled := dataset.awaiting_labels()):
+        return dataset
+    if len(unlabelled) == len(dataset):
+        raise DatasetError(
+            f"none of the {len(dataset)} images being scored in {dataset.path} has been labelled"
+        )
+    log.warning(
+        "%d of the %d images, such as %s, have not been labelled, and were not scored",
+        len(unlabelled),
+        len(dataset),
+        unlabelled[0].path,
+    )
+    return dataset.holding(sample for sample in dataset.samples if sample.labelled)
+
+
 def unseen_images(
     dataset: Dataset, provenance: Provenance, who: str = "model", *, may_choose: bool
 ) -> Dataset:
-    """The images to score a model on. Where nothing says which, those that its training held out."""
+    """The images to score a model on. Where nothing says which, those that it has not learned from."""
     if not provenance.trained_on:
         return dataset
     digests = file_digests(sample.path for sample in dataset.samples)
-    trained_on, held_out = split_digests(provenance.trained_on), split_digests(provenance.held_out)
-    if not (seen := sum(digest in trained_on for digest in digests)):
+    seen = split_digests(provenance.trained_on + provenance.leaked)
+    held_out = split_digests(provenance.held_out) - seen
+    if not (count := sum(digest in seen for digest in digests)):
         return dataset
-    if may_choose and not held_out.isdisjoint(digests):
-        pairs = zip(dataset.samples, digests, strict=True)
-        chosen = dataset.holding(sample for sample, digest in pairs if digest in held_out)
-        note(
-            f"The {who} was trained on {seen} of these images, so the {len(chosen)} held-out ones are scored."
-        )
-        return chosen
-    log.warning(
-        "the %s was trained on %d of the %d scored images, so its scores will flatter",
-        who,
-        seen,
-        len(dataset),
-    )
-    return dataset
+    is_exact = split_digests(provenance.leaked).isdisjoint(digests)
+    fact = f"{who} was trained on {'' if is_exact else 'near duplicates or neighbouring frames of '}{count}"
+    if not may_choose or count == len(dataset):
+        log.warning("the %s of the %d scored images, so its scores will flatter", fact, len(dataset))
+        return dataset
+    pairs = zip(dataset.samples, digests, strict=True)
+    if held_out.isdisjoint(digests) or all(sample.splits & {"val", "test"} for sample in dataset.samples):
+        log.warning("the %s of the %d images, which were not scored", fact, len(dataset))
+        return dataset.holding(sample for sample, digest in pairs if digest not in seen)
+    chosen = dataset.holding(sample for sample, digest in pairs if digest in held_out)
+    note(f"The {fact} of these images, so the {len(chosen)} held-out ones are scored.")
+    return chosen
 
 
 def warn_of_weak_truth(dataset: Dataset) -> None:
-    if unlabelled := sum(not sample.labelled for sample in dataset.samples):
-        log.warning(
-            "%d of the %d scored images have no label file, so whatever is found in them counts as false",
-            unlabelled,
-            len(dataset),
-        )
     caution_if_few(len(dataset), "scored")
 
 

@@ -13,13 +13,8 @@ def reviewable(dataset: Dataset, seconds: float) -> tuple[Dataset, int]:
 
     They are shuffled, so that a review that runs out of time has still seen some of every split.
     """
-    # A few images without a label file are backgrounds, but a test split often has no labels at all.
-    unlabelled = {
-        *dataset.awaiting_labels(),
-        *(s for s in dataset.samples if not s.labelled and s.splits == {"test"}),
-    }
-    if unlabelled:
-        log.warning("%d images have no label file yet, and were not reviewed", len(unlabelled))
+    if unlabelled := set(dataset.awaiting_labels()):
+        log.warning("%d images have not been labelled yet, and were not reviewed", len(unlabelled))
     labelled = dataset.holding(sample for sample in dataset.samples if sample not in unlabelled).shuffled(0)
     chosen = labelled.holding(labelled.samples[: checkable_images(labelled, seconds)])
     cleaned, problems = clean(chosen)

@@ -15,6 +15,7 @@ from frcnn.core.changes import is_set, plain_changes
 from frcnn.core.console import count_of_classes, note
 from frcnn.core.errors import TrainingError
 from frcnn.core.presets import Preset
+from frcnn.core.provenance import Provenance
 from frcnn.core.recipe import Recipe
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import audited_input
@@ -41,12 +42,14 @@ from frcnn.training.lineage.svms import SvmTrainer, check_solver, for_fine_tunin
 from frcnn.training.loop import CLOSING_SECONDS, Loop
 from frcnn.training.migrations import migrated_checkpoint
 from frcnn.training.proposals import with_proposals
+from frcnn.training.resumed_splits import resumed_splits
 from frcnn.training.run_folder import FREE_SETTINGS, PICTURES, RunFolder
 from frcnn.training.schedule import Budget
-from frcnn.training.splits import checkable_images, choose_splits
+from frcnn.training.splits import Splits, checkable_images, choose_splits
 from frcnn.training.teacher import Teacher
 from frcnn.training.validation import affordable_validation, predict
-from frcnn.weights.model_file import load_model, read_tensors
+from frcnn.weights.model_file import load_model, read_header, read_tensors
+from frcnn.weights.sources import model_path
 
 _CHECKING_FRACTION = 0.05  # of a timed run, for decoding the images of one split to check them
 _PROPOSING_FRACTION = 0.4  # and for finding proposals by a classical method
@@ -110,7 +113,8 @@ class _Run:
                 lambda: checkable_images(self.dataset, _CHECKING_FRACTION * self.budget.seconds_left())
             )
         teacher = Teacher.of(request, self.dataset, self.runtime)
-        train, val, preset = self._prepare(preset, max_images, is_fitted=bool(earlier))
+        splits = self._splits(preset, max_images, is_resumed=bool(earlier))
+        train, val, preset = self._prepare(preset, splits, is_fitted=bool(earlier))
         network = first_network(preset.model, train, request).to(self.runtime.device)
         note(announcement(network.spec, preset.recipe.trained_stages, request, self.runtime))
         keeps_best = len(val) >= preset.recipe.min_validation_images
@@ -126,9 +130,11 @@ class _Run:
         if earlier:
             on_rank_zero(lambda: folder.write_settings(settings))
         else:
+            on_rank_zero(lambda: folder.write_split(splits))
             settings = on_rank_zero(lambda: folder.begin(settings, self.dataset))
         if teacher:
             train = teacher.with_unlabelled(train, val, preset.recipe.distillation, folder, self.budget)
+        network.provenance = network.provenance.with_run((), (), splits.leaked)
         try:
             with closing(
                 Feed(network, self.runtime, preset.recipe, request.seed, folder, train, val)
@@ -155,19 +161,22 @@ class _Run:
             "processes": self.runtime.group.size,
         }
 
-    def _prepare(
-        self, preset: Preset, max_images: int | None, is_fitted: bool
-    ) -> tuple[Dataset, Dataset, Preset]:
+    def _splits(self, preset: Preset, max_images: int | None, is_resumed: bool) -> Splits:
+        request = self.request
+        asked = self.dataset, request.train_split, request.val_split, preset.recipe, max_images
+        outlines = preset.model.head.mask_head.enabled
+        if is_resumed:
+            names = self.runtime.group.from_rank_zero(self.folder.read_split)
+            return resumed_splits(names, *asked, outlines=outlines)
+        start = Provenance()
+        if request.first_model:
+            start = read_header(model_path(request.first_model)).provenance
+        return choose_splits(*asked, outlines=outlines, start=start)
+
+    def _prepare(self, preset: Preset, splits: Splits, is_fitted: bool) -> tuple[Dataset, Dataset, Preset]:
         """The images to learn from and to validate on, and a preset that suits them."""
         request, spec, recipe = self.request, preset.model, preset.recipe
-        train, val, mended = choose_splits(
-            self.dataset,
-            request.train_split,
-            request.val_split,
-            preset.recipe,
-            max_images,
-            outlines=spec.head.mask_head.enabled,
-        )
+        train, val, mended, _ = splits
         classes = count_of_classes(len(set(train.all_objects()["label"].tolist())))
         note(
             f"{len(train)} training images with {len(train.all_objects())} objects of {classes}, "

@@ -22,13 +22,14 @@ from frcnn.core.outputs import check_writable, guard_outputs
 from frcnn.core.renamed import current_changes
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import folder_of, read_json
-from frcnn.data.images import inspect_image
+from frcnn.data.images import thumbnail
 from frcnn.inference.backend import DEFAULT_THRESHOLD
 from frcnn.report.curves import plot_curves
 from frcnn.report.drawing import beside_truth
 from frcnn.report.saving import save_picture
 from frcnn.training.hooks import TensorBoardLog, rounded
 from frcnn.training.migrations import migrated_settings
+from frcnn.training.splits import Splits
 from frcnn.weights.model_file import MODEL_NAME
 
 T = TypeVar("T")
@@ -38,6 +39,14 @@ PICTURES = 8
 FREE_SETTINGS = ("workers", "checkpoint_seconds")
 """These change no result, so a resumed run may have others."""
 _PLOT_SECONDS = 60  # a plot can take as long as a small dataset's epoch
+
+
+class SplitNames(msgspec.Struct):
+    """How a run divided its images, each by its `image_name`."""
+
+    train: list[str]
+    val: list[str]
+    leaked: list[str]
 
 
 def root_of(dataset: Dataset) -> Path:
@@ -87,6 +96,7 @@ class RunFolder:
         # A run is unfinished for as long as this file exists.
         self._data_path = self._unfinished / "data.json"
         self._numbering_path = self._unfinished / "numbering.json"
+        self._split_path = self._unfinished / "split.json"
         self.checkpoint_path = self._unfinished / "checkpoint.pt"
         self._lock = FileLock(self._unfinished / "lock", timeout=0)
         self.scratch = self._unfinished / f"scratch-{rank}"
@@ -199,7 +209,7 @@ class RunFolder:
         )
         for name, old, new in _differences(then, fingerprints(dataset)):
             try:
-                inspect_image(root / name, decode=True)
+                thumbnail(root / name)
             except ImageError as error:
                 if new is None:  # otherwise the data check names it
                     log.warning("%s; the run goes on without it", error)
@@ -222,6 +232,19 @@ class RunFolder:
         write_durably(
             self._settings_path, f"{json.dumps(content, indent=2, default=msgspec.to_builtins)}\n".encode()
         )
+
+    def write_split(self, splits: Splits) -> None:
+        root = root_of(splits.train)
+        names = {
+            "train": [image_name(sample, root) for sample in splits.train.samples],
+            "val": [image_name(sample, root) for sample in splits.val.samples],
+            "leaked": [str(relative_path(path, root)) for path in splits.leaked],
+        }
+        write_durably(self._split_path, json.dumps(names).encode())
+
+    def read_split(self) -> SplitNames | None:
+        path = self._split_path
+        return self._read(path, SplitNames, "a run's list of images") if path.exists() else None
 
     def write_numbering(self, names: Sequence[str]) -> None:
         """Record the image that each number in a checkpoint stands for."""

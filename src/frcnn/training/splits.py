@@ -2,20 +2,35 @@
 
 import hashlib
 import time
-
-import numpy as np
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from frcnn.core.console import log, note
 from frcnn.core.errors import DatasetError
+from frcnn.core.provenance import Provenance, file_digests
 from frcnn.core.recipe import Recipe
 from frcnn.data.cleaning import check_images, clean
 from frcnn.data.dataset import Dataset, Sample, is_ordinary
 from frcnn.data.outlines import has_outline
 from frcnn.data.problems import summarise
+from frcnn.training.leaks import separated
 
 NO_VALIDATION = "none"
 _TIMED_IMAGES = 64
 _MIN_CHECKED = 500  # of each split, however short the time
+_UNTRAINED = Provenance()
+
+
+class Splits(NamedTuple):
+    """Cleaned images. They keep their outlines only if those were asked for."""
+
+    train: Dataset
+    val: Dataset
+    problems: int
+    """How many the cleaning met."""
+    leaked: Sequence[Path] = ()
+    """The dataset's validation and test images that are too like training images for a fair score."""
 
 
 def choose_splits(
@@ -26,34 +41,61 @@ def choose_splits(
     max_images: int | None = None,
     *,
     outlines: bool = False,
-) -> tuple[Dataset, Dataset, int]:
-    """The cleaned training and validation images, and how many problems the cleaning met.
-
-    Of each, at most `max_images` are looked at. They keep their outlines only with `outlines`.
-    """
-    train, val = _as_named(dataset, train_split, val_split)
-    train, val = _without_unlabelled(train, val, dataset, recipe)
-    if recipe.scheme == "masks":  # which learns nothing from the other images
-        train, val = (
-            part.holding(s for s in part.samples if has_outline(s.objects).any()) for part in (train, val)
-        )
-    (train, of_train), (val, of_val) = (
-        clean(_at_most(part, max_images), outlines=outlines) for part in (train, val)
+    start: Provenance = _UNTRAINED,
+) -> Splits:
+    """Of each split, at most `max_images` are looked at. `start` is what the starting weights have seen."""
+    train, val = as_named(dataset, train_split, val_split)
+    train, val = _without_unlabelled(train, val, recipe)
+    cleaned = cleaned_splits(train, val, recipe, max_images, outlines=outlines)
+    used = {sample.path for sample in train.samples + val.samples}
+    tests = [s for s in dataset.samples if "test" in s.splits and s.labelled and s.path not in used]
+    test, _ = check_images(dataset.holding(_first_ranked(tests, max_images)))
+    train, val, leaked = separated(
+        cleaned.train,
+        cleaned.val,
+        test,
+        start,
+        0 if is_none(val_split) else recipe.held_out_fraction,
+        keeps_train=train_split is not None,
+        keeps_val=train_split is not None and val_split is not None,
     )
-    summarise(of_train + of_val)
-    if outlines and not has_outline(train.all_objects()).any():
-        raise DatasetError(f"{dataset.path} has no outlines to learn masks from; leave --masks out")
-    if not _has_objects(train):
-        raise DatasetError(
-            f"{dataset.path} has no objects to learn from in its {len(train)} readable training images"
-        )
-    if not _is_none(val_split) and not len(val):
-        train, val = _hold_out(train, recipe.held_out_fraction)
-    if len(val) and not _has_objects(val):
+    if len(val) and not has_objects(val):
         log.warning("the validation images hold no objects, so the last weights will be kept")
         val = val.holding(())
     # Validation is shuffled so that its first few images stand for all.
-    return train, val.shuffled(0), len(of_train + of_val)
+    return Splits(train, val.shuffled(0), cleaned.problems, leaked)
+
+
+def cleaned_splits(
+    train: Dataset, val: Dataset, recipe: Recipe, max_images: int | None, *, outlines: bool
+) -> Splits:
+    train = _at_most(_for_scheme(train, recipe), max_images)
+    val = _at_most(_for_scheme(val, recipe), max_images)
+    # Together, since a small split alone may not show that the recorded sizes are out of date.
+    both, problems = clean(train.holding(dict.fromkeys(train.samples + val.samples)), outlines=outlines)
+    summarise(problems)
+    train = _counterparts(train, both)
+    val = _counterparts(val, both)
+    if outlines and not has_outline(train.all_objects()).any():
+        raise DatasetError(f"{train.path} has no outlines to learn masks from; leave --masks out")
+    if not has_objects(train):
+        raise DatasetError(
+            f"{train.path} has no objects to learn from in its {len(train)} readable training images"
+        )
+    return Splits(train, val, len(problems))
+
+
+def _for_scheme(part: Dataset, recipe: Recipe) -> Dataset:
+    """A mask head by itself learns nothing from images without outlines."""
+    if recipe.scheme != "masks":
+        return part
+    return part.holding(sample for sample in part.samples if has_outline(sample.objects).any())
+
+
+def _counterparts(part: Dataset, cleaned: Dataset) -> Dataset:
+    by_key = {(sample.id, sample.path): sample for sample in cleaned.samples}
+    keys = ((sample.id, sample.path) for sample in part.samples)
+    return cleaned.holding(by_key[key] for key in keys if key in by_key)
 
 
 def checkable_images(dataset: Dataset, seconds: float) -> int | None:
@@ -62,21 +104,22 @@ def checkable_images(dataset: Dataset, seconds: float) -> int | None:
         return None
     trial, started = dataset.holding(dataset.samples[:: len(dataset) // _TIMED_IMAGES]), time.monotonic()
     check_images(trial)
+    file_digests(sample.path for sample in trial.samples)
     count = seconds * len(trial) / max(time.monotonic() - started, 1e-6)
     return None if count >= len(dataset) else max(int(count), _MIN_CHECKED)
 
 
-def _is_none(val_split: str | None) -> bool:
+def is_none(val_split: str | None) -> bool:
     return val_split is not None and val_split.lower() == NO_VALIDATION
 
 
-def _as_named(dataset: Dataset, train_split: str | None, val_split: str | None) -> tuple[Dataset, Dataset]:
+def as_named(dataset: Dataset, train_split: str | None, val_split: str | None) -> tuple[Dataset, Dataset]:
     """The splits that the user names, or else those that the dataset does."""
     if train_split is not None:
         train = dataset.split(train_split)
     else:
         # Each of the joined datasets gives what it would give alone, which may be its `trainval`.
-        with_train = {s.origin for s in dataset.samples if "train" in s.splits and not _is_none(val_split)}
+        with_train = {s.origin for s in dataset.samples if "train" in s.splits and not is_none(val_split)}
         train = dataset.holding(
             s
             for s in dataset.samples
@@ -85,7 +128,7 @@ def _as_named(dataset: Dataset, train_split: str | None, val_split: str | None) 
 
     chosen = set(train.samples)
     val = dataset.holding(())
-    if val_split is not None and not _is_none(val_split):
+    if val_split is not None and not is_none(val_split):
         val = dataset.split(val_split)
     elif val_split is None and "val" in dataset.splits:
         val = dataset.split("val")
@@ -105,25 +148,29 @@ def _as_named(dataset: Dataset, train_split: str | None, val_split: str | None) 
     return train, val
 
 
-def _without_unlabelled(
-    train: Dataset, val: Dataset, dataset: Dataset, recipe: Recipe
-) -> tuple[Dataset, Dataset]:
-    """A few images without a label file are backgrounds. Where they are most, they are just unlabelled."""
+def _without_unlabelled(train: Dataset, val: Dataset, recipe: Recipe) -> tuple[Dataset, Dataset]:
     samples = train.samples + val.samples
-    unlabelled = {sample for sample in samples if not sample.labelled}
-    skipped = set() if recipe.missing_labels == "background" else unlabelled
+    silent = [sample for sample in samples if not (sample.labelled and sample.has_label_file)]
     if recipe.missing_labels == "auto":
-        skipped = unlabelled.intersection(dataset.awaiting_labels())
-    fact = f"of the {len(samples)} images have no label file"
-    if count := len(unlabelled - skipped):
-        note(f"{count} {fact}, and are taken as background. If they hold objects, --set missing_labels=skip.")
+        skipped = [sample for sample in silent if not sample.labelled]
+    else:
+        skipped = silent if recipe.missing_labels == "skip" else []
+    if count := len(silent) - len(skipped):
+        note(
+            f"{count} of the {len(samples)} images have no label file, and are taken as background. "
+            "If they hold objects, --set missing_labels=skip."
+        )
     if skipped:
         log.warning(
-            "%d %s, and were left out. If they hold no objects, --set missing_labels=background",
+            "%d of the %d images %s, and were left out. "
+            "If %s and its like hold no objects, --set missing_labels=background",
             len(skipped),
-            fact,
+            len(samples),
+            "have not been labelled" if any(s.has_label_file for s in skipped) else "have no label file",
+            skipped[0].path,
         )
-    train, val = (part.holding(s for s in part.samples if s not in skipped) for part in (train, val))
+    left_out = set(skipped)
+    train, val = (part.holding(s for s in part.samples if s not in left_out) for part in (train, val))
     return train, val
 
 
@@ -131,31 +178,18 @@ def _at_most(part: Dataset, count: int | None) -> Dataset:
     if count is None or len(part) <= count:
         return part
     log.warning("there is time to check only %d of %d images; give more minutes to use all", count, len(part))
+    return part.holding(_first_ranked(part.samples, count))
 
-    # An image's rank stays the same for a resumed run, whatever becomes of the others.
+
+def _first_ranked(samples: Sequence[Sample], count: int | None) -> list[Sample]:
+    """An image's rank stays the same, whatever becomes of the others."""
+
     def rank(sample: Sample) -> bytes:
         return hashlib.sha256(ascii(sample.path.parts[-2:]).encode()).digest()
 
-    chosen = set(sorted(part.samples, key=rank)[:count])
-    return part.holding(sample for sample in part.samples if sample in chosen)
+    chosen = set(sorted(samples, key=rank)[:count])
+    return [sample for sample in samples if sample in chosen]
 
 
-def _has_objects(dataset: Dataset) -> bool:
+def has_objects(dataset: Dataset) -> bool:
     return bool(is_ordinary(dataset.all_objects()).any())
-
-
-def _hold_out(dataset: Dataset, fraction: float) -> tuple[Dataset, Dataset]:
-    """Set a fraction of the images aside, but never the last one of a class."""
-    present = {sample: np.unique(sample.objects["label"]) for sample in dataset.samples}
-    left = np.bincount(np.concatenate(list(present.values())))
-    held: set[Sample] = set()
-    # The seed is fixed, so that runs with different seeds are scored on the same images.
-    for sample in dataset.shuffled(0).samples:
-        if len(held) < fraction * len(dataset) and (left[present[sample]] > 1).all():
-            held.add(sample)
-            left[present[sample]] -= 1
-    note(f"There is no separate validation split, so {len(held)} of the {len(dataset)} images are held out.")
-    return (
-        dataset.holding(sample for sample in dataset.samples if sample not in held),
-        dataset.holding(sample for sample in dataset.samples if sample in held),
-    )

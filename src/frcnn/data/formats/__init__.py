@@ -16,22 +16,18 @@ from frcnn.data.formats import csv, yolo, yolo_config
 from frcnn.data.formats.claims import POSSIBLE, json_keys
 from frcnn.data.formats.recognition import FORMATS, ONE_FILE, claims_to, describe_unknown, read_folder
 from frcnn.data.formats.siblings import with_sibling_images
+from frcnn.data.unlabelled import with_labelled_decided
 
 __all__ = ["FORMATS", "read_dataset"]
 
 
-def read_dataset(
-    source: PathLike, *more: PathLike, format: str | None = None, find_images: bool = True
-) -> Dataset:
-    """Read folders in any known layout, archives of them, or annotation files, as they are written.
-
-    Without `find_images` the folders around a COCO file are not searched, which saves time in scoring.
-    """
+def read_dataset(source: PathLike, *more: PathLike, format: str | None = None) -> Dataset:
+    """Read folders in any known layout, archives of them, or annotation files, as they are written."""
     if format is not None and (format := format.lower()) not in FORMATS:
         raise SettingError(f"there is no format {format!r}; choose from {', '.join(FORMATS)}")
     parts = []
     for path in map(Path, (source, *more)):
-        part = _read_source(path, format, find_images)
+        part = with_labelled_decided(_read_source(path, format))
         if not len(part):
             causes = "; ".join(dict.fromkeys([*part.warnings[:1], *part.warnings[-1:]]))
             raise DatasetError(
@@ -59,7 +55,7 @@ def _with_splits(parts: list[Dataset]) -> list[Dataset]:
     return joined
 
 
-def _read_source(path: Path, format: str | None, find_images: bool) -> Dataset:
+def _read_source(path: Path, format: str | None) -> Dataset:
     if not path.exists():
         raise DatasetError(f"{path} does not exist")
     if path.is_dir():
@@ -75,10 +71,10 @@ def _read_source(path: Path, format: str | None, find_images: bool) -> Dataset:
             raise DatasetError(f"in {path}: {error}") from error
     if format == "yolo" or (format is None and path.suffix.lower() in yolo_config.SUFFIXES):
         return replace(yolo.read_config(path), format="yolo", folder=folder_of(path))
-    return _read_file(path, format, find_images)
+    return _read_file(path, format)
 
 
-def _read_file(path: Path, format: str | None, find_images: bool) -> Dataset:
+def _read_file(path: Path, format: str | None) -> Dataset:
     root = folder_of(path)
     path = path.absolute() if root.is_absolute() else path
     name = format or _format_of(Folder(root, [path]), path)
@@ -86,7 +82,7 @@ def _read_file(path: Path, format: str | None, find_images: bool) -> Dataset:
         raise DatasetError(
             f"{path} is not a whole dataset's annotation file, as {name} has none; give the dataset's folder"
         )
-    folder = Folder(root, None if find_images or name not in ("coco", "citypersons") else [])
+    folder = Folder(root)
     if path.suffix.lower() in csv.SUFFIXES:
         folder = with_sibling_images(folder, path)
         path = path if folder.root == root else folder.rooted(path)

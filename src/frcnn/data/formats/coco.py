@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, count
 from pathlib import Path
@@ -51,6 +52,7 @@ class Image(msgspec.Struct, gc=False):
     height: float | None = None
     split: object = None
     labelled: object = True
+    verified: object = None
 
 
 class Category(msgspec.Struct, gc=False):
@@ -82,7 +84,7 @@ class Annotation(msgspec.Struct, gc=False):
 class _File(msgspec.Struct):
     images: list[Image]
     categories: list[Category]
-    annotations: list[Annotation] = []
+    annotations: list[Annotation] | msgspec.UnsetType = msgspec.UNSET
 
 
 class _LooseFile(msgspec.Struct):
@@ -114,6 +116,9 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             loose = read_json(path, _LooseFile, _WHAT)
             file = _File(loose.images, loose.categories, list(map(_annotation, loose.annotations)))
             is_sound = False
+        if file.annotations is msgspec.UNSET:  # as in the list of COCO's test images
+            file.images = [msgspec.structs.replace(image, labelled=False) for image in file.images]
+            file.annotations = []
         places = list(map(_place_of_outline, file.annotations, count()))
         shapes: Sequence[Shape | None] = ()
         if max(places, default=NO_SHAPE) != NO_SHAPE:
@@ -186,9 +191,10 @@ def assemble(
         found = folder.find_image(name, near, splits) or near / unescaped(name.strip()).replace("\\", "/")
         size = recorded_size(image.width, image.height)
         labelled = image.labelled is not False or len(image_objects) > 0
-        samples.append(
-            Sample(image.id, found, path, image_objects, size, splits, shapes=shapes, labelled=labelled)
-        )
+        sample = Sample(image.id, found, path, image_objects, size, splits, shapes=shapes, labelled=labelled)
+        if isinstance(image.verified, list):
+            sample = replace(sample, verified=frozenset(map(str, image.verified)).intersection(classes))
+        samples.append(sample)
     superclasses = {
         names[c.id]: str(c.supercategory) for c in categories if c.id in names and c.supercategory
     }

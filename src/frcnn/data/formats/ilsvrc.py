@@ -1,6 +1,7 @@
 """ILSVRC DET: VOC's XML with WordNet ids, beside the devkit's class map, image lists and blacklist."""
 
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from frcnn.core.errors import DatasetError
@@ -48,9 +49,8 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             image = folder.find_image(stem, source.parent) or source.with_name(f"{stem}.JPEG")
             banned = blacklisted.get(index) if split == "val" else None
             verified = frozenset(names[code] for code in names.keys() - banned) if banned else None
-            samples.append(
-                Sample(int(index), image, source, objects, size, frozenset([split]), verified=verified)
-            )
+            sample = Sample(int(index), image, source, objects, size, frozenset([split]), verified=verified)
+            samples.append(replace(sample, labelled=source != listing or split != "test"))
     return Dataset(
         folder.root,
         tuple(names.values()),

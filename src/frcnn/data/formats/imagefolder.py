@@ -46,7 +46,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             except ValueError as error:
                 gathering.leave_out(None, f"{path}, line {number}: {error}")
                 continue
-            labels = Labels(path, line.file_name)
+            labels = Labels(path, line.file_name, labelled=line.objects is not None)
             labels.read(f"line {number}, object", enumerate(records, 1), _named)
             gathering.add(labels, folder.splits_of(path))
     return gathering.dataset()

@@ -162,7 +162,8 @@ def _labels(path: Path, name: str, regions: _Regions, attributes: list[str]) -> 
         is_tick = len(attributes) > 1 and text.lower() in ("1", "true", "yes")
         return Named(key.strip() if is_tick else text, box, outline=outline)
 
-    labels = Labels(path, name)
+    # The tool lists every image that was added to a project, and has no way to mark one as done.
+    labels = Labels(path, name, labelled=bool(regions))
     labels.read(f"{name}, region", enumerate(regions, 1), parse)
     return labels
 

@@ -36,7 +36,7 @@ WRITERS = {
             "yolo",
             ".txt",
             yolo.files,
-            split_folder,
+            yolo.image_folder,
             loses=("marks", "areas", "several splits", "scores", "bare boxes"),
         ),
         Writer("csv", ".csv", csv.files, one_file=True, loses=("outlines", "areas", "unused classes")),

@@ -56,6 +56,8 @@ def _image(image_id: _Id, sample: Sample, file_name: str) -> _Entry:
         entry["split"] = " ".join(sorted(sample.splits))
     if not sample.labelled:
         entry["labelled"] = False
+    if sample.verified is not None:
+        entry["verified"] = sorted(sample.verified)
     return entry
 
 

@@ -11,7 +11,14 @@ from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.envelopes import corners
 from frcnn.data.formats.yolo_config import PLACEHOLDERS
 from frcnn.data.outlines import has_outline
-from frcnn.data.writers.common import Places, known_size, only_polygon, shapes_of, steadied
+from frcnn.data.writers.common import Places, known_size, only_polygon, shapes_of, split_folder, steadied
+
+_UNLABELLED = "unlabelled"
+
+
+def image_folder(sample: Sample) -> str:
+    """Beside the others, an image that nobody has labelled would be a background."""
+    return split_folder(sample) if sample.labelled else _UNLABELLED
 
 
 def files(dataset: Dataset, places: Places) -> dict[str, str]:
@@ -47,7 +54,7 @@ def _polygon_rows(sample: Sample) -> str:
 
 
 def _config(dataset: Dataset, places: Places) -> str:
-    folders = {place.parent.name: str(place.parent) for place in places}
+    folders = {place.parent.name: str(place.parent) for place in places if str(place.parent) != _UNLABELLED}
     splits: dict[str, str] = {name: folders[name] for name in ("train", "val", "test") if name in folders}
     # Ultralytics refuses a file without `train` and `val`. Test images stand in only if there are no others.
     others = sorted(path for name, path in folders.items() if name not in splits)

@@ -1,5 +1,7 @@
 """The RPN's losses for objectness and for box regression."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +13,9 @@ from frcnn.core.two_stage_spec import RpnSpec, SampledCrossEntropy
 from frcnn.model.batch import Batch, Target
 from frcnn.model.boxes import box_regression_losses, clip, decode, iou
 from frcnn.model.head import Losses
-from frcnn.model.matcher import IGNORED, index_in_batch, match, sample
+from frcnn.model.matcher import BACKGROUND, IGNORED, index_in_batch, match, sample
+
+_LIKELY_FRACTION = 0.02  # of an image's anchors
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ def rpn_losses(outputs: RpnOutputs, batch: Batch, spec: RpnSpec, generator: torc
     pairs = zip(batch.sizes, batch.targets, strict=True)
     matches = [match_anchors(outputs.anchors, size, target, spec) for size, target in pairs]
     matched = torch.stack(index_in_batch(matches, batch.targets))  # [N, A]
+    if any(target.unverified is not None for target in batch.targets):
+        matched = _without_likely_objects(matched, outputs.logits.detach(), batch.targets)
     if is_sampled := isinstance(spec.objectness_loss, SampledCrossEntropy):
         noise = torch.rand(matched.shape, generator=generator).to(matched.device)
         matched = matched.where(sample(matched, spec.objectness_loss, noise), IGNORED)
@@ -65,6 +71,20 @@ def rpn_losses(outputs: RpnOutputs, batch: Batch, spec: RpnSpec, generator: torc
     else:
         box_loss = errors.sum() / (matched.numel() // outputs.anchors_per_cell)
     return {"rpn_score": objectness_loss, "rpn_box": box_loss}
+
+
+def _without_likely_objects(matched: Tensor, logits: Tensor, targets: Sequence[Target[Tensor]]) -> Tensor:
+    """Where a class was not looked for, the background that scores highest may be its objects.
+
+    The rest still counts. If every dataset lacks some class, there is no other background to learn from.
+    """
+    is_background = matched == BACKGROUND
+    count = math.ceil(_LIKELY_FRACTION * matched.shape[1])
+    highest = logits.where(is_background, -torch.inf).topk(count).indices
+    is_likely = torch.zeros_like(is_background).scatter_(1, highest, True) & is_background
+    for image, target in enumerate(targets):
+        is_likely[image] &= False if target.unverified is None else target.unverified.any()
+    return matched.masked_fill(is_likely, IGNORED)
 
 
 def quality_focal_losses(logits: Tensor, quality: Tensor) -> Tensor:
