@@ -15,6 +15,7 @@ from PIL import Image, ImageColor
 
 import frcnn
 from frcnn.core.shapes import Polygons
+from frcnn.core.spec import InputSpec
 from serving import LIMITS, Scripted, serving
 
 CAT_AND_DOG = Scripted(["cat", "dog"], [(0, 0.6, (0, 0, 1, 1)), (1, 0.4, (0, 0, 1, 1))])
@@ -97,14 +98,14 @@ def test_many_clients_each_get_their_own_answer_or_a_clean_refusal(client, detec
 
 
 def test_a_full_queue_refuses_at_once_and_then_recovers(detector):
-    class Held:
+    class Held(frcnn.Detector):
         released = threading.Event()
 
         def detect(self, *given, **options):
             self.released.wait(60)
             return detector.detect(*given, **options)
 
-    with serving(Held()) as client, ThreadPoolExecutor(7) as pool:
+    with serving(Held(CAT_AND_DOG)) as client, ThreadPoolExecutor(7) as pool:
         answers = [pool.submit(client.post, "/detect", content=flat_png(9)) for _ in range(7)]
         while sum(answer.done() for answer in answers) < 3:
             time.sleep(0.01)
@@ -236,13 +237,13 @@ def let_the_server_catch_up(client):
 def test_a_request_whose_client_has_left_gives_up_its_place_and_is_not_worked_on():
     widths, released = [], threading.Event()
 
-    class Held:
+    class Held(frcnn.Detector):
         def detect(self, image, *given, **options):
             widths.append(image.width)
             released.wait(60)
-            return frcnn.Detector(CAT_AND_DOG).detect(image, *given, **options)
+            return super().detect(image, *given, **options)
 
-    with serving(Held()) as client:
+    with serving(Held(CAT_AND_DOG)) as client:
         for side in range(10, 20):
             with upload_to(client.base_url.port, flat_png(side)):
                 let_the_server_catch_up(client)
@@ -283,6 +284,23 @@ def test_masks_are_left_out_on_request_and_refused_where_there_are_none(scripted
     assert scripted.post("/detect?masks=true", content=flat_png(9)).status_code == 400
 
 
+def test_a_deep_upload_is_scaled_as_the_models_training_images_were():
+    class Thermal(Scripted):
+        input = InputSpec(long_side=64, pixel_range=(7500, 7700))
+
+        def detect(self, pixels, selection, proposals):
+            seen.append((pixels.min(), pixels.max()))
+            return super().detect(pixels, selection, proposals)
+
+    seen = []
+    image = Image.new("I;16", (64, 64), 7500)
+    image.paste(Image.new("I;16", (20, 20), 7600))
+    image.save(content := io.BytesIO(), "PNG")
+    with serving(frcnn.Detector(Thermal(["warm"], [(0, 0.9, (0, 0, 1, 1))]))) as client:
+        client.post("/detect", content=content.getvalue())
+    assert seen == [(0, 128)]
+
+
 ENDLESS_SERVER = """
 import time
 import frcnn.cli.serve
@@ -290,6 +308,7 @@ from frcnn.cli.options import ModelOptions
 from frcnn.inference.detector import Detector
 
 Detector.__init__ = lambda *_: None
+Detector._pixel_range = None
 Detector.detect = lambda *_, **__: (print("working", flush=True), time.sleep(600))
 ModelOptions.load = lambda _: Detector()
 frcnn.cli.serve._SHUTDOWN_SECONDS = 0.2

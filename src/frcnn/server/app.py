@@ -15,7 +15,7 @@ from frcnn.core.console import log
 from frcnn.core.errors import FrcnnError, TooLargeError
 from frcnn.data.images import decode_image
 from frcnn.inference.backend import DEFAULT_MAX_DETECTIONS, DEFAULT_THRESHOLD, UNLIMITED
-from frcnn.inference.detector import Detector, thresholds_of, without_masks
+from frcnn.inference.detector import Detector, pixel_range_in, thresholds_of, without_masks
 from frcnn.report.palette import class_colour
 from frcnn.server import schema
 from frcnn.server.preview import picture_url, rings_of
@@ -65,7 +65,9 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
         def work(name: str | None, content: bytes) -> dict[str, Any]:
             chosen = box_detector if masks is False else detector
             try:
-                image = decode_image(content, name or "the upload", limits.max_pixels)
+                image = decode_image(
+                    content, name or "the upload", limits.max_pixels, pixel_range_in(detector)
+                )
                 found = chosen.detect(image, threshold, classes=classes, max_detections=max_detections)
             except TooLargeError as error:
                 raise HTTPException(413, f"{error}; frcnn serve --max-megapixels raises it") from None
