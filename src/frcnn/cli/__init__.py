@@ -17,6 +17,7 @@ from frcnn.cli.experiments import tables
 from frcnn.cli.models import export, import_
 from frcnn.cli.proposals import propose, recall
 from frcnn.cli.serve import serve
+from frcnn.cli.stopping import unwinding_on_signals
 from frcnn.cli.train import train
 from frcnn.core.console import console, log
 from frcnn.core.errors import FrcnnError
@@ -65,7 +66,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.simplefilter("ignore", DecompressionBombWarning)  # such an image gets our own error
     try:
-        app(prog_name="frcnn")
+        with unwinding_on_signals():
+            app(prog_name="frcnn")
     except (FrcnnError, OSError) as error:
         log.error("%s", error)
         sys.exit(1)

@@ -1,9 +1,10 @@
-"""Ending a detection run in good order."""
+"""Ending a command in good order."""
 
 import os
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from frcnn.core.console import note
 from frcnn.inference.streams import Source, Stream
@@ -11,36 +12,54 @@ from frcnn.inference.streams import Source, Stream
 _HANG_UP = getattr(signal, "SIGHUP", None)  # which Windows lacks
 
 
+def unwinding_on_signals() -> AbstractContextManager[None]:
+    """SIGTERM and a closed terminal unwind a command as Ctrl-C does, which removes its drafts."""
+    return _handling(_exit, signal.SIGTERM)
+
+
 @contextmanager
 def stopping_on_signals(source: Source) -> Iterator[None]:
-    """Ctrl-C is how a live stream ends, so the frame and the files are finished, unless it comes twice.
+    """A signal is how a live stream ends, so the frame and the files are finished, unless Ctrl-C comes twice.
 
-    Any other source is left unfinished, and its files keep their partial names. SIGTERM acts as Ctrl-C does.
+    Any other source is left unfinished, and its files keep their partial names.
     """
-    terminals = list(filter(os.isatty, (1, 2)))
-    status = 128 + signal.SIGINT
 
-    def stop(number: int, _: object) -> None:
-        nonlocal status
+    def stop(number: int) -> None:
+        assert isinstance(source, Stream)
+        if not source.is_live or (source.is_stopped and number == signal.SIGINT):
+            _exit(number)
+        source.is_stopped = True
+
+    try:
+        with _handling(stop, signal.SIGINT, signal.SIGTERM) if isinstance(source, Stream) else nullcontext():
+            yield
+    except (KeyboardInterrupt, SystemExit):
+        note("Stopped before the end, so the results are not complete.")
+        raise
+
+
+def _exit(number: int) -> None:
+    # A closed terminal and `timeout` may send their signal twice, and the second must not stop the unwinding.
+    if number == signal.SIGINT or not isinstance(sys.exception(), SystemExit):
+        sys.exit(128 + number)
+
+
+@contextmanager
+def _handling(action: Callable[[int], None], *numbers: int) -> Iterator[None]:
+    """Act on these signals, and on a closed terminal."""
+    terminals = list(filter(os.isatty, (1, 2)))
+
+    def handle(number: int, _: object) -> None:
         if number == _HANG_UP:
             for descriptor in terminals:  # or the next line that is printed would be an error
                 os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        # A terminal that is closed may send its signal twice.
-        if isinstance(source, Stream) and source.is_live and (not source.is_stopped or number == _HANG_UP):
-            source.is_stopped = True
-        else:
-            status = 128 + number
-            raise KeyboardInterrupt
+        action(number)
 
-    numbers = [signal.SIGINT, signal.SIGTERM]
     if _HANG_UP and signal.getsignal(_HANG_UP) != signal.SIG_IGN:  # as it is under nohup
-        numbers.append(_HANG_UP)
-    handlers = {number: signal.signal(number, stop) for number in numbers}
+        numbers += (_HANG_UP,)
+    former = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield
-    except KeyboardInterrupt:
-        note("Stopped before the end, so the results are not complete.")
-        raise SystemExit(status) from None
     finally:
-        for number, handler in handlers.items():
+        for number, handler in former.items():
             signal.signal(number, handler)
