@@ -285,7 +285,7 @@ def test_a_threshold_is_a_number_or_the_best_or_a_list(threshold, said, cli):
         ("--line a,b,c,d", "a line is two different points"),
         ("--line 0,0,inf,9", "a line is two different points"),
         ("--zone 0,0,50,50", "three or more corners"),
-        ("--format yolo --out x", "clip.mp4 is a video"),
+        ("--format yolo --out x", "clip.mp4 has several frames"),
         ("--format tsv --out x", "there is no format 'tsv'"),
         ("--format mot --out x.csv", "written as a .txt file"),
         ("--format csv --json", "would both print"),

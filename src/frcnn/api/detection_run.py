@@ -11,13 +11,15 @@ from frcnn.core.console import log
 from frcnn.core.detections import Detections
 from frcnn.core.errors import ImageError
 from frcnn.core.process_group import ProcessGroup
-from frcnn.inference.detector import Detector, for_frames, sightings_in
+from frcnn.inference.detector import Detector, for_frames, pixel_range_in, sightings_in
+from frcnn.inference.pages import sightings_in_pages
 from frcnn.inference.sighting import Sighting
-from frcnn.inference.sources import images_among, in_frame_order, is_video
+from frcnn.inference.sources import has_frames, images_among, in_frame_order, is_video
 from frcnn.inference.streams import Source
 from frcnn.inference.thresholds import Threshold
 from frcnn.report.drawing import draw
 from frcnn.report.saving import save_picture
+from frcnn.tracking.tracked import TrackedDetections
 from frcnn.tracking.tracker import Tracker
 
 
@@ -34,32 +36,40 @@ class DetectionRun:
     pictures: Mapping[Source, Path]
     """Where to draw each source."""
     new_tracker: Callable[[], Tracker] | None = None
-    """With this each video is tracked, and each image has its zones counted."""
+    """With this each video is tracked, and each image or page has its zones counted."""
     images_are_frames: bool = False
-    """Whether the images of each folder are tracked too, as the frames of one video."""
+    """Whether the images of each folder are tracked too, as the frames of one video, and so are pages."""
     unreadable: list[ImageError] = field(default_factory=list)
 
     def results(self, sources: Sequence[Source]) -> Generator[Sighting]:
-        """The images' detections and then the videos'. Every process must go through them all.
+        """The images' detections and then those of videos and pages. Every process must go through them all.
 
-        Each takes some of the images. Only rank 0 gets any results, and only it draws and reads videos.
+        Each takes some of the images. Only rank 0 gets any results, draws, and reads the other sources.
         """
         for sighting in self._in_images(images_among(sources)):
             yield sighting
             self._draw(sighting.found)
         if self.group.is_rank_zero:
-            for source in filter(is_video, sources):
-                yield from self._watch(source)
+            for source in filter(has_frames, sources):
+                try:
+                    if isinstance(source, Path) and not is_video(source):
+                        yield from self._in_pages(source)
+                    else:
+                        yield from self._in_video(source)
+                except ImageError as error:
+                    self._skip(error)
 
-    def _in_images(self, images: list[Path]) -> Iterator[Sighting]:
-        detector = for_frames(self.detector, images) if self.images_are_frames else self.detector
-        detect = partial(
+    def _detecting(self, detector: Detector) -> partial[Iterator[Detections]]:
+        return partial(
             detector.detect_many,
             threshold=self.threshold,
             classes=self.classes,
             max_detections=self.max_detections,
-            on_error=self._skip,
         )
+
+    def _in_images(self, images: list[Path]) -> Iterator[Sighting]:
+        detector = for_frames(self.detector, images) if self.images_are_frames else self.detector
+        detect = partial(self._detecting(detector), on_error=self._skip)
         images = in_frame_order(images) if self.images_are_frames else images
         counters: dict[Path, Iterator[int]] = defaultdict(count)
         frames = {image: next(counters[image.parent]) for image in images}
@@ -73,29 +83,37 @@ class DetectionRun:
             if self.images_are_frames:
                 tracked = trackers[found.image.parent].update(found)
                 yield Sighting(found.image.parent, tracked, tracked, frames[found.image])
-            elif self.new_tracker:  # a still is a video of one frame, whose objects need no ids
-                yield Sighting(found.image, replace(self.new_tracker().update(found), track_ids=None))
             else:
-                yield Sighting(found.image, found)
+                yield Sighting(found.image, self._count_still(found) if self.new_tracker else found)
+
+    def _count_still(self, found: Detections) -> TrackedDetections:
+        """A still is a video of one frame, whose objects need no ids."""
+        assert self.new_tracker
+        return replace(self.new_tracker().update(found), track_ids=None)
 
     def _draw(self, found: Detections) -> None:
         if found.image and found.image in self.pictures:
             save_picture(draw(found.image, found), self.pictures[found.image])
 
-    def _watch(self, source: Source) -> Iterator[Sighting]:
-        try:
-            yield from sightings_in(
-                self.detector,
-                source,
-                self.threshold,
-                every=self.every,
-                out=self.pictures.get(source),
-                classes=self.classes,
-                max_detections=self.max_detections,
-                tracker=self.new_tracker() if self.new_tracker else None,
-            )
-        except ImageError as error:
-            self._skip(error)
+    def _in_pages(self, path: Path) -> Iterator[Sighting]:
+        counter = None
+        if self.new_tracker:
+            counter = self.new_tracker().update if self.images_are_frames else self._count_still
+        detect = self._detecting(self.detector)
+        out = self.pictures.get(path)
+        return sightings_in_pages(path, detect, pixel_range_in(self.detector), self.every, out, counter)
+
+    def _in_video(self, source: Source) -> Iterator[Sighting]:
+        return sightings_in(
+            self.detector,
+            source,
+            self.threshold,
+            every=self.every,
+            out=self.pictures.get(source),
+            classes=self.classes,
+            max_detections=self.max_detections,
+            tracker=self.new_tracker() if self.new_tracker else None,
+        )
 
     def _skip(self, error: ImageError) -> None:
         log.error("%s", error)

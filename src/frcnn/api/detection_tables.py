@@ -22,7 +22,7 @@ _Row = Sequence[str | float | None]
 _DIGITS = 2
 _MOT_ROW = re.compile(rb"\d+,\d+(,-?\d+\.\d\d?){4},[01]\.\d+,-1,-1,-1\n")
 _MAX_ROW_BYTES = 200
-_FILE_SUFFIXES = (".csv", ".txt", ".json", ".jsonl", ".xlsx", ".tsv", ".jpg", ".png")
+_FILE_SUFFIXES = (".csv", ".txt", ".json", ".jsonl", ".xlsx", ".tsv", ".jpg", ".png", ".tif")
 
 
 def _csv_rows(sighting: Sighting) -> Iterator[_Row]:

@@ -26,7 +26,7 @@ from frcnn.evaluation.submissions import SUBMISSIONS
 from frcnn.inference.backend import DEFAULT_MAX_DETECTIONS, DEFAULT_THRESHOLD, SCORING_THRESHOLD
 from frcnn.inference.partial_files import guard_with_partials
 from frcnn.inference.sighting import Sighting
-from frcnn.inference.sources import find_sources, images_among, is_video, picture_paths
+from frcnn.inference.sources import find_sources, has_frames, images_among, is_video, picture_paths
 from frcnn.inference.streams import Source
 from frcnn.inference.thresholds import TypedThreshold
 from frcnn.tracking.counting import line_points, zone_points
@@ -163,7 +163,7 @@ def detect(
         log.warning("--every applies to videos, and to images only with --track; every image is read")
     tables = None
     if is_table:
-        sequences = [file.parent if images_are_frames and not is_video(file) else file for file in files]
+        sequences = [file.parent if images_are_frames and not has_frames(file) else file for file in files]
         tables = Tables(
             TABLE_FORMATS[out_format],
             None if prints_table else out,
@@ -217,15 +217,15 @@ def _tracker_maker(lines: list[str], zones: list[str]) -> Callable[[], Tracker]:
 
 def _is_table(out_format: str, sources: Sequence[Source], out: Path | None, is_tracking: bool) -> bool:
     """Whether the format is a running table. The `csv` of plain images in a file is a dataset instead."""
-    videos = list(filter(is_video, sources))
+    clips = list(filter(has_frames, sources))
     if out_format in TABLE_FORMATS:
-        return bool(videos or is_tracking or not out)
+        return bool(clips or is_tracking or not out)
     if out_format and out_format not in _FORMATS:
         raise SettingError(f"there is no format {out_format!r}; choose from {', '.join(_FORMATS)}")
     if out_format and not out:
         raise SettingError(f"--format {out_format} needs --out, the folder to write to")
-    if out_format and (videos or is_tracking):
-        fault = f"{videos[0]} is a video" if videos else "has no room for tracks"
+    if out_format and (clips or is_tracking):
+        fault = f"{clips[0]} has several frames or pages" if clips else "has no room for tracks"
         raise SettingError(f"--format {out_format} labels images, and {fault}; use csv, mot or --json")
     return False
 

@@ -16,7 +16,7 @@ _FEW_BOXES = 5  # which may lack an id only because their objects have just appe
 
 def describe(sighting: Sighting) -> str:
     found = sighting.found
-    if found.frame is not None:
+    if found.time is not None:
         return f"{sighting.source} at {found.time:.2f} s: {_contents(found, with_ids=True)}"
     width = max(map(len, found.names), default=0)
     rows = (
@@ -26,7 +26,8 @@ def describe(sighting: Sighting) -> str:
     )
     zones = found.zones if isinstance(found, TrackedDetections) else ()
     counts = (f"\n  zone {number}: {listed(zone.counts, len(found))}" for number, zone in enumerate(zones, 1))
-    return f"{found.image}: {_contents(found, with_ids=False)}{''.join([*counts, *rows])}"
+    page = "" if found.frame is None else f", page {found.frame + 1}"
+    return f"{found.image}{page}: {_contents(found, with_ids=False)}{''.join([*counts, *rows])}"
 
 
 def _contents(found: Detections, with_ids: bool) -> str:

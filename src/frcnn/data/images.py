@@ -46,6 +46,7 @@ IMAGE_SUFFIXES = frozenset(
         ".webp",
     }
 )
+TIFF_SUFFIXES = (".tif", ".tiff")
 QUARTER_TURNS = frozenset({5, 6, 7, 8})
 """The EXIF orientations that swap width and height."""
 THUMBNAIL_SIDE = 32
@@ -113,7 +114,7 @@ def _read_file(source: Path | bytes, name: object, pixel_range: PixelRange | Non
 
 def page_count(path: Path) -> int:
     """How many pictures a file holds. That is one, unless it is a TIFF that can be read."""
-    if path.suffix.lower() in (".tif", ".tiff"):
+    if path.suffix.lower() in TIFF_SUFFIXES:
         with suppress(ImageError), opened(path, path) as image:
             return len(page_numbers(image))
     return 1

@@ -26,6 +26,7 @@ from frcnn.core.threads import read_ahead
 from frcnn.core.tiles import Tile, merge, tiles_of
 from frcnn.core.transform import Transform
 from frcnn.data.images import (
+    TIFF_SUFFIXES,
     ImageSource,
     Pixels,
     is_one_image,
@@ -35,6 +36,7 @@ from frcnn.data.images import (
     resampled_without_antialias,
 )
 from frcnn.inference.backend import DEFAULT_MAX_DETECTIONS, DEFAULT_THRESHOLD, UNLIMITED, Backend, Selection
+from frcnn.inference.pages import sightings_in_pages
 from frcnn.inference.proposers import PROPOSAL_CLASSES, Proposer
 from frcnn.inference.sighting import Sighting
 from frcnn.inference.streams import Source, as_source
@@ -198,6 +200,7 @@ class Detector:
         `path` may also be a stream's address or a camera's number. Such a source gives its newest frame until
         you leave the loop. With `track` the detections have ids, and a `Tracker` there can also count them.
         `certificate` is a PEM file with a camera's own TLS certificate, or its authority's.
+        The pages of a TIFF are taken as frames too, and its copy is a TIFF.
         """
         if not isinstance(track, bool | Tracker):
             raise SettingError(f"track must be True, False or a Tracker, not {track!r}")
@@ -281,12 +284,15 @@ def sightings_in(
     """What `detect_video` gives, with the frames themselves and the totals."""
     if every < 1:
         raise SettingError(f"the step between frames must be 1 or more, not {every}")
-    with needing_extra("video"):
-        from frcnn.inference.video import watch
-
     names = classes if classes is None or isinstance(classes, str) else list(classes)
     thresholds = thresholds_of(detector, threshold)
     detect = partial(detector.detect_many, threshold=thresholds, classes=names, max_detections=max_detections)
+    if isinstance(source, Path) and source.suffix.lower() in TIFF_SUFFIXES:
+        count = tracker.update if tracker else None
+        return sightings_in_pages(source, detect, pixel_range_in(detector), every, out, count)
+    with needing_extra("video"):
+        from frcnn.inference.video import watch
+
     return watch(source, detect, detector._backend.batch_size, every, out, tracker)
 
 

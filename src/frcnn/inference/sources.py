@@ -11,7 +11,7 @@ from frcnn.core.console import log, note
 from frcnn.core.errors import ImageError, SettingError
 from frcnn.core.outputs import is_ours
 from frcnn.data.files import as_file_name, walk
-from frcnn.data.images import is_image
+from frcnn.data.images import TIFF_SUFFIXES, is_image, page_count
 from frcnn.inference.streams import Source, Stream, as_source
 from frcnn.report.saving import PICTURE_SUFFIXES
 
@@ -24,8 +24,13 @@ def is_video(source: Source) -> bool:
     return isinstance(source, Stream) or source.suffix.lower() in _VIDEO_SUFFIXES
 
 
+def has_frames(source: Source) -> bool:
+    """Whether it is a video, a stream, or a TIFF of several pages."""
+    return isinstance(source, Stream) or is_video(source) or page_count(source) > 1
+
+
 def images_among(sources: Iterable[Source]) -> list[Path]:
-    return [source for source in sources if isinstance(source, Path) and not is_video(source)]
+    return [source for source in sources if isinstance(source, Path) and not has_frames(source)]
 
 
 def find_sources(names: Sequence[str], certificate: Path | None = None) -> Sequence[Source]:
@@ -125,7 +130,9 @@ def picture_paths(images: Sequence[Source], out: Path) -> dict[Source, Path]:
 
 
 def _suffixes_for(source: Source) -> tuple[str, ...]:
-    return (".mp4",) if is_video(source) else PICTURE_SUFFIXES
+    if is_video(source):
+        return (".mp4",)
+    return TIFF_SUFFIXES if has_frames(source) else PICTURE_SUFFIXES
 
 
 def _plain_parts(path: PurePath) -> list[str]:
