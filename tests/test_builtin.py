@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -116,7 +117,7 @@ def test_its_score_has_not_dropped(builtin, shared):
 
 def test_without_a_network_it_says_what_to_fetch_and_where_to_put_it(tmp_path, monkeypatch):
     def unreachable(*_, **__):
-        raise ConnectionError
+        raise LocalEntryNotFoundError("as the hub's client does without a network")
 
     downloaded, place = hub.fetch("facebook/dinov2-small"), tmp_path / "dinov2-small.safetensors"
     monkeypatch.setenv("FRCNN_HOME", str(tmp_path))

@@ -1,16 +1,28 @@
 """Finding the file of a backbone's pretrained weights, and downloading it on first use."""
 
 import hashlib
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
+from urllib.error import URLError
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
+from frcnn.core.console import log
 from frcnn.core.errors import ModelError
 from frcnn.core.files import home
+
+T = TypeVar("T")
 
 _HUB_FILE = "model.safetensors"
 # The built-in model demands this backbone's checksum, so a later upload must not take its place.
 _REVISIONS = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
+_PAUSES = (1, 3, 10)  # seconds, before each further try
+# No server, a refusal, a wrong name, or a cache that cannot be written: the download never began.
+_LASTING_ERRORS = (EntryNotFoundError, URLError, HfHubHTTPError, ValueError, PermissionError)
 
 
 def sha256_of(path: Path) -> str:
@@ -27,14 +39,39 @@ def fetch(source: str) -> Path:
     revision = _REVISIONS.get(source, "main")
     try:
         cached = try_to_load_from_cache(source, _HUB_FILE, revision=revision)
-        return Path(
-            cached if isinstance(cached, str) else hf_hub_download(source, _HUB_FILE, revision=revision)
-        )
+        if isinstance(cached, str):
+            return Path(cached)
+        with _without_telemetry():
+            return Path(retried(lambda: hf_hub_download(source, _HUB_FILE, revision=revision), source))
     except Exception as error:  # the hub's client raises those of whichever HTTP library it uses
         raise ModelError(
             f"the pretrained backbone {source} could not be downloaded ({type(error).__name__}). Fetch "
             f"https://huggingface.co/{source}/resolve/{revision}/{_HUB_FILE} and save it as {by_hand}"
         ) from error
+
+
+def retried(download: Callable[[], T], name: str) -> T:
+    """Try a download again if it is cut, which each client reports in several ways of its own."""
+    for pause in _PAUSES:
+        try:
+            return download()
+        except _LASTING_ERRORS:
+            raise
+        except Exception as error:
+            log.warning("the download of %s broke off (%s); trying again", name, type(error).__name__)
+            time.sleep(pause)
+    return download()
+
+
+@contextmanager
+def _without_telemetry() -> Iterator[None]:
+    """The client reads its environment variable only on import, which the program may have done already."""
+    former = constants.HF_HUB_DISABLE_TELEMETRY
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_DISABLE_TELEMETRY = former
 
 
 def fetch_checked(source: str, sha256: str) -> Path:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from http.client import HTTPException
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from frcnn.core.presets import MASKS
 from frcnn.core.spec import ModelSpec
 from frcnn.model.network import Network
 from frcnn.weights.foreign import read_tensors
-from frcnn.weights.hub import sha256_of
+from frcnn.weights.hub import retried, sha256_of
 from frcnn.weights.layouts import Detectron2, FasterRcnnLayout, Layout, Torchvision
 from frcnn.weights.model_file import is_model_file
 from frcnn.weights.pixel_format import PixelFormat
@@ -58,8 +59,8 @@ def import_released(name: str) -> Network:
     """One of torchvision's COCO models, which its own loader downloads and checks."""
     released = get_model_weights(name).COCO_V1
     try:
-        tensors = released.get_state_dict(progress=True, check_hash=True, weights_only=True)
-    except (OSError, RuntimeError) as error:
+        tensors = retried(lambda: released.get_state_dict(check_hash=True, weights_only=True), name)
+    except (OSError, RuntimeError, HTTPException) as error:
         raise ModelError(
             f"{name} could not be downloaded ({error}). Fetch {released.url} and put it in "
             f"{Path(torch.hub.get_dir()) / 'checkpoints'}"
