@@ -192,3 +192,31 @@ def test_two_processes_train_although_some_parameters_get_no_gradient(few_shapes
         timeout=300,
     )
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["epoch"] == 2
+
+
+# One card is refused, and a card each is not. Then rank 0 works for longer than the group's timeout.
+WAITING = """
+import datetime, os, time, pytest, torch.distributed as dist
+import frcnn
+from frcnn.api.distributed import join_process_group
+
+with pytest.raises(frcnn.FrcnnError, match="cuda:0 would put several processes on one card"):
+    frcnn.train("data", "run", device="cuda:0")
+group = join_process_group(f"cuda:{os.environ['RANK']}")
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["RANK"]
+join_process_group("cuda:0")
+
+dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.2))
+assert group.from_rank_zero(lambda: time.sleep(1) or "done") == "done"
+"""
+
+
+def test_processes_share_no_card_and_wait_for_rank_zero_as_long_as_it_takes(tmp_path):
+    shared = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    command = [sys.executable, "-c", WAITING]
+    members = [subprocess.Popen(command, cwd=tmp_path, env=shared | {"RANK": rank}) for rank in "01"]
+    try:
+        assert [member.wait(200) for member in members] == [0, 0]
+    finally:
+        for member in members:
+            member.kill()

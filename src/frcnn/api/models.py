@@ -131,7 +131,7 @@ def train(
         raise SettingError(f"the seed must be 0 or more and below 2**63, not {seed}")
     if unlabelled is not None and teacher is None:
         raise SettingError("unlabelled images need a model that labels them; give one with --teacher")
-    group = join_process_group()
+    group = join_process_group(device)
     dataset = as_dataset(data, format)
     from frcnn.model.runtime import Runtime
     from frcnn.training.design import Request

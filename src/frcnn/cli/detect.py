@@ -172,7 +172,7 @@ def detect(
         )
     cropper = Crops(crops, inputs) if crops else None
 
-    group = join_process_group()
+    group = join_process_group(options.device)
     detector = replace(options, masks=masks).load()
     names = [name for text in classes or [] if text for name in _class_names(text, detector.classes)] or None
     min_scores = threshold.resolved(detector.classes, detector.best_thresholds)

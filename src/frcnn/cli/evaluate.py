@@ -87,7 +87,7 @@ def evaluate(
             )
         _print_windows(evaluate_window_file(truth), as_json)
         return
-    group = join_process_group()
+    group = join_process_group(options.device)
     options = replace(options, masks=protocol_named(protocol or "coco").for_iou_type(iou_type).scores_masks)
     dataset = read_dataset(truth, format=data_format)
     warn_all(dataset.warnings)

@@ -5,8 +5,10 @@ import gc
 import logging
 import os
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +24,8 @@ from frcnn.core.process_group import ProcessGroup
 
 T = TypeVar("T")
 
+_PATIENCE = timedelta(days=365)
+
 
 class TorchProcessGroup(ProcessGroup):
     """Making one joins the group. From then on only rank 0 shows notes and warnings."""
@@ -33,6 +37,10 @@ class TorchProcessGroup(ProcessGroup):
             with_nccl = torch.cuda.is_available() and dist.is_nccl_available()
             dist.init_process_group("cpu:gloo,cuda:nccl" if with_nccl else "gloo")
             atexit.register(_leave_group)
+        # The others wait in `all_gather` while rank 0 works alone, as when a teacher labels for hours, so
+        # that has its own group, without the usual timeout. A process that dies still closes its sockets.
+        # A strong reference would keep gloo's threads alive after the group is left.
+        self._patient_group = weakref.ref(dist.new_group(backend="gloo", timeout=_PATIENCE))
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         if not self.is_rank_zero:
             console.quiet = True
@@ -41,7 +49,7 @@ class TorchProcessGroup(ProcessGroup):
     def all_gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
         with self.guard():
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self._patient_group())
         return values
 
     @contextmanager
