@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 import frcnn
 import settings_reference
+from frcnn.model.runtime import Runtime
 from shapes import SMALL_FROZEN_MODEL
 
 MODEL = Path(__file__).parent / "stored/format-2.safetensors"
@@ -44,3 +46,17 @@ def test_ctrl_c_while_the_libraries_load_prints_no_traceback():
 
 def test_the_settings_reference_is_that_of_the_code():
     assert settings_reference.PAGE.read_text("utf-8") == settings_reference.page()
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_tf32_is_off_only_while_float32_runs_on_a_gpu(allowed, monkeypatch):
+    cudnn = torch.backends.cudnn
+    monkeypatch.setattr(cudnn, "allow_tf32", allowed)
+    monkeypatch.setattr("frcnn.model.runtime._named_device", torch.device)  # so that no GPU is needed
+    runtime = Runtime.choose("cuda", "float32")
+    assert cudnn.allow_tf32 == allowed
+    with pytest.raises(KeyboardInterrupt), warnings.catch_warnings(action="ignore"), runtime.autocast():
+        assert cudnn.conv.fp32_precision != "tf32"
+        torch.conv2d(torch.ones(1, 1, 3, 3), torch.ones(1, 1, 3, 3))  # which reads that setting
+        raise KeyboardInterrupt
+    assert cudnn.allow_tf32 == allowed

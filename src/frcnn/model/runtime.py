@@ -1,5 +1,7 @@
 """Where and how precisely a network runs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -33,8 +35,6 @@ class Runtime:
         if group.size > 1 and device.startswith("mps"):
             raise SettingError("PyTorch cannot train on MPS under torchrun; use one process, or --device cpu")
         chosen = _best_device(group) if device == "auto" else _named_device(device)
-        if chosen.type == "cuda" and precision == "float32":
-            torch.backends.cudnn.allow_tf32 = False  # which would round the inputs to ten bits
         return cls(chosen, _fastest_dtype(chosen) if precision == "auto" else _PRECISIONS[precision], group)
 
     @property
@@ -46,8 +46,25 @@ class Runtime:
         """A CPU is busy with one image, and more would only spill out of its caches."""
         return 1 if self.on_cpu else _ACCELERATOR_BATCH_SIZE
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """The context of a forward pass."""
+        is_mixed = self.dtype != torch.float32
+        with self.true_float32(), torch.autocast(self.device.type, self.dtype, enabled=is_mixed):
+            yield
+
+    @contextmanager
+    def true_float32(self) -> Iterator[None]:
+        """Keep cuDNN from rounding float32 to TF32's ten bits, and then give the program its setting back."""
+        convolutions = torch.backends.cudnn.conv
+        if self.device.type != "cuda" or self.dtype != torch.float32 or convolutions.fp32_precision != "tf32":
+            yield
+            return
+        convolutions.fp32_precision = "ieee"
+        try:
+            yield
+        finally:
+            convolutions.fp32_precision = "tf32"
 
     def __str__(self) -> str:
         return f"{self.device} in {str(self.dtype).removeprefix('torch.')}"

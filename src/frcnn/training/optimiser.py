@@ -93,7 +93,8 @@ class Updater:
         self._optimisers = _optimisers(network, recipe)
         self._peak_rates = [group["lr"] for group in self._groups()]
         self._scaler = torch.GradScaler(runtime.device.type, 2.0**10, enabled=runtime.dtype == torch.float16)
-        self._recipe, self._process_group = recipe, runtime.group
+        self._recipe = recipe
+        self._runtime = runtime
 
     def step(self, losses: Losses, progress: float) -> dict[str, float] | None:
         """Learn from the losses, `progress` of the way through a phase, and return their values.
@@ -103,12 +104,13 @@ class Updater:
         recipe, parts = self._recipe, torch.stack(list(losses.values()))
         for group, peak in zip(self._groups(), self._peak_rates, strict=True):
             group["lr"] = peak * rate_at(progress, recipe.warmup_fraction, recipe.step_decay_at)
-        self._scaler.scale(parts.sum()).backward()
+        with self._runtime.true_float32():
+            self._scaler.scale(parts.sum()).backward()
         for optimiser in self._optimisers:
             self._scaler.unscale_(optimiser)
         norm = nn.utils.clip_grad_norm_(list(self._names), recipe.max_grad_norm or math.inf)
         values = torch.cat([parts.detach(), norm.to(parts)[None]]).tolist()  # the step's one wait for a GPU
-        is_finite = all(self._process_group.all_gather(math.isfinite(sum(values))))
+        is_finite = all(self._runtime.group.all_gather(math.isfinite(sum(values))))
         for optimiser in self._optimisers:
             if is_finite:
                 self._scaler.step(optimiser)

@@ -3,6 +3,8 @@
 import logging
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -148,10 +150,7 @@ def write_onnx(network: Network, path: Path) -> None:
         optional[MASK_THRESHOLD] = torch.tensor(_USUAL_MASK_THRESHOLD)
     pixels = torch.zeros(1, *spec.input.size_for(Size(640, 480))[::-1], 3)
     inputs = {"pixels": pixels, "extent": torch.ones(2), **optional}
-    for library in ("torch.onnx", "onnx_ir"):
-        logging.getLogger(library).setLevel(logging.ERROR)
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")  # the exporter's are about its own insides
+    with _quietly(), torch.no_grad():
         program = torch.onnx.export(
             _OneImage(network).eval(),
             tuple(inputs.values()),
@@ -200,3 +199,13 @@ def write_onnx(network: Network, path: Path) -> None:
         model, {key: msgspec.json.encode(value).decode() for key, value in metadata.items()}
     )
     onnx.save(model, path, "protobuf")
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter's warnings are about its own insides."""
+    with warnings.catch_warnings(action="ignore"), ExitStack() as restoring:
+        for logger in map(logging.getLogger, ("torch.onnx", "onnx_ir")):
+            restoring.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield

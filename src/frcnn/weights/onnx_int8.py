@@ -80,7 +80,8 @@ def _heavy_convolutions(model: onnx.ModelProto) -> list[str]:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The quantiser's advice goes to the root logger, and its session warns of the optional inputs."""
-    logging.disable(logging.WARNING)
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))
     logging.root.addHandler(silent := logging.NullHandler())  # or the advice would install one that prints
     onnxruntime.set_default_logger_severity(_ORT_ERRORS)
     try:
@@ -88,4 +89,4 @@ def _quietly() -> Iterator[None]:
     finally:
         onnxruntime.set_default_logger_severity(_ORT_WARNINGS)
         logging.root.removeHandler(silent)
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled)
