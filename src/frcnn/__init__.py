@@ -1,6 +1,10 @@
 """Faster R-CNN. The names here are the public interface; the modules beneath them may change."""
 
+import os
 from typing import TYPE_CHECKING
+
+# ONNX Runtime reports to Microsoft unless this is set before its import. Its own switch comes too late.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from frcnn.api.public import *  # noqa: F403
