@@ -40,7 +40,8 @@ class TorchProcessGroup(ProcessGroup):
         # The others wait in `all_gather` while rank 0 works alone, as when a teacher labels for hours, so
         # that has its own group, without the usual timeout. A process that dies still closes its sockets.
         # A strong reference would keep gloo's threads alive after the group is left.
-        self._patient_group = weakref.ref(dist.new_group(backend="gloo", timeout=_PATIENCE))
+        group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._patient_group = weakref.ref(group)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         if not self.is_rank_zero:
             console.quiet = True

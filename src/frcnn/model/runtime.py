@@ -56,7 +56,7 @@ class Runtime:
     @contextmanager
     def true_float32(self) -> Iterator[None]:
         """Keep cuDNN from rounding float32 to TF32's ten bits, and then give the program its setting back."""
-        convolutions = torch.backends.cudnn.conv
+        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
         if self.device.type != "cuda" or self.dtype != torch.float32 or convolutions.fp32_precision != "tf32":
             yield
             return
