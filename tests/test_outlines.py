@@ -239,3 +239,30 @@ def test_folders_called_trainingset_and_testset_are_splits(tmp_path):
     for name in ("trainingset", "TestSet"):
         write_coco(tmp_path / name, [{"bbox": [1, 1, 9, 9]}])
     assert set(frcnn.read_dataset(tmp_path).splits) == {"train", "test"}
+
+
+def test_a_labelme_group_that_reaches_far_outside_costs_only_its_image(tmp_path):
+    Image.new("RGB", (WIDTH, HEIGHT)).save(tmp_path / "a.png")
+    Image.new("1", (10, 10), 1).save(painted := io.BytesIO(), "PNG")
+    mask = {
+        "shape_type": "mask",
+        "points": [[0, 0], [9, 9]],
+        "mask": base64.b64encode(painted.getvalue()).decode(),
+    }
+    square = {"points": [[20, 20], [90_000, 20], [90_000, 90_000], [20, 90_000]]}
+    shapes = [shape | {"label": "cat", "group_id": 1} for shape in (mask, square)]
+    (tmp_path / "a.json").write_text(json.dumps({"shapes": shapes}))
+    expected = np.zeros((HEIGHT, WIDTH), bool)
+    expected[:10, :10] = expected[20:, 20:] = True
+    assert np.array_equal(frcnn.read_dataset(tmp_path)[0].masks, [expected])
+
+
+@pytest.mark.parametrize("format", ["coco", "cvat", "labelstudio", "labelme", "yolo"])
+def test_an_absent_image_that_is_too_large_for_masks_keeps_its_boxes(format, tmp_path, caplog):
+    triangles = {"bbox": [0, 0, 40, 30], "segmentation": [[0, 0, 9, 0, 0, 9], [40, 30, 20, 30, 40, 20]]}
+    vast = {"id": 1, "file_name": "vast.png", "width": 70_000, "height": 70_000}
+    (write_coco(tmp_path / "in", [triangles], images=[vast]) / "a.png").unlink()
+    frcnn.write_dataset(tmp_path / "in", tmp_path / "out", format)
+    assert "labels.json gives an image the size 70000x70000" in caplog.text
+    with pytest.raises(frcnn.FrcnnError, match="has no outlines"):
+        frcnn.evaluate(tmp_path / "in", [], iou_type="segm")

@@ -1,11 +1,13 @@
 """RLE, the kinds of shape, and tracing."""
 
+import time
 import tracemalloc
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from matplotlib.path import Path
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import frcnn
@@ -54,6 +56,41 @@ def test_traced_polygons_cover_the_mask_with_its_holes_and_parts():
         for polygons in [parts, [joined(parts)]] if parts else []:
             assert mask_iou(decoded([part.ravel().tolist() for part in polygons], *SIZE), mask) >= 0.99
         assert bool(parts) == mask.any()
+
+
+def test_a_polygon_too_long_for_pycocotools_covers_the_pixels_whose_centres_it_encloses(monkeypatch):
+    monkeypatch.setattr(rle, "_MAX_WALK", 200)
+    rng = np.random.default_rng(0)
+    centres = np.dstack(np.meshgrid(np.arange(SIZE.width), np.arange(SIZE.height))).reshape(-1, 2) + 0.5
+    for _ in range(30):
+        points = rng.uniform(-150, 250, (rng.integers(3, 12), 2))
+        inside = Path([*points, points[0]], closed=True).contains_points(centres)
+        assert np.array_equal(Polygons.of(points).mask(SIZE).ravel(), inside)
+
+
+def test_a_zigzag_far_beyond_the_image_costs_only_what_lies_inside():
+    # Its teeth are 2 pixels apart, so half way along each covers the rows from 2k + 0.5 to 2k + 1.5.
+    zigzag = [(60_000 * (-1) ** (y + 1), y) for y in range(2001)]
+    started = time.process_time()
+    mask = Polygons.of(zigzag).mask(Size(100, 2000))
+    assert time.process_time() - started < 1
+    assert not mask.any()  # right of the middle, they have shrunk past the pixels' centres
+    assert Polygons.of(np.add(zigzag, (1000, 0))).mask(Size(100, 2000)).all()
+
+
+@pytest.mark.parametrize("is_sieve", [True, False], ids=["holes", "parts"])
+def test_tracing_takes_a_time_in_line_with_the_number_of_rings(is_sieve):
+    def seconds(side):
+        mask = np.full((3 * side, 3 * side), is_sieve)
+        mask[1::3, 1::3] = not is_sieve
+        started = time.process_time()
+        polygon = joined(traced(Bitmap.of(Patch(0, 0, mask)), Size(*mask.shape)))
+        spent = time.process_time() - started
+        assert mask_iou(decoded([polygon.ravel().tolist()], *mask.shape), mask) >= 0.99
+        return spent
+
+    seconds(2)
+    assert seconds(80) < 32 * seconds(20)  # 16 times as many rings
 
 
 def test_a_traced_polygon_has_few_enough_points_to_edit():

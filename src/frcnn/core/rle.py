@@ -10,10 +10,14 @@ from typing import NamedTuple, Self, TypedDict
 import numpy as np
 from pycocotools import mask as coco
 
-from frcnn.core.boxes import Flags, Floats, Ints, Size
+from frcnn.core.boxes import MAX_PIXELS, Flags, Floats, Ints, Size
+from frcnn.core.errors import TooLargeError
 
 _MAX_DIGITS = 7  # of five bits each
 _CHECKED_AT_ONCE = 256  # masks, so that the work stays in the processor's cache
+_MAX_WALK = 1_000_000  # pixels along a polygon's edges; pycocotools takes about 100 bytes for each
+_FAR = 1e8  # pixels; pycocotools counts fifths of a pixel in 32 bits
+_MERGED_AT_ONCE = 16  # masks; pycocotools takes a time that grows with the square of their number
 
 
 class Rle(TypedDict):
@@ -64,6 +68,7 @@ def size_of(rle: Rle) -> Size:
 
 
 def from_runs(runs: Sequence[int] | Ints, size: Size) -> Rle:
+    _check_size(size)
     if not len(runs) or np.min(runs) < 0 or np.sum(runs, dtype=float) != size.width * size.height:
         raise ValueError(f"its runs do not add up to {size.width}x{size.height} pixels")
     uncompressed = {"size": [size.height, size.width], "counts": runs}
@@ -72,12 +77,52 @@ def from_runs(runs: Sequence[int] | Ints, size: Size) -> Rle:
 
 def from_polygons(parts: Sequence[Floats], size: Size) -> Rle:
     """The union of [P, 2] polygons, pixel for pixel as COCO has it."""
-    if not parts:
-        return from_runs([size.width * size.height], size)
-    # The rasteriser walks along every edge, and so would take for ever to reach an absurd point.
-    reach = 100 * max(size)
-    flat = [part.clip(-reach, reach).ravel().tolist() for part in parts]
-    return _as_text(coco.merge(coco.frPyObjects(flat, size.height, size.width)))
+    _check_size(size)
+    return union([_from_polygon(part.clip(-_FAR, _FAR), size) for part in parts], size)
+
+
+def union(rles: Sequence[Rle], size: Size) -> Rle:
+    while len(rles) > 1:
+        starts = range(0, len(rles), _MERGED_AT_ONCE)
+        rles = [_as_text(coco.merge(list(rles[start : start + _MERGED_AT_ONCE]))) for start in starts]
+    return rles[0] if rles else from_runs([size.width * size.height], size)
+
+
+def _from_polygon(points: Floats, size: Size) -> Rle:
+    ends = np.concatenate([points[1:], points[:1]])
+    if abs(ends - points).sum() <= _MAX_WALK:
+        return _as_text(coco.frPyObjects([points.ravel().tolist()], size.height, size.width)[0])
+    # pycocotools would store every step of every edge, in the image or not, and crash for want of memory.
+    changes = np.zeros(0, np.int64)
+    step = max(_MAX_WALK // size.width, 1)
+    for first in range(0, len(points), step):
+        crossings = _crossings(points[first : first + step], ends[first : first + step], size)
+        places, counts = np.unique(np.concatenate([changes, crossings]), return_counts=True)
+        changes = places[counts % 2 == 1]
+    total = size.width * size.height
+    return from_runs(np.diff(changes[changes < total], prepend=0, append=total), size)
+
+
+def _crossings(starts: Floats, ends: Floats, size: Size) -> Ints:
+    """Where edges cross the middle of a column: the index, down the columns, of the first pixel below."""
+    # An edge and its reverse must round alike, or a cut of no width would show.
+    is_reversed = (starts[:, 0] > ends[:, 0])[:, None]
+    x1, y1 = np.where(is_reversed, ends, starts).T
+    x2, y2 = np.where(is_reversed, starts, ends).T
+    firsts, stops = np.ceil(np.stack([x1, x2]) - 0.5).clip(0, size.width).astype(np.int64)
+    counts = stops - firsts
+    edges = np.repeat(np.arange(len(counts)), counts)
+    columns = np.arange(len(edges)) + (stops - counts.cumsum())[edges]
+    heights = y1[edges] + (y2 - y1)[edges] * (columns + 0.5 - x1[edges]) / (x2 - x1)[edges]
+    return columns * size.height + np.ceil(heights - 0.5).clip(0, size.height).astype(np.int64)
+
+
+def _check_size(size: Size) -> None:
+    """Beyond the limit, the lengths of runs overflow in pycocotools."""
+    if size.width * size.height > MAX_PIXELS:
+        raise TooLargeError(
+            f"a mask of {size.width}x{size.height} has more than the limit of {MAX_PIXELS:,} pixels"
+        )
 
 
 def decode(rle: Rle) -> Patch:

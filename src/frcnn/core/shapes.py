@@ -148,6 +148,29 @@ class SoftMask(Shape):
         return Patch(left, top, _rows_at(np.ascontiguousarray(levels), down * cells + 0.5) > 0).trimmed()
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Parts(Shape):
+    """The union of shapes of any kinds."""
+
+    shapes: tuple[Shape, ...]
+
+    @property
+    def envelope(self) -> Window:
+        boxes = np.array([shape.envelope for shape in self.shapes], float)
+        x1, y1 = boxes[:, :2].min(axis=0).tolist()
+        x2, y2 = boxes[:, 2:].max(axis=0).tolist()
+        return x1, y1, x2, y2
+
+    def transformed(self, transform: Transform) -> Self:
+        return type(self)(tuple(shape.transformed(transform) for shape in self.shapes))
+
+    def patch(self, size: Size) -> Patch:
+        return rle.decode(self.encoded(size))
+
+    def encoded(self, size: Size) -> Rle:
+        return rle.union([shape.encoded(size) for shape in self.shapes], size)
+
+
 def soft_masks(levels: Floats, boxes: Floats, snaps_to_pixels: bool) -> tuple[SoftMask | None, ...]:
     """A shape for each of [N, 4] boxes. Those past the [M, S, S] levels have none."""
     grids = levels.astype(np.float16)
@@ -163,10 +186,7 @@ def united(shapes: Sequence[Shape]) -> Shape:
         return Polygons(
             tuple(part for shape in shapes if isinstance(shape, Polygons) for part in shape.parts)
         )
-    size = Size(
-        *np.ceil(np.max([shape.envelope[2:] for shape in shapes], axis=0)).clip(1).astype(int).tolist()
-    )
-    return Bitmap.of(Patch(0, 0, pasted(shapes, size).max(axis=0)))
+    return Parts(tuple(shapes))
 
 
 def pasted(shapes: Iterable[Shape | None], size: Size) -> Flags:

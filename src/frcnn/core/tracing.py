@@ -1,6 +1,6 @@
 """From a shape's pixels to polygons that a person can edit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from contourpy import FillType, contour_generator
@@ -44,16 +44,49 @@ def contours(patch: Patch) -> list[list[Floats]]:
 
 def joined(rings: Sequence[Floats]) -> Floats:
     """One polygon that visits every ring, by short cuts of no width."""
-    whole = rings[0]
-    for ring in rings[1:]:
-        entry = _nearest(ring, whole[_nearest(whole, ring[0])])
-        fork = _nearest(whole, ring[entry])
-        whole = np.concatenate([whole[: fork + 1], ring[entry:], ring[: entry + 1], whole[fork:]])
-    return whole
+    forks = _forks(rings)
+
+    def tour(ring: int, entry: int) -> Iterator[Floats]:
+        """Around a ring from one of its points, with a detour at each fork."""
+        points = np.roll(rings[ring], -entry, axis=0)
+        detours = sorted(((fork - entry) % len(points), *branch) for fork, *branch in forks[ring])
+        start = 0
+        for fork, other, other_entry in detours:
+            yield points[start : fork + 1]
+            yield from tour(other, other_entry)
+            yield rings[other][other_entry][None]
+            start = fork
+        yield points[start:]
+
+    return np.concatenate(list(tour(0, 0)))
 
 
-def _nearest(points: Floats, point: Floats) -> int:
-    return int(np.square(points - point).sum(axis=1).argmin())
+def _forks(rings: Sequence[Floats]) -> list[list[tuple[int, int, int]]]:
+    """For each ring, the cuts that leave it: from which of its points, to which ring, and to which point.
+
+    The rings join in random order, in rounds that double their number, each at the nearest point of an
+    earlier round. That needs one search tree for each round, and keeps the cuts short.
+    """
+    forks: list[list[tuple[int, int, int]]] = [[] for _ in rings]
+    if len(rings) < 2:
+        return forks
+    from scipy.spatial import KDTree  # SciPy takes a while to import
+
+    order = [0, *(1 + np.random.default_rng(0).permutation(len(rings) - 1)).tolist()]
+    points = np.concatenate([rings[ring] for ring in order])
+    starts = np.cumsum([0, *(len(rings[ring]) for ring in order)])
+    done = 1
+    while done < len(order):
+        stop = min(2 * done, len(order))
+        distances, nearest = KDTree(points[: starts[done]]).query(points[starts[done] : starts[stop]])
+        for place in range(done, stop):
+            own = slice(starts[place] - starts[done], starts[place + 1] - starts[done])
+            entry = int(distances[own].argmin())
+            target = nearest[own][entry]
+            parent = int(starts.searchsorted(target, "right")) - 1
+            forks[order[parent]].append((int(target - starts[parent]), order[place], entry))
+        done = stop
+    return forks
 
 
 def _corners(ring: Floats) -> Floats:

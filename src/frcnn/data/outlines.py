@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from frcnn.core import rle
-from frcnn.core.boxes import Flags, Floats, clip, iou
+from frcnn.core.boxes import MAX_PIXELS, Flags, Floats, clip, iou
 from frcnn.core.errors import DatasetError
 from frcnn.core.shapes import Polygons, Shape
 from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, is_ordinary
@@ -43,6 +43,7 @@ def load_outlines(dataset: Dataset, *, must_fit: bool = True) -> tuple[Dataset, 
         shapes: list[Shape | None] = [None] * len(sample.objects)
         for row in np.flatnonzero(has_outline(sample.objects)).tolist():
             try:
+                _check_size(sample)
                 shapes[row] = shape = sample.shapes[sample.objects["shape"][row]]
                 if shape and must_fit and not _fits(shape, sample.objects["box"][row], sample):
                     raise DatasetError(f"{sample.source} has an outline that is empty, or is not in its box")
@@ -56,6 +57,15 @@ def load_outlines(dataset: Dataset, *, must_fit: bool = True) -> tuple[Dataset, 
         return with_shapes(sample, shapes)
 
     return dataset.holding(loaded(s) if s.shapes else s for s in dataset.samples), problems
+
+
+def _check_size(sample: Sample) -> None:
+    """Only an absent image can be so large."""
+    if sample.size and sample.size.width * sample.size.height > MAX_PIXELS:
+        raise DatasetError(
+            f"{sample.source} gives an image the size {sample.size.width}x{sample.size.height}, "
+            f"which is over a mask's limit of {MAX_PIXELS:,} pixels"
+        )
 
 
 def _fits(shape: Shape, box: Floats, sample: Sample) -> bool:
