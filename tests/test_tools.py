@@ -122,6 +122,70 @@ def test_sagemaker_takes_the_latest_job_and_no_unlabelled_image(read):
     assert "not those of first" in dataset.warnings[1]
 
 
+def manifest(**jobs_by_stem):
+    return "\n".join(
+        json.dumps({"source-ref": f"s3://b/{stem}.jpg", **jobs}) for stem, jobs in jobs_by_stem.items()
+    )
+
+
+def test_sagemaker_takes_an_adjustment_from_a_later_jobs_own_manifest(read):
+    first = job("first", 15, "2020")
+    files = {
+        "1/output.manifest": manifest(a=first),
+        "2/output.manifest": manifest(a=first | job("mended", 10, "2021")),
+    }
+    assert contents(read(files)) == CAT
+
+
+def test_sagemaker_adds_the_boxes_of_a_job_with_other_classes(read):
+    cats = job("cats", 10, "2020")
+    dataset = read(
+        {"b.jpg": None, "output.manifest": manifest(a=cats | job("dogs", 50, "2021", "dog"), b=cats)}
+    )
+    assert contents(dataset) == {"a": [*CAT["a"], ("dog", 50, 20, 90, 60)], "b": CAT["a"]}
+    assert ([sample.verified for sample in dataset.samples], dataset.warnings) == ([None, {"cat"}], ())
+
+
+@pytest.mark.parametrize(
+    ("word", "date", "is_kept", "is_said"),
+    [
+        ("bad", "2021", False, True),
+        ("Label Incorrect", "2021", False, True),
+        ("not correct", "2021", False, True),
+        ("Label Correct", "2021", True, False),
+        ("bad", "2019", True, False),
+        ("B", "2021", True, True),
+    ],
+)
+def test_sagemaker_leaves_out_boxes_that_were_last_called_bad(word, date, is_kept, is_said, read):
+    cats = job("cats", 10, "2020")
+    verdict = {"class-name": word, "type": "groundtruth/label-verification", "creation-date": date}
+    checked = cats | {"check": "1", "check-metadata": verdict}
+    dataset = read({"b.jpg": None, "output.manifest": manifest(a=cats, b=checked)})
+    assert ("b" in contents(dataset), bool(dataset.warnings)) == (is_kept, is_said)
+
+
+@pytest.mark.parametrize(
+    ("visibilities", "more", "difficult"),
+    [
+        ((0, 0.2), {}, [True, False]),
+        ((0, 0), {}, [False, False]),
+        ((0, 1), {"gt/labels.txt": "cat"}, [False, False]),
+    ],
+    ids=["hidden", "never measured", "occluded in CVAT"],
+)
+def test_mot_neither_teaches_nor_demands_a_person_who_cannot_be_seen(visibilities, more, difficult, tmp_path):
+    rows = "".join(f"1,{n},11,21,40,40,1,1,{visible}\n" for n, visible in enumerate(visibilities, 1))
+    write_files(tmp_path, {"img1/000001.jpg": None, "gt/gt.txt": rows} | more)
+    assert frcnn.read_dataset(tmp_path).all_objects()["difficult"].tolist() == difficult
+
+
+@pytest.mark.parametrize("spelling", ["dontcare", "DONTCARE"])
+def test_kittis_ignored_regions_may_be_in_any_letter_case(spelling, read):
+    dataset = read({"a.txt": f"car 0 0 0 1 2 3 4 0 0 0 0 0 0 0\n{spelling} -1 -1 -10 5 6 7 8 0 0 0 0 0 0 0"})
+    assert (dataset.classes, dataset.samples[0].regions["box"].tolist()) == (("car",), [[5, 6, 7, 8]])
+
+
 def test_via_turns_an_ellipse_and_asks_which_attribute_is_the_class(read):
     ellipse = {"name": "ellipse", "cx": 30, "cy": 40, "rx": 20, "ry": 5, "theta": math.pi / 2}
     assert contents(read({"via.json": via(ellipse)})) == {"a": [("object", 25, 20, 35, 60)]}

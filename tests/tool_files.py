@@ -56,11 +56,11 @@ def supervisely(**shape):
     return {"size": {"width": 100, "height": 80}, "objects": [{"classTitle": "cat", **shape}]}
 
 
-def job(name, left, date):
+def job(name, left, date, label="cat"):
     box = {"class_id": 3, "left": left, "top": 20, "width": 40, "height": 40}
     return {
         name: {"annotations": [box]},
-        f"{name}-metadata": {"class-map": {"3": "cat"}, "creation-date": date},
+        f"{name}-metadata": {"class-map": {"3": label}, "creation-date": date},
     }
 
 

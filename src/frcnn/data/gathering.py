@@ -68,6 +68,8 @@ class Labels:
     is_damaged: bool = False
     """Whether an object could not be read."""
     labelled: bool = True
+    verified: frozenset[str] | None = None
+    """The only classes that were looked for, if not all were."""
     read_outlines: Callable[[], Sequence[Drawn]] | None = None
     """Gives each object's outline, in a format whose objects only mark that they have one."""
 
@@ -89,8 +91,9 @@ class Labels:
 
     def ignore_class(self, name: str) -> None:
         """Turn the objects of a tool's class for "do not look here" into ignored regions."""
-        self.regions += [named.box for named in self.objects if named.name == name]
-        self.objects = [named for named in self.objects if named.name != name]
+        ignored = name.casefold()
+        self.regions += [named.box for named in self.objects if named.name.casefold() == ignored]
+        self.objects = [named for named in self.objects if named.name.casefold() != ignored]
 
 
 @dataclass
@@ -196,6 +199,7 @@ class Gathering:
                 objects,
                 labels.size,
                 splits,
+                verified=labels.verified,
                 shapes=labels.shapes(),
                 labelled=labelled,
             )

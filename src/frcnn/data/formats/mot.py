@@ -100,8 +100,11 @@ def _boxes(path: Path, table: Table, warnings: list[str]) -> tuple[tuple[str, ..
     numbers, visible = table.numbers("class", "visible", default=-1).T
     numbers = np.where(has_class & (numbers >= 0), numbers, _PEDESTRIAN).astype(int)
     is_object, is_region = np.ones(len(table), bool), np.zeros(len(table), bool)
+    # Some files have a 0 in every row, for want of a measure.
+    visible = np.where(has_class & (visible >= 0) & (visible > 0).any(), visible, np.inf)
     if (names_path := path.with_name("labels.txt")).is_file():  # CVAT's export, whose pixels count from 0
         names = dict(enumerate(read_lines(names_path), 1))
+        visible[visible == 0] = np.inf  # which is how CVAT writes that a box is partly hidden
         if (unnamed := ~np.isin(numbers, list(names))).any():
             raise DatasetError(
                 f"{table.where(int(unnamed.argmax()))} uses a class that {names_path} does not name"
@@ -125,7 +128,7 @@ def _boxes(path: Path, table: Table, warnings: list[str]) -> tuple[tuple[str, ..
         [label_of.get(number, 0) for number in numbers.tolist()],
         xywh=True,
         crowd=is_region,
-        difficult=is_object & ~considered,
-        visible=np.where(has_class & (visible >= 0), visible, np.inf),
+        difficult=is_object & (~considered | (visible == 0)),
+        visible=visible,
     )
     return classes, boxes, is_object, is_region
