@@ -11,15 +11,17 @@ from frcnn.core.boxes import Size
 from frcnn.core.console import log
 from frcnn.core.detections import Detections, compacted
 from frcnn.core.errors import SettingError
-from frcnn.core.files import PathLike, write_new
+from frcnn.core.files import PathLike
+from frcnn.core.folders import was_cut_short, write_folder
 from frcnn.core.outputs import check_writable
 from frcnn.core.shapes import Bitmap
 from frcnn.data.dataset import Dataset, Sample, by_image, make_objects
-from frcnn.data.export import export, guard_export
+from frcnn.data.export import export, guard_export, refuse_other_data
 from frcnn.data.files import walk
 from frcnn.data.writers import WRITERS
 from frcnn.evaluation.results import Naming, collect, read_class_map
 from frcnn.evaluation.submissions import SUBMISSIONS
+from frcnn.evaluation.submissions.numbering import distinct_ids
 
 SUFFIXES = {name: writer.suffix for name, writer in WRITERS.items()} | {
     name: module.SUFFIX for name, module in SUBMISSIONS.items()
@@ -34,27 +36,27 @@ def write_detections(
     *,
     benchmark: Dataset | PathLike | None = None,
     class_map: Mapping[str, str] | PathLike | None = None,
+    sources: Sequence[PathLike] = (),
 ) -> None:
     """Write the detections of image files into the folder `out`. No file is ever replaced.
 
     The formats of `write_dataset` give pre-labels, to be corrected in an annotation tool. `coco-results` and
-    its like give a submission, whose images and classes are named as in `benchmark`.
+    its like give a submission, whose images and classes are named as in `benchmark`. `sources` are the
+    files and folders that are being detected in, so that a clash with them is refused before the work.
     """
     # All that can be refused is refused first, since the detections may be lazy and take hours.
     format, folder = format.lower(), Path(out)
     if format not in SUFFIXES:
         raise SettingError(f"there is no format {format!r}; choose from {', '.join(SUFFIXES)}")
-    if earlier := next((path for path in walk(folder) if path.suffix == SUFFIXES[format]), None):
-        raise SettingError(f"{folder} holds such files already, like {earlier.name}; choose another folder")
-    if format in WRITERS:
-        guard_export(Dataset(Path(), (), ()), folder, WRITERS[format])
-    else:
-        check_writable(folder)
+    _guard_folder(folder, format, tuple(map(Path, sources)))
     if benchmark is None and format in ("coco-results", "ilsvrc-results"):
         raise SettingError(f"{format} numbers its images and classes; give their list with --benchmark")
     if benchmark is not None and format in WRITERS:
         raise SettingError(f"--benchmark is for a submission, such as coco-results, and not for {format}")
-    dataset, renaming = None if benchmark is None else as_dataset(benchmark), read_class_map(class_map)
+    dataset = None if benchmark is None else as_dataset(benchmark)
+    renaming = read_class_map(class_map)
+    if format in SUBMISSIONS:
+        _check_names([path for path in dict.fromkeys(map(Path, sources)) if path.is_file()], format, dataset)
 
     found = [compacted(one) if isinstance(one, Detections) else one for one in detections]
     if dataset is None:
@@ -67,7 +69,7 @@ def write_detections(
     results = collect(Naming(dataset, renaming, wants_masks=are_masked), found, whole=False)
     results = results[results["label"] >= 0]
     if format in SUBMISSIONS:
-        write_new(folder, SUBMISSIONS[format].write(dataset, results))
+        write_folder(folder, SUBMISSIONS[format].write(dataset, results))
         return
     objects = make_objects(results["box"], results["label"], score=results["score"])
     shapes = tuple(map(Bitmap.of_image, results["mask"])) if are_masked else ()
@@ -75,6 +77,31 @@ def write_detections(
     pairs = zip(dataset.samples, by_image(objects, results["image"], len(dataset)), strict=True)
     labelled = (replace(sample, objects=image_objects, shapes=shapes) for sample, image_objects in pairs)
     export(dataset.holding(labelled), folder, WRITERS[format])
+
+
+def _guard_folder(folder: Path, format: str, sources: tuple[Path, ...]) -> None:
+    if format in WRITERS:
+        guard_export(Dataset(Path(), (), (), named=sources), folder, WRITERS[format])
+    else:
+        check_writable(folder)
+    if was_cut_short(folder):  # what is there may be our own, which only the new files can show
+        return
+    if earlier := next((path for path in walk(folder) if path.suffix == SUFFIXES[format]), None):
+        raise SettingError(f"{folder} holds such files already, like {earlier.name}; choose another folder")
+    if format in WRITERS:
+        refuse_other_data(folder)
+
+
+def _check_names(images: Sequence[Path], format: str, benchmark: Dataset | None) -> None:
+    """Refuse images that a submission could not name, or could not tell apart."""
+    if benchmark is not None:
+        naming = Naming(benchmark)
+        first: dict[int, Path] = {}
+        for image in images:
+            if (other := first.setdefault(naming.image_at(str(image), str(benchmark.path)), image)) != image:
+                raise SettingError(f"{other} and {image} are one image of {benchmark.path}; leave one out")
+    elif format != "caltech-results":  # whose names include the folders
+        distinct_ids(Dataset(Path(), (), tuple(Sample(image.stem, image, image) for image in images)))
 
 
 def _for_classes(renaming: Mapping[str, str], classes: Sequence[str]) -> Mapping[str, str]:

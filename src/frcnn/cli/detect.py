@@ -198,7 +198,14 @@ def detect(
             tables.write(results)
         elif out and out_format and group.is_rank_zero:
             detections = (sighting.found for sighting in results)
-            write_detections(detections, out, out_format, benchmark=benchmark, class_map=class_map)
+            write_detections(
+                detections,
+                out,
+                out_format,
+                benchmark=benchmark,
+                class_map=class_map,
+                sources=[*sources, *files],
+            )
         deque(results, maxlen=0)  # which runs through whatever is left
     if cropper and group.is_rank_zero:
         cropper.warn_of_leftovers()

@@ -4,14 +4,12 @@ import errno
 import filecmp
 import os
 import secrets
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
 from frcnn.core.console import note
-from frcnn.core.outputs import guard_outputs
 
 PathLike = str | os.PathLike[str]
 DRAFT_PREFIX = ".frcnn-draft-"
@@ -75,23 +73,3 @@ def back_up(path: Path, successor: Path) -> None:
         backups = (path.with_name(f"{path.name}.~{number}~") for number in count(1))
         backup = path.rename(next(name for name in backups if not os.path.lexists(name)))
         note(f"The earlier {path} was different, and is kept as {backup.name}.")
-
-
-def write_new(folder: Path, contents: Mapping[str, str | Path]) -> None:
-    """Write texts and copy files into a folder, or do neither if that would change a file that is there."""
-
-    def is_there(name: str, content: str | Path) -> bool:
-        return (
-            isinstance(content, Path)
-            and (folder / name).is_file()
-            and filecmp.cmp(folder / name, content, shallow=False)
-        )
-
-    new = {name: content for name, content in contents.items() if not is_there(name, content)}
-    guard_outputs((folder / name for name in new), may_replace=lambda _: False)
-    for name, content in new.items():
-        if isinstance(content, str):
-            write_text(folder / name, content)
-        else:
-            with replacing(folder / name) as draft:
-                shutil.copyfile(content, draft)

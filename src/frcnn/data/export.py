@@ -1,19 +1,22 @@
 """Writing a dataset: where its files go, and what the format cannot hold."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import count
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from frcnn.core.console import log
+from frcnn.core.console import log, note
 from frcnn.core.errors import DatasetError, SettingError
-from frcnn.core.files import relative_path, write_new, write_with_backup
+from frcnn.core.files import relative_path, write_with_backup
+from frcnn.core.folders import Content, write_folder
 from frcnn.core.outputs import check_writable, guard_outputs, is_ours
 from frcnn.data.dataset import FRACTIONS, Dataset, Objects, box_areas, is_ordinary
-from frcnn.data.files import as_file_name, folder_of
+from frcnn.data.files import as_file_name, folder_of, walk
+from frcnn.data.image_copies import ImageCopy, image_copies
+from frcnn.data.images import is_image
 from frcnn.data.outlines import has_outline, with_mask_areas
-from frcnn.data.writers import Writer
+from frcnn.data.writers import Writer, yolo
 
 # Each loss's warning, and how many things it touches.
 LOSSES: dict[str, tuple[str, Callable[[Dataset, Objects], int]]] = {
@@ -31,8 +34,12 @@ LOSSES: dict[str, tuple[str, Callable[[Dataset, Objects], int]]] = {
     ),
     "outlines": ("outlines were left out, and their boxes kept", lambda _, o: has_outline(o).sum()),
     "bare boxes": (
-        "boxes without an outline were written as polygons, like the other objects of their images",
-        lambda _, o: (np.isin(o["image"], o["image"][has_outline(o)]) & ~has_outline(o)).sum(),
+        "boxes without an outline were written as polygons, like the other objects",
+        lambda _, o: (~has_outline(o)).sum() if yolo.takes_polygons(o) else 0,
+    ),
+    "few outlines": (
+        "outlines were left out, and their boxes kept, since most objects have none",
+        lambda _, o: 0 if yolo.takes_polygons(o) else has_outline(o).sum(),
     ),
     "unused classes": (
         "classes without objects were left out",
@@ -63,6 +70,7 @@ LOSSES: dict[str, tuple[str, Callable[[Dataset, Objects], int]]] = {
     "hierarchy": ("classes' parents were left out", lambda d, _: sum(map(bool, d.ancestors.values()))),
 }
 _LOST_BY_ALL = ("regions", "visible", "hierarchy")
+_LABEL_SUFFIXES = (".json", ".jsonl", ".csv", ".xml", ".yaml", ".txt")
 
 
 def guard_export(dataset: Dataset, out: Path, writer: Writer) -> None:
@@ -71,13 +79,27 @@ def guard_export(dataset: Dataset, out: Path, writer: Writer) -> None:
     if _is_one_file(out, writer):
         # A file of ours inside the dataset may hold the labels of another split.
         guard_outputs([out], dataset.files(), may_replace=lambda path: is_ours(path) and not around)
-    elif out.is_file() or out.suffix.lower() in (".json", ".csv", ".xml", ".yaml", ".txt"):
+    elif out.is_file() or out.suffix.lower() in _LABEL_SUFFIXES:
         choices = f"a {writer.suffix} file or a folder" if writer.one_file else "a folder"
         raise SettingError(f"{writer.name} is written as {choices}, and {out} is not that")
-    elif around:
-        raise SettingError(f"a copy in {out} would double the dataset {around}; choose a folder outside it")
     else:
         check_writable(out)
+        if around:
+            raise SettingError(
+                f"a copy in {out} would double the dataset {around}; choose a folder outside it"
+            )
+
+
+def refuse_other_data(folder: Path, own: Container[str] = ()) -> None:
+    """Images or labels that are not among a dataset's `own` files would be read as part of it."""
+    for path in walk(folder):
+        if path.relative_to(folder).as_posix() in own:
+            continue
+        if path.suffix.lower() in _LABEL_SUFFIXES or (is_image(path) and not is_ours(path)):
+            raise SettingError(
+                f"{folder} holds images or labels already, such as {path}, which would mix with the new "
+                "ones; choose another folder"
+            )
 
 
 def export(dataset: Dataset, out: Path, writer: Writer) -> None:
@@ -94,11 +116,7 @@ def export(dataset: Dataset, out: Path, writer: Writer) -> None:
         (text,) = writer.files(dataset, places).values()
         write_with_backup(out, text)
     else:
-        places = list(_new_places(dataset, writer))
-        images = {
-            str(place): s.path for place, s in zip(places, dataset.samples, strict=True) if s.path.exists()
-        }
-        write_new(out, {**images, **writer.files(dataset, places)})
+        _write_with_images(dataset, out, writer)
     objects = dataset.all_objects()
     for loss in (*writer.loses, *_LOST_BY_ALL, "verified in frcnn" if writer.name == "coco" else "verified"):
         warning, counted = LOSSES[loss]
@@ -106,17 +124,35 @@ def export(dataset: Dataset, out: Path, writer: Writer) -> None:
             log.warning("%s cannot hold everything: %d %s", writer.name, number, warning)
 
 
+def _write_with_images(dataset: Dataset, folder: Path, writer: Writer) -> None:
+    copies = image_copies([sample.path for sample in dataset.samples], writer.image_suffixes)
+    places = list(_new_places(dataset, copies, writer))
+    contents: dict[str, Content] = {
+        str(place): copy.content
+        for place, copy, sample in zip(places, copies, dataset.samples, strict=True)
+        if sample.path.exists()
+    }
+    contents |= writer.files(dataset, places)
+    refuse_other_data(folder, contents)
+    write_folder(folder, contents)
+    if saved := [s.path for s, copy in zip(dataset.samples, copies, strict=True) if callable(copy.content)]:
+        note(
+            f"{len(saved)} images, such as {saved[0]}, are not fit for {writer.name}'s tool, "
+            "so their copies were saved as upright 8-bit JPEG or PNG."
+        )
+
+
 def _is_one_file(out: Path, writer: Writer) -> bool:
     return writer.one_file and out.suffix.lower() == writer.suffix
 
 
-def _new_places(dataset: Dataset, writer: Writer) -> Iterator[PurePosixPath]:
+def _new_places(dataset: Dataset, copies: Sequence[ImageCopy], writer: Writer) -> Iterator[PurePosixPath]:
     """A place for each image's copy. Labels go by the stem, so no two share one, even in another case."""
     taken = {"classes", "labels"}  # which would pass for YOLO's lists of names
     numbers = count(2)
-    for sample in dataset.samples:
+    for sample, copy in zip(dataset.samples, copies, strict=True):
         stem = first_choice = as_file_name(sample.path.stem.strip()) or "image"
         while stem.casefold() in taken:
             stem = f"{first_choice}-{next(numbers)}"
         taken.add(stem.casefold())
-        yield PurePosixPath(writer.image_folder(sample), as_file_name(stem + (sample.path.suffix or ".jpg")))
+        yield PurePosixPath(writer.image_folder(sample), as_file_name(stem + (copy.suffix or ".jpg")))

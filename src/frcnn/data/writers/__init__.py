@@ -19,7 +19,13 @@ class Writer:
     one_file: bool = False
     loses: tuple[str, ...] = ()
     """What the format cannot hold, as keys of `export.LOSSES`."""
+    image_suffixes: tuple[str, ...] | None = None
+    """The image files that the format's tool opens, if it belongs to one."""
 
+
+_IN_BROWSERS = (".bmp", ".jpeg", ".jpg", ".png", ".webp")
+_IN_EDITORS = (*_IN_BROWSERS, ".tif", ".tiff")
+_IN_ULTRALYTICS = (*_IN_EDITORS, ".avif", ".heic", ".heif")
 
 WRITERS = {
     writer.name: writer
@@ -37,12 +43,20 @@ WRITERS = {
             ".txt",
             yolo.files,
             yolo.image_folder,
-            loses=("marks", "areas", "several splits", "scores", "bare boxes"),
+            loses=("marks", "areas", "several splits", "scores", "bare boxes", "few outlines"),
+            image_suffixes=_IN_ULTRALYTICS,
         ),
         Writer("csv", ".csv", csv.files, one_file=True, loses=("outlines", "areas", "unused classes")),
-        Writer("labelstudio", ".json", labelstudio.files, loses=("marks", "areas")),
         Writer(
-            "cvat", ".xml", cvat.files, one_file=True, loses=("areas", "several splits", "missing labels")
+            "labelstudio", ".json", labelstudio.files, loses=("marks", "areas"), image_suffixes=_IN_BROWSERS
+        ),
+        Writer(
+            "cvat",
+            ".xml",
+            cvat.files,
+            one_file=True,
+            loses=("areas", "several splits", "missing labels"),
+            image_suffixes=_IN_EDITORS,
         ),
         Writer(
             "labelme",
@@ -50,6 +64,7 @@ WRITERS = {
             labelme.files,
             split_folder,
             loses=("crowd as difficult", "areas", "unused classes", "several splits"),
+            image_suffixes=_IN_EDITORS,
         ),
     )
 }

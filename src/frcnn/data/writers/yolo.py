@@ -7,7 +7,7 @@ import yaml
 
 from frcnn.core.console import log
 from frcnn.core.tracing import joined, traced
-from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.dataset import Dataset, Objects, Sample
 from frcnn.data.envelopes import corners
 from frcnn.data.formats.yolo_config import PLACEHOLDERS
 from frcnn.data.outlines import has_outline
@@ -21,18 +21,23 @@ def image_folder(sample: Sample) -> str:
     return split_folder(sample) if sample.labelled else _UNLABELLED
 
 
+def takes_polygons(objects: Objects) -> bool:
+    """Ultralytics needs a dataset to be all boxes or all polygons, so the more common kind decides."""
+    return 2 * int(has_outline(objects).sum()) >= max(len(objects), 1)
+
+
 def files(dataset: Dataset, places: Places) -> dict[str, str]:
+    has_polygons = takes_polygons(dataset.all_objects())
+    rows = _polygon_rows if has_polygons else _box_rows
     labels = {
-        str(PurePosixPath("labels", *place.parent.parts[1:], f"{place.stem}.txt")): _rows(sample)
+        str(PurePosixPath("labels", *place.parent.parts[1:], f"{place.stem}.txt")): rows(sample)
         for sample, place in zip(dataset.samples, places, strict=True)
         if sample.labelled
     }
-    return labels | {"data.yaml": _config(dataset, places)}
+    return labels | {"data.yaml": _config(dataset, places, has_polygons)}
 
 
-def _rows(sample: Sample) -> str:
-    if has_outline(sample.objects).any():
-        return _polygon_rows(sample)
+def _box_rows(sample: Sample) -> str:
     starts, ends = np.split(sample.objects["box"] / np.tile(known_size(sample, "YOLO"), 2), 2, axis=1)
     rows = zip(sample.objects["label"], np.hstack([(starts + ends) / 2, ends - starts]), strict=True)
     return "".join(
@@ -41,7 +46,7 @@ def _rows(sample: Sample) -> str:
 
 
 def _polygon_rows(sample: Sample) -> str:
-    """Ultralytics reads a file as all boxes or all polygons, so a box among polygons becomes its corners."""
+    """An object without an outline gets the corners of its box."""
     size, rows = known_size(sample, "YOLO"), []
     for record, shape in zip(sample.objects, shapes_of(sample), strict=True):
         points = only_polygon(shape)
@@ -53,7 +58,7 @@ def _polygon_rows(sample: Sample) -> str:
     return "".join(rows)
 
 
-def _config(dataset: Dataset, places: Places) -> str:
+def _config(dataset: Dataset, places: Places, has_polygons: bool) -> str:
     folders = {place.parent.name: str(place.parent) for place in places if str(place.parent) != _UNLABELLED}
     splits: dict[str, str] = {name: folders[name] for name in ("train", "val", "test") if name in folders}
     # Ultralytics refuses a file without `train` and `val`. Test images stand in only if there are no others.
@@ -69,7 +74,7 @@ def _config(dataset: Dataset, places: Places) -> str:
             " or ".join(placeholders),
             stand_in,
         )
-    if has_outline(dataset.all_objects()).any():
+    if has_polygons:
         config["task"] = "segment"
     config["names"] = dict(enumerate(dataset.classes))
     return yaml.safe_dump(config, allow_unicode=True, sort_keys=False)
