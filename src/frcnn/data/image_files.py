@@ -1,4 +1,4 @@
-"""Opening image files within our own limits, with errors that name the file."""
+"""Opening image files within our own limits and saving them, with errors that name the file."""
 
 import struct
 from collections.abc import Iterator
@@ -6,12 +6,13 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from io import BytesIO
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from PIL import Image, ImageFile, TiffImagePlugin
 
 from frcnn.core.boxes import MAX_PIXELS
 from frcnn.core.errors import ImageError, TooLargeError
+from frcnn.core.files import replacing
 from frcnn.data.heif import is_heif, open_heif
 from frcnn.data.tiff import BandedTiff, open_tiff, page_numbers
 
@@ -102,3 +103,10 @@ def load_pixels(image: Image.Image) -> None:
         stored = image.tag_v2[TiffImagePlugin.IMAGEWIDTH], image.tag_v2[TiffImagePlugin.IMAGELENGTH]
         image.im = Image.new(image.mode, stored, None).im
     image.load()
+
+
+def save_image(image: Image.Image, path: Path, **options: Any) -> None:
+    """Write a JPEG or a PNG. Given a file, Pillow would not notice that a full disk had cut a JPEG short."""
+    image.save(content := BytesIO(), "PNG" if path.suffix.lower() == ".png" else "JPEG", **options)
+    with replacing(path) as draft:
+        draft.write_bytes(content.getbuffer())

@@ -7,6 +7,7 @@ from PIL import Image, PngImagePlugin
 
 from frcnn.core.files import replacing
 from frcnn.core.outputs import SIGNATURE
+from frcnn.data.image_files import save_image
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -18,8 +19,7 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 def save_picture(picture: Image.Image, path: Path) -> None:
     png_text = PngImagePlugin.PngInfo()
     png_text.add_text("Comment", SIGNATURE)
-    with replacing(path) as draft:
-        picture.save(draft, quality=92, comment=SIGNATURE, pnginfo=png_text)
+    save_image(picture, path, quality=92, comment=SIGNATURE, pnginfo=png_text)
 
 
 def save_plot(figure: "Figure", path: Path, dpi: int = 110) -> None:

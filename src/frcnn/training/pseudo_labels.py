@@ -18,6 +18,7 @@ from frcnn.core.recipe import Distillation
 from frcnn.data.class_names import matching_labels
 from frcnn.data.dataset import Dataset, Sample, make_objects
 from frcnn.data.files import read_json, walk
+from frcnn.data.image_files import save_image
 from frcnn.data.images import is_image
 from frcnn.inference.backend import UNLIMITED
 from frcnn.inference.detector import Detector
@@ -129,9 +130,8 @@ def _frames(videos: Sequence[Path], gap: float, folder: Path, deadline: float) -
         try:
             with open_video(path) as video:
                 for frame in video.frames(max(round(gap * video.rate), 1)):
-                    frame.picture.save(
-                        saved := folder / f"{index}-{frame.number}.jpg", quality=_FRAME_QUALITY
-                    )
+                    saved = folder / f"{index}-{frame.number}.jpg"
+                    save_image(frame.picture, saved, quality=_FRAME_QUALITY)
                     yield saved
                     if time.monotonic() > own_deadline:
                         log.warning("there was time for only the first %.0f seconds of %s", frame.time, path)

@@ -12,11 +12,11 @@ from PIL import Image
 from frcnn.core.boxes import Size, area, clip, ratio, sides
 from frcnn.core.console import log, track
 from frcnn.core.errors import ImageError
-from frcnn.core.files import replacing
 from frcnn.core.spec import InputSpec
 from frcnn.core.tiles import Tile, tiles_of
 from frcnn.core.transform import Transform
 from frcnn.data.dataset import Dataset, Objects, Sample, is_ordinary, make_objects
+from frcnn.data.image_files import save_image
 from frcnn.data.images import read_image, resampled
 from frcnn.data.outlines import with_shapes
 from frcnn.training.run_folder import image_name, root_of
@@ -78,10 +78,8 @@ class Tiler:
             return
         image = read_image(path, pixel_range=self._spec.pixel_range)
         for part in parts:
-            with replacing(part.path) as draft:
-                Image.fromarray(resampled(image, self._origins[part][1])).save(
-                    draft, quality=95, subsampling=0
-                )
+            tile = Image.fromarray(resampled(image, self._origins[part][1]))
+            save_image(tile, part.path, quality=95, subsampling=0)
 
     def _part(self, sample: Sample, tile: Tile, source_name: str) -> Sample:
         """A tile as an image with ground truth of its own."""
