@@ -106,3 +106,5 @@ def stopping() -> Iterator[Stop]:
     finally:
         for number, handler in former.items():
             signal.signal(number, handler)
+    if stop.asked:  # after the last step, and the caller may have more runs to start
+        raise KeyboardInterrupt
