@@ -2,14 +2,11 @@
 
 import errno
 import os
-import resource
 import shutil
 import signal
-from contextlib import contextmanager
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
-from unittest import mock
 
 import av
 import numpy as np
@@ -20,6 +17,7 @@ import frcnn
 from clips import RED, ColourBackend, colour_detector, frames_of, picture_of, write_clip
 from frcnn.cli.options import ModelOptions
 from frcnn.inference.video_writer import video_writer
+from full_disk import room_for
 
 COUNT = 75
 ROOM = {".mp4": 6000, ".csv": 2500, ".txt": 1500}
@@ -43,18 +41,6 @@ def at_frame(number, action, monkeypatch):
     monkeypatch.setattr(
         ColourBackend, "detect", lambda *given: (next(calls) == number and action(), detect(*given))[1]
     )
-
-
-@contextmanager
-def room_for(size):
-    """A write past this size fails as it does on a full disk, after it has filled what room there is."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        with mock.patch("sys.dont_write_bytecode", True):  # which would be cut short too
-            yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def files_in(folder):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from frcnn.api.datasets import as_dataset
 from frcnn.api.distributed import join_process_group
-from frcnn.core.console import note
+from frcnn.core.console import log, note
 from frcnn.core.errors import ModelError, SettingError, needing_extra
 from frcnn.core.files import PathLike
 from frcnn.core.presets import DEFAULT_PRESET, with_masks
@@ -72,14 +72,18 @@ def open_network(
     source: PathLike | None, size: int | None = None, settings: Mapping[str, object] | None = None
 ) -> "Network":
     from frcnn.weights.model_file import load_model, read_header
-    from frcnn.weights.sources import model_path
+    from frcnn.weights.sources import UNFINISHED_MARK, model_path
 
     path, changes = model_path(source), dict(settings or {})
     if size is not None:
         if not MIN_SIDE <= size <= MAX_SIDE:
             raise SettingError(f"the size must be from {MIN_SIDE} to {MAX_SIDE:,} pixels, not {size}")
         changes = {"input": read_header(path).spec.input.with_side(size), **changes}
-    return load_model(path, changes)
+    network = load_model(path, changes)
+    run = path if path.is_dir() else path.parent
+    if (run / UNFINISHED_MARK).exists():
+        log.warning("the run in %s is unfinished, so this is only its best model so far", run)
+    return network
 
 
 def as_detector(

@@ -31,6 +31,7 @@ from frcnn.training.hooks import TensorBoardLog, rounded
 from frcnn.training.migrations import migrated_settings
 from frcnn.training.splits import Splits
 from frcnn.weights.model_file import MODEL_NAME
+from frcnn.weights.sources import UNFINISHED_MARK
 
 T = TypeVar("T")
 
@@ -93,8 +94,7 @@ class RunFolder:
         self._settings_path, self._unfinished = path / "settings.json", path / "frcnn-resume"
         self._metrics_path, self._curves_path = path / "metrics.jsonl", path / "curves.png"
         self._pictures_path, self._is_rank_zero = path / "predictions", rank == 0
-        # A run is unfinished for as long as this file exists.
-        self._data_path = self._unfinished / "data.json"
+        self._data_path = path / UNFINISHED_MARK
         self._numbering_path = self._unfinished / "numbering.json"
         self._split_path = self._unfinished / "split.json"
         self.checkpoint_path = self._unfinished / "checkpoint.pt"

@@ -10,6 +10,8 @@ BUILT_IN, BUILT_IN_FAST = "builtin", "builtin-fast"
 BUILT_IN_PATH = Path(__file__).parent / f"{BUILT_IN}.safetensors"
 BUILT_IN_FAST_PATH = BUILT_IN_PATH.with_stem(BUILT_IN_FAST)
 _SHIPPED = {BUILT_IN: BUILT_IN_PATH, BUILT_IN_FAST: BUILT_IN_FAST_PATH}
+UNFINISHED_MARK = "frcnn-resume/data.json"
+"""A run is unfinished for as long as this file is in its folder."""
 
 
 def model_path(source: PathLike | None) -> Path:
