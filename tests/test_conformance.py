@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import frcnn
-from frcnn.core.files import write_new
+from frcnn.core.folders import write_folder
 from frcnn.evaluation.results import Naming
 from frcnn.evaluation.submissions import SUBMISSIONS, read_results
 
@@ -68,7 +68,7 @@ def test_results_come_back_from_their_submission_files(protocol, folder, shared,
         return results[np.lexsort((results["score"], results["label"], results["image"]))]
 
     given = read(shared / "conformance" / folder / detections)
-    write_new(tmp_path, SUBMISSIONS[f"{kind}-results"].write(dataset, given))
+    write_folder(tmp_path, SUBMISSIONS[f"{kind}-results"].write(dataset, given))
     again = read(tmp_path)
     assert len(given) > 10
     for field in ("image", "label", "score", "box"):

@@ -211,7 +211,7 @@ def test_a_fixed_camera_that_is_split_by_day_does_not_leak(tmp_path):
 
 
 @pytest.mark.parametrize("is_recorded", [True, False])
-def test_a_stopped_run_keeps_its_split(is_recorded, tmp_path, monkeypatch):
+def test_a_stopped_run_keeps_its_split_and_its_classes(is_recorded, tmp_path, monkeypatch):
     data, run = write(tmp_path / "data", photos(range(12))), tmp_path / "run"
     # Run folders without a record held out the first 15% of this permutation.
     at_random = photos(np.random.default_rng(0).permutation(12)[:2].tolist()).keys()
@@ -224,7 +224,9 @@ def test_a_stopped_run_keeps_its_split(is_recorded, tmp_path, monkeypatch):
             train(data, run)
     if not is_recorded:
         (run / "frcnn-resume/split.json").unlink()
+    (data / "classes.txt").write_text("dog\ncat\n")
     train(shutil.move(data, tmp_path / "moved"), run, resume=True)
+    assert frcnn.load(run).classes == ("cat",)
     files = sorted((tmp_path / "moved").glob("*.jpg"))
     held = [path for path in files if path.stem in at_random]
     assert read_header(run).provenance == Provenance().with_run([p for p in files if p not in held], held)

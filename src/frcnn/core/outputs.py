@@ -18,7 +18,8 @@ _OURS = re.compile(
     SIGNATURE.encode()
     + rb'|frcnn\x12.{1,4}\{"format_version"'
     + rb'|\A\{"info":\{\},"licenses":\[\],"categories"'
-    + rb"|\Afilename,width,height,class,xmin,ymin,xmax,ymax,crowd,difficult,split(,score)?\n"
+    + rb"|\Afilename,width,height,class,xmin,ymin,xmax,ymax,crowd,difficult,split"
+    + rb"(,score)?(,class_id)?(,attributes)?\n"
     + rb"|\Afilename,width,height,class,xmin,ymin,xmax,ymax,score,frame,time,id\n",
     re.DOTALL,
 )

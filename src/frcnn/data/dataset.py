@@ -14,6 +14,7 @@ from frcnn.core.boxes import Flags, Floats, Ints, Size, sides
 from frcnn.core.errors import DatasetError, ImageError
 from frcnn.core.instances import ArrayInstances, Instances
 from frcnn.core.shapes import Shape
+from frcnn.data.attributes import NO_ATTRIBUTES, Attributes
 from frcnn.data.deferred import PickedShapes
 from frcnn.data.images import inspect_image
 from frcnn.data.labelled_image import LabelledImage
@@ -33,6 +34,7 @@ OBJECT = np.dtype(
         ("visible", np.float64),  # the fraction that is not hidden; infinite where nothing says so
         ("score", np.float64),  # of a pre-label; NaN where no detector gave one
         ("shape", np.int32),  # an index into its sample's `shapes`, or `NO_SHAPE`
+        ("attributes", np.int32),  # and into its `attributes`, or `NO_ATTRIBUTES`
         ("crowd", np.bool_),
         ("difficult", np.bool_),
         ("brushed", np.bool_),  # a mask that is a crowd only because CVAT's export calls every mask one
@@ -85,6 +87,7 @@ def make_objects(
         "visible": np.inf,
         "score": np.nan,
         "shape": NO_SHAPE,
+        "attributes": NO_ATTRIBUTES,
     }
     for name, values in {"label": labels, **usual, **fields}.items():
         objects[name] = values
@@ -131,6 +134,8 @@ class Sample:
     """[R, 4] boxes for a head to learn from, where they do not come from its own network."""
     shapes: Sequence[Shape | None] = ()
     """The ragged store that the objects' `shape` indices point into. It may read its file on first use."""
+    attributes: Sequence[Attributes] = ()
+    """The store that the objects' `attributes` indices point into."""
     labelled: bool = True
     """False for an image that nobody has labelled yet. It is no background: it may hold anything."""
     origin: Path | None = None
@@ -267,6 +272,19 @@ class Dataset:
     def holding(self, samples: Iterable[Sample]) -> Self:
         return replace(self, samples=tuple(samples))
 
+    def with_classes(self, classes: tuple[str, ...]) -> Self:
+        """The same objects, numbered by another list. It must have every class that has objects."""
+        index_of = {name: index for index, name in enumerate(classes)}
+        new_label = np.array([index_of.get(name, -1) for name in self.classes], np.int64)
+
+        def renumbered(sample: Sample) -> Sample:
+            objects = sample.objects.copy()
+            objects["label"] = new_label[objects["label"]]
+            return replace(sample, objects=objects)
+
+        is_extended = classes[: len(self.classes)] == self.classes
+        return replace(self if is_extended else self.holding(map(renumbered, self.samples)), classes=classes)
+
     def shuffled(self, seed: int) -> Self:
         return self.holding(self.samples[i] for i in np.random.default_rng(seed).permutation(len(self)))
 
@@ -295,24 +313,24 @@ def join(path: Path, parts: Sequence[Dataset]) -> Dataset:
     if len(parts) == 1:
         return replace(parts[0], path=path)
     classes = tuple(dict.fromkeys(name for part in parts for name in part.classes))
-    index_of = {name: index for index, name in enumerate(classes)}
     warnings = [warning for part in parts for warning in part.warnings]
     samples: dict[Path, Sample] = {}
     for part in parts:
-        new_label = np.array([index_of[name] for name in part.classes], np.int64)
         listed = frozenset(part.classes) if 0 < len(part.classes) < len(classes) else None
-        for sample in part.samples:
-            objects = sample.objects.copy()
-            objects["label"] = new_label[objects["label"]]
+        for sample in part.with_classes(classes).samples:
             verified = listed if sample.verified is None else sample.verified
-            repeated = replace(sample, objects=objects, origin=part.path, verified=verified)
+            repeated = replace(sample, origin=part.path, verified=verified)
             first = samples.get(sample.path)
             if first is None:
                 samples[sample.path] = repeated
                 continue
             kept = repeated if repeated.labelled and not first.labelled else first
             samples[sample.path] = replace(kept, splits=first.splits | sample.splits)
-            if first.labelled and repeated.labelled and _unordered(first.objects) != _unordered(objects):
+            if (
+                first.labelled
+                and repeated.labelled
+                and _unordered(first.objects) != _unordered(sample.objects)
+            ):
                 warnings.append(
                     f"{sample.source} labels {sample.path.name} differently from {first.source}; "
                     "the latter was kept"

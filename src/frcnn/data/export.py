@@ -11,6 +11,8 @@ from frcnn.core.errors import DatasetError, SettingError
 from frcnn.core.files import relative_path, write_with_backup
 from frcnn.core.folders import Content, write_folder
 from frcnn.core.outputs import check_writable, guard_outputs, is_ours
+from frcnn.data.attributes import NO_ATTRIBUTES
+from frcnn.data.class_lists import CLASS_LISTS, class_list
 from frcnn.data.dataset import FRACTIONS, Dataset, Objects, box_areas, is_ordinary
 from frcnn.data.files import as_file_name, folder_of, walk
 from frcnn.data.image_copies import ImageCopy, image_copies
@@ -21,12 +23,16 @@ from frcnn.data.writers import Writer, yolo
 # Each loss's warning, and how many things it touches.
 LOSSES: dict[str, tuple[str, Callable[[Dataset, Objects], int]]] = {
     "crowd as difficult": (
-        "crowds were written as difficult objects",
+        "crowds will pass for difficult objects, except in frcnn",
         lambda _, o: (o["crowd"] & ~o["brushed"]).sum(),
     ),
     "marks": (
         "crowds and difficult objects were written as ordinary ones",
         lambda _, o: (~is_ordinary(o)).sum(),
+    ),
+    "attributes": (
+        "objects' attributes, such as `truncated`, were left out",
+        lambda _, o: (o["attributes"] != NO_ATTRIBUTES).sum(),
     ),
     "areas": (
         "masks' areas were left out",
@@ -118,7 +124,10 @@ def export(dataset: Dataset, out: Path, writer: Writer) -> None:
     else:
         _write_with_images(dataset, out, writer)
     objects = dataset.all_objects()
-    for loss in (*writer.loses, *_LOST_BY_ALL, "verified in frcnn" if writer.name == "coco" else "verified"):
+    losses = [*writer.loses, *_LOST_BY_ALL, "verified in frcnn" if writer.name == "coco" else "verified"]
+    if _is_one_file(out, writer) and writer.name in CLASS_LISTS:
+        losses.append("unused classes")
+    for loss in losses:
         warning, counted = LOSSES[loss]
         if number := counted(dataset, objects):
             log.warning("%s cannot hold everything: %d %s", writer.name, number, warning)
@@ -133,6 +142,8 @@ def _write_with_images(dataset: Dataset, folder: Path, writer: Writer) -> None:
         if sample.path.exists()
     }
     contents |= writer.files(dataset, places)
+    if writer.name in CLASS_LISTS:
+        contents.setdefault(CLASS_LISTS[writer.name], class_list(dataset.classes))
     refuse_other_data(folder, contents)
     write_folder(folder, contents)
     if saved := [s.path for s, copy in zip(dataset.samples, copies, strict=True) if callable(copy.content)]:

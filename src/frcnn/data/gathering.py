@@ -11,17 +11,20 @@ from typing import NamedTuple, TypeVar
 from frcnn.core.boxes import Size
 from frcnn.core.errors import DatasetError
 from frcnn.core.shapes import Shape
+from frcnn.data.attributes import NO_ATTRIBUTES, Attributes, Value, attributes_of
 from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, make_objects
 from frcnn.data.deferred import DeferredShapes, Drawn
 from frcnn.data.envelopes import NoAreaError
 from frcnn.data.files import written_path
 from frcnn.data.folder import Folder
 from frcnn.data.images import is_image
+from frcnn.data.markup import is_true
 
 T = TypeVar("T")
 
 UNNAMED = "object"
 """The class of boxes that are given none."""
+_CROWD = ("crowd", "iscrowd", "is_crowd")
 
 
 class Named(NamedTuple):
@@ -31,6 +34,20 @@ class Named(NamedTuple):
     difficult: bool = False
     score: float | None = None
     outline: Drawn = None
+    attributes: Attributes = ()
+
+    def with_marks(self, marks: Mapping[str, object]) -> "Named":
+        """For a format that has no other place than its attributes for crowds and difficult objects."""
+        flags = {name.lower() for name, value in marks.items() if is_true(str(value))}
+        return self._replace(
+            crowd=not flags.isdisjoint(_CROWD),
+            difficult="difficult" in flags,
+            attributes=attributes_of(marks, without=(*_CROWD, "difficult")),
+        )
+
+    def marks(self) -> dict[str, Value]:
+        flags = {"crowd": self.crowd, "difficult": self.difficult}
+        return dict(self.attributes) | {name: True for name, is_set in flags.items() if is_set}
 
 
 def class_name(label: object) -> str:
@@ -43,15 +60,18 @@ def class_name(label: object) -> str:
 def as_objects(objects: Sequence[Named], label_of: Mapping[str, int]) -> Objects:
     if not objects:
         return make_objects()
-    names, boxes, crowd, difficult, scores, outlines = zip(*objects, strict=True)
+    names, boxes, crowd, difficult, scores, outlines, attributes = zip(*objects, strict=True)
     labels = [label_of[name] for name in names]
     known_scores = [math.nan if score is None else score for score in scores]
     shapes = [NO_SHAPE if outline is None else index for index, outline in enumerate(outlines)]
-    return make_objects(boxes, labels, crowd=crowd, difficult=difficult, score=known_scores, shape=shapes)
+    places = [index if pairs else NO_ATTRIBUTES for index, pairs in enumerate(attributes)]
+    return make_objects(
+        boxes, labels, crowd=crowd, difficult=difficult, score=known_scores, shape=shapes, attributes=places
+    )
 
 
 def _unordered(objects: Sequence[Named]) -> Counter[Named]:
-    return Counter(named._replace(box=tuple(named.box), outline=None) for named in objects)
+    return Counter(named._replace(box=tuple(named.box), outline=None, attributes=()) for named in objects)
 
 
 @dataclass(slots=True)
@@ -201,6 +221,7 @@ class Gathering:
                 splits,
                 verified=labels.verified,
                 shapes=labels.shapes(),
+                attributes=[named.attributes for named in labels.objects],
                 labelled=labelled,
             )
             if labels.regions:

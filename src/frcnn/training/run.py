@@ -93,10 +93,12 @@ class _Run:
 
     def run(self, resume: bool, stop: Stop) -> Network:
         request, folder, on_rank_zero = self.request, self.folder, self.runtime.group.from_rank_zero
+        if resume:
+            self.dataset = on_rank_zero(
+                lambda: folder.as_first_numbered(folder.as_first_joined(self.dataset))
+            )
         preset, asked = asked_preset(request), self._asked()
         check_solver(preset.model)
-        if resume:
-            self.dataset = on_rank_zero(lambda: folder.as_first_joined(self.dataset))
         earlier = on_rank_zero(lambda: folder.earlier_settings(asked, self.dataset, resume))
         if on_rank_zero(lambda: folder.finished):
             note(f"The run in {folder.path} is finished.")

@@ -50,6 +50,10 @@ class SplitNames(msgspec.Struct):
     leaked: list[str]
 
 
+class _Classes(msgspec.Struct):
+    classes: tuple[str, ...]
+
+
 def root_of(dataset: Dataset) -> Path:
     """For an archive this is where it was unpacked."""
     return (
@@ -157,6 +161,14 @@ class RunFolder:
             replace(s, origin=None, splits=frozenset() if image_name(s, root) in had_none else s.splits)
             for s in dataset.samples
         )
+
+    def as_first_numbered(self, dataset: Dataset) -> Dataset:
+        """A run keeps the order of its classes, although it may not have read the list that gives another."""
+        if not holds_keys(self._settings_path, {"classes"}):
+            return dataset
+        first = self._read(self._settings_path, _Classes, "a run's settings").classes
+        used = {dataset.classes[label] for label in set(dataset.all_objects()["label"].tolist())}
+        return dataset.with_classes(first) if used <= set(first) <= set(dataset.classes) else dataset
 
     def earlier_settings(
         self, asked: Mapping[str, Any], dataset: Dataset, resume: bool

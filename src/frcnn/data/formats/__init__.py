@@ -9,6 +9,7 @@ from frcnn.core.console import note
 from frcnn.core.errors import DatasetError, SettingError
 from frcnn.core.files import PathLike
 from frcnn.data.archives import unpacked
+from frcnn.data.class_lists import with_listed_classes
 from frcnn.data.dataset import Dataset, join
 from frcnn.data.files import folder_of
 from frcnn.data.folder import Folder
@@ -90,6 +91,7 @@ def _read_file(path: Path, format: str | None) -> Dataset:
 
 
 def _found_in(folder: Folder, dataset: Dataset) -> Dataset:
+    dataset = with_listed_classes(dataset, folder)
     return replace(dataset, warnings=(*folder.warnings, *dataset.warnings), folder=folder.root)
 
 

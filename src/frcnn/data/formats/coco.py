@@ -17,6 +17,7 @@ import numpy as np
 from frcnn.core.boxes import Ints, sides
 from frcnn.core.errors import DatasetError
 from frcnn.core.shapes import Shape
+from frcnn.data.attributes import Attributes, attributes_of
 from frcnn.data.dataset import (
     NO_SHAPE,
     Dataset,
@@ -61,14 +62,6 @@ class Category(msgspec.Struct, gc=False):
     supercategory: str | int | None = None
 
 
-class _Attributes(msgspec.Struct, gc=False):
-    """CVAT's, which gives every shape `occluded`. A user's own attributes may hold anything."""
-
-    occluded: object = None
-    rotation: object = None
-    is_crowd: object = None
-
-
 class Annotation(msgspec.Struct, gc=False):
     image_id: Id = ""
     category_id: Id = ""
@@ -76,7 +69,7 @@ class Annotation(msgspec.Struct, gc=False):
     area: float | None = None
     iscrowd: bool | None = None
     difficult: bool | None = None
-    attributes: _Attributes | list[object] | str | float | bool | None = None
+    attributes: object = None
     score: object = None
     segmentation: msgspec.Raw = coco_outlines.ABSENT
 
@@ -175,6 +168,7 @@ def assemble(
     places = looked_up(lambda key: place_of.get(str(key), -1), [entry.image_id for entry in annotations])
     labels = looked_up(lambda key: label_of.get(str(key), -1), [entry.category_id for entry in annotations])
     objects = _objects(annotations, labels, fields)
+    attributes = _attribute_store(annotations, objects)
     faulty = (places < 0) | (labels < 0) | ~np.isfinite(objects["box"]).all(axis=1)
     warnings = _doubts_about_areas(path, objects)
     for index in np.flatnonzero(faulty).tolist():
@@ -191,7 +185,17 @@ def assemble(
         found = folder.find_image(name, near, splits) or near / unescaped(name.strip()).replace("\\", "/")
         size = recorded_size(image.width, image.height)
         labelled = image.labelled is not False or len(image_objects) > 0
-        sample = Sample(image.id, found, path, image_objects, size, splits, shapes=shapes, labelled=labelled)
+        sample = Sample(
+            image.id,
+            found,
+            path,
+            image_objects,
+            size,
+            splits,
+            shapes=shapes,
+            attributes=attributes,
+            labelled=labelled,
+        )
         if isinstance(image.verified, list):
             sample = replace(sample, verified=frozenset(map(str, image.verified)).intersection(classes))
         samples.append(sample)
@@ -230,6 +234,18 @@ def _objects(annotations: Sequence[Annotation], labels: Ints, fields: dict[str, 
     return objects
 
 
+def _attribute_store(annotations: Sequence[Annotation], objects: Objects) -> list[Attributes]:
+    """The objects' attributes, under CVAT's key for them. Each object is given its index."""
+    store: list[Attributes] = []
+    for index, entry in enumerate(annotations):
+        if isinstance(entry.attributes, dict) and (
+            pairs := attributes_of(entry.attributes, ("rotation", "is_crowd"))
+        ):
+            objects["attributes"][index] = len(store)
+            store.append(pairs)
+    return store
+
+
 def _doubts_about_areas(path: Path, objects: Objects) -> list[str]:
     """Scripts miscompute `area`, or keep it when they resize the images."""
     with np.errstate(all="ignore"):
@@ -247,12 +263,16 @@ def _doubts_about_areas(path: Path, objects: Objects) -> list[str]:
 def _add_details(record: np.void, entry: Annotation) -> None:
     if entry.score is not None and (score := optional_number(str(entry.score))) is not None:
         record["score"] = score
-    if not isinstance(attributes := entry.attributes, _Attributes):
+    if not isinstance(attributes := entry.attributes, dict):
         return
     # CVAT sets `iscrowd` on whatever it saves as a mask, and gives a box as it was before it was turned.
-    if entry.iscrowd and attributes.occluded is not None and not is_true(str(attributes.is_crowd)):
+    if (
+        entry.iscrowd
+        and attributes.get("occluded") is not None
+        and not is_true(str(attributes.get("is_crowd")))
+    ):
         record["brushed"] = True
-    degrees = optional_number(str(attributes.rotation)) if attributes.rotation else None
+    degrees = optional_number(str(attributes.get("rotation") or ""))
     if degrees and not entry.iscrowd and np.isfinite(record["box"]).all():
         record["box"] = turned_box(record["box"].tolist(), degrees)
         record["sides"] = sides(record["box"])

@@ -3,17 +3,22 @@
 import math
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
 
 from frcnn.core.boxes import Floats, Size
 from frcnn.core.errors import DatasetError, ImageError
+from frcnn.data.attributes import Attributes, attributes_of, from_text
 from frcnn.data.dataset import MAX_FRACTION, Dataset, canonical_split
+from frcnn.data.files import decode_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import POSSIBLE, RESEMBLES, Claim, claim_files, surest
 from frcnn.data.formats.csv_columns import (
+    ATTRIBUTES,
     FLAGS,
     IMAGE,
     NO_HEADER,
@@ -28,6 +33,7 @@ from frcnn.data.markup import THOUSANDS, is_true, optional_number
 from frcnn.data.tables import Table, read_csv, to_numbers, unguarded
 
 SUFFIXES = (".csv", ".tsv")
+_CLASS_ID = "classid"
 _SUMMARIES = ("total", "totals", "sum", "average", "mean")
 
 
@@ -135,6 +141,8 @@ def _rows(gathering: Gathering, path: Path) -> list[_Row]:
         raise DatasetError(f"{path} {NO_HEADER}")
     columns = columns_of(gathering.folder, path, header)
     wanted = [*columns.box, *FLAGS, columns.image, *columns.label, *columns.size, *columns.split]
+    if header.names.count(_CLASS_ID) == 1 and _CLASS_ID in columns.unused:
+        wanted.append(_CLASS_ID)
     table = read_csv(path, header, wanted)
     if not len(table):
         gathering.warnings.append(f"{path} has no rows under its header")
@@ -158,10 +166,28 @@ def _rows(gathering: Gathering, path: Path) -> list[_Row]:
     sizes = list(map(recorded_size, *sides)) if sides else [None] * len(table)
     crowd, difficult = map(is_true, texts("iscrowd", "crowd")), map(is_true, texts("difficult"))
     scores = map(optional_number, texts("score"))
-    objects = map(Named, texts(*columns.label, default=UNNAMED), boxes.tolist(), crowd, difficult, scores)
+    names = texts(*columns.label, default=UNNAMED)
+    if _CLASS_ID in table.columns and _CLASS_ID in columns.unused:
+        numbered = set(zip(map(optional_number, texts(_CLASS_ID)), names, strict=True))
+        gathering.classes += [
+            name for _, name in sorted(pair for pair in numbered if pair[1] and pair[0] is not None)
+        ]
+    attributes = map(_attributes, texts("attributes"), *map(texts, ATTRIBUTES))
+    objects = map(Named, names, boxes.tolist(), crowd, difficult, scores, repeat(None), attributes)
     return list(
         map(_Row, table.lines.tolist(), texts(columns.image), texts(*columns.split), sizes, objects, blanks)
     )
+
+
+def _attributes(packed: str, *cells: str) -> Attributes:
+    """From a JSON object, and from the columns of `ATTRIBUTES`."""
+    given: dict[str, object] = {
+        name: from_text(cell) for name, cell in zip(ATTRIBUTES, cells, strict=True) if cell
+    }
+    if packed:
+        with suppress(ValueError, RecursionError):  # another tool's column of that name may hold anything
+            given |= decode_json(packed, dict[str, object])
+    return attributes_of(given)
 
 
 def _boxes(table: Table, columns: Columns) -> tuple[Floats, list[bool]]:

@@ -22,7 +22,8 @@ IMAGE = (
     *("imagepath", "filepath", "filename", "imagefilename", "imagefile", "imagename", "imgpath", "imgname"),
     *("path", "file", "image", "img", "photo", "imageid", "imgid", "frame", "name", "id"),
 )
-FLAGS = ("iscrowd", "crowd", "difficult", "score")
+ATTRIBUTES = ("pose", "truncated", "occluded")
+FLAGS = ("iscrowd", "crowd", "difficult", "score", "attributes", *ATTRIBUTES)
 _CONFIDENCE = ("scores", "confidence", "confidencescore", "conf", "probability", "prob")
 _CLASS = (
     *("classname", "labelname", "categoryname", "class", "label", "category", "classes", "labels", "species"),

@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element
 
 from frcnn.core.errors import DatasetError
 from frcnn.core.shapes import Polygons
+from frcnn.data.attributes import from_text
 from frcnn.data.bitmaps import cvat_bitmap
 from frcnn.data.dataset import Dataset
 from frcnn.data.deferred import Drawn
@@ -75,11 +76,12 @@ def _add(gathering: Gathering, path: Path, image: Element) -> None:
 
 
 def _object(shape: Element) -> Named:
-    attributes = {element.get("name", "").lower(): element.text for element in shape.findall("attribute")}
-    crowd = any(is_true(attributes.get(name)) for name in ("crowd", "iscrowd", "is_crowd"))
-    difficult, score = is_true(attributes.get("difficult")), optional_number(attributes.get("score"))
-    name, (box, outline) = class_name(shape.get("label")), _geometry(shape)
-    return Named(name, box, crowd, difficult, score, outline)
+    marks = {element.get("name", ""): from_text(element.text) for element in shape.findall("attribute")}
+    marks.setdefault("occluded", shape.get("occluded", ""))
+    scores = [marks.pop(name) for name in list(marks) if name.lower() == "score"]
+    box, outline = _geometry(shape)
+    score = optional_number(str(scores[0])) if scores else None
+    return Named(class_name(shape.get("label")), box, score=score, outline=outline).with_marks(marks)
 
 
 def _geometry(shape: Element) -> tuple[Box, Drawn]:

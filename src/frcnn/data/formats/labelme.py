@@ -38,6 +38,13 @@ class _Shape(msgspec.Struct):
     difficult: bool | None = None
     score: float | None = None
     mask: str | None = None
+    description: object = None
+    attributes: object = None
+
+    def marks(self) -> dict[str, object]:
+        others = self.attributes if isinstance(self.attributes, dict) else {}
+        marks = others | {"description": self.description} | (self.flags or {})
+        return marks | {"difficult": True} if self.difficult else marks
 
 
 class _File(msgspec.Struct, rename="camel"):
@@ -63,9 +70,8 @@ def _read_labels(path: Path) -> Labels:
 
     def parse(entry: object) -> Named | None:
         shape = convert(entry, _Shape)
-        difficult = bool(shape.difficult or (shape.flags or {}).get("difficult"))
         name, (box, outline) = class_name(shape.label), _geometry(shape)
-        named = Named(name, box, difficult=difficult, score=shape.score, outline=outline)
+        named = Named(name, box, score=shape.score, outline=outline).with_marks(shape.marks())
         if shape.group_id in (None, "") or named.name == _IGNORED:
             return named
         # Shapes with one label and one group are the parts of one object, such as a car behind a pole.

@@ -14,6 +14,7 @@ from frcnn.core.errors import ImageError
 from frcnn.core.rle import Patch
 from frcnn.core.shapes import Bitmap, Polygons
 from frcnn.core.transform import Transform
+from frcnn.data.attributes import from_text
 from frcnn.data.bitmaps import brush_pixels
 from frcnn.data.dataset import Dataset, canonical_split
 from frcnn.data.deferred import Drawn
@@ -29,11 +30,16 @@ MODEL_VERSION = "frcnn"
 _Fields = dict[str, Any]
 _SHAPE_KEYS = {"x", "points", "rle", "vertices"}
 _GEOMETRY = ("x", "y", "width", "height", "rotation", "radiusX", "radiusY", "points", "rle")
+# Where a region keeps its attributes and each tag's choices, under keys that no export has.
+_MARKS = "frcnn marks"
+_CHOICES = "frcnn choices"
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 
 
 class _Result(msgspec.Struct):
     value: _Fields = {}
+    from_name: object = None
+    meta: object = None
     id: str | int | None = None
     original_width: float | None = None
     original_height: float | None = None
@@ -146,7 +152,12 @@ def _regions(annotation: _Annotation) -> list[_Fields]:
     for number, result in enumerate(annotation.result):  # a shape and its label may be two results of one id
         key = result.id or number, str([result.value.get(name) for name in ("x", "y", "points")])
         facts = {name: getattr(result, name) for name in ("original_width", "original_height", "score")}
-        regions.setdefault(key, facts).update(result.value)
+        region = regions.setdefault(key, facts | {_MARKS: {}, _CHOICES: {}})
+        region.update(result.value)
+        if isinstance(result.meta, dict) and isinstance(marks := result.meta.get("attributes"), dict):
+            region[_MARKS] |= marks
+        if isinstance(choices := result.value.get("choices"), list) and result.from_name:
+            region[_CHOICES][str(result.from_name)] = from_text(", ".join(map(str, choices)))
     return [region for region in regions.values() if region.keys() & _SHAPE_KEYS]
 
 
@@ -193,7 +204,12 @@ def _labels(path: Path, image: Path, regions: list[_Fields]) -> Labels:
         if "vertices" in fields:
             raise ValueError("vectors are not read")
         name, (box, outline) = class_name(names[0]), _geometry(region, labels.size)
-        return Named(name, box, score=region.score, outline=outline)
+        choices = (
+            fields.get(_CHOICES, {}) if names != fields.get("choices") else {}
+        )  # which are not the class
+        return Named(name, box, score=region.score, outline=outline).with_marks(
+            fields.get(_MARKS, {}) | choices
+        )
 
     labels.read(f"{image.name}, shape", enumerate(regions, 1), parse)
     return labels

@@ -7,6 +7,7 @@ import numpy as np
 
 from frcnn.core.boxes import Flags, Floats
 from frcnn.core.errors import DatasetError
+from frcnn.data.attributes import FLAG_STORE, flag_indices
 from frcnn.data.dataset import Dataset, Objects, Sample, by_image, join, make_objects
 from frcnn.data.files import read_lines, read_text
 from frcnn.data.folder import Folder
@@ -67,7 +68,16 @@ def _read_video(folder: Folder, path: Path) -> Dataset:
     for index, number in enumerate(numbers):
         image = images.get(number) or image_folder / f"{number:06}{suffix}"
         samples.append(
-            Sample(f"{name}_{number:06}", image, path, objects[index], size, splits, regions[index])
+            Sample(
+                f"{name}_{number:06}",
+                image,
+                path,
+                objects[index],
+                size,
+                splits,
+                regions[index],
+                attributes=FLAG_STORE,
+            )
         )
     return Dataset(path, classes, tuple(samples), tuple(warnings))
 
@@ -102,6 +112,7 @@ def _boxes(path: Path, table: Table, warnings: list[str]) -> tuple[tuple[str, ..
     is_object, is_region = np.ones(len(table), bool), np.zeros(len(table), bool)
     # Some files have a 0 in every row, for want of a measure.
     visible = np.where(has_class & (visible >= 0) & (visible > 0).any(), visible, np.inf)
+    occluded = visible < 1
     if (names_path := path.with_name("labels.txt")).is_file():  # CVAT's export, whose pixels count from 0
         names = dict(enumerate(read_lines(names_path), 1))
         visible[visible == 0] = np.inf  # which is how CVAT writes that a box is partly hidden
@@ -130,5 +141,6 @@ def _boxes(path: Path, table: Table, warnings: list[str]) -> tuple[tuple[str, ..
         crowd=is_region,
         difficult=is_object & (~considered | (visible == 0)),
         visible=visible,
+        attributes=flag_indices(np.zeros_like(occluded), occluded),
     )
     return classes, boxes, is_object, is_region

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from frcnn.core.errors import DatasetError, ImageError
+from frcnn.data.attributes import FLAG_STORE, flag_indices
 from frcnn.data.dataset import (
     FRACTIONS,
     MAX_FRACTION,
@@ -27,6 +28,7 @@ from frcnn.data.images import inspect_image, is_image
 from frcnn.data.tables import Table, find_header, read_csv, read_pairs
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_FLAGS = ("istruncated", "isoccluded")
 _KEYS = ("imageid", "labelname")
 
 
@@ -76,7 +78,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             if folder.splits_of_file(label_file) in (splits, frozenset())
             and (label_header := find_header(label_file, _holds_labels))
         ]
-        boxes = read_csv(path, header, (*_KEYS, *CORNERS, "isgroupof"))
+        boxes = read_csv(path, header, (*_KEYS, *CORNERS, "isgroupof", *_FLAGS))
         parts.append(_assemble(folder, boxes, labels, names, ancestors))
     return join(folder.root, parts)
 
@@ -112,6 +114,8 @@ def _assemble(
         looked_up(lambda code: label_of[str(code)], boxes.columns["labelname"]),
         crowd=boxes.numbers("isgroupof", default=0)[:, 0] == 1 if "isgroupof" in boxes.columns else False,
     )
+    if boxes.columns.keys() >= set(_FLAGS):
+        objects["attributes"] = flag_indices(*(boxes.columns[name] == "1" for name in _FLAGS))
     places = looked_up(lambda image: place_of[str(image)], boxes.columns["imageid"])
     samples, splits = [], folder.splits_of_file(boxes.path)
     for (key, codes), image_objects in zip(
@@ -126,7 +130,9 @@ def _assemble(
         )
         if size != FRACTIONS:
             image_objects = _in_pixels(image_objects, *size)
-        samples.append(Sample(key, path, boxes.path, image_objects, size, splits, verified=known))
+        samples.append(
+            Sample(key, path, boxes.path, image_objects, size, splits, verified=known, attributes=FLAG_STORE)
+        )
     missing = (
         f"{boxes.path} has no file of image-level labels beside it, so only classes with a box are verified"
     )
@@ -163,6 +169,5 @@ def _verified(boxes: Table, labels: list[Table], ancestors: dict[str, set[str]])
 
 
 def _in_pixels(objects: Objects, width: int, height: int) -> Objects:
-    return make_objects(
-        objects["box"] * [width, height, width, height], objects["label"], crowd=objects["crowd"]
-    )
+    boxes = objects["box"] * [width, height, width, height]
+    return make_objects(boxes, objects["label"], crowd=objects["crowd"], attributes=objects["attributes"])

@@ -10,6 +10,7 @@ import msgspec
 
 from frcnn.core.errors import DatasetError
 from frcnn.core.shapes import Polygons
+from frcnn.data.attributes import attributes_of, from_text
 from frcnn.data.dataset import Dataset
 from frcnn.data.deferred import Drawn
 from frcnn.data.envelopes import (
@@ -160,7 +161,8 @@ def _labels(path: Path, name: str, regions: _Regions, attributes: list[str]) -> 
         key, text = given[0]
         # Some people make an attribute of each class, and tick it.
         is_tick = len(attributes) > 1 and text.lower() in ("1", "true", "yes")
-        return Named(key.strip() if is_tick else text, box, outline=outline)
+        others = {name: from_text(", ".join(texts)) for name, texts in _filled(region).items() if name != key}
+        return Named(key.strip() if is_tick else text, box, outline=outline, attributes=attributes_of(others))
 
     # The tool lists every image that was added to a project, and has no way to mark one as done.
     labels = Labels(path, name, labelled=bool(regions))

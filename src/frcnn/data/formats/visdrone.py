@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.core.errors import DatasetError, ImageError
+from frcnn.data.attributes import FLAG_STORE, flag_indices
 from frcnn.data.dataset import Dataset, Sample, make_objects
 from frcnn.data.files import opening, outermost
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files
 from frcnn.data.images import inspect_image
-from frcnn.data.tables import read_rows
+from frcnn.data.tables import read_rows, to_numbers
 
 CLASSES = (
     "pedestrian",
@@ -51,7 +52,8 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             raise DatasetError(f"{table.where(row)}: the category is {categories[row]:g}, not 0 to {_OTHERS}")
         classed = (categories > 0) & (categories < _OTHERS)
         crowd = np.where(classed, values[:, 4] == 0, categories == 0)
-        boxes = make_objects(values[:, :4], categories - 1, xywh=True, crowd=crowd)
+        flags = flag_indices(*(to_numbers(table.columns[name]) > 0 for name in OPTIONAL.split()))
+        boxes = make_objects(values[:, :4], categories - 1, xywh=True, crowd=crowd, attributes=flags)
         splits = folder.splits_of(path)
         image = folder.find_image(path.stem, path.parent, splits)
         image = image or path.absolute().parents[1] / "images" / f"{path.stem}.jpg"
@@ -61,5 +63,16 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             size = None
             if (categories == 0).any():
                 warnings.append(f"{error}, so its ignored regions are not cut off at its edges")
-        samples.append(Sample(path.stem, image, path, boxes[classed], size, splits, regions=boxes[~classed]))
+        samples.append(
+            Sample(
+                path.stem,
+                image,
+                path,
+                boxes[classed],
+                size,
+                splits,
+                regions=boxes[~classed],
+                attributes=FLAG_STORE,
+            )
+        )
     return Dataset(folder.root, CLASSES, tuple(samples), tuple(warnings))

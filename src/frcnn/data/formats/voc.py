@@ -13,6 +13,7 @@ from xml.etree.ElementTree import Element
 from frcnn.core.boxes import Size
 from frcnn.core.errors import DatasetError
 from frcnn.core.shapes import Bitmap, Polygons
+from frcnn.data.attributes import from_text
 from frcnn.data.dataset import Dataset, Sample, canonical_split
 from frcnn.data.deferred import Drawn
 from frcnn.data.envelopes import Box, NoAreaError, box_from_centre, envelope, turned_box
@@ -27,6 +28,8 @@ from frcnn.data.mask_images import as_one_object, read_values
 ONE_BASED = (1, 1, 0, 0)
 """What VOC adds to the corners: it counts pixels from 1 and includes both ends."""
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_TAGS = ("pose", "truncated", "occluded", "difficult")
+"""The attributes that have elements of their own."""
 
 
 def claim(folder: Folder) -> Claim | None:
@@ -76,8 +79,18 @@ def _object(element: Element, folder: Path) -> Named | None:
         return None
     if not (name := element.findtext("name", "").strip()):
         raise ValueError("<name> is missing")
-    difficult, score = is_true(element.findtext("difficult")), optional_number(element.findtext("score"))
-    return Named(name, _box(element), difficult=difficult, score=score, outline=_outline(element, folder))
+    marks = {
+        attribute.findtext("name", "").strip(): from_text(attribute.findtext("value"))
+        for attribute in element.iterfind("attributes/attribute")
+    }
+    marks.pop("rotation", None)  # which the box has had applied
+    for tag in _TAGS:
+        if (text := element.findtext(tag)) and (tag not in marks or is_true(text)):
+            marks[tag] = from_text(text)
+    score = optional_number(element.findtext("score"))
+    named = Named(name, _box(element), score=score, outline=_outline(element, folder)).with_marks(marks)
+    # VOC knows no crowds, so they are also written as difficult.
+    return named._replace(difficult=named.difficult and not named.crowd)
 
 
 def _outline(element: Element, folder: Path) -> Drawn:

@@ -36,20 +36,18 @@ WRITERS = {
             ".xml",
             voc.files,
             lambda _: "JPEGImages",
-            loses=("outlines", "crowd as difficult", "areas", "unused classes", "missing labels"),
+            loses=("outlines", "crowd as difficult", "areas", "missing labels"),
         ),
         Writer(
             "yolo",
             ".txt",
             yolo.files,
             yolo.image_folder,
-            loses=("marks", "areas", "several splits", "scores", "bare boxes", "few outlines"),
+            loses=("marks", "attributes", "areas", "several splits", "scores", "bare boxes", "few outlines"),
             image_suffixes=_IN_ULTRALYTICS,
         ),
-        Writer("csv", ".csv", csv.files, one_file=True, loses=("outlines", "areas", "unused classes")),
-        Writer(
-            "labelstudio", ".json", labelstudio.files, loses=("marks", "areas"), image_suffixes=_IN_BROWSERS
-        ),
+        Writer("csv", ".csv", csv.files, one_file=True, loses=("outlines", "areas")),
+        Writer("labelstudio", ".json", labelstudio.files, loses=("areas",), image_suffixes=_IN_BROWSERS),
         Writer(
             "cvat",
             ".xml",
@@ -63,7 +61,7 @@ WRITERS = {
             ".json",
             labelme.files,
             split_folder,
-            loses=("crowd as difficult", "areas", "unused classes", "several splits"),
+            loses=("areas", "several splits"),
             image_suffixes=_IN_EDITORS,
         ),
     )

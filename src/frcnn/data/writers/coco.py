@@ -9,7 +9,7 @@ import numpy as np
 
 from frcnn.core.shapes import Polygons
 from frcnn.data.dataset import Dataset, Sample
-from frcnn.data.writers.common import DIGITS, SCORE_DIGITS, Places, known_size, shapes_of
+from frcnn.data.writers.common import DIGITS, SCORE_DIGITS, Places, attributes_in, known_size, shapes_of
 
 _Id = int | str
 _Entry = dict[str, object]
@@ -66,8 +66,10 @@ def _annotations(dataset: Dataset, image_ids: list[_Id], category_ids: list[_Id]
     bboxes = np.hstack([objects["box"][:, :2], objects["sides"]]).round(DIGITS).tolist()
     fields = ("image", "label", "area", "crowd", "difficult", "brushed", "score")
     shapes = (shape for sample in dataset.samples for shape in shapes_of(sample))
-    rows = zip(bboxes, shapes, *(objects[field].tolist() for field in fields), strict=True)
-    for number, (bbox, shape, image, label, area, crowd, difficult, brushed, score) in enumerate(rows, 1):
+    attributes = (dict(pairs) for sample in dataset.samples for pairs in attributes_in(sample))
+    rows = zip(bboxes, shapes, attributes, *(objects[field].tolist() for field in fields), strict=True)
+    for number, row in enumerate(rows, 1):
+        bbox, shape, others, image, label, area, crowd, difficult, brushed, score = row
         entry: _Entry = {
             "id": number,
             "image_id": image_ids[image],
@@ -82,8 +84,13 @@ def _annotations(dataset: Dataset, image_ids: list[_Id], category_ids: list[_Id]
             entry["segmentation"] = shape.encoded(known_size(dataset.samples[image], "COCO"))
         if difficult:
             entry["difficult"] = 1
+        # By `occluded` without `is_crowd`, the reader knows CVAT's masks from true crowds.
         if crowd and brushed:
-            entry["attributes"] = {"occluded": False}  # by which the reader knows CVAT's masks
+            others.setdefault("occluded", False)
+        elif entry["iscrowd"] and "occluded" in others:
+            others["is_crowd"] = True
+        if others:
+            entry["attributes"] = others
         if not math.isnan(score):
             entry["score"] = round(score, SCORE_DIGITS)
         yield entry

@@ -11,6 +11,7 @@ import numpy as np
 from frcnn.core.boxes import Floats, Size
 from frcnn.core.errors import DatasetError
 from frcnn.core.shapes import Polygons, Shape
+from frcnn.data.attributes import NO_ATTRIBUTES, Attributes
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.deferred import Drawn
 from frcnn.data.files import as_file_name
@@ -27,8 +28,10 @@ def named_objects(dataset: Dataset, sample: Sample) -> Iterator[Named]:
     objects = sample.objects
     crowds = objects["crowd"] & ~objects["brushed"]
     columns = objects["label"], objects["box"].round(DIGITS), crowds, objects["difficult"], objects["score"]
-    rows = zip(*(column.tolist() for column in columns), shapes_of(sample), strict=True)
-    for label, box, crowd, difficult, score, shape in rows:
+    rows = zip(
+        *(column.tolist() for column in columns), shapes_of(sample), attributes_in(sample), strict=True
+    )
+    for label, box, crowd, difficult, score, shape, attributes in rows:
         yield Named(
             dataset.classes[label],
             box,
@@ -36,7 +39,13 @@ def named_objects(dataset: Dataset, sample: Sample) -> Iterator[Named]:
             difficult,
             None if math.isnan(score) else round(score, SCORE_DIGITS),
             shape,
+            attributes,
         )
+
+
+def attributes_in(sample: Sample) -> list[Attributes]:
+    indices = sample.objects["attributes"].tolist()
+    return [() if index == NO_ATTRIBUTES else sample.attributes[index] for index in indices]
 
 
 def shapes_of(sample: Sample) -> Sequence[Shape | None]:

@@ -1,26 +1,52 @@
 """A table with a row for each box, and an empty one for each background image."""
 
+import json
+
 import numpy as np
 
+from frcnn.data.attributes import NO_ATTRIBUTES
 from frcnn.data.dataset import Dataset
 from frcnn.data.formats.voc import CORNERS
+from frcnn.data.gathering import Named, natural_order
 from frcnn.data.tables import csv_text
 from frcnn.data.writers.common import Places, named_objects
 
+_Row = dict[str, str | float]
+
 
 def files(dataset: Dataset, places: Places) -> dict[str, str]:
-    header = ["filename", "width", "height", "class", *CORNERS, "crowd", "difficult", "split"]
-    scores = dataset.all_objects()["score"]
-    if np.isfinite(scores).any() or not len(scores):  # a detector may have found nothing
-        header.append("score")
-    rows: list[list[str | float]] = []
+    label_of = {name: label for label, name in enumerate(dataset.classes)}
+    rows: list[_Row] = []
     for sample, place in zip(dataset.samples, places, strict=True):
-        image: list[str | float] = [str(place), *(sample.size or ("", ""))]
-        splits = " ".join(sorted(sample.splits))
-        for name, box, crowd, difficult, score, _ in named_objects(dataset, sample):
-            rows.append(
-                [*image, name, *box, int(crowd), int(difficult), splits, "" if score is None else score]
-            )
+        image: _Row = {"filename": str(place), "split": " ".join(sorted(sample.splits))}
+        if sample.size:
+            image |= sample.size._asdict()
+        rows += [image | _cells(named, label_of[named.name]) for named in named_objects(dataset, sample)]
         if sample.labelled and not len(sample.objects):
-            rows.append([*image, *[""] * 7, splits, ""])
-    return {"annotations.csv": csv_text(header, (row[: len(header)] for row in rows))}
+            rows.append(image)
+    header = _header(dataset)
+    return {"annotations.csv": csv_text(header, ([row.get(name, "") for name in header] for row in rows))}
+
+
+def _header(dataset: Dataset) -> list[str]:
+    header = ["filename", "width", "height", "class", *CORNERS, "crowd", "difficult", "split"]
+    objects = dataset.all_objects()
+    if np.isfinite(objects["score"]).any() or not len(objects):  # a detector may have found nothing
+        header.append("score")
+    if list(dataset.classes) != sorted(dataset.classes, key=natural_order):
+        header.append("class_id")
+    if (objects["attributes"] != NO_ATTRIBUTES).any():
+        header.append("attributes")
+    return header
+
+
+def _cells(named: Named, label: int) -> _Row:
+    return {
+        "class": named.name,
+        **dict(zip(CORNERS, named.box, strict=True)),
+        "crowd": int(named.crowd),
+        "difficult": int(named.difficult),
+        "score": "" if named.score is None else named.score,
+        "class_id": label,
+        "attributes": json.dumps(dict(named.attributes)) if named.attributes else "",
+    }

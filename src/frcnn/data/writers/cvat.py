@@ -2,10 +2,9 @@
 
 from xml.etree.ElementTree import Element, SubElement
 
-import numpy as np
-
 from frcnn.core.outputs import SIGNATURE
 from frcnn.core.shapes import Shape
+from frcnn.data.attributes import Value, as_text
 from frcnn.data.bitmaps import cvat_runs
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.gathering import Named
@@ -22,12 +21,10 @@ from frcnn.data.writers.common import (
     xml_text,
 )
 
-# Each attribute's kind of input, default and range. CVAT keeps only those that its labels declare.
-_ATTRIBUTES = {
-    "score": ("number", "1", "0\n1\n0.000001"),
-    "crowd": ("checkbox", "false", "false"),
-    "difficult": ("checkbox", "false", "false"),
-}
+# Kinds of input, with their defaults and ranges.
+_SCORE = ("number", "1", "0\n1\n0.000001")
+_CHECKBOX = ("checkbox", "false", "false")
+_TEXT = ("text", "", "")
 
 
 def files(dataset: Dataset, places: Places) -> dict[str, str]:
@@ -50,16 +47,19 @@ def files(dataset: Dataset, places: Places) -> dict[str, str]:
 
 
 def _add_labels(labels: Element, dataset: Dataset) -> None:
-    objects = dataset.all_objects()
-    marks = {
-        "score": np.isfinite(objects["score"]),
-        "crowd": objects["crowd"],
-        "difficult": objects["difficult"],
-    }
-    used = {name: _ATTRIBUTES[name] for name, marked in marks.items() if marked.any()}
+    """CVAT keeps only the attributes that its labels declare."""
+    used: dict[str, tuple[str, str, str]] = {}
+    for sample in dataset.samples:
+        for named in named_objects(dataset, sample):
+            for name, value in _attributes(named).items():
+                if used.get(name) != _TEXT:
+                    used[name] = (
+                        _SCORE if name == "score" else _CHECKBOX if isinstance(value, bool) else _TEXT
+                    )
+    shape_type = "any" if has_outline(dataset.all_objects()).any() else "rectangle"
     for class_name in dataset.classes:
         label = SubElement(labels, "label")
-        add_texts(label, name=class_name, type="any" if has_outline(objects).any() else "rectangle")
+        add_texts(label, name=class_name, type=shape_type)
         attributes = SubElement(label, "attributes")
         for name, (kind, default, values) in used.items():
             element = SubElement(attributes, "attribute")
@@ -68,15 +68,19 @@ def _add_labels(labels: Element, dataset: Dataset) -> None:
             )
 
 
+def _attributes(named: Named) -> dict[str, Value]:
+    """But for the flag `occluded`, which CVAT has for every shape."""
+    marks = named.marks() if named.score is None else {"score": named.score} | named.marks()
+    return {name: value for name, value in marks.items() if name != "occluded" or value is not True}
+
+
 def _element(named: Named, sample: Sample) -> Element:
     tag, geometry = _geometry(named, sample)
-    element = Element(tag, label=named.name, source="manual" if named.score is None else "auto", occluded="0")
+    element = Element(tag, label=named.name, source="manual" if named.score is None else "auto")
+    element.set("occluded", "1" if named.marks().get("occluded") is True else "0")
     element.attrib |= geometry | {"z_order": "0"}
-    if named.score is not None:
-        SubElement(element, "attribute", name="score").text = str(named.score)
-    for name, is_set in (("crowd", named.crowd), ("difficult", named.difficult)):
-        if is_set:
-            SubElement(element, "attribute", name=name).text = "true"
+    for name, value in _attributes(named).items():
+        SubElement(element, "attribute", name=name).text = as_text(value)
     return element
 
 

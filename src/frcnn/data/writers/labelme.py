@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from frcnn.core.shapes import Shape
 from frcnn.core.tracing import polygons_of
+from frcnn.data.attributes import as_text
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.gathering import Named
 from frcnn.data.writers.common import Places, known_size, named_objects
@@ -48,13 +49,20 @@ def _shapes(number: int, named: Named, sample: Sample) -> list[dict[str, object]
 
 
 def _rectangle(named: Named) -> dict[str, object]:
+    marks = named.marks()
+    description = marks.pop("description", None)
     shape: dict[str, object] = {
         "label": named.name,
         "points": [named.box[:2], named.box[2:]],
         "group_id": None,
         "shape_type": "rectangle",
-        "flags": {"difficult": True} if named.difficult or named.crowd else {},
+        "flags": {name: value for name, value in marks.items() if isinstance(value, bool)},
     }
+    if description is not None:
+        shape["description"] = as_text(description)
+    # LabelMe keeps the keys that it does not know.
+    if others := {name: value for name, value in marks.items() if not isinstance(value, bool)}:
+        shape["attributes"] = others
     if named.score is not None:
-        shape["score"] = named.score  # LabelMe keeps the keys that it does not know
+        shape["score"] = named.score
     return shape

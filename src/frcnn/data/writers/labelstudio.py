@@ -45,8 +45,10 @@ def _config(dataset: Dataset) -> str:
     SubElement(view, "Image", name=_IMAGE_TAG, value="$image", zoom="true")
     for tool in _TOOLS if has_outline(dataset.all_objects()).any() else ["RectangleLabels"]:
         labels = SubElement(view, tool, name=_TOOLS[tool], toName=_IMAGE_TAG)
-        for name in dataset.classes:
-            SubElement(labels, "Label", value=name)
+        for number, name in enumerate(dataset.classes):
+            label = SubElement(labels, "Label", value=name)
+            if tool == "RectangleLabels":  # without this, its COCO and YOLO exports number by the alphabet
+                label.set("category", str(number))
     return xml_text(view)
 
 
@@ -86,6 +88,8 @@ def _result(number: int, named: Named, size: Size) -> dict[str, object]:
     }
     if named.score is not None:
         result["score"] = named.score
+    if marks := named.marks():
+        result["meta"] = {"attributes": marks}  # which the editor keeps with its shape
     return result
 
 

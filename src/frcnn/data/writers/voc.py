@@ -4,9 +4,11 @@ from collections import defaultdict
 from pathlib import PurePosixPath
 from xml.etree.ElementTree import Element, SubElement
 
+from frcnn.data.attributes import as_text
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import as_file_name
 from frcnn.data.formats.voc import CORNERS, ONE_BASED
+from frcnn.data.gathering import Named
 from frcnn.data.writers.common import Places, add_texts, named_objects, number_text, xml_text
 
 
@@ -26,13 +28,25 @@ def _annotation(dataset: Dataset, sample: Sample, place: PurePosixPath) -> Eleme
         add_texts(SubElement(root, "size"), **sample.size._asdict(), depth=3)
     if not sample.labelled:
         add_texts(root, labelled=0)
-    for name, box, crowd, difficult, score, _ in named_objects(dataset, sample):
-        element = SubElement(root, "object")
-        add_texts(element, name=name, pose="Unspecified", truncated=0, difficult=int(difficult or crowd))
-        corners = zip(CORNERS, box, ONE_BASED, strict=True)
-        add_texts(
-            SubElement(element, "bndbox"), **{tag: number_text(value + one) for tag, value, one in corners}
-        )
-        if score is not None:
-            add_texts(element, score=score)
+    root.extend(map(_object, named_objects(dataset, sample)))
     return root
+
+
+def _object(named: Named) -> Element:
+    element = Element("object")
+    marks = named.marks()
+    add_texts(element, name=named.name, pose=as_text(marks.pop("pose", "Unspecified")))
+    flags = {tag for tag in ("truncated", "occluded", "difficult") if marks.get(tag) is True}
+    add_texts(element, truncated=int("truncated" in flags))
+    if "occluded" in flags:
+        add_texts(element, occluded=1)
+    add_texts(element, difficult=int("difficult" in flags or named.crowd))
+    corners = zip(CORNERS, named.box, ONE_BASED, strict=True)
+    add_texts(SubElement(element, "bndbox"), **{tag: number_text(value + one) for tag, value, one in corners})
+    if named.score is not None:
+        add_texts(element, score=named.score)
+    if others := {name: value for name, value in marks.items() if name not in flags}:
+        attributes = SubElement(element, "attributes")  # as CVAT writes them
+        for name, value in others.items():
+            add_texts(SubElement(attributes, "attribute"), name=name, value=as_text(value))
+    return element
