@@ -148,6 +148,27 @@ def test_a_class_is_not_scored_in_a_dataset_that_does_not_list_it(joined, tmp_pa
     assert joined.samples[2].verified is None
 
 
+def test_two_files_that_label_one_image_each_give_their_own_classes(tmp_path):
+    write_image(tmp_path / "a.jpg")
+    for name, left in (("cat", 10), ("dog", 60)):
+        annotation = {"image_id": 1, "category_id": 1, "bbox": [left, 20, 30, 40], "attributes": {"x": left}}
+        content = {
+            "images": [{"id": 1, "file_name": "a.jpg"}],
+            "categories": [{"id": 1, "name": name}],
+            "annotations": [annotation | {"segmentation": [[left, 20, left + 30, 20, left, 60]]}],
+        }
+        write_files(tmp_path, {f"{name}s.json": content})
+    dataset = frcnn.read_dataset(tmp_path / "cats.json", tmp_path / "dogs.json")
+    assert contents(dataset) == {"a": [("cat", 10, 20, 40, 60), *DOG]}
+    assert (dataset.samples[0].verified, dataset.warnings) == (None, ())
+    frcnn.write_dataset(dataset, tmp_path / "both.json", "coco")
+    written = json.loads((tmp_path / "both.json").read_text())["annotations"]
+    assert [(entry["segmentation"][0][0], entry["attributes"]["x"]) for entry in written] == [
+        (10, 10),
+        (60, 60),
+    ]
+
+
 def batch_of_cat(joined, spec):
     views = Views(clean(joined)[0].samples, joined.classes, spec.input, Augmentation())
     return collate([views[ViewKey(0)]], torch.device("cpu"))

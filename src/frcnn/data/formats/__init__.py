@@ -10,13 +10,14 @@ from frcnn.core.errors import DatasetError, SettingError
 from frcnn.core.files import PathLike
 from frcnn.data.archives import unpacked
 from frcnn.data.class_lists import with_listed_classes
-from frcnn.data.dataset import Dataset, join
+from frcnn.data.dataset import Dataset
 from frcnn.data.files import folder_of
 from frcnn.data.folder import Folder
 from frcnn.data.formats import csv, yolo, yolo_config
 from frcnn.data.formats.claims import POSSIBLE, json_keys
 from frcnn.data.formats.recognition import FORMATS, ONE_FILE, claims_to, describe_unknown, read_folder
 from frcnn.data.formats.siblings import with_sibling_images
+from frcnn.data.joining import join
 from frcnn.data.unlabelled import with_labelled_decided
 
 __all__ = ["FORMATS", "read_dataset"]

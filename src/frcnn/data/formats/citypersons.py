@@ -6,11 +6,12 @@ from pathlib import Path
 
 import msgspec
 
-from frcnn.data.dataset import Dataset, join
+from frcnn.data.dataset import Dataset
 from frcnn.data.files import outermost, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats import coco
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files, json_keys
+from frcnn.data.joining import join
 
 _PEDESTRIAN = coco.Category(1, "pedestrian")
 

@@ -26,7 +26,6 @@ from frcnn.data.dataset import (
     box_areas,
     by_image,
     canonical_split,
-    join,
     make_objects,
 )
 from frcnn.data.deferred import DeferredShapes
@@ -36,6 +35,7 @@ from frcnn.data.folder import Folder
 from frcnn.data.formats import coco_outlines
 from frcnn.data.formats.claims import Claim, claim_files, json_keys, resemblance
 from frcnn.data.gathering import recorded_size
+from frcnn.data.joining import join
 from frcnn.data.markup import is_true, optional_number
 
 Id = int | str

@@ -8,11 +8,12 @@ import numpy as np
 from frcnn.core.boxes import Flags, Floats
 from frcnn.core.errors import DatasetError
 from frcnn.data.attributes import FLAG_STORE, flag_indices
-from frcnn.data.dataset import Dataset, Objects, Sample, by_image, join, make_objects
+from frcnn.data.dataset import Dataset, Objects, Sample, by_image, make_objects
 from frcnn.data.files import read_lines, read_text
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import RESEMBLES, Claim, claim_files, row_shapes, surest
 from frcnn.data.gathering import natural_order, recorded_size
+from frcnn.data.joining import join
 from frcnn.data.markup import optional_number
 from frcnn.data.tables import Table, read_rows
 

@@ -17,7 +17,6 @@ from frcnn.data.dataset import (
     Objects,
     Sample,
     by_image,
-    join,
     make_objects,
 )
 from frcnn.data.files import opening, outermost, read_json, written_path
@@ -25,6 +24,7 @@ from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files
 from frcnn.data.formats.coco import looked_up
 from frcnn.data.images import inspect_image, is_image
+from frcnn.data.joining import join
 from frcnn.data.tables import Table, find_header, read_csv, read_pairs
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
