@@ -82,6 +82,12 @@ def test_a_single_table_keeps_the_order_and_may_be_written_again(tmp_path):
     assert frcnn.read_dataset(tmp_path / "labels.csv").classes == ("dog", "cat")
 
 
+def test_a_column_of_attributes_that_is_no_json_is_kept_as_text(tmp_path):
+    rows = "image,class,x1,y1,x2,y2,attributes\na.jpg,cat,10,20,50,60,old and grey"
+    write_files(tmp_path / "in", {"a.jpg": None, "x.csv": rows})
+    assert as_coco(tmp_path / "in", tmp_path / "out.json")[1] == [(0, "", {"attributes": "old and grey"})]
+
+
 def test_each_tool_finds_the_flags_in_its_own_place(tmp_path, caplog):
     flags = "<pose>Left</pose><truncated>1</truncated><occluded>1</occluded>"
     voc = f"<annotation><object><name>cat</name>{flags}{CORNERS}</object></annotation>"

@@ -138,7 +138,7 @@ def test_an_image_without_a_label_file_never_becomes_a_background_in_silence(tar
     write_voc(tmp_path / "in", {"a": [("cat", 1, 2, 3, 4)], "empty": []})
     write_image(tmp_path / "in/todo.jpg")
     frcnn.write_dataset(tmp_path / "in", tmp_path / "out", target)
-    assert ("will pass for backgrounds" in caplog.text) == (target in ("coco", "voc", "cvat"))
+    assert ("will pass for backgrounds" in caplog.text) == (target in ("coco", "cvat"))
     labelled = {s.path.stem: s.labelled for s in frcnn.read_dataset(tmp_path / "out").samples}
     is_listed = target not in ("labelstudio", "yolo")
     assert labelled == {"a": True, "empty": True} | ({"todo": False} if is_listed else {})

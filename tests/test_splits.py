@@ -238,6 +238,10 @@ def test_a_run_without_a_record_still_leaves_out_what_a_conversion_marked_as_unl
     for seed in range(2, 5):
         (tmp_path / f"in/IMG_{seed:04}.xml").unlink()
     frcnn.write_dataset(tmp_path / "in", tmp_path / "out", target)
+    for seed in range(2, 5) if target == "voc" else ():  # as they were then written
+        (tmp_path / f"out/Annotations/IMG_{seed:04}.xml").write_text(
+            "<annotation><labelled>0</labelled></annotation>"
+        )
     dataset = frcnn.read_dataset(tmp_path / "out")
     splits = resumed_splits(None, dataset, None, "none", Recipe(), None, outlines=False)
     assert {sample.path.stem for sample in splits.train.samples} == photos(range(2)).keys()

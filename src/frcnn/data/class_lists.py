@@ -26,7 +26,9 @@ def with_listed_classes(dataset: Dataset, folder: Folder) -> Dataset:
     name = CLASS_LISTS[dataset.format]
     above = dataset.samples[0].source.parents
     lists = [
-        path for path in folder.with_suffix(Path(name).suffix) if path.name == name and path.parent in above
+        path
+        for path in folder.with_suffix(Path(name).suffix)
+        if path.name.lower() == name and path.parent in above
     ]
     if not lists:
         return dataset
@@ -42,7 +44,7 @@ def class_list(classes: Sequence[str]) -> str:
 
 def _names(path: Path) -> list[str]:
     try:
-        if path.suffix != ".xml":
+        if path.suffix.lower() != ".xml":
             return [name for name in read_lines(path) if name not in _NO_CLASSES]
         tags = (tag for tag in read_xml(path).iter() if tag.tag in _TAGS_OF_SHAPES)
         labels = (label for tag in tags for label in tag.iter("label"))

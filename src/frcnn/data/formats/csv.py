@@ -3,7 +3,6 @@
 import math
 import re
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
@@ -185,8 +184,10 @@ def _attributes(packed: str, *cells: str) -> Attributes:
         name: from_text(cell) for name, cell in zip(ATTRIBUTES, cells, strict=True) if cell
     }
     if packed:
-        with suppress(ValueError, RecursionError):  # another tool's column of that name may hold anything
+        try:
             given |= decode_json(packed, dict[str, object])
+        except (ValueError, RecursionError):  # another tool's column of that name may hold anything
+            given["attributes"] = packed
     return attributes_of(given)
 
 

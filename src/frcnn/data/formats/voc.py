@@ -59,7 +59,7 @@ def read_labels(path: Path) -> Labels:
     if root.tag != "annotation":
         raise DatasetError(f"{path} holds a <{root.tag}>, not an <annotation>")
     labels = Labels(path, root.findtext("filename", "").strip(), _size(root))
-    labels.labelled = is_true(root.findtext("labelled", "1"))
+    labels.labelled = is_true(root.findtext("labelled", "1"))  # as earlier releases wrote
     # A person's <part> has a name and a box of its own, but is no object.
     elements = [*root.findall("object"), *root.findall("objects/object")]
     labels.read("object", enumerate(elements, 1), partial(_object, folder=path.parent))

@@ -36,7 +36,7 @@ WRITERS = {
             ".xml",
             voc.files,
             lambda _: "JPEGImages",
-            loses=("outlines", "crowd as difficult", "areas", "missing labels"),
+            loses=("outlines", "crowd as difficult", "areas"),
         ),
         Writer(
             "yolo",

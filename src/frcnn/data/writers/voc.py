@@ -15,6 +15,8 @@ from frcnn.data.writers.common import Places, add_texts, named_objects, number_t
 def files(dataset: Dataset, places: Places) -> dict[str, str]:
     annotations, lists = {}, defaultdict(list)
     for sample, place in zip(dataset.samples, places, strict=True):
+        if not sample.labelled:  # an XML file without objects would make it a background
+            continue
         annotations[f"Annotations/{place.stem}.xml"] = xml_text(_annotation(dataset, sample, place))
         for split in sample.splits:
             lists[f"ImageSets/Main/{as_file_name(split)}.txt"].append(f"{place.stem}\n")
@@ -26,8 +28,6 @@ def _annotation(dataset: Dataset, sample: Sample, place: PurePosixPath) -> Eleme
     add_texts(root, folder=place.parent, filename=place.name)
     if sample.size:
         add_texts(SubElement(root, "size"), **sample.size._asdict(), depth=3)
-    if not sample.labelled:
-        add_texts(root, labelled=0)
     root.extend(map(_object, named_objects(dataset, sample)))
     return root
 
