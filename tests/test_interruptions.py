@@ -48,6 +48,9 @@ COMMANDS = [
     Command("detect clip.mp4 --out out/drawn.mp4"),
     Command("detect clip.mp4 --format csv --out out/table.csv"),
     Command("detect clip.mp4 --format mot --out out"),
+    Command("detect photos --format voc-results --out out/results", is_one_result=True),
+    Command("detect photos --format yolo --out out", is_one_result=True),
+    Command("data convert data --to yolo --out out/copy", is_one_result=True),
     Command("data convert data --to coco --out out/labels.json"),
     Command("data show data --count 3 --out out"),
     Command("data stats data --out out/plots.png"),
@@ -137,7 +140,7 @@ def run_command():
         [
             *("pytest", "av", "tifffile", "scipy.ndimage", "matplotlib.figure", "onnxruntime"),
             *("frcnn.cli", "frcnn.experiments.page", "frcnn.review.ranking", "frcnn.weights.onnx_int8"),
-            *("frcnn.weights.onnx_export", "frcnn.weights.importing"),
+            *("frcnn.weights.onnx_export", "frcnn.weights.importing", "pydantic.type_adapter", "jinja2"),
         ]
     )
 
@@ -202,6 +205,8 @@ def test_no_part_passes_for_the_whole_and_the_same_command_finishes(command, run
     rng = random.Random(command.words)
     for kind in FAULTS * ROUNDS:
         shutil.rmtree("out")
+        if rng.random() < 0.5:
+            Path("out").mkdir()
         # Every moment of a command that writes little is near its end, so a disk fills up early more often.
         moment = rng.randint(1, unhindered.moments)
         fault = Fault(
