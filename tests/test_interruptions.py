@@ -5,6 +5,7 @@ import io
 import multiprocessing
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -22,12 +23,14 @@ import frcnn.cli
 from clips import GREEN, RED, colour_detector, picture_of, write_clip
 from frcnn.cli.options import ModelOptions
 from frcnn.core.files import DRAFT_PREFIX
+from frcnn.core.folders import was_cut_short
 from frcnn.data.image_files import save_image
 from frcnn.weights.sources import UNFINISHED_MARK
 from full_disk import room_for
 from shapes import SMALL_MODEL, as_options, write_shapes
 
 STORED = Path(__file__).parent / "stored/fc42612"
+OUTPUT = re.compile(rf"(^|/)(out(/|$)|{DRAFT_PREFIX})")
 FAULTS = ("SIGINT", "SIGTERM", "SIGKILL", "full disk")
 ROUNDS = int(os.environ.get("FRCNN_INTERRUPTION_ROUNDS", "1"))
 LEARNING = ["--preset=resnet18-fpn", "--epochs=1", "--precision=float32", *as_options(SMALL_MODEL)]
@@ -48,7 +51,7 @@ COMMANDS = [
     Command("detect clip.mp4 --out out/drawn.mp4"),
     Command("detect clip.mp4 --format csv --out out/table.csv"),
     Command("detect clip.mp4 --format mot --out out"),
-    Command("detect photos --format voc-results --out out/results", is_one_result=True),
+    Command("detect photos --format voc-results --out out", is_one_result=True),
     Command("detect photos --format yolo --out out", is_one_result=True),
     Command("data convert data --to yolo --out out/copy", is_one_result=True),
     Command("data convert data --to coco --out out/labels.json"),
@@ -111,7 +114,7 @@ def in_child(arguments, fault, pipe):
             strike(fault)
 
     def audit(event, details):
-        if event in ("open", "os.mkdir", "os.rename", "os.remove") and "out" in Path(str(details[0])).parts:
+        if event in ("open", "os.mkdir", "os.rename", "os.remove") and OUTPUT.search(str(details[0])):
             count_moment()
 
     spare_the_slow_computations()
@@ -179,14 +182,14 @@ def inputs(tmp_path, monkeypatch):
 
 
 def content_of(path):
-    """A model's header is left out, since a resumed run spells a setting of 1 as 1.0."""
-    content = path.read_bytes()
+    """Without a page's time, and without a model's header, where a resumed run spells 1 as 1.0."""
+    content = re.sub(rb"<dt>Written</dt>.*", b"", path.read_bytes())
     return save(load(content)) if path.suffix == ".safetensors" else content
 
 
 def apparent_results(command):
     """The files that nothing marks as unfinished."""
-    if Path("out", UNFINISHED_MARK).exists():
+    if Path("out", UNFINISHED_MARK).exists() or was_cut_short(Path("out")):
         return {}
     files = (path for path in Path("out").glob(command.results) if path.is_file())
     return {
@@ -227,6 +230,21 @@ def test_no_part_passes_for_the_whole_and_the_same_command_finishes(command, run
             assert again.status == 0, (fault, again.said)
             assert apparent_results(command) == whole, fault
             assert list(Path().rglob("*.partial.*")) == [], fault
+
+
+@pytest.mark.parametrize("writing", ["data convert data --to voc", "detect data/test --format voc-results"])
+def test_a_folder_that_was_killed_as_its_files_moved_in_is_not_read(writing, run_command, cli):
+    command = Command(f"{writing} --out out")
+    Path("out").mkdir()
+    moments = run_command(command).moments
+    for moment in range(moments, 0, -1):
+        shutil.rmtree("out")
+        Path("out").mkdir()
+        run_command(command, Fault("SIGKILL", moment, room=1))
+        if len(list(Path("out").glob("[!.]*"))) == 1:
+            break
+    assert "may be incomplete" in cli("data", "check", "out").err
+    assert "may be incomplete" in cli("evaluate", "data", "--detections", "out").err
 
 
 def test_a_jpeg_is_not_cut_short_in_silence():

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from frcnn.core.errors import DatasetError
 from frcnn.core.files import DRAFT_PREFIX
 from frcnn.core.outputs import guard_outputs
 
@@ -50,6 +51,15 @@ def write_folder(folder: Path, contents: Mapping[str, Content]) -> None:
 def was_cut_short(folder: Path) -> bool:
     """Whether a command that wrote to this folder was killed."""
     return bool(_drafts(folder))
+
+
+def check_whole(path: Path) -> None:
+    """Refuse to read a folder into which a command that was killed may have moved only some of its files."""
+    if path.is_dir() and (drafts := _drafts(path)):
+        raise DatasetError(
+            f"{path} may be incomplete, since a command that writes it has not finished; "
+            f"repeat that command, or if nothing is missing, delete {drafts[0]}"
+        )
 
 
 def _draft_place(folder: Path) -> tuple[Path, str]:

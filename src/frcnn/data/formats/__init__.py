@@ -8,6 +8,7 @@ from pathlib import Path
 from frcnn.core.console import note
 from frcnn.core.errors import DatasetError, SettingError
 from frcnn.core.files import PathLike
+from frcnn.core.folders import check_whole
 from frcnn.data.archives import unpacked
 from frcnn.data.class_lists import with_listed_classes
 from frcnn.data.dataset import Dataset
@@ -60,6 +61,7 @@ def _with_splits(parts: list[Dataset]) -> list[Dataset]:
 def _read_source(path: Path, format: str | None) -> Dataset:
     if not path.exists():
         raise DatasetError(f"{path} does not exist")
+    check_whole(path)
     if path.is_dir():
         folder = Folder(path)
         if not folder.images and (tables := folder.with_suffix(*csv.SUFFIXES)):

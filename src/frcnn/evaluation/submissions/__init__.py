@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 from frcnn.core.errors import DatasetError
+from frcnn.core.folders import check_whole
 from frcnn.data.files import json_opening, walk
 from frcnn.data.formats.claims import row_shapes
 from frcnn.data.images import is_image
@@ -37,6 +38,7 @@ def read_results(path: Path, naming: Naming) -> Results:
     """Read a file or folder of results in any known format, or the output of `frcnn detect --json`."""
     if not path.exists():
         raise DatasetError(f"{path} does not exist")
+    check_whole(path)
     files = _files(path) if path.is_dir() else [path]
     start, suffix = json_opening(files[0]), files[0].suffix.lower()
     if start.startswith((b"[", b"{")) or suffix in (".json", ".jsonl"):
