@@ -19,6 +19,7 @@ from frcnn.model.backbones.dinov2 import WIDTHS_AND_DEPTHS
 from frcnn.model.backbones.timm_models import IsotropicBackbone
 from frcnn.model.network import Network
 from frcnn.model.tuning import bake_norms
+from frcnn.training.design import Request, first_network
 from frcnn.weights.model_file import load_model, read_header
 from frcnn.weights.pretrained import load_pretrained
 from shapes import as_options, write_shapes
@@ -235,3 +236,13 @@ def test_dinov2_computes_what_timms_does(shape):
     for network in (ours, theirs):
         network.requires_grad_(False).load_state_dict(weights)
     torch.testing.assert_close(ours(pixels), theirs(pixels), atol=1e-4, rtol=0)
+
+
+def test_training_names_a_licence_that_is_not_permissive(few_shapes, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("FRCNN_HOME", str(tmp_path))
+    dataset = frcnn.read_dataset(few_shapes)
+    for name in ("convnext_atto.d2_in1k", "convnextv2_atto.fcmae"):
+        save_file(timm.create_model(name).state_dict(), tmp_path / f"{name}.safetensors")
+        first_network(preset_around(name, None).model, dataset, Request(None))
+    [warning] = caplog.messages
+    assert "convnextv2_atto.fcmae as cc-by-nc-4.0" in warning

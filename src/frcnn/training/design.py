@@ -30,6 +30,7 @@ from frcnn.training.scaling import with_strongest_backbone
 from frcnn.training.schedule import Budget
 from frcnn.training.warming import VALIDATION_FRACTION
 from frcnn.weights.hub import fetch
+from frcnn.weights.licences import warn_of_licence
 from frcnn.weights.model_file import has_mask_head, load_model, read_header
 from frcnn.weights.pretrained import load_pretrained, suited_to_file
 from frcnn.weights.sources import BUILT_IN_FAST, model_path
@@ -223,6 +224,7 @@ def first_network(spec: ModelSpec, train: Dataset, request: Request) -> Network:
     if source:
         start_from(network, source, str(request.first_model))
     elif pretrained:
+        warn_of_licence(spec.backbone.weights)
         load_pretrained(network, pretrained)
     return network
 
