@@ -27,12 +27,14 @@ class Cutting(BaseHTTPRequestHandler):
     def do_GET(self):
         is_cut = self.server.cuts > 0
         self.server.cuts -= 1
-        self.begin(length=len(CONTENT) if self.server.states_length else None)
-        self.wfile.write(CONTENT[: len(CONTENT) // 2] if is_cut else CONTENT)
+        start = int(self.headers.get("Range", "0").strip("bytes=-"))
+        rest = CONTENT[start:]
+        self.begin(length=len(rest) if self.server.states_length else None, status=206 if start else 200)
+        self.wfile.write(rest[: len(rest) // 2] if is_cut else rest)
 
-    def begin(self, length):
+    def begin(self, length, status=200):
         self.server.requests.append((self.command, self.path, self.headers["User-Agent"]))
-        self.send_response(404 if "absent" in self.path else 200)
+        self.send_response(404 if "absent" in self.path else status)
         self.send_header("X-Repo-Commit", "0" * 40)
         self.send_header("ETag", DIGEST)
         if length:

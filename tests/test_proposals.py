@@ -1,4 +1,7 @@
 import json
+import sys
+import tomllib
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -56,6 +59,15 @@ def test_an_opencv_without_its_contrib_modules_is_named(method, monkeypatch):
     monkeypatch.delattr("cv2.ximgproc")
     with pytest.raises(frcnn.FrcnnError, match="install opencv-contrib-python-headless"):
         frcnn.propose([], method)
+
+
+def test_opencv_has_an_extra_of_its_own_and_the_message_names_it(monkeypatch):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    assert [name for name, packages in extras.items() if "opencv" in str(packages)] == ["opencv", "test"]
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    with pytest.raises(frcnn.FrcnnError, match=r"pip install '.\[opencv\]'"):
+        frcnn.propose([], "selective-search")
 
 
 def test_edge_boxes_names_the_file_that_it_needs(tmp_path):

@@ -13,7 +13,7 @@ from frcnn.core.boxes import Floats, Size, area, clip, rescale
 from frcnn.core.changes import Changes
 from frcnn.core.console import log
 from frcnn.core.detections import Detections
-from frcnn.core.errors import DatasetError, FrcnnError, ModelError, SettingError, needing_extra
+from frcnn.core.errors import DatasetError, FrcnnError, ModelError, SettingError
 from frcnn.core.renamed import current_name
 from frcnn.core.spec import ModelSpec
 from frcnn.core.two_stage_spec import ProposalSpec, TwoStageSpec
@@ -89,8 +89,13 @@ def proposal_line(found: Detections) -> str:
 
 def _require_opencv_contrib(method: str) -> None:
     """All of OpenCV's packages install as cv2, so another program's plain one can take the place of ours."""
-    with needing_extra(method):
+    try:
         import cv2
+    except ModuleNotFoundError as error:
+        raise FrcnnError(
+            f"{method} needs OpenCV, which comes with frcnn's extra `opencv`; "
+            "run `pip install '.[opencv]'` in frcnn's folder"
+        ) from error
     if not hasattr(getattr(cv2, "ximgproc", None), "createEdgeBoxes"):
         raise FrcnnError(
             f"{method} needs OpenCV's contrib modules, which the installed OpenCV lacks; "
