@@ -2,7 +2,7 @@
 
 python3 scripts/lowest_versions.py [--venv FOLDER] [PYTEST'S ARGUMENTS]
 
-Run it with the lowest Python too. The environment takes about 8 GB, and is removed unless you name its folder.
+Run it with the lowest Python too. The environment takes about 8 GB, and stays only if you name its folder.
 """
 
 import argparse
