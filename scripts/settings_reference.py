@@ -36,7 +36,7 @@ frcnn detect photos --model runs/large --set head.rpn.post_nms_top_k=50
 values below are those of the preset `{DEFAULT_PRESET}`, and a run's `settings.json` lists the ones that it
 used. Training [fits some of them to the data](training.md#what-training-decides-for-you) unless you set
 them: the input's size and tile, the anchors and the numbers of proposals. A value outside its range is
-refused at once.
+refused at once. So is a setting that would do nothing in the model at hand, or that contradicts another.
 
 This page is generated from the code by `python scripts/{Path(__file__).name}`.
 """

@@ -20,6 +20,7 @@ class ColourBackend:
 
     classes = ("red", "green", "blue")
     input, batch_size = InputSpec(long_side=WIDTH), 1
+    threshold = 0.5
 
     def __init__(self):
         self.best_thresholds = {"red": 0.9, "green": 0.3, "blue": 0.3}

@@ -50,6 +50,7 @@ def write_painted(root, labels=FAULTY | SOUND):
 
 class _ShadeReader:
     input, batch_size = InputSpec(100, size_divisor=1), 1
+    threshold = 0.5
 
     def __init__(self, classes, provenance):
         self.classes, self.provenance, self.best_thresholds = classes, provenance, {}

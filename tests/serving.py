@@ -21,6 +21,7 @@ class Scripted:
 
     input, batch_size, provenance = InputSpec(long_side=64), 1, Provenance()
     gives_masks = False
+    threshold = 0.5
 
     def __init__(self, classes, objects, best_thresholds=()):
         self.classes, self.objects = tuple(classes), sorted(objects, key=lambda row: -row[1])

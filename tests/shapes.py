@@ -31,6 +31,7 @@ SMALL_FROZEN_MODEL = {
     "head.roi_sampler.sampler.count": 24,
     "head.edge_head.channels": 8,
     "head.edge_head.count": 4,
+    "trained_stages": 0,
 }
 SMALL_DENSE_MODEL = {name: value for name, value in SMALL_MODEL.items() if not name.startswith("head.")}
 SMALL_MASK_HEAD = {"head.mask_head.channels": 16, "head.mask_head.output_size": 6}
@@ -55,6 +56,12 @@ NARROW = {
     "max_grad_norm": 5,
 }
 """Makes one of the paper's networks small, and quick to learn from random weights."""
+
+
+def without_rpn(settings):
+    """For a model whose proposals come from elsewhere, which refuses the settings of an RPN."""
+    of_rpn = ("head.anchors", "head.rpn.pre_nms", "head.rpn.ignore", "head.rpn.min", "head.rpn.objectness")
+    return {name: value for name, value in settings.items() if not name.startswith(of_rpn)}
 
 
 def as_options(settings):

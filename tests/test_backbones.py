@@ -19,9 +19,9 @@ from frcnn.model.backbones.dinov2 import WIDTHS_AND_DEPTHS
 from frcnn.model.backbones.timm_models import IsotropicBackbone
 from frcnn.model.network import Network
 from frcnn.model.tuning import bake_norms
-from frcnn.training.design import Request, first_network
+from frcnn.training.design import Request, asked_preset, first_network
 from frcnn.weights.model_file import load_model, read_header
-from frcnn.weights.pretrained import load_pretrained
+from frcnn.weights.pretrained import load_pretrained, pretrained_file
 from shapes import as_options, write_shapes
 
 # The smallest network of each family, by the module that timm keeps it in.
@@ -41,7 +41,6 @@ SMALL = {
     "backbone.weights": "",
     "input.long_side": 128,
     "neck.channels": 16,
-    "neck.inner_channels": 16,
     "head.box_head.width": 16,
     "head.passes": 1,
     "head.edge_head.enabled": False,
@@ -246,3 +245,28 @@ def test_training_names_a_licence_that_is_not_permissive(few_shapes, tmp_path, m
         first_network(preset_around(name, None).model, dataset, Request(None))
     [warning] = caplog.messages
     assert "convnextv2_atto.fcmae as cc-by-nc-4.0" in warning
+
+
+def test_a_backbone_without_weights_learns_in_every_layer():
+    preset = asked_preset(Request(None, {"backbone.weights": ""}, backbone="test_vit"))
+    network = Network(preset.model, ["cat"])
+    network.let_learn(preset.recipe.trained_stages)
+    assert all(weight.requires_grad for weight in network.backbone.parameters())
+
+
+def test_weights_that_timm_names_by_address_are_loaded(tmp_path, monkeypatch):
+    config = timm.models.get_pretrained_cfg("gcvit_xxtiny")
+    assert (config.hf_hub_id, preset_around("gcvit_xxtiny", None).model.backbone.weights) == (
+        None,
+        config.url,
+    )
+
+    published = timm.create_model("test_resnet")
+    checkpoints = tmp_path / "hub/checkpoints"  # where PyTorch keeps what it has downloaded
+    checkpoints.mkdir(parents=True)
+    torch.save(published.state_dict(), checkpoints / "mine.pth")
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setenv("FRCNN_HOME", str(tmp_path / "home"))
+    network = Network(preset_around("test_resnet", None).model, ["cat"])
+    load_pretrained(network, pretrained_file(BackboneSpec("test_resnet", "http://127.0.0.1/mine.pth", (1,))))
+    assert torch.equal(next(network.backbone.parameters()), next(published.parameters()))

@@ -35,6 +35,11 @@ def test_it_is_small_and_is_what_its_preset_trains():
     )
 
 
+def test_a_man_and_his_dog_are_one_of_each(builtin, shared):
+    found = builtin.detect(shared / "data/voc2007-sample/JPEGImages/000001.jpg")
+    assert found.counts() == {"person": 1, "dog": 1}
+
+
 def test_the_fast_one_needs_no_download_and_fits_the_wheel(builtin, monkeypatch):
     assert BUILT_IN_PATH.stat().st_size + BUILT_IN_FAST_PATH.stat().st_size < 18e6
     spec = read_header(BUILT_IN_FAST_PATH).spec

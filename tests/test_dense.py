@@ -87,6 +87,12 @@ def test_choosing_the_best_pairs_first_changes_no_detection(seed, selection):
     assert (ours.boxes.tolist(), ours.labels.tolist()) == (plain.boxes.tolist(), plain.labels.tolist())
 
 
+def test_a_crowd_of_likely_boxes_passes_the_cap_before_nms():
+    boxes = torch.tensor([[10.0 * x, 0, 10 * x + 8, 8] for x in range(60)])
+    scores = torch.tensor([[0.6]] * 40 + [[0.05]] * 20)
+    assert len(select_best_pairs(boxes, scores, Selection(0), 10, 0.5)) == 40
+
+
 @pytest.mark.parametrize("threshold", [0.1, 0.5])
 def test_boxes_that_overlap_enough_vote_with_their_scores_at_any_threshold(threshold):
     # The second overlaps the first by 96 / 104, and the third by only 80 / 120.

@@ -93,6 +93,7 @@ def test_a_shape_travels_from_the_dataset_through_tiles_and_views_to_the_batch(n
 
 class OutlinesBrightThings:
     classes, input, batch_size, provenance = ("thing",), InputSpec(100, 1, tile=200), 1, Provenance()
+    threshold = 0.5
 
     def detect(self, pixels, selection, proposals):
         boxes = [box for box in [Image.fromarray(pixels[0, ..., 0] > 127).getbbox()] if box]

@@ -33,22 +33,23 @@ def crowd(tmp_path):
     """400 objects in one image."""
     for split in ("train", "val"):
         write_voc(tmp_path / "crowd" / split, {split: [("ant", *map(int, box)) for box in GRID]})
+    Image.effect_noise((100, 80), 50).save(tmp_path / "crowd/val/val.jpg")  # or it would be a copy
     return tmp_path / "crowd"
 
 
 class Perfect:
     classes, input, batch_size, provenance = ("ant",), InputSpec(100, 1), 1, Provenance()
+    threshold = 0.5
 
     def detect(self, pixels, selection, proposals):
         return [Instances(GRID, np.linspace(1, 0.6, 400), np.zeros(400, int))[: selection.max_detections]]
 
 
-def test_a_perfect_detector_scores_1_on_a_crowd_and_the_usual_cap_is_announced(crowd, caplog):
+def test_a_perfect_detector_counts_a_crowd_and_scores_1_on_it(crowd, caplog):
     detector = frcnn.Detector(Perfect())
     assert frcnn.evaluate(crowd, detector, protocol="voc2010").summary["mAP"] == 1
+    assert len(detector.detect(crowd / "val/val.jpg")) == 400
     assert "cap" not in caplog.text
-    assert len(detector.detect(crowd / "val/val.jpg")) == 300
-    assert "reached the cap of 300 detections" in caplog.text
 
 
 def test_validation_gives_a_perfect_detector_1_on_a_crowd(crowd, tmp_path, monkeypatch):

@@ -27,16 +27,15 @@ from frcnn.model.head import FeatureMaps
 from frcnn.model.lineage.multibox import bipartite_matching
 from frcnn.model.network import Network
 from frcnn.model.pooler import Rois
-from frcnn.training.design import Request, asked_preset
 from frcnn.training.lineage import svms
 from frcnn.training.lineage.multibox import clustered
 from frcnn.weights.importing import _convert
 from frcnn.weights.pixel_format import PixelFormat
 from networks import noise, target
-from shapes import NARROW, SMALL_FROZEN_MODEL, as_options
+from shapes import NARROW, SMALL_FROZEN_MODEL, as_options, without_rpn
 
 SMALL = {"batch_size": 4, "trained_stages": 9, "backbone.layers": [3]}
-TWO_STAGES = NARROW | SMALL | {"input": {"long_side": 80, "size_divisor": 1}}
+TWO_STAGES = without_rpn(NARROW) | SMALL | {"input": {"long_side": 80, "size_divisor": 1}}
 WITH_SVMS = TWO_STAGES | {"head.svm.ridge": 100}
 ONE_STAGE = {name: value for name, value in NARROW.items() if not name.startswith("head.")} | SMALL
 ONE_STAGE |= {"input": {"long_side": 64, "square": True}, "augmentation": {"zoom": 1.2, "colour": 0}}
@@ -48,6 +47,7 @@ NARROWED = {
     "yolo": ONE_STAGE | {"head": {"type": "yolo", "grid": 2, "channels": 32, "hidden_width": 128}},
 }
 NARROWED["yolo"] |= {"head.hidden_dropout": 0}
+del NARROWED["sppnet"]["backbone_learning_rate"]
 EPOCHS = {"rcnn": 1, "sppnet": 2, "multibox": 7, "ssd300": 8, "yolo": 18}
 
 
@@ -284,9 +284,9 @@ def test_a_run_that_is_stopped_among_the_svms_keeps_its_fine_tuning(
     assert len(records) == 1  # that of the SVMs
 
 
-def test_a_file_of_proposals_that_would_not_be_read_is_warned_of(caplog):
-    asked_preset(Request("fast-rcnn", {"head.proposals.path": "mine.jsonl"}))
-    assert "mine.jsonl is not read" in caplog.text
+def test_a_file_of_proposals_that_would_not_be_read_is_refused(few_shapes, tmp_path):
+    with pytest.raises(frcnn.FrcnnError, match=r"only with head\.proposals\.method=file"):
+        frcnn.train(few_shapes, tmp_path, preset="fast-rcnn", settings={"head.proposals.path": "mine.jsonl"})
 
 
 def test_the_lineage_table_has_all_seven_beside_their_published_figures(few_shapes, cli, tmp_path):

@@ -98,8 +98,8 @@ def test_a_gpus_batches_give_the_scores_of_single_images(few_shapes, tmp_path, m
     monkeypatch.setattr(Runtime, "inference_batch_size", 8)
     monkeypatch.setattr(Backbone, "forward", lambda *given: (sizes.append(len(given[1])), forward(*given))[1])
     assert train("batched") == pytest.approx(one_by_one, abs=0.01)
-    assert sum(sizes) == 8 + 3
-    assert len(sizes) <= 4  # two shapes in each of the two splits
+    assert sum(sizes) == 8 + 3 + 8  # the last are upside down, to calibrate the scores
+    assert len(sizes) <= 4 + 8  # two shapes in each of the two splits
 
 
 def test_workers_give_the_same_batches_in_the_same_order(few_shapes, tmp_path):

@@ -22,6 +22,7 @@ from frcnn.model.two_stage.mask_head import mask_target
 from frcnn.server.app import Limits, create_app
 from frcnn.tracking.between import Keyframe, between
 from frcnn.weights.model_file import read_header, read_tensors
+from manual import names_from_the_manuals_example
 from networks import noise, target
 from serving import serving
 from shapes import SMALL_FROZEN_MODEL, SMALL_MASK_HEAD, SMALL_MODEL, write_shapes
@@ -87,7 +88,7 @@ def test_training_learns_masks_by_itself_and_reports_both_scores(outlined, mask_
 
 
 def test_the_labels_or_a_flag_decide_whether_masks_are_learned(few_shapes, few_outlined, tmp_path):
-    options = {"epochs": 1, "settings": SMALL_FROZEN_MODEL | SMALL_MASK_HEAD | {"input.tile": 100}}
+    options = {"epochs": 1, "settings": SMALL_FROZEN_MODEL | {"input.tile": 100}}
     assert frcnn.train(few_outlined, tmp_path / "a", **options).gives_masks
     assert not frcnn.train(few_outlined, tmp_path / "b", masks=False, **options).gives_masks
     with pytest.raises(frcnn.FrcnnError, match="has no outlines to learn masks from"):
@@ -187,7 +188,6 @@ def test_an_onnx_file_gives_the_same_masks(mask_run, segmenter, photo, few_outli
     assert ious == pytest.approx([1, 1, 1], abs=0.02)
     assert frcnn.load(path, masks=False).detect(photo).masks is None
     assert frcnn.load(path).detect(Image.new("RGB", (90, 60)), 0.99).masks.shape == (0, 60, 90)
-    _, scores, _, masks = onnxruntime.InferenceSession(path).run(
-        None, {"image": np.asarray(Image.open(photo))}
-    )
-    assert masks.shape == ((scores >= 0.25).sum(), 48, 48)
+    *_, masks = onnxruntime.InferenceSession(path).run(None, {"image": np.asarray(Image.open(photo))})
+    assert masks.shape == (3, 48, 48)
+    assert names_from_the_manuals_example(path, photo, tmp_path) == segmenter.detect(photo).names

@@ -12,7 +12,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import frcnn
 from frcnn.api import conversion
@@ -28,6 +28,7 @@ from frcnn.model.network import Network
 from frcnn.weights import onnx_export, onnx_int8
 from frcnn.weights.model_file import save_model
 from frcnn.weights.onnx_blocks import rearrange_blocks
+from manual import names_from_the_manuals_example
 from shapes import CLASSES, NARROW
 
 
@@ -98,23 +99,31 @@ def test_detect_runs_it_without_importing_torch(exported, photo):
     assert not re.search(r"\| +torch\b", done.stderr)
 
 
-def test_the_manuals_example_runs_on_the_file_alone(exported, detector, photo, tmp_path, monkeypatch, capsys):
-    manual = (Path(__file__).parents[1] / "docs/deployment.md").read_text()
-    (example,) = (
-        code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "onnxruntime" in code
-    )
-    monkeypatch.chdir(tmp_path)
-    Path("model.onnx").write_bytes(exported.read_bytes())
-    Image.open(photo).save("street.jpg", quality=100, subsampling=0)
-    exec(example, {})
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == detector.detect(
-        "street.jpg"
-    ).names
+def test_the_manuals_example_runs_on_the_file_alone(exported, detector, photo, tmp_path):
+    assert names_from_the_manuals_example(exported, photo, tmp_path) == detector.detect(photo).names
+
+
+def test_the_file_counts_a_crowd_past_its_proposals_as_the_model_does(run, tmp_path, caplog):
+    crowd = Image.new("RGB", (16 * 40, 16 * 40), "#222")
+    for x, y in np.ndindex(16, 16):
+        ImageDraw.Draw(crowd).ellipse((40 * x + 4, 40 * y + 4, 40 * x + 35, 40 * y + 35), "white")
+    frcnn.export_model(run, tmp_path / "crowd.onnx", size=640)
+    # The model has 40 proposals, and each object would take several.
+    counts = [
+        len(model.detect(crowd)) for model in (frcnn.load(run, size=640), frcnn.load(tmp_path / "crowd.onnx"))
+    ]
+    assert counts == pytest.approx([256, 256], rel=0.1)
+    capped = frcnn.load(run, size=640, settings={"head.rpn.post_nms_top_k": 30})
+    assert len(capped.propose(crowd)) == 30
+    assert "are sure to cover" not in caplog.text
+    capped.detect(crowd)
+    assert "more objects than 30 proposals are sure to cover" in caplog.text
+    assert len(frcnn.load(tmp_path / "crowd.onnx").detect(crowd, 0)) > 1000
 
 
 def test_a_threshold_that_is_given_to_the_file_only_cuts_its_list_short(exported, photo):
     session, image = onnxruntime.InferenceSession(exported), {"image": np.asarray(Image.open(photo))}
-    boxes, scores, _ = session.run(None, image)
+    boxes, scores, _ = session.run(None, image | {"score_threshold": np.array(0, np.float32)})
     best, *_ = session.run(None, image | {"score_threshold": np.array(0.3, np.float32)})
     assert 0 < len(best) < len(boxes)
     assert best == pytest.approx(boxes[scores >= 0.3], abs=1e-3)

@@ -249,7 +249,7 @@ def test_captions_bury_neither_each_other_nor_an_object_and_a_crowded_one_can_be
     speck = (7, 0.6, (0.48, 0.48, 0.52, 0.52))
     with serving(Detector(Scripted(EIGHTY, [*crowd, speck]))) as client:
         visit(page, client)
-        choose(page, upload(), "300 objects. The cap on detections was reached")
+        choose(page, upload(), "300 objects")
     for height in (page.viewport_size["height"], 500):
         page.set_viewport_size(page.viewport_size | {"height": height})
         page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")

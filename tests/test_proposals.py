@@ -19,7 +19,7 @@ from frcnn.model.batch import Batch
 from frcnn.model.head import FeatureMaps
 from frcnn.model.two_stage.ablations import AblatedRpn
 from layouts import write_voc
-from shapes import SMALL_FROZEN_MODEL, SMALL_MODEL, as_options
+from shapes import SMALL_FROZEN_MODEL, SMALL_MODEL, as_options, without_rpn
 
 
 def line(image, *boxes):
@@ -130,7 +130,10 @@ def test_a_file_of_proposals_is_never_passed_over(proposals, message, run):
 
 
 def test_fast_rcnn_learns_from_a_files_proposals(shapes, true_boxes, tmp_path):
-    settings = SMALL_MODEL | {"head.proposals.method": "file", "head.proposals.path": str(true_boxes)}
+    settings = without_rpn(SMALL_MODEL) | {
+        "head.proposals.method": "file",
+        "head.proposals.path": str(true_boxes),
+    }
     detector = frcnn.train(
         shapes, tmp_path, preset="resnet18-fpn", settings=settings, epochs=5, precision="float32"
     )

@@ -29,6 +29,8 @@ EXPECTED = json.loads((STORED / "expected.json").read_text())
 # The default preset may improve, and this takes back all that it has gained.
 AS_RELEASED = without_edge_head(PRESETS["dinov2-small"]) | {"min_validation_images": 0, "patience": 0}
 RELEASED_PRESETS = PRESETS | {"dinov2-small": with_changes(PRESETS["dinov2-small"], AS_RELEASED)}
+# These defaults have become None, which chooses them for the model or the data, as the changelog says.
+NOW_CHOSEN = ("threshold=0.5", "threshold=0.25", "protocol='coco'")
 # Another value for each setting that is neither a flag nor a number.
 OTHER_VALUES = {
     "input.rounding": "down",
@@ -88,7 +90,7 @@ def test_every_public_name_argument_and_flag_is_still_there():
         f"{name}: {part}"
         for name, parts in EXPECTED["surface"].items()
         for part in parts
-        if part not in surface[name]
+        if part not in surface[name] and part not in NOW_CHOSEN
     ]
     assert gone == []
 

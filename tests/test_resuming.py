@@ -109,6 +109,7 @@ def test_checkpoints_go_by_the_clock_and_not_by_the_epoch(few_shapes, tmp_path, 
 
 
 def test_a_resumed_run_finds_all_its_features(stopped, monkeypatch):
+    monkeypatch.setattr("frcnn.training.calibrating._stand_ins", lambda *_: {})  # which are never cached
     monkeypatch.setattr(Backbone, "forward", lambda *_: pytest.fail("the backbone ran again"))
     train(*stopped)
 

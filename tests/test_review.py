@@ -306,5 +306,5 @@ def test_a_refusal_says_why_and_writes_nothing(options, message, tmp_path, monke
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/suspects.csv").write_text("my own notes")
     before = sorted(tmp_path.rglob("*"))
-    done = cli("data", "review", "data", *options.split(), *as_options(SMALL_FROZEN_MODEL))
+    done = cli("data", "review", "data", *as_options(SMALL_FROZEN_MODEL), *options.split())
     assert done.status == 1 and message in done.err and sorted(tmp_path.rglob("*")) == before

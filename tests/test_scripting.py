@@ -36,6 +36,7 @@ class Recorder:
     """Finds `FOUND`, and keeps the pixels that it was shown."""
 
     classes, input, batch_size, provenance = CLASSES, InputSpec(100, 1), 1, Provenance()
+    threshold = 0.5
 
     def __init__(self, **best_thresholds):
         self.best_thresholds = best_thresholds
@@ -233,7 +234,6 @@ def test_thresholds_as_they_are_typed():
     [
         ("best", "stores no best thresholds"),
         ("0.5", "a number, a mapping by class or 'best'"),
-        (None, "not None"),
         (50, "between 0 and 1"),
         (float("nan"), "between 0 and 1"),
         ({"cars": 0.5}, "no class 'cars'"),

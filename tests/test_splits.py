@@ -232,6 +232,24 @@ def test_a_stopped_run_keeps_its_split_and_its_classes(is_recorded, tmp_path, mo
     assert read_header(run).provenance == Provenance().with_run([p for p in files if p not in held], held)
 
 
+def test_a_run_of_an_earlier_release_goes_on_with_labels_that_now_read_differently(
+    tmp_path, monkeypatch, caplog
+):
+    data, run = write(tmp_path / "data", photos(range(12))), tmp_path / "run"
+    step = Updater.step
+    with monkeypatch.context() as patch:
+        patch.setattr(Updater, "step", lambda *given: (signal.raise_signal(signal.SIGINT), step(*given))[1])
+        with pytest.raises(KeyboardInterrupt):
+            train(data, run)
+    listing = run / "frcnn-resume/data.json"
+    listing.write_text(json.dumps(json.loads(listing.read_text()) | {"IMG_0001.jpg": "as it was read then"}))
+    with pytest.raises(frcnn.FrcnnError, match="or its labels changed"):
+        train(data, run, resume=True)
+    (run / "frcnn-resume/split.json").unlink()
+    train(data, run, resume=True)
+    assert "the labels of IMG_0001.jpg read differently" in caplog.text
+
+
 @pytest.mark.parametrize("target", ["coco", "voc", "cvat"])
 def test_a_run_without_a_record_still_leaves_out_what_a_conversion_marked_as_unlabelled(target, tmp_path):
     write(tmp_path / "in", photos(range(5)))

@@ -22,6 +22,7 @@ class BrightThings:
     """A perfect detector of whatever it is shown, pieces of objects included."""
 
     classes, input, batch_size, provenance = ("thing",), InputSpec(200, 1, tile=200), 3, Provenance()
+    threshold = 0.5
 
     def detect(self, pixels, selection, proposals):
         return [self.find(image[..., 0] > 127) for image in pixels]

@@ -84,11 +84,12 @@ def test_the_seed_decides_the_weights_and_the_place_of_the_cache_does_not(few_sh
     assert not same(in_memory, train_frozen(few_shapes, tmp_path / "other", seed=1))
 
 
-@pytest.mark.parametrize(("gigabytes", "passes"), [(1, 2 * 8 + 3), (0, 1 + 1 + 4 * (8 + 3) + 3)])
+@pytest.mark.parametrize(("gigabytes", "passes"), [(1, 2 * 8 + 3 + 8), (0, 1 + 1 + 4 * (8 + 3) + 3 + 8 + 3)])
 def test_a_frozen_backbone_runs_again_only_on_what_was_not_cached(
     gigabytes, passes, few_shapes, tmp_path, monkeypatch
 ):
     # Four epochs have two views of 8 images, and 3 are validated on and at the end drawn.
+    # The scores are calibrated on those 3, and on the 8 upside down.
     # With no room, one of each is tried.
     calls, features = count(), Backbone.forward
     monkeypatch.setattr(Backbone, "forward", lambda *given: (next(calls), features(*given))[1])
@@ -170,9 +171,9 @@ def test_a_later_run_finds_its_features_in_a_shared_cache(few_shapes, tmp_path, 
     )
     monkeypatch.setattr(Backbone, "forward", lambda *given: (next(calls), features(*given))[1])
     assert same(first, train_frozen(few_shapes, tmp_path / "second", changes))
-    assert next(calls) == 0
+    assert next(calls) == 8  # which are upside down, to calibrate the scores
     train_frozen(few_shapes, tmp_path / "other weights", changes, seed=1, epochs=1)
-    assert next(calls) == 1 + 8 + 3
+    assert next(calls) == 8 + 1 + 8 + 3 + 8
 
 
 def test_a_run_that_starts_from_a_model_keeps_its_design_and_what_it_knows(few_shapes, shapes, run, tmp_path):

@@ -10,6 +10,7 @@ import numpy as np
 
 from frcnn.api.distributed import joined_process_group
 from frcnn.core.boxes import Ints
+from frcnn.core.calibration import SCORING_THRESHOLD
 from frcnn.core.console import track
 from frcnn.core.detections import Detections
 from frcnn.core.errors import DatasetError, SettingError
@@ -23,7 +24,7 @@ from frcnn.evaluation.masks import outlined_images, with_true_masks
 from frcnn.evaluation.results import Naming, collect
 from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.submissions import read_results
-from frcnn.inference.backend import SCORING_THRESHOLD, UNLIMITED
+from frcnn.inference.backend import UNLIMITED
 from frcnn.inference.detector import Detector, origin_of, provenance_of, without_masks
 
 Source = Detector | PathLike | Iterable[Detections]

@@ -31,6 +31,7 @@ def load(
     device: str = "auto",
     precision: str = "auto",
     masks: bool | None = None,
+    agnostic_nms: bool = False,
 ) -> Detector:
     """Load a model: the built-in one, a `.safetensors` or `.onnx` file, a run's folder, or a released name.
 
@@ -38,6 +39,7 @@ def load(
     of the network's input, which trades accuracy for speed. Without those the model does as it did in
     training. `settings` changes fields of the model that need no training, by their dotted names.
     A model that learned masks gives them unless `masks` is False, and the built-in one if it is True.
+    With `agnostic_nms`, of boxes that overlap only the best is kept, whatever their classes.
     """
     changes = {**(settings or {}), **with_masks(masks)}
     if tile and tile < MIN_TILE:
@@ -45,6 +47,7 @@ def load(
     options = [f"--{name} {value}" for name, value in (("size", size), ("tile", tile)) if value is not None]
     options += [f"--set {key}={value}" for key, value in (settings or {}).items()]
     options += [] if precision == "auto" else [f"--precision {precision}"]
+    options += ["--agnostic-nms"] if agnostic_nms else []
     origin = Origin("builtin" if path is None else str(path), tuple(options))
     if path is not None and Path(path).suffix.lower() == ".onnx":
         if size or settings or precision not in ("auto", "float32"):
@@ -57,12 +60,12 @@ def load(
             note(f"Running on {backend.device} in ONNX Runtime.")
         if masks and not backend.gives_masks:
             raise ModelError(f"{path} gives no masks; export it again, with --masks")
-        detector = Detector(backend, tile, origin=origin)
+        detector = Detector(backend, tile, origin=origin, agnostic_nms=agnostic_nms)
         return without_masks(detector) if masks is False else detector
     from frcnn.model.runtime import Runtime
 
     runtime = Runtime.choose(device, precision)
-    detector = as_detector(open_network(path, size, changes), runtime, tile, origin)
+    detector = as_detector(open_network(path, size, changes), runtime, tile, origin, agnostic_nms)
     if "auto" in (device, precision):
         note(f"Running on {runtime}.")
     return detector
@@ -71,6 +74,7 @@ def load(
 def open_network(
     source: PathLike | None, size: int | None = None, settings: Mapping[str, object] | None = None
 ) -> "Network":
+    from frcnn.model.effects import check_for_detection
     from frcnn.weights.model_file import load_model, read_header
     from frcnn.weights.sources import UNFINISHED_MARK, model_path
 
@@ -83,15 +87,20 @@ def open_network(
     run = path if path.is_dir() else path.parent
     if (run / UNFINISHED_MARK).exists():
         log.warning("the run in %s is unfinished, so this is only its best model so far", run)
+    check_for_detection(network.spec, settings or {})
     return network
 
 
 def as_detector(
-    network: "Network", runtime: "Runtime", tile: int | None = None, origin: Origin | None = None
+    network: "Network",
+    runtime: "Runtime",
+    tile: int | None = None,
+    origin: Origin | None = None,
+    agnostic_nms: bool = False,
 ) -> Detector:
     from frcnn.model.torch_backend import TorchBackend
 
-    return Detector(TorchBackend(network, runtime), tile, proposer_of(network.spec), origin)
+    return Detector(TorchBackend(network, runtime), tile, proposer_of(network.spec), origin, agnostic_nms)
 
 
 def train(
@@ -155,6 +164,7 @@ def train(
         backbone,
         scales_up=is_default,
         chooses_masks=True,
+        checks_changes=True,
         teacher=None if teacher is None else str(teacher),
         unlabelled=None if unlabelled is None else str(unlabelled),
     )

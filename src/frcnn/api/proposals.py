@@ -70,7 +70,8 @@ def load_proposer(
     if own is None:
         raise SettingError(f"{model} makes no proposals of its own; only an RPN and MultiBox do")
     method = method or own
-    changes = {"head.proposals.method": method, **proposing(count), **settings}
+    caps = proposing(count) if method == "rpn" else {"head.rpn.post_nms_top_k": count}
+    changes = {"head.proposals.method": method, **caps, **settings}
     return load(model, tile=0, settings=changes, device=device, precision=precision)
 
 

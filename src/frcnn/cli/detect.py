@@ -19,11 +19,12 @@ from frcnn.api.distributed import join_process_group
 from frcnn.cli.detect_text import describe, with_totals
 from frcnn.cli.options import ClassMap, Masks, ModelOptions, with_model_options
 from frcnn.cli.stopping import stopping_on_signals
+from frcnn.core.calibration import SCORING_THRESHOLD
 from frcnn.core.console import log, note, track
 from frcnn.core.errors import SettingError
 from frcnn.core.outputs import guard_outputs
 from frcnn.evaluation.submissions import SUBMISSIONS
-from frcnn.inference.backend import DEFAULT_MAX_DETECTIONS, DEFAULT_THRESHOLD, SCORING_THRESHOLD
+from frcnn.inference.detector import thresholds_of
 from frcnn.inference.partial_files import guard_with_partials
 from frcnn.inference.sighting import Sighting
 from frcnn.inference.sources import find_sources, has_frames, images_among, is_video, picture_paths
@@ -49,7 +50,7 @@ def detect(
             "--threshold",
             metavar="T",
             help="The lowest score to report: a number, best, or a list such as 0.4,car=0.6,bus=0.3.",
-            show_default=f"{DEFAULT_THRESHOLD}, or {SCORING_THRESHOLD} for a submission",
+            show_default=f"the model's own, or {SCORING_THRESHOLD} for a submission",
         ),
     ] = None,
     classes: Annotated[
@@ -57,9 +58,7 @@ def detect(
     ] = None,
     max_detections: Annotated[
         int | None,
-        Option(
-            help="The most to report in an image.", show_default=f"{DEFAULT_MAX_DETECTIONS}, in each tile"
-        ),
+        Option(help="The most to report in an image.", show_default="all"),
     ] = None,
     out: Annotated[
         Path | None,
@@ -135,8 +134,7 @@ def detect(
     images_are_frames = bool(tracking or lines or out_format == "mot")
     new_tracker = _tracker_maker(lines or [], zones or []) if images_are_frames or zones else None
     submitting = out_format in SUBMISSIONS
-    default = SCORING_THRESHOLD if submitting else DEFAULT_THRESHOLD
-    threshold = TypedThreshold.parse(thresholds or [], default)
+    threshold = TypedThreshold.parse(thresholds or [], SCORING_THRESHOLD if submitting else None)
     inputs = find_sources(sources, certificate)
     files = [source for source in inputs if isinstance(source, Path)]
 
@@ -175,7 +173,7 @@ def detect(
     group = join_process_group(options.device)
     detector = replace(options, masks=masks).load()
     names = [name for text in classes or [] if text for name in _class_names(text, detector.classes)] or None
-    min_scores = threshold.resolved(detector.classes, detector.best_thresholds)
+    min_scores = {**thresholds_of(detector, threshold.general), **threshold.by_name}
     run = DetectionRun(
         detector, group, min_scores, names, max_detections, every, pictures, new_tracker, images_are_frames
     )

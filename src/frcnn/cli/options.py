@@ -46,6 +46,9 @@ Masks = Annotated[
         "--masks/--no-masks", help="Give each object's mask.", show_default="if the model was trained for it"
     ),
 ]
+AgnosticNms = Annotated[
+    bool, Option("--agnostic-nms", help="Of boxes that overlap keep only the best, whatever their classes.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Precision = Annotated[str, Option(help="auto, float32 (exact), bfloat16 or float16.")]
@@ -74,6 +77,7 @@ class ModelOptions:
     settings: ModelSettings = None
     device: Device = "auto"
     precision: Precision = "auto"
+    agnostic_nms: AgnosticNms = False
     masks: bool | None = None
     """This is no option of every command. Those that can use masks set it."""
 
@@ -87,6 +91,7 @@ class ModelOptions:
             device=self.device,
             precision=self.precision,
             masks=self.masks,
+            agnostic_nms=self.agnostic_nms,
         )
 
 

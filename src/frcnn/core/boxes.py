@@ -13,6 +13,8 @@ SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 """COCO's ranges of area."""
 MAX_PIXELS = 500_000_000
 """Of an image or a mask."""
+MERGING_IOU = 0.5
+"""Above this, two boxes from different tiles or classes are taken for one object."""
 _NMS_BLOCK = 128
 _NMS_JOINT_LIMIT = 2000
 

@@ -27,7 +27,7 @@ class DenseSpec(Settings, frozen=True, tag_field=TAG, tag="dense"):
     box_weight: NonNegative = 2
     """The weight of the boxes' generalised IoU loss, beside the scores' quality focal loss."""
     pre_nms_top_k: BoxCount = 1000
-    """How many of an image's best pairs of a cell and a class go into NMS."""
+    """How many of an image's best pairs of a cell and a class go into NMS. In a crowd, more do."""
     nms_iou: Fraction = 0.6
     """The IoU above which a detection suppresses a worse one of its class."""
     voting_iou: Fraction = 0.75

@@ -85,6 +85,8 @@ class Detections(ArrayInstances):
     """The boxes that fell a little short of the threshold, by which a tracker holds on to a faint object."""
     stream: str | None = field(default=None, kw_only=True)
     """In place of `image`, a camera's name or a stream's address without its secrets."""
+    model_threshold: float = field(default=1, kw_only=True)
+    """The default threshold of the detector, if it is known."""
     pixel_range: PixelRange | None = field(default=None, kw_only=True)
     """How the detector scales an image of more than 8 bits, so that drawings and crops show what it saw."""
 

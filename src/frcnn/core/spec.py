@@ -80,7 +80,8 @@ class BackboneSpec(Settings, frozen=True):
     architecture: str
     """A timm name, the paper's `vgg16` or `zf`, or torchvision's `mobilenet_v3_large`."""
     weights: str
-    """Where training gets the first weights: a hub repository or a safetensors file. Empty means random."""
+    """Where training gets the first weights: a hub repository, a safetensors file, or the address of a
+    timm checkpoint. Empty means random, and all stages then learn unless `trained_stages` is set."""
     layers: Annotated[tuple[Annotated[int, Meta(ge=1)], ...], Meta(min_length=1)]
     """The stages, or a transformer's blocks, whose outputs are read, counted from 1. Later ones are cut."""
     width: Annotated[float, Meta(gt=0, le=4)] = 1

@@ -17,6 +17,7 @@ from frcnn.core.settings import (
 )
 
 LEARNED_PROPOSALS = ("rpn", "multibox")
+PROPOSALS_PER_OBJECT = 3
 
 Lengths = Annotated[tuple[Positive, ...], Meta(min_length=1, max_length=32)]
 
@@ -91,6 +92,9 @@ class RpnSpec(Settings, frozen=True):
     """How many of the best boxes of each level go into NMS."""
     post_nms_top_k: BoxCount = 150
     """How many proposals the box head gets. This also caps proposals that come from another source."""
+    crowd_score: Fraction = 0.15
+    """Under the quality focal loss, proposals with this objectness pass both caps in detection, so that a
+    crowd is counted whole. 1 turns that off, as does giving `post_nms_top_k` when a model is loaded."""
     pre_nms_top_k_train: Annotated[int, Meta(ge=0, le=10**9)] = 0
     """The pre-NMS count in training. 0 makes it the same as in detection."""
     post_nms_top_k_train: BoxCount = 150
@@ -111,6 +115,11 @@ class RpnSpec(Settings, frozen=True):
     """Whether objectness is a softmax over two logits, as in the paper, or a sigmoid of one."""
     ignore_border_anchors: bool = False
     """Whether anchors that cross the image's border are left out of the loss."""
+
+    @property
+    def grows_in_crowds(self) -> bool:
+        """An objectness that was learned from a balanced sample is high nearly everywhere."""
+        return self.crowd_score < 1 and isinstance(self.objectness_loss, QualityFocalLoss)
 
 
 class ProposalSpec(Settings, frozen=True):
@@ -252,7 +261,8 @@ class TwoStageSpec(Settings, frozen=True, tag_field=TAG, tag="two_stage"):
 
     def check_levels(self, levels: int) -> None:
         sizes = self.anchors.sizes
-        if len(sizes) != levels or len(set(map(len, sizes))) != 1:
+        has_anchors = self.proposals.method in ("rpn", "windows")
+        if has_anchors and (len(sizes) != levels or len(set(map(len, sizes))) != 1):
             raise ValueError(
                 f"head.anchors.sizes must hold {levels} lists of equal length, one for each level"
             )

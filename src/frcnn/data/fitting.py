@@ -8,7 +8,7 @@ from frcnn.core.boxes import Floats, sides
 from frcnn.core.dense_spec import DenseSpec
 from frcnn.core.presets import Preset
 from frcnn.core.spec import MIN_TILE, InputSpec, ModelSpec
-from frcnn.core.two_stage_spec import TwoStageSpec
+from frcnn.core.two_stage_spec import PROPOSALS_PER_OBJECT, TwoStageSpec
 from frcnn.data.dataset import Dataset, Objects
 
 # The input is made large enough that all but this fraction of the objects measure this many pixels.
@@ -16,7 +16,7 @@ _SMALL_FRACTION, _SMALL_OBJECT = 0.1, 24
 _MIN_CLASS_OBJECTS = 30  # a class with fewer counts for less, so that a few stray labels decide nothing
 MIN_SCALE, _MAX_SCALE = 0.8, 2.0  # of the preset's size
 _MAX_ENLARGEMENT = 2  # of the images' own size
-_PROPOSALS_PER_OBJECT, _MAX_PROPOSALS = 3, 1000
+_MAX_PROPOSALS = 1000
 _CELLS_PER_OBJECT = 30  # that a dense head may score well, in the right class or another
 
 
@@ -79,7 +79,7 @@ def fit_to_objects(spec: ModelSpec, dataset: Dataset) -> ModelSpec:
         return replace(spec, head=replace(spec.head, pre_nms_top_k=top_k))
     if not isinstance(spec.head, TwoStageSpec):
         return spec
-    enough, rpn = int(min(_PROPOSALS_PER_OBJECT * crowded, _MAX_PROPOSALS)), spec.head.rpn
+    enough, rpn = int(min(PROPOSALS_PER_OBJECT * crowded, _MAX_PROPOSALS)), spec.head.rpn
     rpn = replace(
         rpn,
         pre_nms_top_k=max(rpn.pre_nms_top_k, 5 * enough),

@@ -1,13 +1,14 @@
 """A whole dataset's detections as one array, and the naming of their images and classes."""
 
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from frcnn.core.boxes import Floats, Ints, Size
+from frcnn.core.boxes import MERGING_IOU, Floats, Ints, Size, nms
 from frcnn.core.console import log
 from frcnn.core.detections import Detections
 from frcnn.core.errors import DatasetError
@@ -84,6 +85,7 @@ class Naming:
             **exact,
         }
         self._unknown_classes: dict[str, None] = {}
+        self._names_by_label: dict[int, set[str]] = defaultdict(set)
         self._warnings: dict[str, str] = {}
 
     @property
@@ -101,6 +103,8 @@ class Naming:
         label = self._label_of.get(renamed, self._label_of.get(renamed.casefold(), UNKNOWN))
         if label == UNKNOWN and renamed:  # a class that is mapped to nothing is left out on purpose
             self._unknown_classes[renamed] = None
+        if self.class_map and label != UNKNOWN:
+            self._names_by_label[label].add(str(name))
         return label
 
     def labels(self, names: Collection[Id]) -> Ints:
@@ -155,6 +159,8 @@ class Naming:
                     f"{source} is in a format whose masks are not read; give COCO's JSON results"
                 )
             results = with_masks(results, [])
+        if merged := [label for label, names in self._names_by_label.items() if len(names) > 1]:
+            results = _without_duplicates(results, merged)
         for warning in self._warnings.values():
             log.warning("%s %s", source, warning)
         if unknown := self.unknown_classes:
@@ -186,6 +192,15 @@ class Naming:
         if several or not self._drops_unknown_images:
             fault = "fits several of the images" if several else "is not among the images"
             raise DatasetError(f"{where}: the image {name!r} {fault} being scored; check the split")
+
+
+def _without_duplicates(results: Results, labels: Sequence[int]) -> Results:
+    """NMS in classes that a map has merged, since a detector may give one object under each of them."""
+    rows = np.flatnonzero(np.isin(results["label"], labels))
+    merged = results[rows]
+    groups = merged["image"] * (max(labels) + 1) + merged["label"]
+    survivors = rows[nms(merged["box"], merged["score"], MERGING_IOU, groups=groups)]
+    return np.delete(results, np.setdiff1d(rows, survivors))
 
 
 def collect(

@@ -1,7 +1,7 @@
 """What a `Detector` asks of the thing that runs its network."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
@@ -13,13 +13,9 @@ from frcnn.core.provenance import Provenance
 from frcnn.core.spec import InputSpec
 from frcnn.data.images import Pixels
 
-DEFAULT_THRESHOLD = 0.5
 NEAR_MISS_SCORE = 0.2
-DEFAULT_MAX_DETECTIONS = 300
 UNLIMITED = 2**63 - 1
 """The largest cap on detections, which no image reaches."""
-SCORING_THRESHOLD = 0.001
-"""Average precision ranks all detections, so scoring keeps even the unlikely ones."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +23,7 @@ class Selection:
     """Which detections are wanted."""
 
     threshold: float
-    max_detections: int = DEFAULT_MAX_DETECTIONS
+    max_detections: int = UNLIMITED
     by_class: tuple[float, ...] | None = None
     """Each class's own threshold, where they differ. That of an unwanted class is infinite."""
     max_masks: int = UNLIMITED
@@ -48,8 +44,11 @@ class Selection:
 
     def with_near_misses(self) -> Self:
         """Lower thresholds only add detections, since NMS never drops a box for one that scores less."""
-        by_class = self.by_class and tuple(map(_lowered, self.by_class))
-        return replace(self, threshold=_lowered(self.threshold), by_class=by_class)
+        return self.converted(_lowered)
+
+    def converted(self, convert: Callable[[float], float]) -> Self:
+        by_class = self.by_class and tuple(map(convert, self.by_class))
+        return replace(self, threshold=convert(self.threshold), by_class=by_class)
 
     def may_be_crowded_out(self, results: Sequence[ArrayInstances]) -> bool:
         """Whether near misses of a strict class can have taken the last places from a lenient one."""
@@ -73,6 +72,7 @@ class Backend(Protocol):
     batch_size: int
     gives_masks: bool
     provenance: Provenance
+    threshold: float
     best_thresholds: Mapping[str, float | None]
 
     def detect(

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from frcnn.core.boxes import Floats, Size, clip
-from frcnn.core.console import log, shortened
+from frcnn.core.boxes import MERGING_IOU, Floats, Size, clip, iou, nms
+from frcnn.core.console import shortened
 from frcnn.core.detections import Detections, known_classes
 from frcnn.core.errors import ImageError, SettingError, needing_extra
 from frcnn.core.files import PathLike
@@ -35,15 +35,13 @@ from frcnn.data.images import (
     resampled,
     resampled_without_antialias,
 )
-from frcnn.inference.backend import DEFAULT_MAX_DETECTIONS, DEFAULT_THRESHOLD, UNLIMITED, Backend, Selection
+from frcnn.inference.backend import UNLIMITED, Backend, Selection
 from frcnn.inference.pages import sightings_in_pages
 from frcnn.inference.proposers import PROPOSAL_CLASSES, Proposer
 from frcnn.inference.sighting import Sighting
 from frcnn.inference.streams import Source, as_source
 from frcnn.inference.thresholds import Threshold, by_class, completed
 from frcnn.tracking.tracker import Tracker
-
-_MERGING_IOU = 0.5
 
 _Job = Callable[[Pixels, Sequence[Floats]], list[ArrayInstances]]
 
@@ -55,7 +53,7 @@ class _Image:
     tiles: list[Tile]
 
     def detections(self, by_tile: list[ArrayInstances], classes: tuple[str, ...]) -> Detections:
-        whole = by_tile[0] if len(by_tile) == 1 else merge(self.tiles, by_tile, _MERGING_IOU)
+        whole = by_tile[0] if len(by_tile) == 1 else merge(self.tiles, by_tile, MERGING_IOU)
         return Detections.from_instances(whole, classes, self.size, self.path)
 
 
@@ -86,9 +84,12 @@ class Detector:
         tile: int | None = None,
         proposer: Proposer | None = None,
         origin: Origin | None = None,
+        agnostic_nms: bool = False,
     ) -> None:
         self._backend, self._tile = backend, backend.input.tile if tile is None else tile
-        self._proposer, self._origin, self._was_capped = proposer, origin or Origin(), False
+        self._proposer = proposer
+        self._origin = origin or Origin()
+        self._agnostic_nms = agnostic_nms
         self._omits_masks = False
         self._pixel_range = backend.input.pixel_range
         if proposer and self._tile:
@@ -106,6 +107,11 @@ class Detector:
         return not self._omits_masks and self._backend.gives_masks
 
     @property
+    def threshold(self) -> float:
+        """The default threshold, at which the model counted best when it was calibrated."""
+        return self._backend.threshold
+
+    @property
     def best_thresholds(self) -> dict[str, float]:
         """What `threshold="best"` uses: by class, the threshold that had the best F1 in validation."""
         stored = self._backend.best_thresholds
@@ -114,7 +120,7 @@ class Detector:
     def detect(
         self,
         image: ImageSource,
-        threshold: Threshold = DEFAULT_THRESHOLD,
+        threshold: Threshold = None,
         *,
         classes: Iterable[str] | None = None,
         max_detections: int | None = None,
@@ -122,9 +128,8 @@ class Detector:
     ) -> Detections:
         """Find the objects in a file, its bytes, a file object, a Pillow image, an array or a tensor.
 
-        `threshold` is the lowest score to keep: a number, a mapping by class, or "best" for those that
-        training stored. `bgr` says that an array or a tensor has OpenCV's order of channels.
-        Without `max_detections` there are at most 300 in the image, or in each of its tiles.
+        `threshold` is the lowest score to keep, if not the model's own: a number, a mapping by class, or
+        "best" for those of highest F1. `bgr` says that an array or a tensor has OpenCV's order of channels.
         """
         return next(
             self.detect_many([image], threshold, classes=classes, max_detections=max_detections, bgr=bgr)
@@ -133,7 +138,7 @@ class Detector:
     def detect_many(
         self,
         images: Iterable[ImageSource],
-        threshold: Threshold = DEFAULT_THRESHOLD,
+        threshold: Threshold = None,
         *,
         classes: Iterable[str] | None = None,
         max_detections: int | None = None,
@@ -154,7 +159,7 @@ class Detector:
         wanted = self.classes if classes is None else known_classes(classes, self.classes)
         selection = Selection.of(
             [thresholds[name] if name in wanted else math.inf for name in self.classes],
-            max_detections or DEFAULT_MAX_DETECTIONS,
+            UNLIMITED if self._agnostic_nms else max_detections or UNLIMITED,
             max_masks=0 if self._omits_masks else UNLIMITED,
         )
 
@@ -162,15 +167,20 @@ class Detector:
             results = self._backend.detect(pixels, selection.with_near_misses(), proposals)
             if selection.may_be_crowded_out(results):
                 results = self._backend.detect(pixels, selection, proposals)
-            counts = (selection.keeps(found).sum() for found in results)
-            if max_detections is None and DEFAULT_MAX_DETECTIONS in counts:
-                self._warn_of_cap()
             return results
 
         def finish(image: _Image, by_tile: list[ArrayInstances]) -> Detections:
             kept = image.detections([found[selection.keeps(found)] for found in by_tile], self.classes)
             weak = image.detections([found[~selection.keeps(found)] for found in by_tile], self.classes)
-            return replace(kept[:max_detections], weak=weak, pixel_range=self._pixel_range)
+            if self._agnostic_nms:
+                kept = kept[nms(kept.boxes, kept.scores, MERGING_IOU)]
+                weak = weak[(iou(weak.boxes, kept.boxes) <= MERGING_IOU).all(axis=1)]
+            return replace(
+                kept[:max_detections],
+                weak=weak,
+                model_threshold=self.threshold,
+                pixel_range=self._pixel_range,
+            )
 
         inputs = self._inputs(images, bgr, on_error)
         # Only from a list, since what a caller's generator gives next may depend on the last result.
@@ -186,7 +196,7 @@ class Detector:
     def detect_video(
         self,
         path: PathLike | int,
-        threshold: Threshold = DEFAULT_THRESHOLD,
+        threshold: Threshold = None,
         *,
         every: int = 1,
         out: PathLike | None = None,
@@ -219,15 +229,7 @@ class Detector:
     @cached_property
     def _completed_best(self) -> dict[str, float]:
         """Cached, so that its warning is given once."""
-        return completed(self._backend.best_thresholds, self.classes)
-
-    def _warn_of_cap(self) -> None:
-        if not self._was_capped:
-            log.warning(
-                "an image reached the cap of %d detections; --max-detections raises it",
-                DEFAULT_MAX_DETECTIONS,
-            )
-        self._was_capped = True
+        return completed(self._backend.best_thresholds, self.classes, self.threshold)
 
     def _inputs(
         self, sources: Iterable[ImageSource], bgr: bool, on_error: Callable[[ImageError], None] | None
@@ -305,7 +307,7 @@ def _found_in(sightings: Generator[Sighting, None, None]) -> Iterator[Detections
 def thresholds_of(detector: Detector, threshold: Threshold) -> dict[str, float]:
     """Every class's threshold, however the user gave them."""
     is_best = isinstance(threshold, str) and threshold == "best"
-    return by_class(detector._completed_best if is_best else threshold, detector.classes)
+    return by_class(detector._completed_best if is_best else threshold, detector.classes, detector.threshold)
 
 
 def provenance_of(detector: Detector) -> Provenance:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import numpy as np
 import onnxruntime
 
 from frcnn.core.boxes import Floats, Size
+from frcnn.core.calibration import Calibration
 from frcnn.core.console import log
 from frcnn.core.errors import ModelError, SettingError
 from frcnn.core.instances import ArrayInstances, Instances
@@ -18,15 +20,13 @@ from frcnn.data.images import Pixels
 from frcnn.inference.backend import Selection
 from frcnn.inference.thresholds import BestThresholds
 
-FORMAT_VERSION = 2
-"""A file without masks is written as format 1, which it still is."""
+FORMAT_VERSION = 3
 SCORE_THRESHOLD = "score_threshold"
 """The optional input that gives the lowest score to report, which saves the work on all others."""
 MASK_THRESHOLD = "mask_threshold"
 """The optional input that gives the lowest score for which a mask is made."""
-MAX_DETECTIONS = 1000
-"""The graph gives this many of an image's best detections at most."""
 
+_CAP_BEFORE_FORMAT_3 = 1000  # detections in an image
 _PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}  # the faster first
 
 
@@ -37,6 +37,7 @@ class Metadata(msgspec.Struct):
     best_thresholds: BestThresholds = {}
     snaps_to_pixels: bool = False
     pixel_range: PixelRange | None = None
+    threshold: Annotated[float, msgspec.Meta(ge=0, le=1)] = Calibration().threshold
 
 
 class _Unresized(InputSpec, frozen=True):
@@ -71,6 +72,8 @@ class OnnxBackend:
             )
         self.input: InputSpec = _Unresized(tile=metadata.tile, pixel_range=metadata.pixel_range)
         self.provenance, self.best_thresholds = metadata.provenance, metadata.best_thresholds
+        self.threshold = metadata.threshold
+        self._cap = _CAP_BEFORE_FORMAT_3 if metadata.format_version < 3 else None
         self.gives_masks = any(output.name == "masks" for output in self._session.get_outputs())
         self._snaps_to_pixels = metadata.snaps_to_pixels
         self._optional_inputs = [entry.name for entry in self._session.get_overridable_initializers()]
@@ -82,9 +85,9 @@ class OnnxBackend:
         for image in pixels:
             found = self._run(image, selection)
             wanted = found[found.scores >= thresholds[found.labels]]
-            is_capped = len(found) == MAX_DETECTIONS and found.scores[-1] >= selection.threshold
+            is_capped = len(found) == self._cap and found.scores[-1] >= selection.threshold
             if is_capped and len(wanted) < selection.max_detections and not self._was_capped:
-                log.warning("%s gives only an image's best %d detections", self._path, MAX_DETECTIONS)
+                log.warning("%s gives at most %d detections; export its model again", self._path, self._cap)
                 self._was_capped = True
             results.append(wanted[: selection.max_detections])
         return results

@@ -10,11 +10,8 @@ import numpy as np
 from PIL import Image
 
 from frcnn.core.boxes import Floats, Size, area, clip, rescale
-from frcnn.core.changes import Changes
-from frcnn.core.console import log
 from frcnn.core.detections import Detections
 from frcnn.core.errors import DatasetError, FrcnnError, ModelError, SettingError
-from frcnn.core.renamed import current_name
 from frcnn.core.spec import ModelSpec
 from frcnn.core.two_stage_spec import ProposalSpec, TwoStageSpec
 from frcnn.data.dataset import Dataset, Sample
@@ -33,19 +30,6 @@ _MAX_EDGE_BOXES = 10_000
 
 def proposer_of(model: ModelSpec) -> Proposer | None:
     return proposer_for(model.head.proposals) if isinstance(model.head, TwoStageSpec) else None
-
-
-def warn_of_unread_path(model: ModelSpec, changes: Changes) -> None:
-    """A path that a model has stored may go unread, but one that the user gives should not."""
-    outside = model.outside_proposals
-    if (
-        outside
-        and outside.method == "selective-search"
-        and "head.proposals.path" in map(current_name, changes)
-    ):
-        log.warning(
-            "%s is not read; to take its proposals, add --set head.proposals.method=file", outside.path
-        )
 
 
 def proposer_for(spec: ProposalSpec) -> Proposer | None:

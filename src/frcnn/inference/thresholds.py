@@ -11,9 +11,9 @@ from msgspec import Meta
 from frcnn.core.console import log, shortened
 from frcnn.core.detections import known_classes
 from frcnn.core.errors import SettingError
-from frcnn.inference.backend import DEFAULT_THRESHOLD
 
-Threshold = float | Mapping[str, float] | Literal["best"]
+Threshold = float | Mapping[str, float] | Literal["best"] | None
+"""None stands for the model's own default."""
 BestThresholds = Mapping[str, Annotated[float, Meta(ge=0, le=1)] | None]
 """By class, the threshold that had the best F1 in validation, or None if no object of it was found there.
 
@@ -32,7 +32,7 @@ class TypedThreshold:
     by_name: Mapping[str, float]
 
     @classmethod
-    def parse(cls, texts: Sequence[str], default: float) -> Self:
+    def parse(cls, texts: Sequence[str], default: float | None) -> Self:
         general: Threshold = default
         by_name: dict[str, float] = {}
         for text in texts:
@@ -43,12 +43,6 @@ class TypedThreshold:
                 else:
                     general = part
         return cls(general, by_name)
-
-    def resolved(self, classes: Sequence[str], best: BestThresholds) -> Threshold:
-        if not self.by_name:
-            return self.general
-        others = completed(best, classes) if self.general == "best" else by_class(self.general, classes)
-        return {**others, **self.by_name}
 
 
 def parse_threshold(text: str) -> Threshold:
@@ -65,20 +59,21 @@ def parse_threshold(text: str) -> Threshold:
         ) from None
 
 
-def by_class(threshold: Threshold, classes: Sequence[str]) -> dict[str, float]:
+def by_class(threshold: Threshold, classes: Sequence[str], default: float) -> dict[str, float]:
     """Every class's threshold. One that a mapping leaves out has the default."""
+    if threshold is None:
+        return dict.fromkeys(classes, default)
     if isinstance(threshold, Mapping):
         known_classes(threshold, classes)
         return {
-            name: _checked(threshold.get(name, DEFAULT_THRESHOLD), f"the threshold of {name!r}")
-            for name in classes
+            name: _checked(threshold.get(name, default), f"the threshold of {name!r}") for name in classes
         }
     if not _is_number(threshold):
         raise SettingError(f"the threshold must be a number, a mapping by class or 'best', not {threshold!r}")
     return dict.fromkeys(classes, _checked(threshold, "the threshold"))
 
 
-def completed(best: BestThresholds, classes: Sequence[str]) -> dict[str, float]:
+def completed(best: BestThresholds, classes: Sequence[str], default: float) -> dict[str, float]:
     """A model's best thresholds, with the default for each class that validation could not judge."""
     if not best:
         raise SettingError(
@@ -91,9 +86,9 @@ def completed(best: BestThresholds, classes: Sequence[str]) -> dict[str, float]:
         log.warning(
             "the model has no best threshold for %s, of which validation found no object; %g is used",
             shortened(lacking),
-            DEFAULT_THRESHOLD,
+            default,
         )
-    return dict.fromkeys(classes, DEFAULT_THRESHOLD) | known
+    return dict.fromkeys(classes, default) | known
 
 
 def _is_number(value: object) -> bool:

@@ -11,6 +11,8 @@ from frcnn.core.boxes import Size
 from frcnn.core.two_stage_spec import BoxLossSpec
 
 # Keeps the exponential finite while the deltas are still wild.
+MAX_EXPORTED_SIZE = 2**31
+"""From a size without a bound, the exporter derives bounds that are too large for ONNX's integers."""
 _MAX_LOG_GROWTH = math.log(1000 / 16)
 _TINY = 1e-9
 
@@ -108,4 +110,4 @@ _nms_operation = torch.library.custom_op("frcnn::nms", _nms, mutates_args=())
 
 @_nms_operation.register_fake
 def _(boxes: Tensor, *_: object) -> Tensor:
-    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.long)
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(max=MAX_EXPORTED_SIZE), dtype=torch.long)

@@ -1,13 +1,17 @@
 """A backbone, a neck and a head."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import Any
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
 from frcnn.core.boxes import Size
+from frcnn.core.calibration import Calibration
 from frcnn.core.dense_spec import DenseSpec
 from frcnn.core.instances import Instances
 from frcnn.core.provenance import Provenance
@@ -31,6 +35,7 @@ class Network(nn.Module):
         super().__init__()
         self.spec = spec = replace(spec, backbone=with_pixel_statistics(spec.backbone))
         self.classes, self.provenance = tuple(classes), Provenance()
+        self.calibration = Calibration()
         self.best_thresholds: Mapping[str, float | None] = {}
         self.backbone = build_backbone(spec.backbone)
         self.backbone.pad_to_multiples_of(spec.input.pad_size_divisor)
@@ -56,7 +61,18 @@ class Network(nn.Module):
     @torch.no_grad()
     def predict(self, batch: Batch, selection: Selection) -> list[Instances[Tensor]]:
         """Each image's detections, best first. Detecting and timing go through this."""
-        return self.head.predict(self.feature_maps(batch), selection)
+        return self.predict_from(self.feature_maps(batch), selection)
+
+    def predict_from(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
+        """The head's detections. The thresholds and the scores are calibrated ones."""
+        results = self.head.predict(maps, selection.converted(self._raw_threshold))
+        return [dataclasses.replace(found, scores=self.calibration(found.scores)) for found in results]
+
+    def _raw_threshold(self, threshold: Any) -> Any:
+        """It is a number, or a tensor while the network is exported."""
+        if isinstance(threshold, Tensor):
+            return self.calibration.inverse()(threshold)
+        return float(self.calibration.inverse()(np.array(threshold, float)))
 
     def let_learn(self, trained_stages: int) -> None:
         """Let the neck, the head and the backbone's last stages learn. Batch norms never do."""

@@ -1,13 +1,16 @@
 """From many scored boxes to the few that are kept."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from frcnn.core.instances import Instances
 from frcnn.inference.backend import Selection
-from frcnn.model.boxes import area, iou, nms
+from frcnn.model.boxes import MAX_EXPORTED_SIZE, area, iou, nms
 
 _MAX_VOTERS = 1000
+_CROWD_SCORE = 0.2  # a pair that scores so much goes into NMS, however many others do
 
 
 def select_detections(
@@ -29,6 +32,7 @@ def select_best_pairs(
     """The same for [R, 4] class-agnostic boxes, of which there are so many that only the best go into NMS."""
     class_count = scores.shape[1]
     wanted = scores.where(_are_wanted(boxes[:, None], scores, selection), -1).flatten()
+    top_k = room_for(wanted >= _CROWD_SCORE, top_k)
     best_scores, pairs = wanted.topk(torch.sym_min(top_k, wanted.shape[0]))
     # NMS breaks ties by position, and `topk` leaves equal scores in an order that depends on the threshold.
     pairs, order = pairs.sort()
@@ -42,6 +46,12 @@ def select_best_pairs(
         voters = scores.amax(dim=1).topk(torch.sym_min(_MAX_VOTERS, scores.shape[0])).indices
         final = _voted(final, boxes[voters][None], scores[voters].T[labels], voting_iou)
     return Instances(final, best_scores[kept], labels)
+
+
+def room_for(are_likely: Tensor, cap: int) -> int:
+    """The cap, or the number of likely boxes if that is more. An exported graph counts them in each image."""
+    count = torch.sym_min(are_likely.nonzero().shape[0], MAX_EXPORTED_SIZE)
+    return cast(int, torch.sym_max(cap, count))
 
 
 def _voted(boxes: Tensor, voters: Tensor, scores: Tensor, voting_iou: float) -> Tensor:

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from frcnn.core.boxes import Floats
+from frcnn.core.console import log
 from frcnn.core.errors import SettingError
 from frcnn.core.instances import ArrayInstances, Instances
 from frcnn.core.shapes import soft_masks
+from frcnn.core.two_stage_spec import PROPOSALS_PER_OBJECT, TwoStageSpec
 from frcnn.data.images import Pixels
 from frcnn.inference.backend import Selection
 from frcnn.model.batch import Batch
@@ -32,12 +34,28 @@ class TorchBackend:
         self.gives_masks = network.spec.head.mask_head.enabled
         self.batch_size = runtime.inference_batch_size
         self.provenance, self.best_thresholds = network.provenance, network.best_thresholds
+        self.threshold = network.calibration.threshold
+        head = network.spec.head
+        is_capped = isinstance(head, TwoStageSpec) and not (network.spec.has_rpn and head.rpn.grows_in_crowds)
+        self._proposal_cap = network.spec.two_stage.rpn.post_nms_top_k if is_capped else None
 
     def detect(
         self, pixels: Pixels, selection: Selection, proposals: Sequence[Floats]
     ) -> list[ArrayInstances]:
         with torch.inference_mode(), self.runtime.autocast():
-            return list(map(to_arrays, self.network.predict(self.batch(pixels, proposals), selection)))
+            results = list(map(to_arrays, self.network.predict(self.batch(pixels, proposals), selection)))
+        self._warn_of_cap(max((found.scores >= self.threshold).sum() for found in results))
+        return results
+
+    def _warn_of_cap(self, objects: int) -> None:
+        """A published design keeps its fixed number of proposals, of which each object takes several."""
+        if self._proposal_cap and objects * PROPOSALS_PER_OBJECT >= self._proposal_cap:
+            log.warning(
+                "an image has more objects than %d proposals are sure to cover; for crowds, "
+                "raise that with --set head.rpn.post_nms_top_k=N",
+                self._proposal_cap,
+            )
+            self._proposal_cap = None
 
     def propose(self, pixels: Pixels, proposals: Sequence[Floats]) -> list[ArrayInstances]:
         with torch.inference_mode(), self.runtime.autocast():

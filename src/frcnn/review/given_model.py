@@ -4,14 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from frcnn.core.boxes import Flags
+from frcnn.core.boxes import MERGING_IOU, Flags, nms
 from frcnn.core.console import log, shortened, track
 from frcnn.core.errors import DatasetError
 from frcnn.core.instances import ArrayInstances, Instances
 from frcnn.core.provenance import file_digests, split_digests
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.evaluation.results import Naming
-from frcnn.inference.backend import UNLIMITED
 from frcnn.inference.detector import Detector, provenance_of, without_masks
 from frcnn.review.suspects import MIN_DETECTION_SCORE
 from frcnn.training.schedule import Budget
@@ -45,15 +44,15 @@ def model_detections(
         list(by_path),
         MIN_DETECTION_SCORE,
         classes=[name for name, label in zip(detector.classes, labels, strict=True) if label >= 0],
-        max_detections=UNLIMITED,
         on_error=lambda error: log.warning("%s; it is skipped", error),
     )
     found: dict[Sample, ArrayInstances] = {}
     for detections in track(results, "Detecting", len(dataset)):
         assert detections.image is not None
-        found[by_path[detections.image]] = Instances(
-            detections.boxes, detections.scores, labels[detections.labels]
-        )
+        renamed = Instances(detections.boxes, detections.scores, labels[detections.labels])
+        if class_map:  # which may have merged the classes that one object was given
+            renamed = renamed[nms(renamed.boxes, renamed.scores, MERGING_IOU, groups=renamed.labels)]
+        found[by_path[detections.image]] = renamed
         if budget and budget.seconds_left() <= 0:
             break
     _warn_of_seen_labels(detector, list(found))

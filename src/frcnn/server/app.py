@@ -14,7 +14,7 @@ from frcnn.core.boxes import Size
 from frcnn.core.console import log
 from frcnn.core.errors import FrcnnError, TooLargeError
 from frcnn.data.images import decode_image
-from frcnn.inference.backend import DEFAULT_MAX_DETECTIONS, DEFAULT_THRESHOLD, UNLIMITED
+from frcnn.inference.backend import UNLIMITED
 from frcnn.inference.detector import Detector, pixel_range_in, thresholds_of, without_masks
 from frcnn.report.palette import class_colour
 from frcnn.server import schema
@@ -54,7 +54,7 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
     )
     async def detect(
         request: Request,
-        threshold: schema.Threshold = DEFAULT_THRESHOLD,
+        threshold: schema.Threshold = None,
         classes: Annotated[list[str] | None, Query(description="Only these; repeat it for several")] = None,
         max_detections: Annotated[int | None, Query(ge=1, le=UNLIMITED)] = None,
         masks: Annotated[bool | None, Query(description="false leaves out the masks, to save time")] = None,
@@ -75,8 +75,9 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
                 raise HTTPException(400, str(error)) from None
             answer: dict[str, Any] = found.to_dict() | {"image": name}
             if preview:
-                capped = len(found) == (max_detections or DEFAULT_MAX_DETECTIONS)
-                answer["preview"] = schema.Preview(picture=picture_url(image), capped=capped)
+                answer["preview"] = schema.Preview(
+                    picture=picture_url(image), capped=len(found) == max_detections
+                )
                 for entry, shape in zip(answer["detections"], found.shapes or (), strict=False):
                     entry["rings"] = rings_of(shape, Size(*image.size)) if shape else []
             return answer
@@ -104,11 +105,12 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
 
     @app.get("/model")
     async def model() -> schema.Model:
-        """The model's classes, their colours and best thresholds, and the limits on an upload."""
+        """The model's classes, their colours and thresholds, and the limits on an upload."""
         colours = ["#" + bytes(class_colour(label)).hex() for label in range(len(detector.classes))]
         return schema.Model(
             classes=list(detector.classes),
             colours=colours,
+            threshold=detector.threshold,
             best_thresholds=thresholds_of(detector, "best") if detector.best_thresholds else None,
             most_bytes=limits.max_bytes,
             most_pixels=limits.max_pixels,

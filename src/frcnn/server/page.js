@@ -23,6 +23,7 @@ function useModel(latest) {
   model = latest;
   rows = new Map(model.classes.map((name, label) => [name, classRow(name, model.colours[label])]));
   byId("rest").open = rows.size <= FEW_CLASSES;
+  byId("threshold").value = model.threshold;
   byId("offer-best").hidden = !model.best_thresholds;
   byId("best").checked &&= Boolean(model.best_thresholds);
   render();
@@ -51,14 +52,11 @@ function render() {
 }
 
 function summary(sure, shown) {
-  const { detections, preview } = result;
+  const { detections } = result;
   const hidden = sure.length - shown.length;
   let text = counted(sure.length, "object", "objects");
   if (hidden) text += `, of which ${counted(hidden, "is in a hidden class", "are in hidden classes")}`;
   if (!sure.length && detections.length) text += `. The best below the threshold is ${captionOf(detections[0])}`;
-  // What the cap left out scores no more than the last detection.
-  const mayLack = preview.capped && model.classes.some((name) => thresholdOf(name) <= detections.at(-1).score);
-  if (mayLack) text += ". The cap on detections was reached, so there may be more";
   return text;
 }
 

@@ -6,8 +6,8 @@ from fastapi import Query
 from pydantic import BaseModel, Field
 
 Threshold = Annotated[
-    Annotated[float, Field(ge=0, le=1)] | Literal["best"],
-    Query(description="The lowest score to report, or `best` for those that the model stores"),
+    Annotated[float, Field(ge=0, le=1)] | Literal["best"] | None,
+    Query(description="The lowest score to report, if not the model's own, or `best` for each class's"),
 ]
 
 
@@ -31,7 +31,7 @@ class Found(BaseModel):
 
 class Preview(BaseModel):
     picture: str = Field(description="The upright image as the server decoded it: a JPEG in a data URL")
-    capped: bool = Field(description="Whether the cap on detections was reached")
+    capped: bool = Field(description="Whether `max_detections` was reached")
 
 
 class Result(BaseModel):
@@ -46,6 +46,7 @@ class Result(BaseModel):
 class Model(BaseModel):
     classes: list[str]
     colours: list[str]
+    threshold: float = Field(description="The default threshold")
     best_thresholds: dict[str, float] | None = Field(description="What `threshold=best` uses, by class")
     most_bytes: int
     most_pixels: int

@@ -34,15 +34,16 @@ _FIELDS = [
 _DETECTIONS_FIELDS = [field.name for field in fields(Detections)]
 _CONFIRMING_EVIDENCE, _CONFIRMING_HITS = 1.4, 4
 _MIN_MISSES = 3  # which a track outlasts, however many frames lie between two updates
+_THRESHOLD = 0.25
 _DUPLICATE_IOU = 0.8
 
 
 class Tracker:
     """Follows and counts the objects of one video. Give `update` each frame's detections, in order.
 
-    A box that scores under `threshold` can continue a track, but never starts one. A track outlasts
-    `patience` frames without a box. Each of `lines` is two points and each of `zones` is a polygon, in
-    pixels, as (x, y) pairs or as a flat list.
+    A box that scores under `threshold` can continue a track, but never starts one. By default that is
+    0.25, or the model's own threshold if lower. A track outlasts `patience` frames without a box. Each of
+    `lines` is two points and each of `zones` is a polygon, in pixels, as (x, y) pairs or as a flat list.
     """
 
     def __init__(
@@ -50,10 +51,10 @@ class Tracker:
         *,
         lines: Iterable[ArrayLike] | None = None,
         zones: Iterable[ArrayLike] | None = None,
-        threshold: float = 0.25,
+        threshold: float | None = None,
         patience: int = 40,
     ) -> None:
-        if not (isinstance(threshold, float | Real) and 0 <= threshold <= 1):
+        if threshold is not None and not (isinstance(threshold, float | Real) and 0 <= threshold <= 1):
             raise SettingError(f"the tracker's threshold must be between 0 and 1, not {threshold!r}")
         if not (isinstance(patience, int | Integral) and patience >= 0):
             raise SettingError(f"the tracker's patience must be a whole number of frames, not {patience!r}")
@@ -83,7 +84,8 @@ class Tracker:
         self._check_places(Size(given.width, given.height))
         self._predict(given)
         candidates = self._candidates(given)
-        is_strong = (np.arange(len(candidates)) < len(given)) & (candidates.scores >= self._threshold)
+        threshold = min(_THRESHOLD, given.model_threshold) if self._threshold is None else self._threshold
+        is_strong = (np.arange(len(candidates)) < len(given)) & (candidates.scores >= threshold)
         self._rows = self._match(candidates, is_strong)[: len(given)]
         self._updates += 1
 

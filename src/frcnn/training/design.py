@@ -20,7 +20,6 @@ from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import fit_to_objects, wanted_input
 from frcnn.data.images import pixel_range_of
 from frcnn.data.outlines import are_mostly_outlined
-from frcnn.inference.proposers import warn_of_unread_path
 from frcnn.model.backbones.choosing import preset_around
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
@@ -29,16 +28,15 @@ from frcnn.training.pacing import affordable_input, affordable_views
 from frcnn.training.scaling import with_strongest_backbone
 from frcnn.training.schedule import Budget
 from frcnn.training.warming import VALIDATION_FRACTION
-from frcnn.weights.hub import fetch
-from frcnn.weights.licences import warn_of_licence
 from frcnn.weights.model_file import has_mask_head, load_model, read_header
-from frcnn.weights.pretrained import load_pretrained, suited_to_file
+from frcnn.weights.pretrained import load_pretrained, pretrained_file, suited_to_file
 from frcnn.weights.sources import BUILT_IN_FAST, model_path
 from frcnn.weights.transfer import start_from
 
 # What belongs to another model's data or run, and not to its design.
 _NOT_INHERITED = {"input.tile": 0, "input.antialias": True}
 _NOT_INHERITED_BY_TWO_STAGES = {"head.box_head.spare_logits": 0, "head.ablation.unshared": "nothing"}
+_ALL_STAGES = 1000
 _PASSES_WHEN_LEARNING = 10  # a backbone that learns runs in every epoch, and backwards too
 
 
@@ -60,6 +58,8 @@ class Request:
     """Whether the user has left the choice of the backbone to the run."""
     chooses_masks: bool = False
     """Whether the labels decide if masks are learned, unless the changes do."""
+    checks_changes: bool = False
+    """Whether the changes are meant for this run alone, so that one without effect is a mistake."""
     teacher: str | None = None
     unlabelled: str | None = None
 
@@ -83,7 +83,8 @@ def asked_preset(request: Request) -> Preset:
             and "backbone.weights" not in request.changes
         ):
             log.warning(
-                "timm names no weights of %s on the hub, so it starts from random ones", request.backbone
+                "timm has no weights of %s, so it learns from random ones, which takes far longer",
+                request.backbone,
             )
     elif request.weights and not request.preset:
         spec = read_header(model_path(request.weights)).spec
@@ -95,7 +96,9 @@ def asked_preset(request: Request) -> Preset:
     else:
         preset = preset_named(request.preset or DEFAULT_PRESET)
     preset = with_changes(with_changes(preset, request.implied), request.changes)
-    warn_of_unread_path(preset.model, request.changes)
+    is_pretrained = preset.model.backbone.weights or request.first_model
+    if not is_pretrained and not is_set("trained_stages", {**request.implied, **request.changes}):
+        preset = with_changes(preset, {"trained_stages": _ALL_STAGES})  # frozen, they would stay random
     head, scheme = preset.model.head, preset.recipe.scheme
     if request.teacher and (scheme != "joint" or preset.model.outside_proposals):
         raise SettingError("a student learns all at once, with the scheme joint and its own proposals")
@@ -212,7 +215,7 @@ def first_network(spec: ModelSpec, train: Dataset, request: Request) -> Network:
     """The network before training: from another model, or else with its backbone's pretrained weights."""
     path = model_path(request.first_model) if request.first_model else None
     source = load_model(path, {MASKS: has_mask_head(path)}) if path else None
-    pretrained = fetch(spec.backbone.weights) if spec.backbone.weights and not source else None
+    pretrained = pretrained_file(spec.backbone) if spec.backbone.weights and not source else None
     backbone = suited_to_file(spec.backbone, pretrained) if pretrained else spec.backbone
     if source:
         known = source.spec.backbone
@@ -224,7 +227,6 @@ def first_network(spec: ModelSpec, train: Dataset, request: Request) -> Network:
     if source:
         start_from(network, source, str(request.first_model))
     elif pretrained:
-        warn_of_licence(spec.backbone.weights)
         load_pretrained(network, pretrained)
     return network
 

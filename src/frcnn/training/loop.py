@@ -18,6 +18,7 @@ from frcnn.model.head import Losses
 from frcnn.model.layers import dropout
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
+from frcnn.training.calibrating import MIN_HELD_OUT, calibrate, find_best_thresholds
 from frcnn.training.checkpoint import Checkpoint, State, Stop, write_checkpoint
 from frcnn.training.epochs import epoch_order, repeat_factors
 from frcnn.training.hooks import NO_HOOKS, Hooks
@@ -289,7 +290,7 @@ class Loop:
         line = f"{minutes:3}:{seconds:02}  epoch {record['epoch']:5.1f}  loss {record['loss']:.3f}"
         keep, best, figures = True, self._state.best, {}
         if validation := validate(self.network, self._runtime, self._loader, self._state.val):
-            figures, self.network.best_thresholds = validation.figures, validation.best_thresholds
+            figures = validation.figures
             is_best = best is None or merit(figures) >= best
             keep = math.isfinite(figures["val_loss"]) and (is_best or not self._keeps_best)
             self._state.best = merit(figures) if keep else best
@@ -299,6 +300,10 @@ class Loop:
             if not self._keeps_best:
                 line += " (on too few images to trust)"
         if keep and self._group.is_rank_zero:
+            if validation:
+                if len(validation.detections) >= MIN_HELD_OUT and self._recipe.scheme != "masks":
+                    calibrate(self.network, validation.detections)
+                find_best_thresholds(self.network, validation.detections)
             save_model(self.network, self._folder.model_path)
         note(line + ("  saved" if keep else ""))
         return figures

@@ -20,8 +20,10 @@ from frcnn.core.recipe import Recipe
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import audited_input
 from frcnn.data.outlines import has_outline
+from frcnn.model.effects import check_for_training
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
+from frcnn.training.calibrating import MIN_HELD_OUT, calibrate_with_stand_ins, leaving_time_for_stand_ins
 from frcnn.training.checkpoint import Checkpoint, Stop, read_checkpoint, stopping
 from frcnn.training.data_check import as_used, report_data
 from frcnn.training.design import (
@@ -48,7 +50,7 @@ from frcnn.training.schedule import Budget
 from frcnn.training.splits import Splits, checkable_images, choose_splits
 from frcnn.training.teacher import Teacher
 from frcnn.training.validation import affordable_validation, predict
-from frcnn.weights.model_file import load_model, read_header, read_tensors
+from frcnn.weights.model_file import load_model, read_header, read_tensors, save_model
 from frcnn.weights.sources import model_path
 
 _CHECKING_FRACTION = 0.05  # of a timed run, for decoding the images of one split to check them
@@ -109,6 +111,8 @@ class _Run:
             preset, max_images = _as_started(preset, earlier), earlier.get("max_images")
         else:
             preset = with_mask_choice(preset, request, self.dataset)
+            if request.checks_changes:
+                check_for_training(preset, request.changes, has_teacher=bool(request.teacher))
             preset = with_mirror_choice(preset, request.changes, self.dataset.classes)
             preset = with_box_weight_choice(preset, request.changes)
             max_images = on_rank_zero(
@@ -118,6 +122,8 @@ class _Run:
         splits = self._splits(preset, max_images, is_resumed=bool(earlier))
         train, val, preset = self._prepare(preset, splits, is_fitted=bool(earlier))
         network = first_network(preset.model, train, request).to(self.runtime.device)
+        if preset.recipe.scheme == "masks" and request.weights:  # whose boxes and scores stay as they are
+            network.calibration = read_header(model_path(request.weights)).calibration
         note(announcement(network.spec, preset.recipe.trained_stages, request, self.runtime))
         keeps_best = len(val) >= preset.recipe.min_validation_images
         if len(val) and not keeps_best:
@@ -156,7 +162,8 @@ class _Run:
             "changes": plain_changes(request.changes),
             "classes": list(self.dataset.classes),
         }
-        del asked["implied"], asked["scales_up"], asked["chooses_masks"]  # a resumed run keeps its design
+        for name in ("implied", "scales_up", "chooses_masks", "checks_changes"):
+            del asked[name]  # a resumed run keeps its design
         return asked | {
             "epochs": budget.epochs,
             "minutes": budget.minutes,
@@ -247,12 +254,15 @@ class _Run:
         if checkpoint:
             loop.restore(migrated_checkpoint(checkpoint, network, recipe))
             checkpoint.weights.clear()
+        lacks_held_out = sum(runtime.group.all_gather(len(state.val))) < MIN_HELD_OUT
+        needs_stand_ins = lacks_held_out and recipe.scheme != "masks"
+        learning = leaving_time_for_stand_ins(budget) if needs_stand_ins else budget
         if not (has_svms(network.spec) and state.progress == 1):  # or only the SVMs were still to come
-            loop.run(for_fine_tuning(network.spec, budget), stop)
+            loop.run(for_fine_tuning(network.spec, learning), stop)
         if has_svms(network.spec):
             loop.save_last_step(budget, stop)
             images = [image for part in runtime.group.all_gather(state.train) for image in part]
-            SvmTrainer(network, runtime, loader).fit(images, budget.seconds_left() - state.reserve)
+            SvmTrainer(network, runtime, loader).fit(images, learning.seconds_left() - state.reserve)
             loop.keep_present_weights(budget)
         if runtime.group.is_rank_zero:
             if not folder.model_path.exists():
@@ -260,7 +270,13 @@ class _Run:
                     "the validation loss was never finite, so no model was saved; lower the learning_rate"
                 )
             network.load_state_dict(read_tensors(folder.model_path))
-            folder.draw(predict(network, runtime, loader, (state.val or state.train)[:PICTURES])[0])
+            network.calibration = read_header(folder.model_path).calibration
+            if needs_stand_ins:
+                calibrate_with_stand_ins(network, runtime, loader, state, budget)
+                save_model(network, folder.model_path)
+            note(f"The model's default threshold is {network.calibration.threshold:g}.")
+            shown, _ = predict(network, runtime, loader, (state.val or state.train)[:PICTURES])
+            folder.draw(shown, network.calibration)
 
     def _finish(self) -> Network:
         # The other machines of a group may not see rank 0's folder.

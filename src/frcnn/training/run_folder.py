@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 import msgspec
 from filelock import FileLock, Timeout
 
-from frcnn.core.console import log
+from frcnn.core.calibration import Calibration
+from frcnn.core.console import log, shortened
 from frcnn.core.detections import Detections
 from frcnn.core.errors import DatasetError, ImageError, SettingError, TrainingError
 from frcnn.core.files import DRAFT_PREFIX, relative_path, write_durably, write_text
@@ -23,7 +24,6 @@ from frcnn.core.renamed import current_changes
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import folder_of, read_json
 from frcnn.data.images import thumbnail
-from frcnn.inference.backend import DEFAULT_THRESHOLD
 from frcnn.report.curves import plot_curves
 from frcnn.report.drawing import beside_truth
 from frcnn.report.saving import save_picture
@@ -219,6 +219,8 @@ class RunFolder:
             self._read(self._data_path, dict[str, str], "a run's list of images"),
             root_of(dataset),
         )
+        is_of_earlier_release = not self._split_path.exists()  # which misread some kinds of labels
+        relabelled = []
         for name, old, new in _differences(then, fingerprints(dataset)):
             try:
                 thumbnail(root / name)
@@ -226,9 +228,17 @@ class RunFolder:
                 if new is None:  # otherwise the data check names it
                     log.warning("%s; the run goes on without it", error)
                 continue
+            if old and new and is_of_earlier_release:
+                relabelled.append(name)
+                continue
             change = "is new" if old is None else "is gone" if new is None else "or its labels changed"
             raise TrainingError(
                 f"the data differs from that which {self.path} was started with: {name} {change}"
+            )
+        if relabelled:
+            log.warning(
+                "the labels of %s read differently than when the run began; it goes on with today's",
+                shortened(relabelled),
             )
 
     def begin(self, settings: Mapping[str, object], dataset: Dataset) -> dict[str, object]:
@@ -275,11 +285,12 @@ class RunFolder:
             plot_curves(records, self._curves_path)
             self._next_plot = time.monotonic() + _PLOT_SECONDS
 
-    def draw(self, detections: Mapping[Sample, Detections]) -> None:
-        """Draw predictions beside their truth."""
-        for number, (sample, found) in enumerate(detections.items(), 1):
+    def draw(self, detections: Mapping[Sample, Detections], calibration: Calibration) -> None:
+        """Draw predictions, which have raw scores, beside their truth."""
+        for number, (sample, raw) in enumerate(detections.items(), 1):
+            found = replace(raw, scores=calibration(raw.scores))
             try:
-                picture = beside_truth(sample, found, DEFAULT_THRESHOLD)
+                picture = beside_truth(sample, found, calibration.threshold)
             except ImageError as error:
                 log.warning("%s; it is not drawn", error)
                 continue

@@ -33,11 +33,15 @@ class Budget:
     def timed(self) -> bool:
         return self.epochs is None
 
+    @property
+    def total_minutes(self) -> float:
+        return (self.minutes or DEFAULT_MINUTES) if self.timed else math.inf
+
     def elapsed(self) -> float:
         return time.monotonic() - self.started
 
     def seconds_left(self) -> float:
-        return 60 * (self.minutes or DEFAULT_MINUTES) - self.elapsed() if self.timed else math.inf
+        return 60 * self.total_minutes - self.elapsed()
 
 
 class Clock:

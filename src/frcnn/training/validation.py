@@ -7,26 +7,26 @@ from pathlib import Path
 
 import torch
 
+from frcnn.core.calibration import SCORING_THRESHOLD
 from frcnn.core.detections import Detections, compacted
+from frcnn.core.instances import ArrayInstances
 from frcnn.data.dataset import Dataset, Sample
-from frcnn.evaluation.case import make_case
+from frcnn.evaluation.case import Case, make_case
 from frcnn.evaluation.masks import is_outlined
 from frcnn.evaluation.protocols import COCO
 from frcnn.evaluation.results import Naming, collect
 from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.scores import UNDEFINED
 from frcnn.evaluation.scoring import score, with_room_for_truth
-from frcnn.evaluation.thresholds import best_threshold
-from frcnn.inference.backend import SCORING_THRESHOLD, UNLIMITED, Selection
+from frcnn.inference.backend import UNLIMITED, Selection
 from frcnn.inference.detector import in_original
-from frcnn.inference.thresholds import BestThresholds
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.model.torch_backend import to_arrays
 from frcnn.training.collation import collate
 from frcnn.training.loading import Loader
 from frcnn.training.schedule import MIN_IMAGES, Budget
-from frcnn.training.views import ViewKey
+from frcnn.training.views import ViewKey, Views
 
 _MAX_TIME_FRACTION = 0.05  # of a timed run, for one evaluation
 _TRIALS = 3  # the first pays for warming up
@@ -36,7 +36,7 @@ _DETECTIONS_PER_OBJECT, _SPARE_MASKS = 2, 6
 @dataclass(frozen=True)
 class Validation:
     figures: dict[str, float]
-    best_thresholds: BestThresholds
+    detections: Mapping[Sample, Detections]
 
 
 def merit(figures: Mapping[str, float]) -> float:
@@ -48,7 +48,7 @@ def merit(figures: Mapping[str, float]) -> float:
 def predict(
     network: Network, runtime: Runtime, loader: Loader, images: Sequence[int], *, with_loss: bool = False
 ) -> tuple[dict[Sample, Detections], float]:
-    """The detections of each image that can be read, in their order, and the sum of their losses."""
+    """The uncalibrated detections of each readable image, in their order, and the sum of their losses."""
     generator = torch.Generator().manual_seed(0)  # the same RoIs each time, so that losses compare
     loss, detections, samples = 0.0, {}, loader.views.samples
     for views in loader.load(loader.plan_by_size(map(ViewKey, images))):
@@ -64,13 +64,21 @@ def predict(
             if with_loss:
                 loss += len(views) * float(sum(network.head.losses(maps, generator).values()))
         for view, found in zip(views, results, strict=True):
-            sample, transform = samples[view.key.image], loader.views.rendering(view.key).transform
-            assert sample.size is not None
-            in_image = in_original(to_arrays(found), transform, sample.size)
-            detections[view.key.image] = compacted(
-                Detections.from_instances(in_image, network.classes, sample.size, sample.path)
-            )
+            detections[view.key.image] = in_image(to_arrays(found), loader.views, view.key)
     return {samples[image]: detections[image] for image in images if image in detections}, loss
+
+
+def in_image(found: ArrayInstances, views: Views, key: ViewKey) -> Detections:
+    """What was found in a view, in the pixels of its image."""
+    sample = views.samples[key.image]
+    assert sample.size is not None
+    moved = in_original(found, views.rendering(key).transform, sample.size)
+    return compacted(Detections.from_instances(moved, tuple(views.classes), sample.size, sample.path))
+
+
+def as_case(detections: Mapping[Sample, Detections], classes: tuple[str, ...]) -> Case:
+    dataset = Dataset(Path("validation"), classes, tuple(detections))
+    return make_case(dataset, collect(Naming(dataset), detections.values()))
 
 
 def validate(network: Network, runtime: Runtime, loader: Loader, images: Sequence[int]) -> Validation | None:
@@ -79,18 +87,17 @@ def validate(network: Network, runtime: Runtime, loader: Loader, images: Sequenc
     detections = {sample: found for part, _ in parts for sample, found in part.items()}
     if not detections:
         return None
-    dataset = Dataset(Path("validation"), network.classes, tuple(detections))
-    case = make_case(dataset, collect(Naming(dataset), detections.values()))
+    case = as_case(detections, network.classes)
     protocol = with_room_for_truth(COCO, case)
     scores = score(case, protocol)
     figures = {
-        "val_loss": sum(loss for _, loss in parts) / len(dataset),
+        "val_loss": sum(loss for _, loss in parts) / len(detections),
         "AP50": scores.summary["AP50"],
         "AP": scores.summary["AP"],
     }
     if network.spec.head.mask_head.enabled:
-        figures |= _mask_figures(dataset, detections, protocol)
-    return Validation(figures, {name: best_threshold(curve) for name, curve in scores.curves.items()})
+        figures |= _mask_figures(case.dataset, detections, protocol)
+    return Validation(figures, detections)
 
 
 def _mask_figures(

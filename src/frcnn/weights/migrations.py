@@ -1,11 +1,13 @@
-"""Bringing the specification and the tensors of model formats 1 and 2 up to date."""
+"""Bringing the specification and the tensors of earlier model formats up to date."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
 
 from torch import Tensor
 
+from frcnn.core.changes import with_changes
 from frcnn.core.spec import ModelSpec
+from frcnn.core.two_stage_spec import RpnSpec
 
 _RPN, _BOX_HEAD = "head.proposal_source.", "head.box_head."
 _PREFIXES = {
@@ -16,6 +18,12 @@ _PREFIXES = {
 }
 PIXEL_STATISTICS = {"pixel_mean": "pixel_mean", "pixel_deviation": "pixel_std"}
 """These were tensors, and are now fields of the backbone's specification."""
+
+
+def with_chosen_cap(spec: ModelSpec) -> ModelSpec:
+    """Before format 4, fewer proposals than the default were the user's own choice, which stays a cap."""
+    is_chosen = spec.has_rpn and spec.two_stage.rpn.post_nms_top_k < RpnSpec().post_nms_top_k
+    return with_changes(spec, {"head.rpn.crowd_score": 1}) if is_chosen else spec
 
 
 def migrated_tensors(tensors: Mapping[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:

@@ -11,21 +11,22 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
+from frcnn.core.calibration import Calibration
 from frcnn.core.changes import Changes, in_current_names, with_changes
 from frcnn.core.errors import ModelError, SettingError
 from frcnn.core.files import write_durably
 from frcnn.core.presets import has_edge_head
 from frcnn.core.provenance import Provenance
 from frcnn.core.published import RELEASED
+from frcnn.core.renamed import current_name
 from frcnn.core.spec import ModelSpec
-from frcnn.inference.proposers import warn_of_unread_path
 from frcnn.inference.thresholds import BestThresholds
 from frcnn.model.network import Network
 from frcnn.weights.hub import fetch_checked
-from frcnn.weights.migrations import PIXEL_STATISTICS, migrated_tensors
+from frcnn.weights.migrations import PIXEL_STATISTICS, migrated_tensors, with_chosen_cap
 from frcnn.weights.pretrained import Weights, load_pretrained
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MODEL_NAME = "model.safetensors"
 MASK_HEAD = "head.mask_head."
 _KEY = "frcnn"
@@ -42,6 +43,7 @@ class Header(_Version):
     """If given, the file leaves the backbone out, and this is the checksum of `spec.backbone.weights`."""
     provenance: Provenance = Provenance()
     best_thresholds: BestThresholds = {}
+    calibration: Calibration = Calibration()
 
 
 def save_model(network: Network, path: Path, backbone_sha256: str = "") -> None:
@@ -54,6 +56,7 @@ def save_model(network: Network, path: Path, backbone_sha256: str = "") -> None:
             backbone_sha256,
             network.provenance,
             network.best_thresholds,
+            network.calibration,
         )
     )
     tensors = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
@@ -78,7 +81,10 @@ def read_header(path: Path) -> Header:
             header["spec"] = in_current_names(
                 msgspec.convert(header.get("spec"), dict[str, Any]) | statistics, ModelSpec
             )
-        return msgspec.convert(header, Header)
+        current = msgspec.convert(header, Header)
+        if version < 4:
+            current.spec = with_chosen_cap(current.spec)
+        return current
 
 
 def is_model_file(path: Path) -> bool:
@@ -98,7 +104,10 @@ def has_mask_head(path: Path) -> bool:
 def load_model(path: Path, changes: Changes | None = None) -> Network:
     """Load a model file, or the one in a run's folder, with changes to settings that need no training."""
     header = read_header(path)
-    spec = with_changes(header.spec, changes or {})
+    changes = changes or {}
+    if "head.rpn.post_nms_top_k" in map(current_name, changes):  # a cap that is asked for is meant
+        changes = {"head.rpn.crowd_score": 1, **changes}
+    spec = with_changes(header.spec, changes)
     if type(spec.head) is not type(header.spec.head):
         raise ModelError(f"the settings change the head of {path}, which only training can do")
     learned, wanted = header.spec.learned_proposals, spec.learned_proposals
@@ -108,7 +117,6 @@ def load_model(path: Path, changes: Changes | None = None) -> Network:
         raise ModelError(
             f"{path} learned from proposals of the method {method}, so any {name} would be untrained"
         )
-    warn_of_unread_path(spec, changes or {})
     if spec.head.mask_head.enabled and not has_mask_head(path):
         raise ModelError(f"{path} has no mask head; train a model on labels that have outlines")
     with _reading(path) as path:
@@ -117,6 +125,7 @@ def load_model(path: Path, changes: Changes | None = None) -> Network:
         with torch.random.fork_rng(devices=[]):
             network = Network(spec, header.classes)
         network.provenance, network.best_thresholds = header.provenance, header.best_thresholds
+        network.calibration = header.calibration
         if header.backbone_sha256:
             load_pretrained(network, fetch_checked(header.spec.backbone.weights, header.backbone_sha256))
             tensors |= backbone_tensors(network)

@@ -26,7 +26,6 @@ from frcnn.inference.backend import Selection
 from frcnn.inference.onnx_backend import (
     FORMAT_VERSION,
     MASK_THRESHOLD,
-    MAX_DETECTIONS,
     SCORE_THRESHOLD,
     Metadata,
 )
@@ -38,7 +37,6 @@ from frcnn.model.tuning import bake_norms
 from frcnn.weights.onnx_blocks import rearrange_blocks
 
 _OPSET = 18  # the first whose Resize can antialias
-_USUAL_MASK_THRESHOLD = 0.25
 op: Any = opset18  # its annotations leave out the plain lists that it accepts
 
 
@@ -54,7 +52,7 @@ class _OneImage(nn.Module):
     ) -> tuple[Tensor, ...]:
         size = Size(pixels.shape[2], pixels.shape[1])
         maps, head = self.network.feature_maps(Batch([size], pixels)), self.network.head
-        (found,) = head.predict(maps, Selection(score_threshold, MAX_DETECTIONS, max_masks=0))
+        (found,) = self.network.predict_from(maps, Selection(score_threshold, max_masks=0))
         limits = extent.flip(0).repeat(2)
         far_corner = clip(torch.full((4,), torch.inf), size)
         outputs = torch.minimum(found.boxes * (limits / far_corner), limits), found.scores, found.labels
@@ -66,14 +64,14 @@ class _OneImage(nn.Module):
         return *outputs, head.mask_head.levels_in(maps, 0, boxes, labels)[1:]
 
 
-def _nms(boxes: Any, scores: Any, threshold: float, limit: int, groups: Any = None) -> Any:
+def _nms(boxes: Any, scores: Any, threshold: float, limit: Any, groups: Any = None) -> Any:
     if groups is not None:  # each group moves to a place of its own
         span = op.Add(op.ReduceMax(op.Abs(boxes), keepdims=0), op.Constant(value_float=1.0))
         boxes = op.Add(boxes, op.Unsqueeze(op.Mul(op.Cast(groups, to=FLOAT.dtype), span), [1]))
     kept = op.NonMaxSuppression(
         op.Unsqueeze(boxes, [0]),
         op.Unsqueeze(scores, [0, 1]),
-        op.Constant(value_ints=[limit]),
+        op.Constant(value_ints=[limit]) if isinstance(limit, int) else op.Reshape(limit, [1]),
         op.Constant(value_floats=[float(threshold)]),
     )
     return op.Gather(kept, op.Constant(value_int=2), axis=1)
@@ -145,9 +143,8 @@ def write_onnx(network: Network, path: Path) -> None:
     rearrange_blocks(network)
     free_axes = None if spec.input.square else dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC)
     has_masks = spec.head.mask_head.enabled
-    optional = {SCORE_THRESHOLD: torch.tensor(0.0)}
-    if has_masks:
-        optional[MASK_THRESHOLD] = torch.tensor(_USUAL_MASK_THRESHOLD)
+    thresholds = [SCORE_THRESHOLD, MASK_THRESHOLD] if has_masks else [SCORE_THRESHOLD]
+    optional = {name: torch.tensor(float(network.calibration.threshold)) for name in thresholds}
     pixels = torch.zeros(1, *spec.input.size_for(Size(640, 480))[::-1], 3)
     inputs = {"pixels": pixels, "extent": torch.ones(2), **optional}
     with _quietly(), torch.no_grad():
@@ -186,12 +183,13 @@ def write_onnx(network: Network, path: Path) -> None:
     metadata = {
         "classes": network.classes,
         "frcnn": Metadata(
-            FORMAT_VERSION if has_masks else 1,
+            FORMAT_VERSION,
             spec.input.tile,
             network.provenance,
             network.best_thresholds,
             has_masks and spec.head.mask_head.snaps_to_pixels,
             spec.input.pixel_range,
+            network.calibration.threshold,
         ),
         "producer": SIGNATURE,
     }

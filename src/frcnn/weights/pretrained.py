@@ -2,19 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from hashlib import sha256
 from pathlib import Path
+from pickle import UnpicklingError
 
 from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 from torch import Tensor, cat, nn
 
 from frcnn.core.errors import ModelError
+from frcnn.core.files import home, write_durably
 from frcnn.core.spec import BackboneSpec
 from frcnn.model.lineage.ssd import SsdHead
 from frcnn.model.network import Network
 from frcnn.model.two_stage.box_head import BoxHead
 from frcnn.model.two_stage.head import TwoStageHead
+from frcnn.weights.hub import fetch, retried
+from frcnn.weights.licences import warn_of_licence
 
 Weights = dict[str, Tensor]
 
@@ -41,6 +47,30 @@ _TIMM_AND_TORCHVISION_TO_CAFFE = {
     },
     **{"pre_logits.fc1": "fc6", "pre_logits.fc2": "fc7", "classifier.0": "fc6", "classifier.3": "fc7"},
 }
+
+
+def pretrained_file(spec: BackboneSpec) -> Path:
+    """The safetensors file of a backbone's first weights."""
+    if not spec.weights.startswith(("https://", "http://")):
+        warn_of_licence(spec.weights)
+        return fetch(spec.weights)
+    warn_of_licence(f"timm/{spec.architecture}")
+    path = home() / f"{spec.architecture}-{sha256(spec.weights.encode()).hexdigest()[:8]}.safetensors"
+    if not path.exists():
+        import timm  # which alone knows how to turn its authors' checkpoints into its own layout
+
+        only_there = {"url": spec.weights, "hf_hub_id": None}
+        download = partial(timm.create_model, spec.architecture, True, pretrained_cfg_overlay=only_there)
+        try:
+            model = retried(download, spec.weights)
+        except (OSError, RuntimeError, UnpicklingError) as error:
+            raise ModelError(
+                f"the pretrained backbone {spec.weights} could not be loaded: {error}"
+            ) from error
+        write_durably(
+            path, save({name: tensor.clone().contiguous() for name, tensor in model.state_dict().items()})
+        )
+    return path
 
 
 def suited_to_file(spec: BackboneSpec, path: Path) -> BackboneSpec:

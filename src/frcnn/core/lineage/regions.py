@@ -33,10 +33,6 @@ class SvmHeadSpec(TwoStageSpec, frozen=True):
         if not self.box_head.class_specific_boxes:
             raise ValueError("each class has its own box regression, so class_specific_boxes must be true")
 
-    def check_levels(self, levels: int) -> None:
-        if not self.proposals.is_external:
-            super().check_levels(levels)
-
 
 class RcnnSpec(SvmHeadSpec, frozen=True, tag="rcnn"):
     """R-CNN, a two-stage head that warps each proposal's pixels and runs the whole network on them."""

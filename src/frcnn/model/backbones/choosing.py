@@ -65,13 +65,13 @@ def preset_around(name: str, preset_name: str | None) -> Preset:
 
 
 def _source(name: str) -> tuple[str, str]:
-    """The architecture, and the hub repository of its weights."""
+    """The architecture, and the hub repository or else the address of its weights."""
     name = name.strip().removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
     if name in _OTHER_REPOSITORIES:
         return _OTHER_REPOSITORIES[name], name
     config = timm_config(name)
     architecture = f"{config.architecture}.{config.tag}" if config.tag else name
-    return architecture, config.hf_hub_id or ""
+    return architecture, config.hf_hub_id or str(config.url or "")
 
 
 def _runs(spec: BackboneSpec, shapes: list[tuple[int, int]], *, exactly: bool = True) -> bool:

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from frcnn.core.boxes import Size
+from frcnn.core.instances import Instances
 from frcnn.core.two_stage_spec import QualityFocalLoss, RpnSpec
 from frcnn.model.anchors import AnchorGenerator
 from frcnn.model.boxes import clip, decode
 from frcnn.model.head import FeatureMaps, Losses
 from frcnn.model.layers import Conv3x3, init_normal
-from frcnn.model.suppression import nms_in_each_image
+from frcnn.model.suppression import nms_in_each_image, room_for
 from frcnn.model.two_stage.proposals import Proposals, ProposalSource, as_proposals
 from frcnn.model.two_stage.rpn_losses import RpnOutputs, rpn_losses
 
@@ -42,7 +43,19 @@ class Rpn(ProposalSource):
 
     def forward(self, maps: FeatureMaps) -> Proposals:
         spec = self.spec
-        return self.select(self.outputs(maps), maps.batch.sizes, spec.pre_nms_top_k, spec.post_nms_top_k)
+        outputs = self.outputs(maps)
+        if not spec.grows_in_crowds:
+            return self.select(outputs, maps.batch.sizes, spec.pre_nms_top_k, spec.post_nms_top_k)
+        are_likely = outputs.logits.amax(dim=0).sigmoid() > spec.crowd_score
+        pre_nms_top_k = room_for(are_likely, spec.pre_nms_top_k)
+        post_nms_top_k = room_for(are_likely, spec.post_nms_top_k)
+        selected = self.select(outputs, maps.batch.sizes, pre_nms_top_k, post_nms_top_k)
+        return list(map(self._best_or_likely, selected))
+
+    def _best_or_likely(self, proposals: Instances[Tensor]) -> Instances[Tensor]:
+        ranks = torch.arange(proposals.scores.shape[0], device=proposals.scores.device)
+        is_kept = (ranks < self.spec.post_nms_top_k) | (proposals.scores > self.spec.crowd_score)
+        return proposals[is_kept.nonzero()[:, 0]]
 
     def training_proposals(self, maps: FeatureMaps) -> Proposals:
         with torch.no_grad():
