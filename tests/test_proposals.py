@@ -140,7 +140,7 @@ def test_fast_rcnn_learns_from_a_files_proposals(shapes, true_boxes, tmp_path):
     assert "rpn_score" not in (tmp_path / "metrics.jsonl").read_text()
     assert frcnn.evaluate(shapes, detector).summary["AP50"] > 0.7
     with pytest.raises(frcnn.FrcnnError, match="untrained"):
-        frcnn.load(tmp_path, settings={"head.proposals.method": "rpn"})
+        frcnn.load(tmp_path, settings={"head.proposals.method": "rpn", "head.anchors.sizes": [[20], [36]]})
 
 
 def test_a_setting_that_needs_training_is_refused(run):
