@@ -193,6 +193,8 @@ def test_unrelated_photos_each_get_their_own_counts_in_a_zone(cli):
     assert "id" not in lines[0]["detections"][0]
     done = cli("detect", ".", *left_half, "--out", "drawn")
     assert "1.png: 2 red, 1 green\n  zone 1: 1 green, 1 red\n" in done.out
+    assert "zone 1: 1 green, 1 red" in cli("detect", "1.png", *left_half, "--format", "csv").err
+    assert "zone 1: 1 green, 1 red" in cli("detect", "1.png", *left_half, "--format=coco", "--out=labels").out
     assert "Distinct" not in done.out + done.err
 
 

@@ -55,6 +55,12 @@ def test_a_maps_gaps_do_not_set_its_range(gap):
     assert range_of([values[..., None]]) == (1200, 1300)
 
 
+def test_a_small_saturated_area_does_not_set_the_range():
+    values = scene(29_000, 30_000)
+    values[30:36, 40:46] = 65535
+    assert range_of([values[..., None]]) == (29_000, 30_000)
+
+
 def test_images_share_one_range_which_a_stray_one_does_not_set(tmp_path):
     for number, warm in enumerate([7700] * 20 + [7600] * 19 + [30_000]):
         Image.fromarray(scene(7500, warm)).save(tmp_path / f"{number:02}.png")

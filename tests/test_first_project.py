@@ -57,7 +57,7 @@ def test_evaluating_data_without_splits_scores_the_held_out_images(shapes, tmp_p
     # The model knows its images under any name of its own or theirs.
     model = shutil.copy(tmp_path / "run/model.safetensors", tmp_path / "copy.safetensors")
     done = cli("evaluate", data.rename(tmp_path / "moved"), "--model", model, "--json")
-    assert f"trained on {24 - held} of these images, so the {held} held-out ones are scored" in done.err
+    assert f"trained on {24 - held} of the 24 images, which were not scored" in done.err
     validated = json.loads((tmp_path / "run/metrics.jsonl").read_text())
     assert json.loads(done.out)["images"] == held
     assert json.loads(done.out)["summary"]["AP"] == pytest.approx(validated["AP"], abs=0.02)

@@ -5,6 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
@@ -229,7 +230,8 @@ def test_a_stopped_run_keeps_its_split_and_its_classes(is_recorded, tmp_path, mo
     assert frcnn.load(run).classes == ("cat",)
     files = sorted((tmp_path / "moved").glob("*.jpg"))
     held = [path for path in files if path.stem in at_random]
-    assert read_header(run).provenance == Provenance().with_run([p for p in files if p not in held], held)
+    known = msgspec.structs.replace(read_header(run).provenance, looks=b"")
+    assert known == Provenance().with_run([p for p in files if p not in held], held)
 
 
 def test_a_run_of_an_earlier_release_goes_on_with_labels_that_now_read_differently(
@@ -263,3 +265,15 @@ def test_a_run_without_a_record_still_leaves_out_what_a_conversion_marked_as_unl
     dataset = frcnn.read_dataset(tmp_path / "out")
     splits = resumed_splits(None, dataset, None, "none", Recipe(), None, outlines=False)
     assert {sample.path.stem for sample in splits.train.samples} == photos(range(2)).keys()
+
+
+def test_photos_that_were_learned_are_known_once_resized_and_new_ones_are_scored(tmp_path, cli):
+    train(write(tmp_path / "first", photos(range(10))), tmp_path / "run", val_split="none")
+    smaller = {name: image.resize((96, 72)) for name, image in photos(range(10)).items()}
+    namesake = {"IMG_0003": scene(99)}
+    second = write(tmp_path / "second", smaller | photos(range(10, 16)) | namesake)
+    done = cli("evaluate", second, "--model", tmp_path / "run", "--json")
+    assert json.loads(done.out)["images"] == 6 + 1
+    _, val = sides(second, fraction=0.5, start=read_header(tmp_path / "run").provenance)
+    assert val
+    assert set(val).isdisjoint(smaller.keys() - namesake.keys())

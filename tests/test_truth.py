@@ -19,7 +19,7 @@ from frcnn.training.collation import collate
 from frcnn.training.splits import choose_splits
 from frcnn.training.views import ViewKey, Views
 from layouts import contents, write_coco, write_files, write_image, write_voc, write_yolo
-from shapes import SMALL_DENSE_MODEL
+from shapes import SMALL_DENSE_MODEL, SMALL_MODEL
 
 CAT = [("cat", 10, 20, 50, 60)]
 DOG = [("dog", 60, 20, 90, 60)]
@@ -118,6 +118,11 @@ def test_a_blank_run_at_the_end_of_a_series_is_still_to_do(format, last, is_to_d
     assert unlabelled(project(tmp_path, format, done, done + blank)) == (set(blank) if is_to_do else set())
 
 
+def test_a_blank_end_of_a_task_is_still_to_do_whatever_the_names(tmp_path):
+    names = [f"{n}_{letter}9" for n, letter in enumerate("abcdefg")]
+    assert unlabelled(project(tmp_path, "cvat", names[:3], names)) == set(names[3:])
+
+
 @pytest.mark.parametrize("target", ["cvat", "yolo", "coco"])
 def test_images_that_are_known_to_be_empty_stay_backgrounds_when_converted(target, tmp_path):
     write_coco(tmp_path / "in", {"a": CAT, "b": [], "c": []})
@@ -174,10 +179,19 @@ def batch_of_cat(joined, spec):
     return collate([views[ViewKey(0)]], torch.device("cpu"))
 
 
-def test_the_dense_head_does_not_punish_another_datasets_class(joined):
-    network = Network(with_changes(PRESETS["fast"], SMALL_DENSE_MODEL).model, joined.classes)
-    network.losses(batch_of_cat(joined, network.spec), torch.Generator())["dense_score"].backward()
-    assert (network.head.classifier.bias.grad != 0).tolist() == [True, False]
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [("fast", SMALL_DENSE_MODEL), ("resnet18-fpn", SMALL_MODEL)],
+    ids=["dense", "two stages"],
+)
+@pytest.mark.parametrize("has_label", [True, False])
+def test_another_datasets_class_is_punished_only_on_a_labelled_object(has_label, preset, settings, joined):
+    network = Network(with_changes(PRESETS[preset], settings).model, joined.classes)
+    batch = batch_of_cat(joined, network.spec)
+    if not has_label:
+        batch = replace(batch, targets=[replace(one, objects=one.objects[:0]) for one in batch.targets])
+    sum(network.losses(batch, torch.Generator()).values()).backward()
+    assert (network.head.class_layers()[0].bias.grad[-1] > 0) == has_label
 
 
 @pytest.mark.parametrize("preset", ["resnet18-fpn", "vgg16"])

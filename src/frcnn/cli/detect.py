@@ -16,7 +16,7 @@ from frcnn.api.detection_run import DetectionRun
 from frcnn.api.detection_tables import TABLE_FORMATS, Tables
 from frcnn.api.detections import SUFFIXES, write_detections
 from frcnn.api.distributed import join_process_group
-from frcnn.cli.detect_text import describe, with_totals
+from frcnn.cli.detect_text import describe, with_totals, zone_counts
 from frcnn.cli.options import ClassMap, Masks, ModelOptions, with_model_options
 from frcnn.cli.stopping import stopping_on_signals
 from frcnn.core.calibration import SCORING_THRESHOLD
@@ -139,12 +139,14 @@ def detect(
     files = [source for source in inputs if isinstance(source, Path)]
 
     # A table leaves --out free for a drawn video, since it can go to standard output.
-    is_table = _is_table(out_format, inputs, out, bool(new_tracker))
+    is_table = _is_table(
+        out_format, inputs, out, bool(new_tracker) if out_format in TABLE_FORMATS else images_are_frames
+    )
     is_drawn = not out_format or (is_table and out is not None and is_video(out))
     prints_table = is_table and (is_drawn or not out)
     if (benchmark or class_map) and (is_table or not out_format):
         raise SettingError(
-            "--benchmark and --class-map apply only to the labels that --format writes of images"
+            "--benchmark and --class-map apply only to the labels of images that --format writes to --out"
         )
     if prints_table and as_json:
         raise SettingError(
@@ -189,6 +191,8 @@ def detect(
         results = track(results, "Detecting", len(inputs))
     elif not prints_table:
         results = _passing(results, lambda sighting: print(describe(sighting), flush=True))
+    elif zones and not images_are_frames:  # the table has no place for a still's counts
+        results = _passing(results, _note_zones)
     results = with_totals(results, print if new_tracker and not (as_json or prints_table) else note)
     # Closing them finishes a video and says its totals, wherever an interruption comes.
     with stopping_on_signals(inputs[0]), closing(results), closing(sightings):
@@ -211,6 +215,11 @@ def detect(
         note(f"The results are in {' and '.join(places)}.")
     if run.unreadable:
         raise Exit(1)
+
+
+def _note_zones(sighting: Sighting) -> None:
+    if sighting.tracked is None:
+        note(f"{sighting.source}:{zone_counts(sighting.found)}")
 
 
 def _tracker_maker(lines: list[str], zones: list[str]) -> Callable[[], Tracker]:

@@ -24,10 +24,13 @@ def describe(sighting: Sighting) -> str:
         + ("" if one.id is None else f"  #{one.id}")
         for one, (x1, y1, x2, y2) in zip(found, found.boxes, strict=True)
     )
-    zones = found.zones if isinstance(found, TrackedDetections) else ()
-    counts = (f"\n  zone {number}: {listed(zone.counts, len(found))}" for number, zone in enumerate(zones, 1))
     page = "" if found.frame is None else f", page {found.frame + 1}"
-    return f"{found.image}{page}: {_contents(found, with_ids=False)}{''.join([*counts, *rows])}"
+    return f"{found.image}{page}: {_contents(found, with_ids=False)}{zone_counts(found)}{''.join(rows)}"
+
+
+def zone_counts(found: Detections) -> str:
+    zones = enumerate(found.zones if isinstance(found, TrackedDetections) else (), 1)
+    return "".join(f"\n  zone {number}: {listed(zone.counts, len(found))}" for number, zone in zones)
 
 
 def _contents(found: Detections, with_ids: bool) -> str:

@@ -17,6 +17,8 @@ class Provenance(Struct, frozen=True):
     held_out: bytes = b""
     leaked: bytes = b""
     """Validation and test images that it was not trained on, but that are too like some that it was."""
+    looks: bytes = b""
+    """Not digests, but what `data.looks` keeps of the training images to know them once they are resized."""
 
     def with_run(
         self, trained_on: Sequence[Path], held_out: Sequence[Path], leaked: Sequence[Path] = ()
@@ -25,7 +27,7 @@ class Provenance(Struct, frozen=True):
         trained = split_digests(self.trained_on) | set(file_digests(trained_on))
         held = set(file_digests(held_out)) - trained
         all_leaked = split_digests(self.leaked) | set(file_digests(leaked))
-        return Provenance(_joined(trained), _joined(held), _joined(all_leaked - trained))
+        return Provenance(_joined(trained), _joined(held), _joined(all_leaked - trained), self.looks)
 
 
 def file_digests(paths: Iterable[Path]) -> list[bytes]:

@@ -17,7 +17,7 @@ _NO_DATA, _MAX_VALUE = -9999, 1e30  # maps mark their gaps with the first, or wi
 _DEPTHS = (1, 8, 10, 12, 14, 16)  # cameras often write 10 or 12 bits into a 16-bit file
 _MIN_FILL = 0.25  # of the bits in use; values that span less are stretched
 _MEASURED_SIDE = 2000
-_STRAY_FRACTION = 0.05  # of the images, which may hold the sun or a flame
+_STRAY_FRACTION = 0.05  # of the images or of one's pixels, which may show the sun or a flame
 
 
 def bands_of(image: Image.Image) -> Bands | None:
@@ -62,6 +62,10 @@ def _extremes(bands: Bands) -> tuple[float, float]:
     is_measured = (values > _NO_DATA) & (values < _MAX_VALUE)
     if (values == 0).mean() < 0.5:  # it is then a border or a gap, and not the background
         is_measured &= values != 0
+    if bands.dtype.kind in "iu":
+        is_saturated = values == np.iinfo(bands.dtype).max
+        if is_saturated.mean() < _STRAY_FRACTION:  # a cluster of hot pixels, or the sun
+            is_measured &= ~is_saturated
     if not is_measured.any():
         return 0, 0
     values[~is_measured] = np.median(values[is_measured])

@@ -55,6 +55,8 @@ def _yolo_backgrounds(folder: Sequence[Sample]) -> set[Sample]:
 
 def _not_reached(folder: Sequence[Sample], is_blank: Callable[[Sample], bool]) -> Iterator[Sample]:
     """People label images in the order of their names, so a long blank run at the end is still to do."""
+    if _are_many(len(last := list(takewhile(is_blank, reversed(folder)))), folder):
+        yield from last  # whatever their names
     series = defaultdict(list)
     for sample in sorted(folder, key=lambda sample: numbered_name(sample.path)):
         name = numbered_name(sample.path)

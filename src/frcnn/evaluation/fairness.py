@@ -1,11 +1,15 @@
 """Choosing the images on which a score is fair, and saying when it means little."""
 
 from collections.abc import Mapping
+from itertools import compress
+
+import numpy as np
 
 from frcnn.core.console import log, note
 from frcnn.core.errors import DatasetError
 from frcnn.core.provenance import Provenance, file_digests, split_digests
 from frcnn.data.dataset import Dataset
+from frcnn.data.looks import have_looks
 from frcnn.evaluation.entries import Entry
 
 FEW_IMAGES = 20
@@ -36,21 +40,17 @@ def unseen_images(
         return dataset
     digests = file_digests(sample.path for sample in dataset.samples)
     seen = split_digests(provenance.trained_on + provenance.leaked)
-    held_out = split_digests(provenance.held_out) - seen
-    if not (count := sum(digest in seen for digest in digests)):
+    is_seen = np.array([digest in seen for digest in digests], bool)
+    is_seen[~is_seen] = have_looks(list(compress(dataset.samples, ~is_seen)), provenance.looks)
+    if not (count := is_seen.sum()):
         return dataset
     is_exact = split_digests(provenance.leaked).isdisjoint(digests)
     fact = f"{who} was trained on {'' if is_exact else 'near duplicates or neighbouring frames of '}{count}"
     if not may_choose or count == len(dataset):
         log.warning("the %s of the %d scored images, so its scores will flatter", fact, len(dataset))
         return dataset
-    pairs = zip(dataset.samples, digests, strict=True)
-    if held_out.isdisjoint(digests) or all(sample.splits & {"val", "test"} for sample in dataset.samples):
-        log.warning("the %s of the %d images, which were not scored", fact, len(dataset))
-        return dataset.holding(sample for sample, digest in pairs if digest not in seen)
-    chosen = dataset.holding(sample for sample, digest in pairs if digest in held_out)
-    note(f"The {fact} of these images, so the {len(chosen)} held-out ones are scored.")
-    return chosen
+    log.warning("the %s of the %d images, which were not scored", fact, len(dataset))
+    return dataset.holding(compress(dataset.samples, ~is_seen))
 
 
 def warn_of_weak_truth(dataset: Dataset) -> None:

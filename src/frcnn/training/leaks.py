@@ -10,6 +10,7 @@ from frcnn.core.console import log, note
 from frcnn.core.provenance import Provenance, split_digests
 from frcnn.data.dataset import Dataset
 from frcnn.data.groups import Groups
+from frcnn.data.looks import have_looks
 from frcnn.evaluation.fairness import FEW_IMAGES
 from frcnn.training.hold_out import hold_out
 
@@ -36,7 +37,7 @@ def separated(
     groups = Groups(samples)
     parts = np.repeat([0, 1, 2], [len(train), len(val), len(test)])
     in_train, in_val, in_test = (parts == part for part in range(3))
-    learned = _are_among(groups, start.trained_on)
+    learned = _are_among(groups, start.trained_on) | have_looks(samples, start.looks)
 
     if not keeps_train:
         in_train = _without_twins(groups, in_train, in_val, "validation")

@@ -19,6 +19,7 @@ from frcnn.core.provenance import Provenance
 from frcnn.core.recipe import Recipe
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import audited_input
+from frcnn.data.looks import with_looks_of
 from frcnn.data.outlines import has_outline
 from frcnn.model.effects import check_for_training
 from frcnn.model.network import Network
@@ -142,7 +143,10 @@ class _Run:
             settings = on_rank_zero(lambda: folder.begin(settings, self.dataset))
         if teacher:
             train = teacher.with_unlabelled(train, val, preset.recipe.distillation, folder, self.budget)
-        network.provenance = network.provenance.with_run((), (), splits.leaked)
+        looks = with_looks_of(splits.train.samples, network.provenance.looks)
+        network.provenance = msgspec.structs.replace(
+            network.provenance.with_run((), (), splits.leaked), looks=looks
+        )
         try:
             with closing(
                 Feed(network, self.runtime, preset.recipe, request.seed, folder, train, val)

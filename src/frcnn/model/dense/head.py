@@ -72,7 +72,7 @@ class DenseHead(Head):
         wanted[images, positives, labels] = quality
         total = quality.sum().clamp(min=len(targets))
         counted = _counted(cells, maps.batch, class_count=logits.shape[-1])
-        counted[images, positives, labels] = True
+        counted[images, positives] = True  # a labelled object is of no other class
         losses = {
             "dense_score": (quality_focal_losses(logits, wanted) * counted).sum() / total,
             "dense_box": self.spec.box_weight * (giou_loss(predicted, true_boxes) * quality).sum() / total,

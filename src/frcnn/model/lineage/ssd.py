@@ -126,7 +126,7 @@ class SsdHead(SingleShotHead):
         classes = torch.zeros_like(matched)
         classes[images, positives] = torch.cat([target.objects.labels for target in targets])[objects] + 1
 
-        logits = torch.stack([self._verified(*image) for image in zip(logits, targets, strict=True)])
+        logits = torch.stack([self._verified(*image) for image in zip(logits, classes, targets, strict=True)])
         entropies = F.cross_entropy(logits.flatten(0, 1), classes.flatten(), reduction="none").view_as(
             classes
         )
@@ -139,11 +139,12 @@ class SsdHead(SingleShotHead):
         losses = {"ssd_class": (entropies * counted).sum() / count, "ssd_box": errors.sum() / count}
         return losses, Positives(Rois(boxes, images), objects)
 
-    def _verified(self, logits: Tensor, target: Target[Tensor]) -> Tensor:
-        """A class that may be there without a label leaves the softmax, so that it is not punished."""
+    def _verified(self, logits: Tensor, classes: Tensor, target: Target[Tensor]) -> Tensor:
+        """What has no label may be of a class that nobody looked for, which then leaves the softmax."""
         if target.unverified is None:
             return logits
-        return logits.masked_fill(F.pad(target.unverified, (1, self.spec.unused_logits)), -torch.inf)
+        unverified = F.pad(target.unverified, (1, self.spec.unused_logits))
+        return logits.masked_fill(unverified & (classes == 0)[:, None], -torch.inf)
 
     def anatomy(self, maps: FeatureMaps) -> dict[str, Any]:
         own = self.own_maps(maps)

@@ -85,11 +85,11 @@ class BoxHead(nn.Module):
     def losses(self, outputs: BoxOutputs, sampled: SampledRois, targets: Sequence[Target[Tensor]]) -> Losses:
         logits, classes, positives = outputs.logits, sampled.classes, sampled.positives
         if any(target.unverified is not None for target in targets):
-            # A class that may be there without a label leaves the softmax, so that it is not punished.
+            # What has no label may be of a class that nobody looked for, which then leaves the softmax.
             all_verified = torch.zeros(self.class_count, dtype=torch.bool, device=logits.device)
             masks = [all_verified if target.unverified is None else target.unverified for target in targets]
             unverified = F.pad(torch.stack(masks), (1, self.spec.spare_logits))
-            logits = logits.masked_fill(unverified[sampled.rois.images], -torch.inf)
+            logits = logits.masked_fill(unverified[sampled.rois.images] & (classes == 0)[:, None], -torch.inf)
         deltas = self._deltas_of_positives(outputs, sampled)
         loss, references = self.spec.box_loss, sampled.rois.boxes[positives].detach()
         errors = box_regression_losses(deltas, references, sampled.true_boxes, loss, DELTA_WEIGHTS)

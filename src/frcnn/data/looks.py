@@ -1,0 +1,60 @@
+"""Knowing a photo again after it has been resized or saved anew, which changes its file's digest.
+
+A look is a digest of the file's stem and a perceptual hash of its picture. Both must agree, since the frames
+of a fixed camera all have much the same hash, and unrelated photos often have the same name.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from scipy import fft
+
+from frcnn.core.boxes import Flags
+from frcnn.core.errors import ImageError
+from frcnn.data.dataset import Sample
+from frcnn.data.images import THUMBNAIL_SIDE, thumbnail
+
+_STEM_BYTES = 4
+_LOOK_BYTES = _STEM_BYTES + 8
+_MAX_DIFFERING_BITS = 6  # of 64; unrelated photos differ in about 32
+
+
+def with_looks_of(samples: Iterable[Sample], earlier: bytes) -> bytes:
+    """The `earlier` looks and those of checked samples, end to end."""
+    looks = {_stem_digest(s.path) + _perceptual_hash(s.thumbnail) for s in samples if s.thumbnail}
+    return b"".join(sorted(looks.union(_split(earlier))))
+
+
+def have_looks(samples: Sequence[Sample], looks: bytes) -> Flags:
+    """Which samples are among the photos that have these looks."""
+    by_stem = defaultdict(list)
+    for look in _split(looks):
+        by_stem[look[:_STEM_BYTES]].append(int.from_bytes(look[_STEM_BYTES:]))
+
+    def is_known(sample: Sample) -> bool:
+        if known := by_stem.get(_stem_digest(sample.path)):
+            with suppress(ImageError):  # which is reported when the image is needed
+                own = int.from_bytes(_perceptual_hash(sample.thumbnail or thumbnail(sample.path)))
+                return any((own ^ other).bit_count() <= _MAX_DIFFERING_BITS for other in known)
+        return False
+
+    return np.array(list(map(is_known, samples)), bool)
+
+
+def _split(looks: bytes) -> list[bytes]:
+    return [looks[start : start + _LOOK_BYTES] for start in range(0, len(looks), _LOOK_BYTES)]
+
+
+def _stem_digest(path: Path) -> bytes:
+    return hashlib.sha256(path.stem.casefold().encode(errors="replace")).digest()[:_STEM_BYTES]
+
+
+def _perceptual_hash(levels: bytes) -> bytes:
+    """Which of the 64 lowest frequencies are above their median."""
+    picture = np.frombuffer(levels, np.uint8).reshape(THUMBNAIL_SIDE, THUMBNAIL_SIDE)
+    lowest = fft.dctn(picture.astype(float))[:8, :8].round()
+    return np.packbits(lowest > np.median(lowest)).tobytes()
