@@ -6,6 +6,7 @@ from PIL import Image, ImageFilter
 
 import frcnn
 from blobs import HEIGHT, RING, TWO_PARTS, WIDTH, mask_iou, rectangle
+from frcnn.data.cleaning import clean
 
 LEFT, RIGHT = rectangle(10, 20, 30, 60), rectangle(70, 20, 80, 40)
 NUMBERED = (LEFT + 2 * RIGHT).astype(np.uint8)
@@ -158,3 +159,22 @@ def test_labelmes_xml_has_masks_in_files_and_rectangles_that_are_no_outlines(tmp
     save(tmp_path, {"a.jpg": None, "Masks/a_mask_1.png": coloured((RING, (255, 203, 0, 153)))})
     (tmp_path / "a.xml").write_text(f"<annotation><filename>a.jpg</filename>{objects}</annotation>")
     assert np.array_equal(frcnn.read_dataset(tmp_path)[0].masks, [np.zeros_like(RING), RING])
+
+
+@pytest.mark.parametrize(("has_boxes", "is_mask_resized"), [(True, False), (True, True), (False, False)])
+def test_masks_follow_a_photo_that_was_resized_after_labelling(has_boxes, is_mask_resized, tmp_path):
+    def doubled(pixels):
+        return pixels.repeat(2, axis=0).repeat(2, axis=1)
+
+    save(tmp_path, {"masks/a.png": doubled(NUMBERED) if is_mask_resized else NUMBERED})
+    if has_boxes:
+        write_voc(tmp_path, [(11, 21, 30, 60), (71, 21, 80, 40)], (2 * WIDTH, 2 * HEIGHT))
+        labels, size = (
+            tmp_path / "Annotations/a.xml",
+            f"<size><width>{WIDTH}</width><height>{HEIGHT}</height></size>",
+        )
+        labels.write_text(labels.read_text().replace("<object>", f"{size}<object>", 1))
+    else:
+        Image.new("RGB", (2 * WIDTH, 2 * HEIGHT)).save(tmp_path / "a.jpg")
+    (image,) = clean(frcnn.read_dataset(tmp_path), outlines=True)[0]
+    assert list(map(mask_iou, image.masks, map(doubled, (LEFT, RIGHT)))) == pytest.approx([1, 1], abs=0.03)

@@ -1,5 +1,6 @@
 """From the pixels of a mask's image file to its objects."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,18 +16,22 @@ _MAX_OBJECTS = 5000
 _MAX_FLAT_FRACTION = 0.05  # of the greys in a soft edge, those that equal their neighbours
 _SCATTERED = 5  # an object's largest part holds more than one part in so many of its pixels
 _MAX_BORDER_FRACTION = 0.8  # of an image's border, that which one object may cover
+_MAX_STRETCH = 0.02
 _NEIGHBOURS = np.ones((3, 3))
 
 
-def read_values(path: Path, image: Path | None = None) -> Ints:
-    """A number for each pixel, which is 0 for the background. The mask must have the size of `image`."""
+def read_values(path: Path, image: Path | None = None, recorded: Size | None = None) -> Ints:
+    """A number for each pixel, which is 0 for the background.
+
+    The mask must have the size of `image`, or the one that is `recorded` for it from before it was resized.
+    """
     try:
         pixels, mode = read_raw_pixels(path)
         size = inspect_image(image)[0] if image else None
     except ImageError as error:
         raise DatasetError(str(error)) from error
     height, width = pixels.shape[:2]
-    if size and Size(width, height) != size:
+    if size and Size(width, height) not in (size, recorded):
         raise DatasetError(f"{path} measures {width}x{height}, but its image {size.width}x{size.height}")
     if mode in ("LA", "RGBA"):
         pixels = pixels[..., :-1] * (pixels[..., -1:] > 0)
@@ -34,6 +39,15 @@ def read_values(path: Path, image: Path | None = None) -> Ints:
     if mode == "P":
         return values * (values != _VOID) if len(np.unique(values[values > 0])) > 1 else values
     return (2 * values > values.max()).astype(np.int64) if _has_soft_edges(values) else values
+
+
+def size_before_resizing(path: Path, image: Path) -> Size | None:
+    """The mask's size, if its image has the same proportions."""
+    with suppress(ImageError):  # which is reported when they are read
+        of_mask, of_image = (inspect_image(file)[0] for file in (path, image))
+        widening, heightening = np.divide(of_image, of_mask)
+        return of_mask if abs(widening / heightening - 1) < _MAX_STRETCH else None
+    return None
 
 
 def _has_soft_edges(values: Ints) -> bool:

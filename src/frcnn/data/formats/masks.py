@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.boxes import Floats, Size, iou
+from frcnn.core.boxes import MAX_PIXELS, Floats, Ints, Size, iou
 from frcnn.core.console import note
 from frcnn.core.errors import DatasetError
 from frcnn.core.shapes import Bitmap
@@ -29,6 +29,7 @@ from frcnn.data.mask_images import (
     objects_by_region,
     objects_by_value,
     read_values,
+    size_before_resizing,
 )
 
 _SUFFIXES = (".png", ".tif", ".tiff")
@@ -117,9 +118,10 @@ def _tells_objects_apart(paths: list[Path]) -> bool:
 
 
 def _objects(paths: list[Path], image: Path, by_region: bool) -> tuple[Size, list[Bitmap]]:
-    values = read_values(paths[0], image)
+    recorded = size_before_resizing(paths[0], image)
+    values = read_values(paths[0], image, recorded)
     if len(paths) > 1:
-        each = (read_values(path, image) for path in paths)
+        each = (read_values(path, image, recorded) for path in paths)
         objects = [as_one_object(one) for one in each if one.any()]
     else:
         objects = (objects_by_region if by_region else objects_by_value)(values, paths[0])
@@ -146,7 +148,7 @@ def with_png_masks(dataset: Dataset, folder: Folder) -> Dataset:
                 warnings.append(f"{error}; {sample.path.name} keeps only its boxes")
                 return sample
         objects["shape"] = np.arange(len(objects))
-        read = partial(_outlines, path, sample.path, sample.objects["box"], notices)
+        read = partial(_outlines, path, sample, notices)
         return replace(sample, objects=objects, shapes=DeferredShapes(path, len(objects), read, notices))
 
     # A mask that lies among the images is no background image.
@@ -157,7 +159,7 @@ def with_png_masks(dataset: Dataset, folder: Folder) -> Dataset:
 
 def _with_all_objects(sample: Sample, path: Path, legend: Path, classes: list[str]) -> Sample:
     """CVAT writes only its rectangles as boxes, so the mask's other objects are added, and their classes."""
-    shapes = objects_by_value(read_values(path, sample.path), path)
+    shapes = objects_by_value(read_values(path, sample.path, sample.size), path)
     names = class_names(path, legend, sample.path, shapes)
     classes += [name for name in dict.fromkeys(names) if name not in classes]
     painted = make_objects([shape.window for shape in shapes], [classes.index(name) for name in names])
@@ -171,15 +173,25 @@ def _with_all_objects(sample: Sample, path: Path, legend: Path, classes: list[st
     )
 
 
-def _outlines(path: Path, image: Path, boxes: Floats, notices: list[str]) -> list[Drawn]:
+def _outlines(path: Path, sample: Sample, notices: list[str]) -> list[Drawn]:
     """Tools number a mask's objects in their own ways, so each goes to the box that it fits best."""
+    boxes = sample.objects["box"]
+
+    def fits(shapes: list[Bitmap]) -> Floats:
+        return iou(boxes, np.array([shape.window for shape in shapes], float).reshape(-1, 4))
 
     def fitted(shapes: list[Bitmap]) -> tuple[list[Bitmap], dict[int, int]]:
-        return shapes, _matched(
-            iou(boxes, np.array([shape.window for shape in shapes], float).reshape(-1, 4))
-        )
+        return shapes, _matched(fits(shapes))
 
-    values = read_values(path, image)
+    values = read_values(path, sample.path, sample.size)
+    if (
+        sample.size
+        and sample.size != values.shape[::-1]
+        and sample.size.width * sample.size.height <= MAX_PIXELS
+    ):
+        # The mask may have been resized with its photo, while the boxes were not.
+        both = values, _resized(values, sample.size)
+        values = max(both, key=lambda one: fits(objects_by_value(one, path)).max(axis=1, initial=0).sum())
     shapes, matched = fitted(objects_by_value(values, path))
     if len(shapes) == 1:  # which is one object, or else a binary mask of several
         regions, matched_regions = fitted(objects_by_region(values, path))
@@ -190,6 +202,14 @@ def _outlines(path: Path, image: Path, boxes: Floats, notices: list[str]) -> lis
             f"{path} has {left_out} object(s) that fit none of its image's boxes, and were left out"
         )
     return [shapes[matched[row]] if row in matched else None for row in range(len(boxes))]
+
+
+def _resized(values: Ints, size: Size) -> Ints:
+    rows, columns = (
+        ((np.arange(new) + 0.5) * old / new).astype(int)
+        for old, new in zip(values.shape, size[::-1], strict=True)
+    )
+    return values[np.ix_(rows, columns)]
 
 
 def _matched(fits: Floats) -> dict[int, int]:
