@@ -83,6 +83,13 @@ def test_a_fit_finds_the_chances_from_which_the_detections_were_drawn(slope, bia
     assert fitted.threshold == pytest.approx(0.5, abs=0.12)
 
 
+def test_stand_ins_never_give_a_threshold_under_a_quarter():
+    # Two boxes in ten are right at any score, and only all ten make up each image's count.
+    case = case_of([(10, [(0.1 + n / 50, n % 5 == 0) for n in range(10)])] * 9)
+    assert fitted_calibration(case).threshold < 0.25
+    assert fitted_calibration(case, on_stand_ins=True).threshold == 0.25
+
+
 def test_a_model_that_finds_nothing_keeps_its_scores():
     assert fitted_calibration(case_of([(3, [(0.4, False)] * 9)])) == Calibration()
 

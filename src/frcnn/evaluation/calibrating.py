@@ -15,6 +15,7 @@ THRESHOLDS = np.arange(0.02, 0.99, 0.01)
 _MIN_FITTED_SCORE = 0.05  # the many boxes below it are never reported, and would rule the fit
 _MIN_RIGHT = 5
 _STAND_INS_OPTIMISM = 0.5  # in log odds, as measured on models that had learned from ten photos
+_STAND_INS_MIN_THRESHOLD = 0.25  # they have too few false boxes to show what a lower one lets in
 _SMOOTHING = 0.05  # of the raw score; on a few photos, the lowest point itself is mostly chance
 
 
@@ -50,7 +51,9 @@ def fitted_calibration(case: Case, *, on_stand_ins: bool = False) -> Calibration
         surplus = (scores[:, None] >= THRESHOLDS).sum(axis=0) - outcomes.counted[0].sum()
         raw_threshold = (raw_threshold + THRESHOLDS[abs(surplus) == abs(surplus).min()].mean()) / 2
     scaling = Calibration(round(slope, 3), round(bias, 3))
-    return Calibration(scaling.slope, scaling.bias, round(float(scaling(np.array(raw_threshold))), 2))
+    threshold = round(float(scaling(np.array(raw_threshold))), 2)
+    floor = _STAND_INS_MIN_THRESHOLD if on_stand_ins else 0
+    return Calibration(scaling.slope, scaling.bias, max(threshold, floor))
 
 
 def count_errors(outcomes: Outcomes, thresholds: Floats) -> Floats:
