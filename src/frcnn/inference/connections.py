@@ -137,7 +137,7 @@ def _refusal_of_certificate(trust: Trust) -> ssl.SSLCertVerificationError | None
 
 
 def _open_input(source: Any, options: dict[str, str], **more: Any) -> InputContainer:
-    return av.open(source, "r", options=_OPTIONS | options, metadata_errors="ignore", **more)
+    return av.open(source, "r", options=_OPTIONS | options, **more)
 
 
 def _open_camera(number: int) -> InputContainer:

@@ -18,7 +18,7 @@ from frcnn.inference.connections import Connection
 from frcnn.inference.recordings import all_packets, is_recording, states_its_end
 from frcnn.inference.stream_errors import StreamError
 from frcnn.inference.streams import Stream
-from frcnn.inference.video_files import MAX_RATE, USUAL_RATE, Frame, Packet, Video, as_shown
+from frcnn.inference.video_files import MAX_RATE, USUAL_RATE, Frame, Packet, Video, as_fraction, as_shown
 
 _FIRST_PAUSE = 0.25
 _MAX_PAUSE = 2.0
@@ -38,7 +38,7 @@ class LiveVideo:
     """A thread decodes every frame as it comes and keeps only the newest, so that no backlog can form."""
 
     def __init__(self, stream: Stream, connection: Connection) -> None:
-        rate = connection.video.guessed_rate
+        rate = as_fraction(connection.video.guessed_rate)
         self.rate = rate if rate and 1 <= rate <= MAX_RATE else USUAL_RATE
         self._stream = stream
         self._newest: _Arrival | None = None
@@ -134,7 +134,7 @@ class LiveVideo:
             if self._is_repeat(packet):
                 continue
             for frame in frames:
-                self._keep(frame, video.sample_aspect_ratio)
+                self._keep(frame, as_fraction(video.sample_aspect_ratio))
             due += pause
             if self._closed.wait(max(due - time.monotonic(), 0)):
                 return

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias, cast
 import av
 import numpy as np
 from av.container import InputContainer
+from av.rational import AVRational
 from PIL import Image, ImageOps
 
 from frcnn.core.console import log, track
@@ -39,7 +40,7 @@ class Video:
         self._container = container
         self._packets = packets
         self._stream = container.streams.video[0]
-        self.rate = self._stream.guessed_rate or self._stream.average_rate or USUAL_RATE
+        self.rate = as_fraction(self._stream.guessed_rate or self._stream.average_rate) or USUAL_RATE
         self._damaged_packets = self._damaged_frames = 0
 
     def frames(self, step: int) -> Iterator[Frame]:
@@ -48,10 +49,10 @@ class Video:
         total = stream.frames or round(duration * self.rate) or None
         label = self._name if "://" in self._name else Path(self._name).name
         for number, frame in enumerate(track(self._decoded(), label, total)):
-            times.append(float(number / self.rate) if frame.pts is None else frame.time - start)
+            times.append(float(number / self.rate) if frame.time is None else frame.time - start)
             self._damaged_frames += frame.is_corrupt
             if number % step == 0:
-                yield Frame(number, times[-1], as_shown(frame, stream.sample_aspect_ratio))
+                yield Frame(number, times[-1], as_shown(frame, as_fraction(stream.sample_aspect_ratio)))
         if not times:
             raise ImageError(f"{self._name} cannot be read as a video: none of its frames can be decoded")
         self._warn_of_damage(times, duration)
@@ -95,6 +96,10 @@ class Video:
         return (self._container.duration or 0) / av.time_base
 
 
+def as_fraction(ratio: AVRational) -> Fraction | None:
+    return Fraction(ratio.num, ratio.den) if ratio else None
+
+
 def as_shown(frame: av.VideoFrame, pixel_aspect: Fraction | None) -> Image.Image:
     width = round(frame.width * (pixel_aspect or 1))
     picture = frame.to_image(width=max(width, 1))
@@ -108,7 +113,7 @@ def _is_mirrored(frame: av.VideoFrame) -> bool:
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return False
-    return np.linalg.det(np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2]) < 0
+    return np.linalg.det(np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]) < 0
 
 
 def _gaps(times: list[float]) -> list[tuple[float, float]]:
@@ -123,8 +128,7 @@ def _gaps(times: list[float]) -> list[tuple[float, float]]:
 @contextmanager
 def open_video(path: Path) -> Iterator[Video]:
     try:
-        # Tags are often in another encoding than UTF-8, and nothing here reads them.
-        with av.open(str(path.absolute()), metadata_errors="ignore") as container:
+        with av.open(str(path.absolute())) as container:
             if not container.streams.video:
                 raise ImageError(f"{path} has no pictures")
             yield Video(str(path), container, _packets_of(path, container))
