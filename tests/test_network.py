@@ -1,3 +1,4 @@
+import dataclasses
 import math
 from types import SimpleNamespace
 
@@ -114,7 +115,7 @@ def test_a_sample_caps_its_positives_and_fills_up_with_background(positives, dra
     assert chosen.tolist() == [0] * drawn + [BACKGROUND] * (32 - drawn)
 
 
-def test_a_class_that_was_not_verified_is_not_punished(tmp_path):
+def test_a_class_that_was_not_verified_is_not_punished_in_the_background(tmp_path):
     write_image(tmp_path / "i.jpg")
     (tmp_path / "boxes.csv").write_text(
         "ImageID,LabelName,XMin,XMax,YMin,YMax,IsGroupOf\ni,a,.1,.5,.1,.5,0\nj,c,0,1,0,1,0\nj,b,0,1,0,1,0"
@@ -123,9 +124,9 @@ def test_a_class_that_was_not_verified_is_not_punished(tmp_path):
     dataset = frcnn.read_dataset(tmp_path)
     network = Network(with_changes(PRESETS["resnet18-fpn"], {"input.long_side": 96}).model, dataset.classes)
     views = Views(clean(dataset)[0].samples, dataset.classes, network.spec.input, Augmentation())
-    network.losses(collate([views[ViewKey(0)]], torch.device("cpu")), torch.Generator())[
-        "head_class"
-    ].backward()
+    batch = collate([views[ViewKey(0)]], torch.device("cpu"))
+    background = [dataclasses.replace(one, objects=one.objects[:0]) for one in batch.targets]
+    network.losses(dataclasses.replace(batch, targets=background), torch.Generator())["head_class"].backward()
     present, absent, unknown = network.head.box_head.classifier.bias.grad[-3:]
     assert present != 0
     assert absent > 0
