@@ -33,10 +33,10 @@ class VideoWriter:
         self._container.metadata["comment"] = SIGNATURE
         options = _H264_OPTIONS | _LIVE_OPTIONS if is_live else _H264_OPTIONS
         self._stream = self._container.add_stream("h264", rate, options=dict(options))
-        # Players need 4:2:0 colour, which needs even sides.
-        self._stream.pix_fmt = "yuv420p"
-        self._stream.width, self._stream.height = (side + side % 2 for side in size)
         codec = self._stream.codec_context
+        # Players need 4:2:0 colour, which needs even sides.
+        codec.pix_fmt = "yuv420p"
+        codec.width, codec.height = (side + side % 2 for side in size)
         codec.time_base = _TICK
         codec.color_range = ColorRange.MPEG
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
@@ -45,8 +45,8 @@ class VideoWriter:
     def add(self, picture: Image.Image, time: float) -> None:
         """Add an upright picture at a time in seconds."""
         frame = av.VideoFrame.from_image(picture).reformat(
-            self._stream.width,
-            self._stream.height,
+            self._stream.codec_context.width,
+            self._stream.codec_context.height,
             "yuv420p",
             dst_colorspace=Colorspace.ITU709,
             dst_color_range=ColorRange.MPEG,
