@@ -95,3 +95,10 @@ def test_a_mistake_gets_one_message(command, message, cli, few_shapes, run, tmp_
 def test_every_command_takes_the_short_option_for_help(command, cli):
     done = cli(*command, "-h")
     assert (done.status, done.out) == (0, cli(*command, "--help").out)
+
+
+def test_starting_a_command_loads_none_of_scipys_slow_parts():
+    program = (
+        "import sys, frcnn.cli; print({'scipy.sparse', 'scipy.fft', 'scipy.ndimage'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -44,8 +44,8 @@ def file_digests(paths: Iterable[Path]) -> list[bytes]:
         return list(pool.map(digest, paths))
 
 
-def split_digests(joined: bytes) -> set[bytes]:
-    return {joined[start : start + _DIGEST_BYTES] for start in range(0, len(joined), _DIGEST_BYTES)}
+def split_digests(joined: bytes, length: int = _DIGEST_BYTES) -> set[bytes]:
+    return {joined[start : start + length] for start in range(0, len(joined), length)}
 
 
 def _joined(digests: set[bytes]) -> bytes:

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+import scipy  # whose parts load on first use, so that no command waits for them to start
 
 from frcnn.core.boxes import Flags, Ints
 from frcnn.core.provenance import file_digests
@@ -65,6 +64,6 @@ def _named_in_sequence(samples: Sequence[Sample]) -> Pairs:
 
 def _components(count: int, pairs: Sequence[Pairs]) -> Ints:
     rows, columns = np.concatenate(pairs).T
-    graph = coo_array((np.ones(len(rows), bool), (rows, columns)), shape=(count, count))
-    labels: Ints = connected_components(graph, directed=False)[1]
+    graph = scipy.sparse.coo_array((np.ones(len(rows), bool), (rows, columns)), shape=(count, count))
+    labels: Ints = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
     return labels

@@ -11,10 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from scipy import fft
+import scipy  # whose parts load on first use, so that no command waits for them to start
 
 from frcnn.core.boxes import Flags
 from frcnn.core.errors import ImageError
+from frcnn.core.provenance import split_digests
 from frcnn.data.dataset import Sample
 from frcnn.data.images import THUMBNAIL_SIDE, thumbnail
 
@@ -26,13 +27,13 @@ _MAX_DIFFERING_BITS = 6  # of 64; unrelated photos differ in about 32
 def with_looks_of(samples: Iterable[Sample], earlier: bytes) -> bytes:
     """The `earlier` looks and those of checked samples, end to end."""
     looks = {_stem_digest(s.path) + _perceptual_hash(s.thumbnail) for s in samples if s.thumbnail}
-    return b"".join(sorted(looks.union(_split(earlier))))
+    return b"".join(sorted(looks | split_digests(earlier, _LOOK_BYTES)))
 
 
 def have_looks(samples: Sequence[Sample], looks: bytes) -> Flags:
     """Which samples are among the photos that have these looks."""
     by_stem = defaultdict(list)
-    for look in _split(looks):
+    for look in split_digests(looks, _LOOK_BYTES):
         by_stem[look[:_STEM_BYTES]].append(int.from_bytes(look[_STEM_BYTES:]))
 
     def is_known(sample: Sample) -> bool:
@@ -45,10 +46,6 @@ def have_looks(samples: Sequence[Sample], looks: bytes) -> Flags:
     return np.array(list(map(is_known, samples)), bool)
 
 
-def _split(looks: bytes) -> list[bytes]:
-    return [looks[start : start + _LOOK_BYTES] for start in range(0, len(looks), _LOOK_BYTES)]
-
-
 def _stem_digest(path: Path) -> bytes:
     return hashlib.sha256(path.stem.casefold().encode(errors="replace")).digest()[:_STEM_BYTES]
 
@@ -56,5 +53,5 @@ def _stem_digest(path: Path) -> bytes:
 def _perceptual_hash(levels: bytes) -> bytes:
     """Which of the 64 lowest frequencies are above their median."""
     picture = np.frombuffer(levels, np.uint8).reshape(THUMBNAIL_SIDE, THUMBNAIL_SIDE)
-    lowest = fft.dctn(picture.astype(float))[:8, :8].round()
+    lowest = scipy.fft.dctn(picture.astype(float))[:8, :8].round()
     return np.packbits(lowest > np.median(lowest)).tobytes()

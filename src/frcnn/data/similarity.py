@@ -3,10 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import scipy  # whose parts load on first use, so that no command waits for them to start
 from numpy.typing import NDArray
-from scipy import fft, ndimage
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import connected_components
 
 from frcnn.core.boxes import Ints
 from frcnn.data.images import THUMBNAIL_SIDE as SIDE
@@ -46,8 +44,8 @@ class Details:
         """Those of the pairs that show one scene, although the camera may have moved."""
         kept = [NO_PAIRS]
         for part in _in_buckets(pairs):
-            first, second = (fft.rfft2(self._unit(rows)) for rows in part.T)
-            best = fft.irfft2(first * second.conj()).max(axis=(1, 2))
+            first, second = (scipy.fft.rfft2(self._unit(rows)) for rows in part.T)
+            best = scipy.fft.irfft2(first * second.conj()).max(axis=(1, 2))
             kept.append(part[best >= self._needed(part, _OVERLAPPING).max(axis=1)])
         return np.concatenate(kept)
 
@@ -61,7 +59,9 @@ class Details:
                 matches = self._matches(rows)
                 is_rare = matches.sum(axis=1) <= _MAX_NEAR_DUPLICATES
                 found.append(rows[np.argwhere(np.triu(matches, 1) & is_rare & is_rare[:, None])])
-                _, labels = connected_components(csr_array(matches), directed=False)
+                _, labels = scipy.sparse.csgraph.connected_components(
+                    scipy.sparse.csr_array(matches), directed=False
+                )
                 views.append(rows[with_first_of_kind(labels)])
             duplicates = np.unique(np.concatenate(found), axis=0)
         return duplicates, np.concatenate(views)
@@ -74,7 +74,7 @@ class Details:
             return
         # Locality-sensitive hashing. The planes are smooth and symmetric, to bear a shift and a mirror.
         planes = np.random.default_rng(0).standard_normal((_HASH_TABLES * _HASH_BITS, SIDE, SIDE), np.float32)
-        planes = ndimage.gaussian_filter(planes + planes[..., ::-1], 1.5, axes=(1, 2))
+        planes = scipy.ndimage.gaussian_filter(planes + planes[..., ::-1], 1.5, axes=(1, 2))
         bits = [np.tensordot(self._unit(rows), planes, ((1, 2), (1, 2))) > 0 for rows in _in_buckets(images)]
         for table in np.split(np.concatenate(bits).T, _HASH_TABLES):
             yield _in_buckets(np.lexsort(table))
@@ -104,7 +104,7 @@ def with_first_of_kind(kinds: NDArray[np.generic]) -> Pairs:
 
 
 def _detail(levels: NDArray[np.float32]) -> NDArray[np.int8]:
-    detail = np.tanh((levels - ndimage.gaussian_filter(levels, 1, axes=(1, 2))) / _EDGE_LEVELS)
+    detail = np.tanh((levels - scipy.ndimage.gaussian_filter(levels, 1, axes=(1, 2))) / _EDGE_LEVELS)
     # Unrelated photos share horizons, borders and the bars of a letterbox.
     detail -= detail.mean(axis=1, keepdims=True)
     detail -= detail.mean(axis=2, keepdims=True)

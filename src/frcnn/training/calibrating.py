@@ -1,6 +1,6 @@
 """Giving a trained network its calibration and its thresholds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from frcnn.core.boxes import Floats
 from frcnn.core.detections import Detections
 from frcnn.data.dataset import Sample
 from frcnn.evaluation.calibrating import THRESHOLDS, at_half_overlap, fitted_calibration
+from frcnn.evaluation.case import Case
 from frcnn.evaluation.curves import class_curves
 from frcnn.evaluation.thresholds import best_threshold
 from frcnn.inference.backend import Selection
@@ -29,18 +30,10 @@ _MAX_STAND_INS = 100
 _MEMORISED_IMAGES = 100  # a network that learns from fewer is far surer of them than of new ones
 _TIME_FRACTION = 0.05  # of a timed run, for the stand-ins
 
-RawDetections = Mapping[Sample, Detections]
 
-
-def calibrate(network: Network, held_out: RawDetections) -> None:
-    network.calibration = fitted_calibration(as_case(held_out, network.classes))
-
-
-def find_best_thresholds(network: Network, held_out: RawDetections) -> None:
+def find_best_thresholds(network: Network, held_out: Case) -> None:
     """Each class's calibrated score of highest F1."""
-    if not held_out:
-        return
-    curves = class_curves(at_half_overlap(as_case(held_out, network.classes)))
+    curves = class_curves(at_half_overlap(held_out))
     network.best_thresholds = {
         name: best_threshold(replace(curve, scores=network.calibration(curve.scores.astype(np.float32))))
         for name, curve in curves.items()
@@ -58,13 +51,14 @@ def calibrate_with_stand_ins(
     stand_ins = _stand_ins(network, runtime, loader.views, state.train, budget)
     case = as_case({**held_out, **stand_ins}, network.classes)
     network.calibration = fitted_calibration(case, on_stand_ins=True)
-    find_best_thresholds(network, held_out)
+    if held_out:
+        find_best_thresholds(network, as_case(held_out, network.classes))
 
 
 @torch.no_grad()
 def _stand_ins(
     network: Network, runtime: Runtime, views: Views, train: Sequence[int], budget: Budget
-) -> RawDetections:
+) -> dict[Sample, Detections]:
     """The detections in some training images. If those are few they are turned upside down, to look new."""
     is_turned = len(train) * runtime.group.size < _MEMORISED_IMAGES
     detections: dict[Sample, Detections] = {}

@@ -13,12 +13,13 @@ from torch import nn
 from frcnn.core.console import log, note, progress_bar
 from frcnn.core.errors import DatasetError, TrainingError
 from frcnn.core.recipe import Recipe
+from frcnn.evaluation.calibrating import fitted_calibration
 from frcnn.model.batch import Batch
 from frcnn.model.head import Losses
 from frcnn.model.layers import dropout
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
-from frcnn.training.calibrating import MIN_HELD_OUT, calibrate, find_best_thresholds
+from frcnn.training.calibrating import MIN_HELD_OUT, find_best_thresholds
 from frcnn.training.checkpoint import Checkpoint, State, Stop, write_checkpoint
 from frcnn.training.epochs import epoch_order, repeat_factors
 from frcnn.training.hooks import NO_HOOKS, Hooks
@@ -301,9 +302,9 @@ class Loop:
                 line += " (on too few images to trust)"
         if keep and self._group.is_rank_zero:
             if validation:
-                if len(validation.detections) >= MIN_HELD_OUT and self._recipe.scheme != "masks":
-                    calibrate(self.network, validation.detections)
-                find_best_thresholds(self.network, validation.detections)
+                if len(validation.case.dataset) >= MIN_HELD_OUT and self._recipe.scheme != "masks":
+                    self.network.calibration = fitted_calibration(validation.case)
+                find_best_thresholds(self.network, validation.case)
             save_model(self.network, self._folder.model_path)
         note(line + ("  saved" if keep else ""))
         return figures

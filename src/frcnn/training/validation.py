@@ -36,7 +36,7 @@ _DETECTIONS_PER_OBJECT, _SPARE_MASKS = 2, 6
 @dataclass(frozen=True)
 class Validation:
     figures: dict[str, float]
-    detections: Mapping[Sample, Detections]
+    case: Case
 
 
 def merit(figures: Mapping[str, float]) -> float:
@@ -97,7 +97,7 @@ def validate(network: Network, runtime: Runtime, loader: Loader, images: Sequenc
     }
     if network.spec.head.mask_head.enabled:
         figures |= _mask_figures(case.dataset, detections, protocol)
-    return Validation(figures, detections)
+    return Validation(figures, case)
 
 
 def _mask_figures(
