@@ -19,7 +19,7 @@ from frcnn.model.network import Network
 from frcnn.training import design, loop, pacing, run, scaling
 from frcnn.training.plateau import Cooldown, has_plateaued
 from frcnn.training.selection import most_instructive_first
-from frcnn.training.validation import Validation
+from frcnn.training.validation import Validation, validate
 from layouts import write_voc
 from shapes import SMALL_FROZEN_MODEL
 
@@ -56,9 +56,11 @@ def test_a_cooldown_finishes_the_schedule_in_a_quarter_of_the_time_so_far():
 def score_as(monkeypatch, scores):
     """Make validation give these APs in turn."""
     scores = iter(scores)
-    monkeypatch.setattr(
-        loop, "validate", lambda *_: Validation({"val_loss": 1, "AP50": 1, "AP": next(scores)}, {})
-    )
+
+    def validated_as(*arguments):
+        return Validation({"val_loss": 1, "AP50": 1, "AP": next(scores)}, validate(*arguments).case)
+
+    monkeypatch.setattr(loop, "validate", validated_as)
 
 
 @pytest.mark.parametrize("is_improving", [False, True])
