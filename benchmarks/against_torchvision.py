@@ -15,15 +15,15 @@ from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 
 import frcnn
-from frcnn.core.boxes import Size, rescale
-from frcnn.core.instances import Instances
-from frcnn.core.recipe import Recipe
+from frcnn.config.recipe import Recipe
 from frcnn.data.images import resized_pixels
 from frcnn.model.anatomy import time_steps
 from frcnn.model.batch import Batch, Target
 from frcnn.model.runtime import Runtime
 from frcnn.model.torch_backend import TorchBackend
-from frcnn.training.optimiser import Updater
+from frcnn.structures.boxes import Size, rescale
+from frcnn.structures.instances import Instances
+from frcnn.training.optimiser import OptimizerStep
 from frcnn.weights.model_file import load_model
 from peers import as_tensor, torchvision_model
 
@@ -102,8 +102,8 @@ def training(peer, model, photos, device):
         optimiser.zero_grad()
 
     network, runtime = load_model(model).to(device), Runtime.choose(device, "float32")
-    network.let_learn(TRAINED_STAGES)
-    updater = Updater(network, Recipe(optimiser="sgd", learning_rate=RATE), runtime)
+    network.set_trainable_stages(TRAINED_STAGES)
+    updater = OptimizerStep(network, Recipe(optimiser="sgd", learning_rate=RATE), runtime)
 
     def ours(photo):
         size = network.spec.input.size_for(Size(*photo.size))

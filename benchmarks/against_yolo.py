@@ -67,7 +67,7 @@ def write_copies(source, folder, split, photo_count, seed):
     if photo_count is None and "val" in dataset.splits and split != "val":
         learned = (*learned, *dataset.split("val").samples)
     frcnn.write_dataset(dataset.split(split), folder / "truth", "yolo")
-    frcnn.write_dataset(dataset.holding(learned), folder / "data", "yolo")
+    frcnn.write_dataset(dataset.with_samples(learned), folder / "data", "yolo")
 
 
 def trial(trainer, source, photo_count, seed, options):

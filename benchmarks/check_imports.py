@@ -80,7 +80,7 @@ def main():
     of_detectron2 = [name for name in DETECTRON2 if options.only in name]
     if options.write_to:
         return run_detectron2(options.write_to, photos, of_detectron2)
-    from frcnn.core.published import RELEASED
+    from frcnn.config.published import RELEASED
 
     print("| Checkpoint | Their boxes | Their scores | That we have too | With the same mask |")
     print("| --- | --- | --- | --- | --- |")

@@ -10,7 +10,7 @@ import timm
 import torch
 from PIL import Image
 
-from frcnn.core.presets import PRESETS
+from frcnn.config.presets import PRESETS
 from frcnn.model.network import Network
 from frcnn.weights.hub import fetch
 from frcnn.weights.pretrained import load_pretrained

@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import frcnn
-from frcnn.core.calibration import SCORING_THRESHOLD
+from frcnn.structures.calibration import SCORING_THRESHOLD
 
 
 def entry(image, label, box, **fields):

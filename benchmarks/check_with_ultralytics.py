@@ -36,7 +36,7 @@ def main():
     dataset = frcnn.read_dataset(sys.argv[1])
     with tempfile.TemporaryDirectory() as folder:
         check(dataset, Path(folder, "with splits"))
-        unsplit = dataset.holding(replace(sample, splits=frozenset()) for sample in dataset.samples)
+        unsplit = dataset.with_samples(replace(sample, splits=frozenset()) for sample in dataset.samples)
         check(unsplit, Path(folder, "without"))
 
 

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 import frcnn
 from frcnn.data.cleaning import clean
 from frcnn.evaluation.calibrating import at_half_overlap, count_errors, verdicts
-from frcnn.evaluation.case import make_case
+from frcnn.evaluation.inputs import evaluation_input
 from frcnn.evaluation.outcomes import Outcomes
 from frcnn.evaluation.results import Naming, collect
 
@@ -26,7 +26,7 @@ MIN_IN_BIN = 10
 
 def judged(detector: frcnn.Detector, test: frcnn.Dataset) -> Outcomes:
     found = detector.detect_many([sample.path for sample in test.samples], THRESHOLDS[0])
-    return at_half_overlap(make_case(test, collect(Naming(test), found)))
+    return at_half_overlap(evaluation_input(test, collect(Naming(test), found)))
 
 
 def reliability(outcomes: Outcomes) -> np.ndarray:

@@ -18,12 +18,12 @@ from scipy.special import expit
 
 import frcnn
 from frcnn.data.dataset import Dataset, Sample, by_image, make_objects
-from frcnn.evaluation.case import Case, make_case
-from frcnn.evaluation.comparison import MIN_IMAGES, compare_estimates
-from frcnn.evaluation.intervals import estimate, interval
+from frcnn.evaluation.analysis.comparison import MIN_IMAGES, compare_estimates
+from frcnn.evaluation.analysis.intervals import estimate, interval
+from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
+from frcnn.evaluation.metric_values import read_metric
 from frcnn.evaluation.outcomes import judge
 from frcnn.evaluation.protocols import PROTOCOLS
-from frcnn.evaluation.reading import read_metric
 from frcnn.evaluation.results import Naming, joined, make_results
 from frcnn.evaluation.submissions import read_results
 
@@ -79,7 +79,7 @@ class Simulated:
             clutter = scattered(rng.poisson(self.groups * self.group_size * rng.gamma(2, 0.5, images)))
             faint = expit(rng.normal(-2, 1.2, len(clutter)))
             false = on_nothing(clutter, rng.choice(self.classes, len(clutter), p=shares), faint)
-            return Case(blank_images(images, self.classes), truth, joined([hits, false]))
+            return EvaluationInput(blank_images(images, self.classes), truth, joined([hits, false]))
 
         return detect(), detect()
 
@@ -88,7 +88,7 @@ class Real:
     """A dataset's images, with one detector's results."""
 
     def __init__(self, dataset, detections):
-        case = make_case(dataset, read_results(detections, Naming(dataset)))
+        case = evaluation_input(dataset, read_results(detections, Naming(dataset)))
         self.classes = len(dataset.classes)
         self._truth = by_image(case.truth, case.truth["image"], len(dataset))
         self._found = by_image(case.found, case.found["image"], len(dataset))
@@ -102,7 +102,9 @@ class Real:
             whole["image"] = scattered([len(part) for part in parts])
             return whole
 
-        case = Case(blank_images(images, self.classes), gathered(self._truth), gathered(self._found))
+        case = EvaluationInput(
+            blank_images(images, self.classes), gathered(self._truth), gathered(self._found)
+        )
         return case, case
 
 

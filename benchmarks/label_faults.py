@@ -20,13 +20,13 @@ import numpy as np
 
 import frcnn
 from frcnn.api.review import cross_validate, mend_dataset
-from frcnn.core.boxes import clip, iou, sides
-from frcnn.core.instances import Instances
 from frcnn.data.cleaning import clean
 from frcnn.data.dataset import by_image, is_ordinary, make_objects
-from frcnn.review.ranking import rank_suspects
-from frcnn.review.suspects import Kind
-from frcnn.review.table import HEADER, undecided_row
+from frcnn.labelling.ranking import rank_suspects
+from frcnn.labelling.suspects import Kind
+from frcnn.labelling.table import HEADER, undecided_row
+from frcnn.structures.boxes import clip, iou, sides
+from frcnn.structures.instances import Instances
 from frcnn.training.schedule import Budget
 
 SUSPECTS_PER_FAULT = 2
@@ -78,7 +78,7 @@ def plant(dataset, fraction, seed):
         faults.append(Fault(kind, sample.path, box, everything["box"][index]))
     objects = np.concatenate([everything[kept], *added])
     dealt = by_image(objects, objects["image"], len(dataset))
-    return dataset.holding(
+    return dataset.with_samples(
         replace(s, objects=own) for s, own in zip(dataset.samples, dealt, strict=True)
     ), faults
 

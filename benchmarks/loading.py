@@ -16,12 +16,12 @@ import torch
 from PIL import Image
 
 from frcnn.api.conversion import SAMPLE_PHOTO
-from frcnn.core.boxes import Size
-from frcnn.core.presets import DEFAULT_PRESET, PRESETS
+from frcnn.config.presets import DEFAULT_PRESET, PRESETS
 from frcnn.data.dataset import Sample, make_objects
 from frcnn.model.runtime import Runtime
-from frcnn.training.loading import Loader
-from frcnn.training.views import ViewKey, Views
+from frcnn.structures.boxes import Size
+from frcnn.training.data.loading import Loader
+from frcnn.training.data.views import ViewKey, Views
 
 SIZE = Size(4000, 3000)
 FREE_NETWORK = SimpleNamespace(features=lambda batch: [torch.zeros(len(batch), 1, 1, 1)])

@@ -81,7 +81,7 @@ def detections_of(model, photo):
 
 def agreeing(boxes, scores, labels, found):
     """For each of a peer's detections, whether we have it too: at an IoU of 0.98 and within 0.01 in score."""
-    from frcnn.core.boxes import iou
+    from frcnn.structures.boxes import iou
 
     same = (np.asarray(labels)[:, None] == np.array(found.names, int)) & (
         abs(np.asarray(scores)[:, None] - found.scores) <= 0.01
@@ -91,7 +91,7 @@ def agreeing(boxes, scores, labels, found):
 
 def agreeing_masks(boxes, labels, masks, found):
     """For each of a peer's [H, W] masks, whether our nearest detection of its class has an IoU of 0.98."""
-    from frcnn.core.boxes import iou
+    from frcnn.structures.boxes import iou
 
     nearness = (np.asarray(labels)[:, None] == np.array(found.names, int)) * iou(
         np.asarray(boxes), found.boxes

@@ -70,7 +70,7 @@ def follow(make, truth_folder, detections_folder, every):
     """py-motmetrics' record of how a tracker's boxes match the truth, at an IoU of 0.5."""
     import motmetrics
 
-    from frcnn.core.boxes import iou
+    from frcnn.structures.boxes import iou
 
     info = configparser.ConfigParser()
     info.read(truth_folder / "seqinfo.ini")

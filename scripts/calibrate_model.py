@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 
 import frcnn
 from frcnn.api.models import as_detector
-from frcnn.core.calibration import Calibration
 from frcnn.data.cleaning import clean
 from frcnn.evaluation.calibrating import THRESHOLDS, at_half_overlap, count_errors, fitted_calibration
-from frcnn.evaluation.case import make_case
+from frcnn.evaluation.inputs import evaluation_input
 from frcnn.evaluation.results import Naming, collect
 from frcnn.model.runtime import Runtime
+from frcnn.structures.calibration import Calibration
 from frcnn.weights.model_file import FORMAT_VERSION, load_model, read_header
 from frcnn.weights.sources import BUILT_IN, BUILT_IN_FAST, model_path
 
@@ -34,7 +34,7 @@ network.calibration = Calibration()
 dataset, _ = clean(frcnn.read_dataset(options.data).split("val")[: options.images])
 detector = as_detector(network, Runtime.choose("auto", "float32"))
 found = detector.detect_many([sample.path for sample in dataset.samples], THRESHOLDS[0])
-case = make_case(dataset, collect(Naming(dataset), found))
+case = evaluation_input(dataset, collect(Naming(dataset), found))
 
 calibration = fitted_calibration(case)
 calibration = msgspec.structs.replace(calibration, threshold=options.threshold or calibration.threshold)

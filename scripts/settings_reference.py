@@ -14,10 +14,10 @@ from typing import Any
 import msgspec
 from msgspec import inspect as types
 
-from frcnn.core.changes import groups_in
-from frcnn.core.presets import DEFAULT_PRESET, PRESETS
-from frcnn.core.renamed import RENAMED, RENAMED_VALUES
-from frcnn.core.settings import TAG
+from frcnn.config.changes import groups_in
+from frcnn.config.presets import DEFAULT_PRESET, PRESETS
+from frcnn.config.renamed import RENAMED, RENAMED_VALUES
+from frcnn.config.settings import TAG
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
 _INTRODUCTION = f"""# Settings

@@ -7,9 +7,9 @@ python scripts/ship_model.py runs/voc-fast builtin-fast
 import argparse
 from pathlib import Path
 
-from frcnn.core.changes import with_changes
-from frcnn.core.presets import MASKS
-from frcnn.core.provenance import Provenance
+from frcnn.config.changes import with_changes
+from frcnn.config.presets import MASKS
+from frcnn.structures.provenance import Provenance
 from frcnn.weights.hub import fetch, sha256_of
 from frcnn.weights.model_file import load_model, save_model
 from frcnn.weights.sources import BUILT_IN, BUILT_IN_FAST, BUILT_IN_PATH

@@ -9,18 +9,18 @@ from PIL import Image
 from frcnn.api.conversion import SAMPLE_PHOTO
 from frcnn.api.datasets import as_dataset
 from frcnn.api.models import open_network
-from frcnn.core.boxes import Size, rescale
-from frcnn.core.changes import with_changes
-from frcnn.core.console import note
-from frcnn.core.errors import SettingError
-from frcnn.core.files import PathLike
-from frcnn.core.presets import preset_named
-from frcnn.core.spec import ModelSpec
+from frcnn.config.changes import with_changes
+from frcnn.config.presets import preset_named
+from frcnn.config.spec import ModelSpec
 from frcnn.data.dataset import is_ordinary
 from frcnn.data.images import read_image, resized_pixels
 from frcnn.evaluation.results import Naming
 from frcnn.inference.detector import Detector
 from frcnn.report.steps import draw_steps
+from frcnn.structures.boxes import Size, rescale
+from frcnn.utils.console import note
+from frcnn.utils.errors import SettingError
+from frcnn.utils.files import PathLike
 
 VOC_CLASSES = 20
 _USUAL_IMAGE = Size(1000, 600)  # the paper's example
@@ -99,7 +99,8 @@ def time_model(
     from frcnn.model.runtime import Runtime
     from frcnn.model.torch_backend import TorchBackend
 
-    runtime, size = Runtime.choose(device, precision), _input_size(spec, size)
+    runtime = Runtime.choose(device, precision)
+    size = _input_size(spec, size)
     network = Network(spec, names) if preset or backbone else open_network(model, None, changes)
     times = time_photo(TorchBackend(network, runtime), read_image(SAMPLE_PHOTO), size, repeats)
     return {"input": [size.height, size.width], "runtime": str(runtime), "milliseconds": times}
@@ -114,7 +115,8 @@ def picture_steps(
     precision: str,
 ) -> Image.Image:
     """Draw the inner steps. Anchors are labelled by a dataset's boxes, or else by the model's detections."""
-    image, labels = read_image(path), None
+    image = read_image(path)
+    labels = None
     if truth is not None:
         dataset = as_dataset(truth)
         labels = dataset.samples[Naming(dataset).image_at(str(Path(path).absolute()), str(truth))].objects
@@ -125,8 +127,10 @@ def picture_steps(
     network = open_network(model, None, changes)
     if not network.spec.has_rpn:
         raise SettingError("these are the steps of an RPN, and this model has none")
-    backend, original = TorchBackend(network, Runtime.choose(device, precision)), Size(*image.size)
-    found, size = Detector(backend, tile=0).detect(image), network.spec.input.size_for(original)
+    backend = TorchBackend(network, Runtime.choose(device, precision))
+    original = Size(*image.size)
+    found = Detector(backend, tile=0).detect(image)
+    size = network.spec.input.size_for(original)
     boxes = rescale(found.boxes if labels is None else labels["box"], original, size)
     ignored = np.zeros(len(boxes), bool) if labels is None else ~is_ordinary(labels)
     steps = trace_steps(backend, resized_pixels(image, size), boxes[~ignored], boxes[ignored])

@@ -13,12 +13,7 @@ from PIL import Image
 from frcnn.api.datasets import as_dataset
 from frcnn.api.evaluation import chosen_split, compare
 from frcnn.api.models import as_detector, load, open_network
-from frcnn.core.console import count_of_classes, log, note, shortened
-from frcnn.core.errors import DatasetError, ModelError, SettingError, needing_extra
-from frcnn.core.files import PathLike, replacing
-from frcnn.core.lineage.single_shot import SsdSpec
-from frcnn.core.outputs import guard_outputs
-from frcnn.core.presets import with_masks
+from frcnn.config.presets import with_masks
 from frcnn.data.class_names import read_class_names
 from frcnn.data.cleaning import check_images
 from frcnn.data.dataset import Dataset
@@ -27,6 +22,11 @@ from frcnn.data.outlines import are_mostly_outlined
 from frcnn.data.problems import Fault, summarise
 from frcnn.evaluation.results import Naming
 from frcnn.inference.detector import Detector
+from frcnn.paper.specs.single_shot import SsdSpec
+from frcnn.utils.console import count_of_classes, log, note, shortened
+from frcnn.utils.errors import DatasetError, ModelError, SettingError, needing_extra
+from frcnn.utils.files import PathLike, replacing
+from frcnn.utils.outputs import guard_outputs
 
 SAMPLE_PHOTO = Path(str(files("frcnn") / "sample.jpg"))
 _CALIBRATION_PHOTOS = 64
@@ -52,14 +52,15 @@ def import_model(
     path = _model_file(out, ".safetensors")
     guard_outputs([path], [Path(checkpoint)], may_replace=lambda _: False)
     names = read_class_names(Path(classes)) if isinstance(classes, str | OsPath) else classes
-    from frcnn.weights.importing import import_checkpoint
+    from frcnn.weights.importing.convert import import_checkpoint
+    from frcnn.weights.importing.pixel_format import PixelFormat
     from frcnn.weights.model_file import save_model
-    from frcnn.weights.pixel_format import PixelFormat
 
     given = PixelFormat(pixel_mean, pixel_std, channel_order)
     network, pixels = import_checkpoint(Path(checkpoint), preset, names, settings or {}, given)
     save_model(network, path)
-    spec, shown = network.spec, shorten(", ".join(network.classes), 200, placeholder=" ...")
+    spec = network.spec
+    shown = shorten(", ".join(network.classes), 200, placeholder=" ...")
     kind = "an SSD" if isinstance(spec.head, SsdSpec) else "a detector"
     of_classes = count_of_classes(len(network.classes))
     note(f"Imported {kind} on {spec.backbone.architecture}, of {of_classes}: {shown}")
@@ -93,8 +94,8 @@ def export_model(
     guard_outputs([path], [Path(model)] if model else [])
     truth = None if data is None else as_dataset(data)
     with needing_extra("export"):
-        from frcnn.weights.onnx_export import write_onnx
-        from frcnn.weights.onnx_int8 import calibration_inputs, quantise
+        from frcnn.weights.onnx.export import write_onnx
+        from frcnn.weights.onnx.int8 import calibration_inputs, quantise
     from frcnn.inference.agreement import FLOAT32, INT8, agreement, masks_agree
     from frcnn.model.runtime import Runtime
     from frcnn.weights.sources import BUILT_IN
@@ -136,8 +137,8 @@ def export_model(
 def _drawn_photos(dataset: Dataset) -> list[Path]:
     """Training photos where there are any, so that the file has not seen those that score it."""
     training = [sample for sample in dataset.samples if not sample.splits & {"val", "test"}]
-    drawn = dataset.holding(training or dataset.samples).shuffled(0)
-    readable, problems = check_images(drawn.holding(drawn.samples[:_CALIBRATION_PHOTOS]))
+    drawn = dataset.with_samples(training or dataset.samples).shuffled(0)
+    readable, problems = check_images(drawn.with_samples(drawn.samples[:_CALIBRATION_PHOTOS]))
     summarise(problem for problem in problems if problem.fault is Fault.IMAGE)
     if not len(readable):
         raise DatasetError(f"none of the images of {dataset.path} that were drawn can be read")
@@ -163,7 +164,8 @@ def _report_lost_ap(truth: Dataset, model_and_file: Mapping[str, Detector]) -> N
             shortened(truth.classes),
         )
         return
-    scored, iou_types = chosen_split(truth, None), {"box": "bbox"}
+    scored = chosen_split(truth, None)
+    iou_types = {"box": "bbox"}
     if model.gives_masks and are_mostly_outlined(scored):
         iou_types["mask"] = "segm"
     for kind, iou_type in iou_types.items():

@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from frcnn.core.console import log
-from frcnn.core.outputs import check_writable, guard_outputs
 from frcnn.data.files import as_file_name
 from frcnn.inference.sighting import Sighting
 from frcnn.inference.sources import output_stems
-from frcnn.inference.streams import Source
 from frcnn.report.saving import save_picture
+from frcnn.utils.console import log
+from frcnn.utils.outputs import check_writable, guard_outputs
+from frcnn.video.streams import Source
 
 _CROP = re.compile(r"(.+?)(?:-frame\d{6,})?-\d+(?:-id\d+)?\.jpg", re.IGNORECASE)
 
@@ -18,7 +18,8 @@ _CROP = re.compile(r"(.+?)(?:-frame\d{6,})?-\d+(?:-id\d+)?\.jpg", re.IGNORECASE)
 class Crops:
     def __init__(self, folder: Path, sources: Sequence[Source]) -> None:
         """Which crops there will be is not known yet, so every file that one could replace is checked."""
-        self._folder, self._stems = folder, output_stems(sources)
+        self._folder = folder
+        self._stems = output_stems(sources)
         check_writable(folder)
         stems = {stem.casefold() for stem in self._stems.values()}
         names = {path: _CROP.fullmatch(path.name) for path in folder.glob("*/*")}

@@ -4,11 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from frcnn.core.console import log, track, warn_all
-from frcnn.core.errors import DatasetError, SettingError
-from frcnn.core.files import PathLike
-from frcnn.core.outputs import guard_outputs
-from frcnn.core.presets import DEFAULT_PRESET, preset_named
+from frcnn.config.presets import DEFAULT_PRESET, preset_named
 from frcnn.data import formats
 from frcnn.data.audit import audit, leaks
 from frcnn.data.cleaning import clean, clean_boxes, in_image_pixels, with_sizes
@@ -22,6 +18,10 @@ from frcnn.data.statistics import Statistics, describe
 from frcnn.data.writers import writer_named
 from frcnn.report.drawing import draw_labels
 from frcnn.report.saving import save_picture
+from frcnn.utils.console import log, track, warn_all
+from frcnn.utils.errors import DatasetError, SettingError
+from frcnn.utils.files import PathLike
+from frcnn.utils.outputs import guard_outputs
 
 
 def read_dataset(path: PathLike, *more: PathLike, format: str | None = None) -> Dataset:
@@ -46,7 +46,7 @@ def check_dataset(data: Dataset | PathLike, *, preset: str = DEFAULT_PRESET) -> 
     dataset = data if isinstance(data, Dataset) else formats.read_dataset(data)
     cleaned, problems = clean(dataset, outlines=True)
     unread = [Problem(Fault.LABELS, warning) for warning in dataset.warnings]
-    labelled = cleaned.holding(sample for sample in cleaned.samples if sample.labelled)
+    labelled = cleaned.with_samples(sample for sample in cleaned.samples if sample.labelled)
     audited = audit(labelled, audited_input(design, labelled))
     return [*unread, *_lack_of_labels(cleaned), *problems, *audited, *leaks(labelled)]
 
@@ -76,7 +76,8 @@ def draw_dataset(data: Dataset | PathLike, out: PathLike, *, count: int = 24) ->
     """Draw the labels on `count` images chosen at random, and return the pictures' paths."""
     if count < 1:
         raise SettingError(f"the count must be 1 or more, not {count}")
-    dataset, folder = as_dataset(data).shuffled(0), Path(out)
+    dataset = as_dataset(data).shuffled(0)
+    folder = Path(out)
     if folder.is_dir() and any(
         folder.samefile(home) for home in {s.path.parent for s in dataset.samples} if home.is_dir()
     ):
@@ -89,7 +90,7 @@ def draw_dataset(data: Dataset | PathLike, out: PathLike, *, count: int = 24) ->
         for number, sample in enumerate(dataset.samples[:count], 1)
     }
     guard_outputs(pictures.values(), dataset.files())
-    shown, problems = clean(dataset.holding(dataset.samples[:count]), outlines=True)
+    shown, problems = clean(dataset.with_samples(dataset.samples[:count]), outlines=True)
     summarise(problems)
     if not len(shown):
         raise DatasetError(f"none of the chosen images of {dataset.path} can be read")
@@ -105,7 +106,8 @@ def write_dataset(data: Dataset | PathLike, out: PathLike, format: str, *, masks
     labels points at the images where they are. A folder gets copies of them. `masks=False` writes the
     boxes alone.
     """
-    writer, dataset = writer_named(format), as_dataset(data)
+    writer = writer_named(format)
+    dataset = as_dataset(data)
     guard_export(dataset, Path(out), writer)
     # A format that holds an outline in place of its box gains nothing by one that is just that box.
     if not masks or (writer.name != "coco" and not outlined_fraction(dataset)):

@@ -7,20 +7,20 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from frcnn.core.console import log
-from frcnn.core.detections import Detections
-from frcnn.core.errors import ImageError
-from frcnn.core.process_group import ProcessGroup
 from frcnn.inference.detector import Detector, for_frames, pixel_range_in, sightings_in
 from frcnn.inference.pages import sightings_in_pages
 from frcnn.inference.sighting import Sighting
 from frcnn.inference.sources import has_frames, images_among, in_frame_order, is_video
-from frcnn.inference.streams import Source
 from frcnn.inference.thresholds import Threshold
 from frcnn.report.drawing import draw
 from frcnn.report.saving import save_picture
+from frcnn.structures.detections import Detections
 from frcnn.tracking.tracked import TrackedDetections
 from frcnn.tracking.tracker import Tracker
+from frcnn.utils.console import log
+from frcnn.utils.errors import ImageError
+from frcnn.utils.process_group import ProcessGroup
+from frcnn.video.streams import Source
 
 
 @dataclass

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
 
-from frcnn.core.errors import SettingError
-from frcnn.core.outputs import is_ours
 from frcnn.data.tables import guarded
 from frcnn.data.writers.common import SCORE_DIGITS
-from frcnn.inference.partial_files import guard_with_partials, partial_file, whole_or_undone
 from frcnn.inference.sighting import Sighting
 from frcnn.inference.sources import output_stems
-from frcnn.inference.streams import Source, Stream
+from frcnn.utils.errors import SettingError
+from frcnn.utils.outputs import is_ours
+from frcnn.video.partial_files import guard_with_partials, partial_file, whole_or_undone
+from frcnn.video.streams import Source, Stream
 
 _Row = Sequence[str | float | None]
 _DIGITS = 2
@@ -29,7 +29,8 @@ def _csv_rows(sighting: Sighting) -> Iterator[_Row]:
     found = sighting.found
     image = guarded(str(found.image or sighting.source)), found.width, found.height
     for one in found:
-        box, score = (round(number, _DIGITS) for number in one.box), round(one.score, SCORE_DIGITS)
+        box = (round(number, _DIGITS) for number in one.box)
+        score = round(one.score, SCORE_DIGITS)
         yield *image, guarded(one.name), *box, score, sighting.frame, found.time, one.id
 
 
@@ -82,7 +83,8 @@ class Tables:
                     append(_as_text(self._format.rows(sighting)))
 
     def _places(self, out: Path | None, sources: Sequence[Source]) -> Mapping[Source, Path | None]:
-        suffix, shared_stem = self._format.suffix, self._format.shared_stem
+        suffix = self._format.suffix
+        shared_stem = self._format.shared_stem
         if out is None or (out.suffix.lower() == suffix and not out.is_dir()):
             if len(sources) > 1 and not shared_stem:
                 raise SettingError(

@@ -7,14 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.api.datasets import as_dataset
-from frcnn.core.boxes import Size
-from frcnn.core.console import log
-from frcnn.core.detections import Detections, compacted
-from frcnn.core.errors import SettingError
-from frcnn.core.files import PathLike
-from frcnn.core.folders import was_cut_short, write_folder
-from frcnn.core.outputs import check_writable
-from frcnn.core.shapes import Bitmap
 from frcnn.data.dataset import Dataset, Sample, by_image, make_objects
 from frcnn.data.export import export, guard_export, refuse_other_data
 from frcnn.data.files import walk
@@ -22,6 +14,14 @@ from frcnn.data.writers import WRITERS
 from frcnn.evaluation.results import Naming, collect, read_class_map
 from frcnn.evaluation.submissions import SUBMISSIONS
 from frcnn.evaluation.submissions.numbering import distinct_ids
+from frcnn.structures.boxes import Size
+from frcnn.structures.detections import Detections, compacted
+from frcnn.structures.shapes import Bitmap
+from frcnn.utils.console import log
+from frcnn.utils.errors import SettingError
+from frcnn.utils.files import PathLike
+from frcnn.utils.folders import was_cut_short, write_folder
+from frcnn.utils.outputs import check_writable
 
 SUFFIXES = {name: writer.suffix for name, writer in WRITERS.items()} | {
     name: module.SUFFIX for name, module in SUBMISSIONS.items()
@@ -45,7 +45,8 @@ def write_detections(
     files and folders that are being detected in, so that a clash with them is refused before the work.
     """
     # All that can be refused is refused first, since the detections may be lazy and take hours.
-    format, folder = format.lower(), Path(out)
+    format = format.lower()
+    folder = Path(out)
     if format not in SUFFIXES:
         raise SettingError(f"there is no format {format!r}; choose from {', '.join(SUFFIXES)}")
     _guard_folder(folder, format, tuple(map(Path, sources)))
@@ -76,7 +77,7 @@ def write_detections(
     objects["shape"][: len(shapes)] = np.arange(len(shapes))
     pairs = zip(dataset.samples, by_image(objects, results["image"], len(dataset)), strict=True)
     labelled = (replace(sample, objects=image_objects, shapes=shapes) for sample, image_objects in pairs)
-    export(dataset.holding(labelled), folder, WRITERS[format])
+    export(dataset.with_samples(labelled), folder, WRITERS[format])
 
 
 def _guard_folder(folder: Path, format: str, sources: tuple[Path, ...]) -> None:

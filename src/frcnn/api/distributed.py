@@ -3,8 +3,8 @@
 import os
 import socket
 
-from frcnn.core.errors import SettingError
-from frcnn.core.process_group import ProcessGroup
+from frcnn.utils.errors import SettingError
+from frcnn.utils.process_group import ProcessGroup
 
 _group = ProcessGroup()
 

@@ -9,12 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.api.distributed import joined_process_group
-from frcnn.core.boxes import Ints
-from frcnn.core.calibration import SCORING_THRESHOLD
-from frcnn.core.console import track
-from frcnn.core.detections import Detections
-from frcnn.core.errors import DatasetError, SettingError
-from frcnn.core.files import PathLike
 from frcnn.data.cleaning import check_images, in_image_pixels
 from frcnn.data.dataset import Dataset
 from frcnn.data.problems import summarise
@@ -26,6 +20,12 @@ from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.submissions import read_results
 from frcnn.inference.backend import UNLIMITED
 from frcnn.inference.detector import Detector, origin_of, provenance_of, without_masks
+from frcnn.structures.boxes import Ints
+from frcnn.structures.calibration import SCORING_THRESHOLD
+from frcnn.structures.detections import Detections
+from frcnn.utils.console import track
+from frcnn.utils.errors import DatasetError, SettingError
+from frcnn.utils.files import PathLike
 
 Source = Detector | PathLike | Iterable[Detections]
 """A model, a file or folder of results, or each image's detections."""
@@ -78,7 +78,8 @@ def gather_entries(
         name: _model_naming(name, model, scored, class_map, protocol.scores_masks)
         for name, model in models.items()
     }
-    entries, kept = {}, None if len(scored) == len(dataset) else _places(scored, dataset)
+    entries = {}
+    kept = None if len(scored) == len(dataset) else _places(scored, dataset)
     for name, source in sources.items():
         if not isinstance(source, Detector):
             naming = Naming(

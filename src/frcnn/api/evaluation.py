@@ -12,20 +12,15 @@ from pathlib import Path
 from frcnn.api.datasets import as_dataset
 from frcnn.api.distributed import joined_process_group
 from frcnn.api.entries import Source, by_name, gather_entries
-from frcnn.core.console import note
-from frcnn.core.detections import Detections
-from frcnn.core.errors import DatasetError, SettingError
-from frcnn.core.files import PathLike
-from frcnn.core.outputs import guard_outputs
 from frcnn.data.dataset import Dataset, Sample
+from frcnn.evaluation.analysis.comparison import Comparison, compare_cases
+from frcnn.evaluation.analysis.diagnosis import diagnose
+from frcnn.evaluation.analysis.disagreement import disagreements
 from frcnn.evaluation.arrays import Arrays, from_arrays
-from frcnn.evaluation.case import Case, make_case
-from frcnn.evaluation.comparison import Comparison, compare_cases
-from frcnn.evaluation.diagnosis import diagnose
-from frcnn.evaluation.disagreement import disagreements
 from frcnn.evaluation.entries import Entry
 from frcnn.evaluation.fairness import warn_of_lacking_classes, warn_of_weak_truth
 from frcnn.evaluation.gaps import is_incomplete, warn_of_gaps
+from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
 from frcnn.evaluation.masks import is_outlined
 from frcnn.evaluation.protocols import protocol_named
 from frcnn.evaluation.results import read_class_map
@@ -33,8 +28,13 @@ from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.scores import Scores
 from frcnn.evaluation.scoring import score, warn_of_cap, with_room_for_truth
 from frcnn.inference.detector import Detector
+from frcnn.report.inputs import ReportInput
 from frcnn.report.notices import recorded_warnings
-from frcnn.report.subject import Subject
+from frcnn.structures.detections import Detections
+from frcnn.utils.console import note
+from frcnn.utils.errors import DatasetError, SettingError
+from frcnn.utils.files import PathLike
+from frcnn.utils.outputs import guard_outputs
 
 
 def evaluate(
@@ -85,7 +85,7 @@ def evaluate_arrays(
         guard_outputs([Path(report)])
     dataset, results = from_arrays(truth, detections, classes)
     entry = Entry("the detector", results)
-    return _evaluate(Subject(dataset, [entry], request.rules, request.options, has_files=False), request)
+    return _evaluate(ReportInput(dataset, [entry], request.rules, request.options, has_files=False), request)
 
 
 def compare(
@@ -192,7 +192,7 @@ def _competitors(detectors: Sequence[Source] | Mapping[str, Source]) -> dict[str
     return named
 
 
-def _subject(data: Dataset | PathLike, sources: Mapping[str, Source], request: _Request) -> Subject:
+def _subject(data: Dataset | PathLike, sources: Mapping[str, Source], request: _Request) -> ReportInput:
     everything = as_dataset(data)
     if request.report is not None:
         given = (*sources.values(), request.class_map)
@@ -212,7 +212,7 @@ def _subject(data: Dataset | PathLike, sources: Mapping[str, Source], request: _
         )
         warn_of_weak_truth(dataset)
     left_out = _left_out(offered, dataset, request.rules)
-    return Subject(dataset, entries, request.rules, request.options, split, left_out, warnings)
+    return ReportInput(dataset, entries, request.rules, request.options, split, left_out, warnings)
 
 
 def _left_out(offered: Dataset, scored: Dataset, protocol: Protocol) -> Counter[str]:
@@ -227,7 +227,7 @@ def _left_out(offered: Dataset, scored: Dataset, protocol: Protocol) -> Counter[
     return Counter(reason(sample) for sample in offered.samples if (sample.id, sample.path) not in kept)
 
 
-def _evaluate(subject: Subject, request: _Request) -> Scores:
+def _evaluate(subject: ReportInput, request: _Request) -> Scores:
     [entry] = subject.entries
     subject, cases = _with_cases(subject, request)
     scores = _scores(cases[entry.name], entry, subject.protocol, request)
@@ -238,7 +238,7 @@ def _evaluate(subject: Subject, request: _Request) -> Scores:
     return scores
 
 
-def _with_cases(subject: Subject, request: _Request) -> tuple[Subject, dict[str, Case]]:
+def _with_cases(subject: ReportInput, request: _Request) -> tuple[ReportInput, dict[str, EvaluationInput]]:
     """Each entry's case, and the subject with the cap on detections that its truth calls for."""
     if not len(subject.dataset):
         raise DatasetError(f"there are no images to score in {subject.dataset.path}")
@@ -247,7 +247,7 @@ def _with_cases(subject: Subject, request: _Request) -> tuple[Subject, dict[str,
         kept = entry.results
         if request.threshold is not None:
             kept = kept[kept["score"] >= request.threshold]
-        cases[entry.name] = make_case(subject.dataset, kept)
+        cases[entry.name] = evaluation_input(subject.dataset, kept)
     any_case = next(iter(cases.values()))  # all have the same truth
     if request.protocol is None and request.max_detections is None:
         subject = _with_room_for_truth(subject, any_case)
@@ -258,7 +258,7 @@ def _with_cases(subject: Subject, request: _Request) -> tuple[Subject, dict[str,
     return subject, cases
 
 
-def _with_room_for_truth(subject: Subject, case: Case) -> Subject:
+def _with_room_for_truth(subject: ReportInput, case: EvaluationInput) -> ReportInput:
     rules = with_room_for_truth(subject.protocol, case)
     if rules.limit == subject.protocol.limit:
         return subject
@@ -269,7 +269,7 @@ def _with_room_for_truth(subject: Subject, case: Case) -> Subject:
     return replace(subject, protocol=rules, options={**subject.options, "--max-detections": rules.limit})
 
 
-def _scores(case: Case, entry: Entry, rules: Protocol, request: _Request) -> Scores:
+def _scores(case: EvaluationInput, entry: Entry, rules: Protocol, request: _Request) -> Scores:
     scores = replace(score(case, rules), threshold=request.threshold)
     warn_of_lacking_classes(entry, scores.objects)
     if request.diagnose or request.report is not None:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from frcnn.api.datasets import as_dataset
 from frcnn.api.proposals import CLASSICAL
-from frcnn.core.errors import DatasetError, SettingError
-from frcnn.core.files import PathLike, write_text
-from frcnn.core.outputs import guard_outputs
 from frcnn.data.cleaning import check_images
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import read_text
+from frcnn.utils.errors import DatasetError, SettingError
+from frcnn.utils.files import PathLike, write_text
+from frcnn.utils.outputs import guard_outputs
 
 TABLES = ("base", "II", "III", "V", "VIII", "IX", "X", "recall", "schemes", "noise", "lineage")
 
@@ -38,14 +38,14 @@ def rerun_tables(
     dataset = as_dataset(data)
 
     def some(part: Dataset, count: int | None) -> Dataset:
-        readable, _ = check_images(part.holding(part.shuffled(0).samples[:count]))
+        readable, _ = check_images(part.with_samples(part.shuffled(0).samples[:count]))
         if not len(readable):
             raise DatasetError(f"{data} needs readable images both in its test split and outside it")
         return readable
 
-    from frcnn.experiments.page import LINEAGE_PLOT_NAME, PLOT_NAME, heading, sections
-    from frcnn.experiments.study import RESULTS_NAME, Study, holds_a_study
     from frcnn.model.runtime import Runtime
+    from frcnn.paper.tables.page import LINEAGE_PLOT_NAME, PLOT_NAME, heading, sections
+    from frcnn.paper.tables.study import RESULTS_NAME, Study, holds_a_study
     from frcnn.weights.sources import model_path
 
     # Each section is kept, so that the page also has those of earlier commands.
@@ -57,9 +57,12 @@ def rerun_tables(
     outputs += [out / f"{method}.jsonl" for method in CLASSICAL]
     guard_outputs(outputs, dataset.files(), may_replace=lambda _: holds_a_study(out))
     test = some(dataset.split("test"), test_images)
-    train = some(dataset.holding(sample for sample in dataset.samples if "test" not in sample.splits), images)
-    train = train.holding(replace(sample, splits=frozenset(["train"])) for sample in train.samples)
-    runtime, stronger = Runtime.choose(device, precision), None if rival is None else model_path(rival)
+    train = some(
+        dataset.with_samples(sample for sample in dataset.samples if "test" not in sample.splits), images
+    )
+    train = train.with_samples(replace(sample, splits=frozenset(["train"])) for sample in train.samples)
+    runtime = Runtime.choose(device, precision)
+    stronger = None if rival is None else model_path(rival)
     study = Study(train, test, out, preset, settings, epochs, runtime, edge_model, stronger)
     wanted = [known[name.casefold()] for name in tables]
     yield heading(study)

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 
 from frcnn.api.datasets import as_dataset
 from frcnn.api.distributed import join_process_group
-from frcnn.core.console import log, note
-from frcnn.core.errors import ModelError, SettingError, needing_extra
-from frcnn.core.files import PathLike
-from frcnn.core.presets import DEFAULT_PRESET, with_masks
-from frcnn.core.spec import MAX_SIDE, MIN_SIDE, MIN_TILE
+from frcnn.config.presets import DEFAULT_PRESET, with_masks
+from frcnn.config.spec import MAX_SIDE, MIN_SIDE, MIN_TILE
 from frcnn.data.dataset import Dataset
 from frcnn.inference.detector import Detector, Origin, without_masks
 from frcnn.inference.proposers import proposer_of
 from frcnn.training.hooks import Hooks, OnEpoch
 from frcnn.training.schedule import Budget
+from frcnn.utils.console import log, note
+from frcnn.utils.errors import ModelError, SettingError, needing_extra
+from frcnn.utils.files import PathLike
 
 if TYPE_CHECKING:
     from frcnn.model.network import Network
@@ -78,7 +78,8 @@ def open_network(
     from frcnn.weights.model_file import load_model, read_header
     from frcnn.weights.sources import UNFINISHED_MARK, model_path
 
-    path, changes = model_path(source), dict(settings or {})
+    path = model_path(source)
+    changes = dict(settings or {})
     if size is not None:
         if not MIN_SIDE <= size <= MAX_SIDE:
             raise SettingError(f"the size must be from {MIN_SIDE} to {MAX_SIDE:,} pixels, not {size}")
@@ -139,7 +140,8 @@ def train(
     `on_epoch` is called with each line of `metrics.jsonl`, as a dict, and ends the run by returning True.
     `log="tensorboard"` also writes those figures as event files.
     """
-    budget, hooks = Budget(epochs, minutes), Hooks(on_epoch, log)
+    budget = Budget(epochs, minutes)
+    hooks = Hooks(on_epoch, log)
     if not 0 <= seed < 2**63:
         raise SettingError(f"the seed must be 0 or more and below 2**63, not {seed}")
     if unlabelled is not None and teacher is None:
@@ -150,7 +152,8 @@ def train(
     from frcnn.training.design import Request
     from frcnn.training.run import run_training
 
-    runtime, start = Runtime.choose(device, precision, group), None if weights is None else str(weights)
+    runtime = Runtime.choose(device, precision, group)
+    start = None if weights is None else str(weights)
     changes = {**(settings or {}), **with_masks(masks)}
     is_default = not (preset or start or backbone)
     preset = DEFAULT_PRESET if is_default else preset or None

@@ -10,14 +10,9 @@ import msgspec
 from frcnn.api.datasets import as_dataset
 from frcnn.api.evaluation import chosen_split
 from frcnn.api.models import load
-from frcnn.core.boxes import Size
-from frcnn.core.changes import Changes
-from frcnn.core.detections import Detections
-from frcnn.core.errors import DatasetError, SettingError
-from frcnn.core.files import PathLike
-from frcnn.core.outputs import guard_outputs
-from frcnn.core.presets import proposing
-from frcnn.core.two_stage_spec import ProposalSpec
+from frcnn.config.changes import Changes
+from frcnn.config.presets import proposing
+from frcnn.config.two_stage_spec import ProposalSpec
 from frcnn.data.cleaning import check_images
 from frcnn.data.dataset import Dataset
 from frcnn.data.images import ImageSource, read_image
@@ -25,6 +20,11 @@ from frcnn.evaluation.recall import Recalls, recall_curves
 from frcnn.inference.detector import Detector
 from frcnn.inference.proposers import ProposalFile, proposer_for, ranked
 from frcnn.report.saving import PLOT_SUFFIXES
+from frcnn.structures.boxes import Size
+from frcnn.structures.detections import Detections
+from frcnn.utils.errors import DatasetError, SettingError
+from frcnn.utils.files import PathLike
+from frcnn.utils.outputs import guard_outputs
 
 CLASSICAL = ("selective-search", "edge-boxes")
 

@@ -7,15 +7,15 @@ from frcnn.api.evaluation import compare, evaluate, evaluate_arrays
 from frcnn.api.models import load, train
 from frcnn.api.proposals import proposal_recall, propose
 from frcnn.api.review import mend_dataset, review_dataset
-from frcnn.core.detections import Detection, Detections
-from frcnn.core.errors import FrcnnError
 from frcnn.data.dataset import Dataset
-from frcnn.evaluation.comparison import Comparison
+from frcnn.evaluation.analysis.comparison import Comparison
 from frcnn.evaluation.scores import Scores
 from frcnn.evaluation.windows import evaluate_windows
 from frcnn.inference.detector import Detector
 from frcnn.report.drawing import draw
+from frcnn.structures.detections import Detection, Detections
 from frcnn.tracking.tracker import Tracker
+from frcnn.utils.errors import FrcnnError
 
 __all__ = [
     "Comparison",

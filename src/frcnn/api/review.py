@@ -10,25 +10,27 @@ from tempfile import TemporaryDirectory
 
 from frcnn.api.datasets import as_dataset
 from frcnn.api.models import load
-from frcnn.core.console import log
-from frcnn.core.errors import SettingError
-from frcnn.core.files import DRAFT_PREFIX, PathLike, write_with_backup
-from frcnn.core.instances import ArrayInstances
-from frcnn.core.outputs import guard_outputs, is_ours
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.evaluation.results import read_class_map
 from frcnn.inference.detector import Detector
+from frcnn.labelling.given_model import model_detections
+from frcnn.labelling.mending import mended
+from frcnn.labelling.scope import reviewable
+from frcnn.labelling.suspects import Suspect
+from frcnn.labelling.table import is_table, table_text
 from frcnn.report.notices import recorded_warnings
-from frcnn.review.given_model import model_detections
-from frcnn.review.mending import mended
-from frcnn.review.scope import reviewable
-from frcnn.review.suspects import Suspect
-from frcnn.review.table import is_table, table_text
+from frcnn.structures.instances import ArrayInstances
 from frcnn.training.schedule import DEFAULT_MINUTES, Budget
+from frcnn.utils.console import log
+from frcnn.utils.errors import SettingError
+from frcnn.utils.files import DRAFT_PREFIX, PathLike, write_with_backup
+from frcnn.utils.outputs import guard_outputs, is_ours
 
-TABLE_NAME, PAGE_NAME = "suspects.csv", "index.html"
+TABLE_NAME = "suspects.csv"
+PAGE_NAME = "index.html"
 # Of the time, for decoding the images to check them, and at the end for the ranking and the page.
-_CHECKING_FRACTION, _CLOSING_FRACTION = 0.1, 0.05
+_CHECKING_FRACTION = 0.1
+_CLOSING_FRACTION = 0.05
 
 
 def review_dataset(
@@ -59,7 +61,8 @@ def review_dataset(
     source = "the given model" if isinstance(model, Detector) else f"the model {model}"
     if model is not None and not isinstance(model, Detector):
         model = load(model, settings=settings, device=device, precision=precision)
-    renaming, seconds = read_class_map(class_map), whole.seconds_left() if is_timed else math.inf
+    renaming = read_class_map(class_map)
+    seconds = whole.seconds_left() if is_timed else math.inf
     warnings: list[str] = []
     with recorded_warnings(warnings):
         dataset, unchecked = reviewable(everything, _CHECKING_FRACTION * seconds)
@@ -75,8 +78,8 @@ def review_dataset(
                 len(found),
                 len(found) + uncovered,
             )
-    from frcnn.review.page import write_page
-    from frcnn.review.ranking import rank_suspects  # SciPy takes a while to import
+    from frcnn.labelling.page import write_page
+    from frcnn.labelling.ranking import rank_suspects  # SciPy takes a while to import
 
     suspects = rank_suspects(dataset, found, is_known)
     write_with_backup(folder / TABLE_NAME, table_text(suspects, dataset))
@@ -106,10 +109,11 @@ def cross_validate(
     device: str,
     precision: str,
 ) -> dict[Sample, ArrayInstances]:
+    from frcnn.labelling.cross_validation import held_out_detections
     from frcnn.model.runtime import Runtime
-    from frcnn.review.cross_validation import held_out_detections
 
-    runtime, is_new = Runtime.choose(device, precision), not folder.exists()
+    runtime = Runtime.choose(device, precision)
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
         # The features lie beside the results, since the system's temporary folder may be held in memory.

@@ -19,8 +19,8 @@ from frcnn.cli.proposals import propose, recall
 from frcnn.cli.serve import serve
 from frcnn.cli.stopping import unwinding_on_signals
 from frcnn.cli.train import train
-from frcnn.core.console import console, log
-from frcnn.core.errors import FrcnnError
+from frcnn.utils.console import console, log
+from frcnn.utils.errors import FrcnnError
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -10,12 +10,12 @@ from typer import Argument, Option
 from frcnn.api.anatomy import VOC_CLASSES, describe_model, picture_steps, time_model
 from frcnn.cli.options import AsJson, Backbone, Device, Model, ModelSettings, Precision, parse_settings
 from frcnn.cli.tables import print_table
-from frcnn.core.boxes import Size
-from frcnn.core.console import count_of_classes
-from frcnn.core.errors import SettingError
-from frcnn.core.outputs import guard_outputs
-from frcnn.core.presets import PRESETS
+from frcnn.config.presets import PRESETS
 from frcnn.report.saving import PICTURE_SUFFIXES, save_picture
+from frcnn.structures.boxes import Size
+from frcnn.utils.console import count_of_classes
+from frcnn.utils.errors import SettingError
+from frcnn.utils.outputs import guard_outputs
 
 _Preset = Annotated[
     str | None, Option(help=f"In place of a model: {', '.join(PRESETS)}.", show_default=False)
@@ -41,7 +41,8 @@ def info(
     if as_json:
         print(json.dumps(facts))
         return
-    (height, width), of_classes = facts["input"], count_of_classes(facts["classes"])
+    height, width = facts["input"]
+    of_classes = count_of_classes(facts["classes"])
     print(f"An input of {height}x{width}, {facts['anchors']:,} anchors and {of_classes}.")
     if facts["receptive_field"]:
         print(f"The RPN's window sees {facts['receptive_field']} pixels.")

@@ -12,17 +12,17 @@ from frcnn.api.datasets import check_dataset, describe_dataset, draw_dataset, wr
 from frcnn.api.review import PAGE_NAME, TABLE_NAME, mend_dataset, review_dataset
 from frcnn.cli.options import ClassMap, DataFormat, Device, Precision, Preset, Settings, parse_settings
 from frcnn.cli.tables import print_table
-from frcnn.core.console import log, note
-from frcnn.core.outputs import guard_outputs
-from frcnn.core.presets import DEFAULT_PRESET
+from frcnn.config.presets import DEFAULT_PRESET
 from frcnn.data.dataset import Dataset
 from frcnn.data.export import guard_export
 from frcnn.data.formats import read_dataset
 from frcnn.data.problems import by_fault
 from frcnn.data.statistics import Statistics
 from frcnn.data.writers import WRITERS, writer_named
+from frcnn.labelling.suspects import Kind
 from frcnn.report.saving import PLOT_SUFFIXES
-from frcnn.review.suspects import Kind
+from frcnn.utils.console import log, note
+from frcnn.utils.outputs import guard_outputs
 
 app = Typer(no_args_is_help=True, help="Check, describe, draw, review and convert datasets.")
 

@@ -19,19 +19,19 @@ from frcnn.api.distributed import join_process_group
 from frcnn.cli.detect_text import describe, with_totals, zone_counts
 from frcnn.cli.options import ClassMap, Masks, ModelOptions, with_model_options
 from frcnn.cli.stopping import stopping_on_signals
-from frcnn.core.calibration import SCORING_THRESHOLD
-from frcnn.core.console import log, note, track
-from frcnn.core.errors import SettingError
-from frcnn.core.outputs import guard_outputs
 from frcnn.evaluation.submissions import SUBMISSIONS
 from frcnn.inference.detector import thresholds_of
-from frcnn.inference.partial_files import guard_with_partials
 from frcnn.inference.sighting import Sighting
 from frcnn.inference.sources import find_sources, has_frames, images_among, is_video, picture_paths
-from frcnn.inference.streams import Source
 from frcnn.inference.thresholds import TypedThreshold
+from frcnn.structures.calibration import SCORING_THRESHOLD
 from frcnn.tracking.counting import line_points, zone_points
 from frcnn.tracking.tracker import Tracker
+from frcnn.utils.console import log, note, track
+from frcnn.utils.errors import SettingError
+from frcnn.utils.outputs import guard_outputs
+from frcnn.video.partial_files import guard_with_partials
+from frcnn.video.streams import Source
 
 _FORMATS = list(SUFFIXES | TABLE_FORMATS)
 _VIDEO = "Video"

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable
 from itertools import groupby
 
-from frcnn.core.console import log
-from frcnn.core.detections import Detections
 from frcnn.inference.sighting import Sighting
 from frcnn.report.counts import crossings, listed
+from frcnn.structures.detections import Detections
 from frcnn.tracking.tracked import TrackedDetections
+from frcnn.utils.console import log
 
 _FEW_BOXES = 5  # which may lack an id only because their objects have just appeared
 
@@ -80,6 +80,7 @@ def _totals(last: TrackedDetections, peaks: dict[int, Counter[str]]) -> str:
     rows = [listed(last.seen, limit)]
     rows += [f"line {number}, {crossings(line, limit)}" for number, line in enumerate(last.lines, 1)]
     for index, zone in enumerate(last.zones):
-        most, left = listed(peaks[index], limit), listed(zone.counts, limit)
+        most = listed(peaks[index], limit)
+        left = listed(zone.counts, limit)
         rows.append(f"zone {index + 1}, most at once: {most}; at the end: {left}")
     return "\n  ".join(rows)

@@ -14,13 +14,13 @@ from frcnn.api.distributed import join_process_group
 from frcnn.api.entries import Source
 from frcnn.cli.options import ClassMap, DataFormat, ModelOptions, with_model_options
 from frcnn.cli.tables import print_table
-from frcnn.core.console import note, warn_all
-from frcnn.core.errors import SettingError
 from frcnn.data.formats import read_dataset
-from frcnn.evaluation.comparison import Comparison, Difference, signed
+from frcnn.evaluation.analysis.comparison import Comparison, Difference, signed
 from frcnn.evaluation.protocols import PROTOCOLS, protocol_named
 from frcnn.evaluation.scores import UNDEFINED, Scores
 from frcnn.evaluation.windows import USUAL_RATE, WindowCurve, evaluate_window_file
+from frcnn.utils.console import note, warn_all
+from frcnn.utils.errors import SettingError
 
 _WINDOWS = "fppw"
 _WINDOW_RATES = (1e-6, 1e-5, USUAL_RATE, 1e-3, 1e-2, 1e-1)
@@ -135,7 +135,8 @@ def _heading(scores: Scores) -> str:
 
 def _print_scores(scores: Scores) -> None:
     print(_heading(scores))
-    names, objects = list(scores.summary)[: 1 if scores.subsets else _MAX_COLUMNS], scores.objects
+    names = list(scores.summary)[: 1 if scores.subsets else _MAX_COLUMNS]
+    objects = scores.objects
 
     def row(figures: Mapping[str, float]) -> list[str]:
         return _cells(figures[name] for name in names)
@@ -159,7 +160,8 @@ def _print_scores(scores: Scores) -> None:
 
 
 def _print_comparison(comparison: Comparison) -> None:
-    letters, baseline = comparison.letters, comparison.scores[comparison.baseline]
+    letters = comparison.letters
+    baseline = comparison.scores[comparison.baseline]
     headline = next(iter(baseline.summary))
     print(_heading(baseline))
     for name, letter in letters.items():
@@ -176,7 +178,8 @@ def _print_comparison(comparison: Comparison) -> None:
         return [name, *_cells([before, after]), value, f"{low} to {high}", difference.verdict]
 
     for name, differences in comparison.differences.items():
-        scores, letter = comparison.scores[name], letters[name]
+        scores = comparison.scores[name]
+        letter = letters[name]
         columns = ["A", letter, f"{letter} - A", "95% interval", "verdict"]
         rows = (
             row(group, baseline.per_class[group][headline], scores.per_class[group][headline], difference)

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from frcnn.api.experiments import TABLES, rerun_tables
 from frcnn.cli.options import Device, Precision, Preset, Settings, parse_settings
-from frcnn.core.console import note
+from frcnn.utils.console import note
 
 
 def tables(

@@ -7,9 +7,9 @@ from typer import Argument, Option
 
 from frcnn.api.conversion import export_model, import_model
 from frcnn.cli.options import InputSide, Masks, Model, ModelSettings, parse_settings
-from frcnn.core.errors import SettingError
-from frcnn.core.lineage.published import TORCHVISION_SSD
-from frcnn.core.published import DETECTRON2, TORCHVISION
+from frcnn.config.published import DETECTRON2, TORCHVISION
+from frcnn.paper.specs.published import TORCHVISION_SSD
+from frcnn.utils.errors import SettingError
 
 _Statistic = Annotated[
     str | None,

@@ -11,10 +11,10 @@ from typing import Annotated, Any
 from typer import Option
 
 from frcnn.api.models import load
-from frcnn.core.errors import SettingError
-from frcnn.core.presets import PRESETS
+from frcnn.config.presets import PRESETS
 from frcnn.data.formats import FORMATS
 from frcnn.inference.detector import Detector
+from frcnn.utils.errors import SettingError
 
 Model = Annotated[
     Path | None,

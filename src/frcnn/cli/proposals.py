@@ -10,13 +10,13 @@ from typer import Argument, Exit, Option
 from frcnn.api import proposals
 from frcnn.cli.options import AsJson, Device, Model, ModelSettings, Precision, parse_settings
 from frcnn.cli.tables import print_table
-from frcnn.core.console import log, note, track
-from frcnn.core.detections import Detections
-from frcnn.core.errors import ImageError, SettingError
-from frcnn.core.two_stage_spec import LEARNED_PROPOSALS
+from frcnn.config.two_stage_spec import LEARNED_PROPOSALS
 from frcnn.evaluation.recall import IOUS
 from frcnn.inference.proposers import proposal_line
 from frcnn.inference.sources import find_images
+from frcnn.structures.detections import Detections
+from frcnn.utils.console import log, note, track
+from frcnn.utils.errors import ImageError, SettingError
 
 _SHOWN_IOUS = (0.5, 0.7, 0.9)
 
@@ -37,7 +37,8 @@ def propose(
     precision: Precision = "auto",
 ) -> None:
     """Print a line of JSON with each image's proposals, best first."""
-    images, failed = find_images(sources), False
+    images = find_images(sources)
+    failed = False
     if method is None or method in LEARNED_PROPOSALS:
         detector = proposals.load_proposer(model, method, count, parse_settings(settings), device, precision)
         results: Iterator[Detections] = map(detector.propose, images)

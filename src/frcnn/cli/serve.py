@@ -9,8 +9,8 @@ from typing import Annotated
 from typer import Option
 
 from frcnn.cli.options import Masks, ModelOptions, with_model_options
-from frcnn.core.console import note
-from frcnn.core.errors import SettingError, needing_extra
+from frcnn.utils.console import note
+from frcnn.utils.errors import SettingError, needing_extra
 
 _SHUTDOWN_SECONDS = 5  # for the requests under way, of which a stalled upload would take a minute
 

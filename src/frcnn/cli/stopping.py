@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from frcnn.core.console import note
-from frcnn.inference.streams import Source, Stream
+from frcnn.utils.console import note
+from frcnn.video.streams import Source, Stream
 
 _HANG_UP = getattr(signal, "SIGHUP", None)  # which Windows lacks
 

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from frcnn.api import models
 from frcnn.api.distributed import joined_process_group
 from frcnn.cli.options import Backbone, DataFormat, Device, Precision, Settings, parse_settings
-from frcnn.core.presets import DEFAULT_PRESET, PRESETS
+from frcnn.config.presets import DEFAULT_PRESET, PRESETS
 
 
 def train(

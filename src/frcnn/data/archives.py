@@ -9,16 +9,17 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from zipfile import BadZipFile, ZipFile, ZipInfo
 
-from frcnn.core.console import note
-from frcnn.core.errors import DatasetError
-from frcnn.core.files import home
 from frcnn.data.dataset import canonical_split
 from frcnn.data.files import SPLITS
+from frcnn.utils.console import note
+from frcnn.utils.errors import DatasetError
+from frcnn.utils.files import home
 
 _MAX_FILES = 1_000_000
 _MAX_BYTES = 100 * 10**9
 # Photos hardly shrink, and labels to a twentieth. An archive that grows far more is built to fill a disk.
-_MAX_GROWTH, _HARMLESS_BYTES = 100, 100 * 10**6
+_MAX_GROWTH = 100
+_HARMLESS_BYTES = 100 * 10**6
 _UTF8_NAME, _ENCRYPTED = 0x800, 0x1  # bits of a member's flags
 _DAMAGE = (BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, ValueError, OSError)
 

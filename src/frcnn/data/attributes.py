@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 import msgspec
 import numpy as np
 
-from frcnn.core.boxes import Flags, Ints
+from frcnn.structures.boxes import Flags, Ints
 
 Value = bool | int | float | str
 Attributes = tuple[tuple[str, Value], ...]

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from frcnn.core.boxes import Flags
-from frcnn.core.spec import InputSpec
+from frcnn.config.spec import InputSpec
 from frcnn.data.dataset import Dataset, Objects, Sample, is_ordinary
 from frcnn.data.fitting import input_sides
 from frcnn.data.problems import Fault, Problem
+from frcnn.structures.boxes import Flags
 
 T = TypeVar("T")
 
@@ -52,7 +52,8 @@ def _repeated_images(dataset: Dataset) -> Iterator[Problem]:
     # Only files of equal length need to be read.
     for suspects in _repeats(dataset.samples, lambda sample: sample.path.stat().st_size):
         for copies in _repeats(suspects, lambda sample: hashlib.sha256(sample.path.read_bytes()).digest()):
-            splits, paths = _exclusive_splits(copies), _named(copies)
+            splits = _exclusive_splits(copies)
+            paths = _named(copies)
             if len(splits) > 1:
                 yield Problem(
                     Fault.LEAK, f"{paths} are the same image, in {' and '.join(splits)}; all were kept"

@@ -8,12 +8,13 @@ from io import BytesIO
 import numpy as np
 from PIL import Image, ImageDraw
 
-from frcnn.core.boxes import Flags, Size
-from frcnn.core.rle import Patch
-from frcnn.core.shapes import Bitmap
 from frcnn.data.envelopes import Point
+from frcnn.structures.boxes import Flags, Size
+from frcnn.structures.rle import Patch
+from frcnn.structures.shapes import Bitmap
 
-_MAX_BYTES, _MAX_PIXELS = 10**8, 10**8
+_MAX_BYTES = 10**8
+_MAX_PIXELS = 10**8
 # Label Studio's brush packs numbers into bits: a header, and then runs of an RGBA image's bytes.
 _LENGTH_BITS = (3, 4, 8, 16)
 _CHANNELS = 4
@@ -57,7 +58,9 @@ def filled_rings(parts: Sequence[tuple[Sequence[Point], Sequence[Sequence[Point]
 def cvat_bitmap(text: str, box: Sequence[float]) -> Bitmap:
     """Runs that go along the rows of a box, and start with background."""
     left, top, right, bottom = map(int, box)
-    runs, width, height = [int(run) for run in text.split(",")], right - left, bottom - top
+    runs = [int(run) for run in text.split(",")]
+    width = right - left
+    height = bottom - top
     _check_size(width, height)
     if min(runs) < 0 or sum(runs) != width * height:
         raise ValueError(f"its runs do not add up to {width}x{height} pixels")
@@ -72,7 +75,8 @@ def cvat_runs(patch: Patch) -> str:
 def brush_pixels(packed: Sequence[int], size: Size) -> Flags:
     """The mask of a Label Studio brush, in an image of this size."""
     _check_size(*size)
-    bits, position = "".join(f"{byte:08b}" for byte in bytes(packed)), 0
+    bits = "".join(f"{byte:08b}" for byte in bytes(packed))
+    position = 0
 
     def read(count: int) -> int:
         nonlocal position
@@ -80,17 +84,22 @@ def brush_pixels(packed: Sequence[int], size: Size) -> Flags:
             raise ValueError("its brush strokes are cut short")
         return int(bits[position - count : position], 2)
 
-    total, value_bits, length_bits = read(32), read(5) + 1, [read(4) + 1 for _ in _LENGTH_BITS]
+    total = read(32)
+    value_bits = read(5) + 1
+    length_bits = [read(4) + 1 for _ in _LENGTH_BITS]
     if total != _CHANNELS * size.width * size.height:
         raise ValueError(f"its brush strokes are not those of an image of {size.width}x{size.height}")
-    values, ends = [], [0]
+    values = []
+    ends = [0]
     while ends[-1] < total:
-        is_repeated, length = read(1), read(length_bits[read(2)]) + 1
+        is_repeated = read(1)
+        length = read(length_bits[read(2)]) + 1
         for run in [length] if is_repeated else [1] * length:
             values.append(read(value_bits))
             ends.append(min(ends[-1] + run, total))
     # A run holds as many pixels as it has alpha bytes. A stroke's rim is fainter than its middle.
-    lengths, opacities = np.diff(np.array(ends) // _CHANNELS), np.array(values)
+    lengths = np.diff(np.array(ends) // _CHANNELS)
+    opacities = np.array(values)
     is_painted = opacities > opacities[lengths > 0].max() / 2
     return np.repeat(is_painted, lengths).reshape(size.height, size.width)
 
@@ -98,7 +107,8 @@ def brush_pixels(packed: Sequence[int], size: Size) -> Flags:
 def brush_bytes(patch: Patch, size: Size) -> list[int]:
     """A mask as a Label Studio brush."""
     header = f"{_CHANNELS * size.width * size.height:032b}{8 - 1:05b}"
-    words, longest = [header, *(f"{bits - 1:04b}" for bits in _LENGTH_BITS)], 2 ** _LENGTH_BITS[-1]
+    words = [header, *(f"{bits - 1:04b}" for bits in _LENGTH_BITS)]
+    longest = 2 ** _LENGTH_BITS[-1]
     for number, run in enumerate((_CHANNELS * patch.transposed().runs(Size(*size[::-1]))).tolist()):
         for start in range(0, run, longest):  # each is repeated, and has the last size of length
             words.append(f"111{min(run - start, longest) - 1:016b}{255 * (number % 2):08b}")

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import read_lines
 from frcnn.data.folder import Folder
 from frcnn.data.markup import read_xml
+from frcnn.utils.errors import DatasetError
 
 CLASS_LISTS = {
     "voc": "classes.txt",

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.files import read_json, read_lines, read_yaml
 from frcnn.data.tables import Header, find_header, read_csv
+from frcnn.utils.errors import DatasetError
 
 _SEPARATORS = ",;\t"
 _NUMBER_FIRST = re.compile(r"(?P<number>\d{1,9})[\s,;:.)=]+(?P<name>.+)")

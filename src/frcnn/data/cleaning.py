@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from frcnn.core.boxes import Floats, sides
-from frcnn.core.errors import ImageError
 from frcnn.data.dataset import Dataset, Objects, Sample, by_image
 from frcnn.data.images import inspect_image, thumbnail
 from frcnn.data.outlines import load_outlines, without_outlines
 from frcnn.data.problems import Fault, Problem
 from frcnn.data.resizing import Header, fitted_to_images
+from frcnn.structures.boxes import Floats, sides
+from frcnn.utils.errors import ImageError
 
 # Tools that count from 0 in a format that counts from 1 overhang by a pixel; that is worth no warning.
 _QUIET_OVERHANG = 1.001
@@ -38,7 +38,7 @@ def check_images(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
             else:
                 sample, header = checked
                 headers[sample] = header
-    readable, of_sizes = fitted_to_images(dataset.holding(headers), headers)
+    readable, of_sizes = fitted_to_images(dataset.with_samples(headers), headers)
     return readable, problems + of_sizes
 
 
@@ -62,7 +62,7 @@ def with_sizes(dataset: Dataset) -> Dataset:
             return replace(sample, size=None)
         return sample
 
-    return dataset.holding(map(sized, dataset.samples))
+    return dataset.with_samples(map(sized, dataset.samples))
 
 
 def clean_boxes(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
@@ -75,7 +75,8 @@ def clean_boxes(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
     problems = []
     for index in np.flatnonzero(~usable | overhanging):
         record = written[index]
-        sample, corners = dataset.samples[record["image"]], ", ".join(f"{value:g}" for value in record["box"])
+        sample = dataset.samples[record["image"]]
+        corners = ", ".join(f"{value:g}" for value in record["box"])
         box = f"{sample.source}: the {dataset.classes[record['label']]} at {corners} in {sample.path.name}"
         if usable[index]:
             problems.append(Problem(Fault.OUTSIDE, f"{box} leaves the image; it was clipped"))
@@ -84,7 +85,7 @@ def clean_boxes(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
         else:
             problems.append(Problem(Fault.NO_AREA, f"{box} has no area; it was dropped"))
     dealt = by_image(objects[usable], objects["image"][usable], len(dataset))
-    return dataset.holding(
+    return dataset.with_samples(
         replace(sample, objects=kept) for sample, kept in zip(dataset.samples, dealt, strict=True)
     ), problems
 
@@ -100,5 +101,6 @@ def _check_image(sample: Sample) -> tuple[Sample, Header] | Problem:
 def _moved(objects: Objects, boxes: Floats) -> Objects:
     changed = (boxes != objects["box"]).any(axis=1)
     moved = objects.copy()
-    moved["box"], moved["sides"][changed] = boxes, sides(boxes[changed])
+    moved["box"] = boxes
+    moved["sides"][changed] = sides(boxes[changed])
     return moved

@@ -10,14 +10,14 @@ from typing import Any, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from frcnn.core.boxes import Flags, Floats, Ints, Size, sides
-from frcnn.core.errors import DatasetError, ImageError
-from frcnn.core.instances import ArrayInstances, Instances
-from frcnn.core.shapes import Shape
 from frcnn.data.attributes import NO_ATTRIBUTES, Attributes
 from frcnn.data.deferred import PickedShapes
 from frcnn.data.images import inspect_image
 from frcnn.data.labelled_image import LabelledImage
+from frcnn.structures.boxes import Flags, Floats, Ints, Size, sides
+from frcnn.structures.instances import ArrayInstances, Instances
+from frcnn.structures.shapes import Shape
+from frcnn.utils.errors import DatasetError, ImageError
 
 BOX_FIELDS = [
     ("box", np.float64, 4),
@@ -66,7 +66,8 @@ def box_records(dtype: np.dtype[np.void], boxes: ArrayLike, *, xywh: bool = Fals
     """Records that hold these corners, or these x, y, width and height, and zeros besides."""
     values = np.asarray(boxes, np.float64).reshape(-1, 4)
     records = np.zeros(len(values), dtype)
-    records["box"], records["sides"] = values, values[:, 2:] if xywh else sides(values)
+    records["box"] = values
+    records["sides"] = values[:, 2:] if xywh else sides(values)
     if xywh:
         records["box"][:, 2:] += values[:, :2]
     return records
@@ -203,7 +204,7 @@ class Dataset:
             )
         if isinstance(which, int | np.integer):
             return self._labelled_image(self.samples[which])
-        return self.holding(self.samples[index] for index in np.arange(len(self))[which])
+        return self.with_samples(self.samples[index] for index in np.arange(len(self))[which])
 
     def __repr__(self) -> str:
         splits = f", splits {', '.join(self.splits)}" if self.splits else ""
@@ -267,9 +268,9 @@ class Dataset:
         if wanted not in self.splits:
             known = f"its splits are {', '.join(self.splits)}" if self.splits else "it has no splits"
             raise DatasetError(f"{self.path} has no split called {name!r}; {known}")
-        return self.holding(sample for sample in self.samples if wanted in sample.splits)
+        return self.with_samples(sample for sample in self.samples if wanted in sample.splits)
 
-    def holding(self, samples: Iterable[Sample]) -> Self:
+    def with_samples(self, samples: Iterable[Sample]) -> Self:
         return replace(self, samples=tuple(samples))
 
     def with_classes(self, classes: tuple[str, ...]) -> Self:
@@ -283,10 +284,12 @@ class Dataset:
             return replace(sample, objects=objects)
 
         is_extended = classes[: len(self.classes)] == self.classes
-        return replace(self if is_extended else self.holding(map(renumbered, self.samples)), classes=classes)
+        return replace(
+            self if is_extended else self.with_samples(map(renumbered, self.samples)), classes=classes
+        )
 
     def shuffled(self, seed: int) -> Self:
-        return self.holding(self.samples[i] for i in np.random.default_rng(seed).permutation(len(self)))
+        return self.with_samples(self.samples[i] for i in np.random.default_rng(seed).permutation(len(self)))
 
     def sizes(self) -> Floats:
         """The images' [N, 2] widths and heights, NaN where they are unknown."""

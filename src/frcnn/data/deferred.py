@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from frcnn.core.boxes import Ints
-from frcnn.core.errors import DatasetError
-from frcnn.core.shapes import Shape
+from frcnn.structures.boxes import Ints
+from frcnn.structures.shapes import Shape
+from frcnn.utils.errors import DatasetError
 
 Drawn = Shape | Callable[[], Shape | None] | None
 """An object's outline, or a function that decodes it and whose `ValueError` says why it cannot."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile
 
-from frcnn.core.spec import PixelRange
+from frcnn.config.spec import PixelRange
 from frcnn.data.tiff import BandedTiff, tiff_bands
 
 Bands = NDArray[Any]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from frcnn.core.shapes import Polygons
+from frcnn.structures.shapes import Polygons
 
 Point = Sequence[float]
 Box = tuple[float, float, float, float]
@@ -24,7 +24,8 @@ def envelope(points: Sequence[Point], degrees: float = 0, about: Point = (0, 0))
     if not math.isfinite(degrees + sum(map(sum, points))):
         raise ValueError("it holds a number that is not finite")
     if degrees:  # to multiply by a complex number of length 1 is to turn
-        pivot, turn = complex(*about), 1j ** (degrees / 90)
+        pivot = complex(*about)
+        turn = 1j ** (degrees / 90)
         turned = (pivot + (complex(*point) - pivot) * turn for point in points)
         points = [(point.real, point.imag) for point in turned]
     xs, ys = zip(*points, strict=True)
@@ -54,7 +55,8 @@ def box_from_centre(x: float, y: float, width: float, height: float) -> Box:
 
 
 def ellipse_envelope(x: float, y: float, rx: float, ry: float, degrees: float = 0) -> Box:
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    cos = math.cos(math.radians(degrees))
+    sin = math.sin(math.radians(degrees))
     width, height = math.hypot(rx * cos, ry * sin), math.hypot(rx * sin, ry * cos)
     return envelope([(x - width, y - height), (x + width, y + height)])
 

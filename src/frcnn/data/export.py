@@ -6,11 +6,6 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from frcnn.core.console import log, note
-from frcnn.core.errors import DatasetError, SettingError
-from frcnn.core.files import relative_path, write_with_backup
-from frcnn.core.folders import Content, write_folder
-from frcnn.core.outputs import check_writable, guard_outputs, is_ours
 from frcnn.data.attributes import NO_ATTRIBUTES
 from frcnn.data.class_lists import CLASS_LISTS, class_list
 from frcnn.data.dataset import FRACTIONS, Dataset, Objects, box_areas, is_ordinary
@@ -19,6 +14,11 @@ from frcnn.data.image_copies import ImageCopy, image_copies
 from frcnn.data.images import is_image
 from frcnn.data.outlines import has_outline, with_mask_areas
 from frcnn.data.writers import Writer, yolo
+from frcnn.utils.console import log, note
+from frcnn.utils.errors import DatasetError, SettingError
+from frcnn.utils.files import relative_path, write_with_backup
+from frcnn.utils.folders import Content, write_folder
+from frcnn.utils.outputs import check_writable, guard_outputs, is_ours
 
 # Each loss's warning, and how many things it touches.
 LOSSES: dict[str, tuple[str, Callable[[Dataset, Objects], int]]] = {

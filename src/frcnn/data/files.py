@@ -12,9 +12,9 @@ from typing import NamedTuple, TextIO, TypeVar
 import msgspec
 import yaml
 
-from frcnn.core.console import log
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import canonical_split
+from frcnn.utils.console import log
+from frcnn.utils.errors import DatasetError
 
 T = TypeVar("T")
 
@@ -98,14 +98,17 @@ def read_json(path: Path, shape: type[T], what: str) -> T:
 
 def read_json_list(path: Path, shape: type[list[T]], what: str) -> Iterator[list[T]]:
     """A long list of objects in pieces, which stay in the processor's cache and spare memory."""
-    data, start, done = read_bytes(path), 0, 0
+    data = read_bytes(path)
+    start = 0
+    done = 0
     # A cut inside an object or a string cannot be parsed. The whole file is then read, which names any fault.
     with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
         while (cut := data.find(b"},", start + _PIECE_BYTES)) >= 0:
             text = (b"[" if start else b"") + data[start:cut] + b"}]"
             piece = msgspec.json.decode(text, type=shape, strict=False)
             yield piece
-            start, done = cut + len(b"},"), done + len(piece)
+            start = cut + len(b"},")
+            done = done + len(piece)
         if start:
             yield msgspec.json.decode(b"[" + data[start:], type=shape, strict=False)
             return

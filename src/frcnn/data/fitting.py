@@ -3,16 +3,17 @@
 import numpy as np
 from msgspec.structs import replace
 
-from frcnn.core.anchors import fit_anchors
-from frcnn.core.boxes import Floats, sides
-from frcnn.core.dense_spec import DenseSpec
-from frcnn.core.presets import Preset
-from frcnn.core.spec import MIN_TILE, InputSpec, ModelSpec
-from frcnn.core.two_stage_spec import PROPOSALS_PER_OBJECT, TwoStageSpec
+from frcnn.config.anchors import fit_anchors
+from frcnn.config.dense_spec import DenseSpec
+from frcnn.config.presets import Preset
+from frcnn.config.spec import MIN_TILE, InputSpec, ModelSpec
+from frcnn.config.two_stage_spec import PROPOSALS_PER_OBJECT, TwoStageSpec
 from frcnn.data.dataset import Dataset, Objects
+from frcnn.structures.boxes import Floats, sides
 
 # The input is made large enough that all but this fraction of the objects measure this many pixels.
-_SMALL_FRACTION, _SMALL_OBJECT = 0.1, 24
+_SMALL_FRACTION = 0.1
+_SMALL_OBJECT = 24
 _MIN_CLASS_OBJECTS = 30  # a class with fewer counts for less, so that a few stray labels decide nothing
 MIN_SCALE, _MAX_SCALE = 0.8, 2.0  # of the preset's size
 _MAX_ENLARGEMENT = 2  # of the images' own size
@@ -22,7 +23,8 @@ _CELLS_PER_OBJECT = 30  # that a dense head may score well, in the right class o
 
 def input_sides(dataset: Dataset, objects: Objects, spec: InputSpec) -> Floats:
     """The [N, 2] sides of some of `all_objects`, in the pixels of the network's input."""
-    box_sides, spans = sides(objects["box"]), dataset.sizes().max(axis=1)[objects["image"]]
+    box_sides = sides(objects["box"])
+    spans = dataset.sizes().max(axis=1)[objects["image"]]
     if spec.tile:  # a long object is found in a larger tile
         spans = np.minimum(spans, np.maximum(spec.tile, 2 * box_sides.max(axis=1)))
     if spec.square and not spec.tile:
@@ -39,7 +41,8 @@ def wanted_input(
     """The input size that the objects call for, or tiles where no size would do."""
     if preset.tile or not len(objects := dataset.all_objects()):
         return preset
-    sizes, side = np.sqrt(input_sides(dataset, objects, preset).prod(axis=1)), preset.long_side
+    sizes = np.sqrt(input_sides(dataset, objects, preset).prod(axis=1))
+    side = preset.long_side
     native = np.median(dataset.sizes().max(axis=1))
     if may_tile and native > _MAX_SCALE * side and np.median(sizes) < _SMALL_OBJECT / _MAX_SCALE:
         tile = max(native * np.median(sizes) / _SMALL_OBJECT, side / _MAX_ENLARGEMENT, MIN_TILE)
@@ -64,7 +67,7 @@ def audited_input(preset: Preset, dataset: Dataset) -> InputSpec:
         return preset.model.input
     # Images that training will hold out count too, since `data check` does not know which they are.
     learned = (s for s in dataset.samples if "train" in s.splits or not s.splits & {"val", "test"})
-    labelled = dataset.holding(s for s in learned if s.labelled)
+    labelled = dataset.with_samples(s for s in learned if s.labelled)
     return wanted_input(preset.model.input, labelled, by_class=preset.recipe.fits_rare_classes)
 
 
@@ -79,7 +82,8 @@ def fit_to_objects(spec: ModelSpec, dataset: Dataset) -> ModelSpec:
         return replace(spec, head=replace(spec.head, pre_nms_top_k=top_k))
     if not isinstance(spec.head, TwoStageSpec):
         return spec
-    enough, rpn = int(min(PROPOSALS_PER_OBJECT * crowded, _MAX_PROPOSALS)), spec.head.rpn
+    enough = int(min(PROPOSALS_PER_OBJECT * crowded, _MAX_PROPOSALS))
+    rpn = spec.head.rpn
     rpn = replace(
         rpn,
         pre_nms_top_k=max(rpn.pre_nms_top_k, 5 * enough),

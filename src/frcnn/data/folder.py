@@ -9,10 +9,10 @@ from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from frcnn.core.outputs import is_ours
 from frcnn.data.dataset import Sample
 from frcnn.data.files import splits_named_in, walk, written_path
 from frcnn.data.images import is_image
+from frcnn.utils.outputs import is_ours
 
 T = TypeVar("T")
 Place = tuple[str, ...]
@@ -117,7 +117,8 @@ class Folder:
         ]
 
     def _image_of(self, labels: Path) -> Path | None:
-        near, splits = labels.parent, self.splits_of(labels)
+        near = labels.parent
+        splits = self.splits_of(labels)
         by_stem = self.find_image(f"{labels.stem}.jpg", near, splits)
         return by_stem or self.find_image(labels.stem, near, splits)
 
@@ -166,7 +167,8 @@ class Folder:
 
     def _below(self, path: Path) -> tuple[str, ...]:
         """The parts of a path under the root, and none if it lies elsewhere."""
-        parts, root = path.parts, self.root.parts
+        parts = path.parts
+        root = self.root.parts
         return parts[len(root) :] if parts[: len(root)] == root else ()
 
 

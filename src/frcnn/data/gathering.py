@@ -8,9 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from frcnn.core.boxes import Size
-from frcnn.core.errors import DatasetError
-from frcnn.core.shapes import Shape
 from frcnn.data.attributes import NO_ATTRIBUTES, Attributes, Value, attributes_of
 from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, make_objects
 from frcnn.data.deferred import DeferredShapes, Drawn
@@ -19,6 +16,9 @@ from frcnn.data.files import written_path
 from frcnn.data.folder import Folder
 from frcnn.data.images import is_image
 from frcnn.data.markup import is_true
+from frcnn.structures.boxes import Size
+from frcnn.structures.shapes import Shape
+from frcnn.utils.errors import DatasetError
 
 T = TypeVar("T")
 
@@ -186,7 +186,8 @@ class Gathering:
 
     def _image_of(self, path: Path, declared: str) -> Path | None:
         """The shared stem decides, since renaming a pair of files leaves the declared name stale."""
-        written, image = written_path(declared or path.stem), self.folder.image_of(path)
+        written = written_path(declared or path.stem)
+        image = self.folder.image_of(path)
         if image is None:
             found = self.folder.find_image(str(written), path.parent, self.folder.splits_of(path))
             missing = written.name if _agrees(path, declared) and is_image(written) else f"{path.stem}.jpg"
@@ -211,7 +212,8 @@ class Gathering:
         label_of = {name: label for label, name in enumerate(classes)}
         samples = []
         for image, (labels, splits) in self._images.items():
-            objects, labelled = as_objects(labels.objects, label_of), labels.labelled or bool(labels.objects)
+            objects = as_objects(labels.objects, label_of)
+            labelled = labels.labelled or bool(labels.objects)
             sample = Sample(
                 image.stem,
                 image,

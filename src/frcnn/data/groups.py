@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import scipy  # whose parts load on first use, so that no command waits for them to start
 
-from frcnn.core.boxes import Flags, Ints
-from frcnn.core.provenance import file_digests
 from frcnn.data.dataset import Sample
 from frcnn.data.files import numbered_name, roboflow_original
 from frcnn.data.similarity import NO_PAIRS, Details, Pairs, with_first_of_kind
+from frcnn.structures.boxes import Flags, Ints
+from frcnn.structures.provenance import file_digests
 
 NO_IMAGE = -1
 _FRAMES_AHEAD = 3

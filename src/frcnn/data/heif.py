@@ -4,7 +4,7 @@ from typing import IO
 
 from PIL import ImageFile
 
-from frcnn.core.errors import ImageError, needing_extra
+from frcnn.utils.errors import ImageError, needing_extra
 
 _BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 

@@ -7,11 +7,11 @@ from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
-from frcnn.core.errors import ImageError
-from frcnn.core.folders import Content
-from frcnn.core.spec import PixelRange
+from frcnn.config.spec import PixelRange
 from frcnn.data.image_files import opened
 from frcnn.data.images import inspect_image, pixel_range_of, read_image
+from frcnn.utils.errors import ImageError
+from frcnn.utils.folders import Content
 
 _SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "TIFF": ".tif", "HEIF": ".heic"}
 _PHOTOS = ("HEIF", "AVIF")  # which are lossy already, and would be many times as large as PNG

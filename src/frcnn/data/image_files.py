@@ -10,11 +10,11 @@ from typing import IO, Any
 
 from PIL import Image, ImageFile, TiffImagePlugin
 
-from frcnn.core.boxes import MAX_PIXELS
-from frcnn.core.errors import ImageError, TooLargeError
-from frcnn.core.files import replacing
 from frcnn.data.heif import is_heif, open_heif
 from frcnn.data.tiff import BandedTiff, open_tiff, page_numbers
+from frcnn.structures.boxes import MAX_PIXELS
+from frcnn.utils.errors import ImageError, TooLargeError
+from frcnn.utils.files import replacing
 
 _PILLOWS_LIMIT = 1024**3 // 4 // 3  # its default, which stops short of what phones and satellites take
 # Pillow has more, but some of those run other programs.

@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
-from frcnn.core.boxes import Floats, Size
-from frcnn.core.console import log
-from frcnn.core.errors import ImageError
-from frcnn.core.spec import PixelRange
-from frcnn.core.transform import Transform
+from frcnn.config.spec import PixelRange
 from frcnn.data.depth import Bands, bands_of, in_eight_bits, range_of
 from frcnn.data.image_files import check_one_page, load_pixels, opened, pages_of, reading
 from frcnn.data.pixels import array_image, is_tensor, tensor_image
 from frcnn.data.tiff import BandedTiff, page_numbers
+from frcnn.structures.boxes import Floats, Size
+from frcnn.structures.transform import Transform
+from frcnn.utils.console import log
+from frcnn.utils.errors import ImageError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -53,8 +53,10 @@ THUMBNAIL_SIDE = 32
 _RANGE_IMAGES = 64
 _MIN_IN_RANGE = 0.1  # of an image's pixels
 # Threads take turns with large images, so that checking a dataset needs the memory of only one.
-_LARGE_PIXELS, _LARGE_IMAGE_TURN = 16_000_000, threading.Lock()
-_PNG_SIGNATURE_BYTES, _PNG_CRC_BYTES = 8, 4
+_LARGE_PIXELS = 16_000_000
+_LARGE_IMAGE_TURN = threading.Lock()
+_PNG_SIGNATURE_BYTES = 8
+_PNG_CRC_BYTES = 4
 _warned: set[tuple[Path, str]] = set()
 
 
@@ -191,7 +193,8 @@ def decode_image(
 
 def crop_boxes(image: Image.Image, boxes: Floats) -> list[Image.Image]:
     """The part of the image in each of [N, 4] boxes."""
-    corners, size = boxes.round().astype(int), np.array(image.size)
+    corners = boxes.round().astype(int)
+    size = np.array(image.size)
     starts = corners[:, :2].clip(0, size - 1)
     ends = corners[:, 2:].clip(starts + 1, size)  # an image of no pixels could not be saved
     return [_cropped(image, tuple(box)) for box in np.hstack([starts, ends]).tolist()]
@@ -205,7 +208,8 @@ def _cropped(image: Image.Image, box: tuple[Any, ...]) -> Image.Image:
 
 def resampled(image: Image.Image, transform: Transform) -> Pixels:
     """The pixels of a transform's output. Training and detection must resample alike."""
-    size, window = transform.size, transform.window
+    size = transform.size
+    window = transform.window
     if window == (0, 0, *image.size):
         # The width first, to round as an ONNX file does. Pillow's own order depends on the shape.
         image = image.resize((size.width, image.height), Image.Resampling.BILINEAR, reducing_gap=3)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from frcnn.core.boxes import Flags
 from frcnn.data.attributes import NO_ATTRIBUTES
 from frcnn.data.dataset import NO_SHAPE, OBJECT, Dataset, Objects, Sample
 from frcnn.data.deferred import DeferredShapes, Drawn
+from frcnn.structures.boxes import Flags
 
 
 def _unordered(objects: Objects) -> list[tuple[int, list[float]]]:

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import scipy  # whose parts load on first use, so that no command waits for them to start
 
-from frcnn.core.boxes import Flags
-from frcnn.core.errors import ImageError
-from frcnn.core.provenance import split_digests
 from frcnn.data.dataset import Sample
 from frcnn.data.images import THUMBNAIL_SIDE, thumbnail
+from frcnn.structures.boxes import Flags
+from frcnn.structures.provenance import split_digests
+from frcnn.utils.errors import ImageError
 
 _STEM_BYTES = 4
 _LOOK_BYTES = _STEM_BYTES + 8

@@ -8,8 +8,8 @@ from xml.etree.ElementTree import Element, ParseError, TreeBuilder
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import DefusedXMLParser
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.files import read_bytes
+from frcnn.utils.errors import DatasetError
 
 THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 """A number whose comma may mark decimals or thousands."""
@@ -38,7 +38,8 @@ def _plain(name: str) -> str:
 
 
 def read_xml(path: Path) -> Element:
-    parser, data = DefusedXMLParser(target=_Builder()), read_bytes(path).lstrip()
+    parser = DefusedXMLParser(target=_Builder())
+    data = read_bytes(path).lstrip()
     declared = _DECLARED_ENCODING.match(data)
     try:
         # The parser by itself knows no encoding with several bytes to a character but Unicode's.

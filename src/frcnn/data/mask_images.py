@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.boxes import Ints, Size
-from frcnn.core.errors import DatasetError, ImageError
-from frcnn.core.rle import Patch
-from frcnn.core.shapes import Bitmap
 from frcnn.data.images import inspect_image, read_raw_pixels
+from frcnn.structures.boxes import Ints, Size
+from frcnn.structures.rle import Patch
+from frcnn.structures.shapes import Bitmap
+from frcnn.utils.errors import DatasetError, ImageError
 
 _VOID = 255  # in a palette, the rim around VOC's objects
 _MAX_OBJECTS = 5000

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from frcnn.core import rle
-from frcnn.core.boxes import MAX_PIXELS, Flags, Floats, clip, iou
-from frcnn.core.errors import DatasetError
-from frcnn.core.shapes import Polygons, Shape
 from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, is_ordinary
 from frcnn.data.deferred import DeferredShapes
 from frcnn.data.problems import Fault, Problem
+from frcnn.structures import rle
+from frcnn.structures.boxes import MAX_PIXELS, Flags, Floats, clip, iou
+from frcnn.structures.shapes import Polygons, Shape
+from frcnn.utils.errors import DatasetError
 
 _MIN_FIT = 0.2  # the IoU of an outline's envelope with its object's box
 _SAMPLED_OBJECTS = 100
@@ -24,13 +24,14 @@ def has_outline(objects: Objects) -> Flags:
 
 def with_shapes(sample: Sample, shapes: Sequence[Shape | None]) -> Sample:
     """The sample with these shapes, one for each of its objects."""
-    objects, known = sample.objects.copy(), np.array([shape is not None for shape in shapes], bool)
+    objects = sample.objects.copy()
+    known = np.array([shape is not None for shape in shapes], bool)
     objects["shape"] = np.where(known, known.cumsum() - 1, NO_SHAPE)
     return replace(sample, objects=objects, shapes=tuple(filter(None, shapes)))
 
 
 def without_outlines(dataset: Dataset) -> Dataset:
-    return dataset.holding(
+    return dataset.with_samples(
         with_shapes(s, [None] * len(s.objects)) if s.shapes else s for s in dataset.samples
     )
 
@@ -56,7 +57,7 @@ def load_outlines(dataset: Dataset, *, must_fit: bool = True) -> tuple[Dataset, 
             problems.extend(Problem(Fault.OUTLINE, notice) for notice in sample.shapes.notices)
         return with_shapes(sample, shapes)
 
-    return dataset.holding(loaded(s) if s.shapes else s for s in dataset.samples), problems
+    return dataset.with_samples(loaded(s) if s.shapes else s for s in dataset.samples), problems
 
 
 def _check_size(sample: Sample) -> None:
@@ -84,7 +85,8 @@ def outlined_fraction(dataset: Dataset) -> float:
     """The fraction of the objects that have an outline which is more than a box, going by a few."""
     objects = dataset.all_objects()
     objects = objects[is_ordinary(objects)]
-    outlined, shapes = objects[has_outline(objects)], []
+    outlined = objects[has_outline(objects)]
+    shapes = []
     for record in outlined[:: max(len(outlined) // _SAMPLED_OBJECTS, 1)]:
         with suppress(DatasetError):  # which is reported when all are loaded
             shapes.append(dataset.samples[record["image"]].shapes[record["shape"]])
@@ -114,4 +116,4 @@ def with_mask_areas(dataset: Dataset) -> Dataset:
         objects["area"][rows] = rle.areas([shape.encoded(sample.size) for shape in shapes])
         return replace(sample, objects=objects)
 
-    return dataset.holding(map(measured, dataset.samples))
+    return dataset.with_samples(map(measured, dataset.samples))

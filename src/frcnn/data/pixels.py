@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from frcnn.core.errors import ImageError
+from frcnn.utils.errors import ImageError
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
 
-from frcnn.core.console import log
+from frcnn.utils.console import log
 
 _MAX_SHOWN = 5
 
@@ -44,7 +44,8 @@ class Fault(Enum):
     )
 
     def __init__(self, title: str, remedy: str) -> None:
-        self.title, self.remedy = title, remedy
+        self.title = title
+        self.remedy = remedy
 
 
 class Problem(NamedTuple):

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from frcnn.core.boxes import Floats, Size
-from frcnn.core.rle import Patch
-from frcnn.core.shapes import Bitmap, Polygons, Shape
-from frcnn.core.transform import Transform
 from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample
 from frcnn.data.deferred import DeferredShapes, Drawn
 from frcnn.data.images import QUARTER_TURNS
 from frcnn.data.outlines import has_outline
 from frcnn.data.problems import Fault, Problem
+from frcnn.structures.boxes import Floats, Size
+from frcnn.structures.rle import Patch
+from frcnn.structures.shapes import Bitmap, Polygons, Shape
+from frcnn.structures.transform import Transform
 
 _ROUNDING = 1.02  # by which a box that fits may overhang
 _OVERHANG = 1.1  # a box that reaches further was not drawn on an image of that size
@@ -52,7 +52,7 @@ def fitted_to_images(dataset: Dataset, headers: Mapping[Sample, Header]) -> tupl
             samples.append(replace(sample, size=headers[sample].size))
         else:
             samples.append(sample)
-    return dataset.holding(samples), problems
+    return dataset.with_samples(samples), problems
 
 
 class _Change(NamedTuple):

@@ -6,8 +6,8 @@ import numpy as np
 import scipy  # whose parts load on first use, so that no command waits for them to start
 from numpy.typing import NDArray
 
-from frcnn.core.boxes import Ints
 from frcnn.data.images import THUMBNAIL_SIDE as SIDE
+from frcnn.structures.boxes import Ints
 
 # The correlations of detail at which images are alike. Unrelated photos stay under about 0.2.
 _NEAR_DUPLICATE = 0.5

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from frcnn.core.anchors import anchor_shapes
-from frcnn.core.boxes import SIZES, Floats, sides
-from frcnn.core.spec import ModelSpec
-from frcnn.core.two_stage_spec import AnchorSpec
+from frcnn.config.anchors import anchor_shapes
+from frcnn.config.spec import ModelSpec
+from frcnn.config.two_stage_spec import AnchorSpec
 from frcnn.data.dataset import FRACTIONS, Dataset, Objects, is_ordinary
 from frcnn.data.fitting import fit_to_objects, input_sides, wanted_input
 from frcnn.data.outlines import has_outline
+from frcnn.structures.boxes import SIZES, Floats, sides
 
 GRID = 16
 _PAPER_ANCHORS = AnchorSpec(((128, 256, 512),))
-_PAPER_SHORT_SIDE, _PAPER_LONG_SIDE = 600, 1000
+_PAPER_SHORT_SIDE = 600
+_PAPER_LONG_SIDE = 1000
 
 
 @dataclass(frozen=True)
@@ -63,14 +64,16 @@ class Statistics:
 
 
 def describe(everything: Dataset, spec: ModelSpec) -> Statistics:
-    dataset = everything.holding(sample for sample in everything.samples if sample.labelled)
-    objects, classes, images = _ordinary(dataset), len(dataset.classes), len(dataset)
+    dataset = everything.with_samples(sample for sample in everything.samples if sample.labelled)
+    objects = _ordinary(dataset)
+    classes = len(dataset.classes)
+    images = len(dataset)
     holders, held = np.divmod(np.unique(objects["image"] * classes + objects["label"]), max(classes, 1))
     objects_in, classes_in = (
         np.bincount(indices, minlength=images) for indices in (objects["image"], holders)
     )
     counts = (np.bincount(labels, minlength=classes).tolist() for labels in (held, objects["label"]))
-    sized = dataset.holding(sample for sample in dataset.samples if sample.size not in (None, FRACTIONS))
+    sized = dataset.with_samples(sample for sample in dataset.samples if sample.size not in (None, FRACTIONS))
     placed = _ordinary(sized)
     ranges = np.searchsorted([high for _, high in SIZES.values()][:-1], placed["area"], "right")
     return Statistics(
@@ -114,7 +117,8 @@ def _coverages(dataset: Dataset, objects: Objects, spec: ModelSpec) -> dict[str,
 
 def _coverage(boxes: Floats, anchors: AnchorSpec) -> Coverage:
     """For boxes of these [N, 2] sides."""
-    best, areas = np.zeros(len(boxes)), boxes.prod(axis=1)
+    best = np.zeros(len(boxes))
+    areas = boxes.prod(axis=1)
     for anchor in sides(anchor_shapes([size for level in anchors.sizes for size in level], anchors.ratios)):
         shared = np.minimum(boxes, anchor).prod(axis=1)
         best = np.maximum(best, shared / (areas + anchor.prod() - shared))

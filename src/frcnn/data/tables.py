@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core.boxes import Floats, Ints
-from frcnn.core.errors import DatasetError
 from frcnn.data.files import numbered_lines, opening, text_file
+from frcnn.structures.boxes import Floats, Ints
+from frcnn.utils.errors import DatasetError
 
 Texts = NDArray[Any]
 _TEXT = np.dtypes.StringDType()
@@ -154,10 +154,12 @@ def read_pairs(path: Path) -> list[tuple[str, str]]:
 
 def read_rows(path: Path, shape: str, *, optional: str = "") -> Table:
     """A file whose every line has the fields named in `shape`. The `optional` ones may follow."""
-    names, spare = shape.split(), len(optional.split())
+    names = shape.split()
+    spare = len(optional.split())
 
     def rows() -> Iterator[tuple[int, Sequence[str]]]:
-        started, title = False, ""
+        started = False
+        title = ""
         for number, line in numbered_lines(path):
             fields = split_fields(line, len(names))
             if names[0] == "image" and len(fields) > len(names) + spare:  # a name may hold spaces
@@ -186,7 +188,9 @@ def split_fields(line: str, count: int) -> list[str]:
 
 def _table(path: Path, names: list[str], rows: Iterable[tuple[int, Sequence[str]]]) -> Table:
     # Python's own strings would take several times the room, so only a piece is held as such at a time.
-    lines, cells, rest = [np.zeros(0, np.int64)], [np.zeros((0, len(names)), _TEXT)], iter(rows)
+    lines = [np.zeros(0, np.int64)]
+    cells = [np.zeros((0, len(names)), _TEXT)]
+    rest = iter(rows)
     while piece := list(islice(rest, _ROWS_AT_ONCE)):
         numbers, fields = zip(*piece, strict=True)
         lines.append(np.array(numbers))

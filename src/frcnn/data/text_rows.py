@@ -8,10 +8,10 @@ from typing import Literal
 
 import numpy as np
 
-from frcnn.core.boxes import Floats
 from frcnn.data.dataset import MAX_FRACTION
 from frcnn.data.files import numbered_lines
 from frcnn.data.tables import split_fields, to_number
+from frcnn.structures.boxes import Floats
 
 Layout = Literal["corners", "corner and size", "centre and size"]
 _MAX_REVERSED_FRACTION = 0.1  # a few reversed boxes are slips of the hand

@@ -10,9 +10,9 @@ from dataclasses import replace
 from functools import cache
 from itertools import takewhile
 
-from frcnn.core.outputs import is_ours
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import numbered_name
+from frcnn.utils.outputs import is_ours
 
 # These tools export an entry for every image of a project, whether or not anyone has opened it.
 _LIST_EVERY_IMAGE = ("cvat", "supervisely")
@@ -32,7 +32,7 @@ def with_labelled_decided(dataset: Dataset) -> Dataset:
         changed = {sample for folder in _folders(dataset) for sample in _not_reached(folder, is_blank)}
     else:
         return dataset
-    return dataset.holding(
+    return dataset.with_samples(
         replace(sample, labelled=dataset.format == "yolo") if sample in changed else sample
         for sample in dataset.samples
     )

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset, Sample, make_objects
 from frcnn.evaluation.results import Naming, Results, make_results
+from frcnn.utils.errors import DatasetError
 
 Arrays = Mapping[str, ArrayLike]
 _MARKS = {"crowd": "crowd", "iscrowd": "crowd", "difficult": "difficult", "area": "area"}

@@ -4,11 +4,11 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, logit
 
-from frcnn.core.boxes import Flags, Floats
-from frcnn.core.calibration import Calibration
-from frcnn.evaluation.case import Case
+from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.outcomes import DROPPED, TRUE_POSITIVE, Outcomes, judge
 from frcnn.evaluation.protocols import COCO
+from frcnn.structures.boxes import Flags, Floats
+from frcnn.structures.calibration import Calibration
 
 THRESHOLDS = np.arange(0.02, 0.99, 0.01)
 """The raw scores at which the count error is measured."""
@@ -19,7 +19,7 @@ _STAND_INS_MIN_THRESHOLD = 0.25  # they have too few false boxes to show what a 
 _SMOOTHING = 0.05  # of the raw score; on a few photos, the lowest point itself is mostly chance
 
 
-def at_half_overlap(case: Case) -> Outcomes:
+def at_half_overlap(case: EvaluationInput) -> Outcomes:
     """A box is right if it has an object's class and an IoU of 0.5 with it, and no better box has."""
     protocol = COCO.with_limit(len(case.found) + 1)
     return judge(case, protocol, [protocol.metrics["AP50"]])
@@ -31,7 +31,7 @@ def verdicts(outcomes: Outcomes) -> tuple[Floats, Flags]:
     return outcomes.found["score"][states != DROPPED], states[states != DROPPED] == TRUE_POSITIVE
 
 
-def fitted_calibration(case: Case, *, on_stand_ins: bool = False) -> Calibration:
+def fitted_calibration(case: EvaluationInput, *, on_stand_ins: bool = False) -> Calibration:
     """Stand-ins are training images that take the place of unseen ones, and are easier than those.
 
     A model that has found next to nothing gives no evidence, and keeps its raw scores.

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from frcnn.core.boxes import Floats, Ints, ratio
 from frcnn.evaluation.outcomes import DROPPED, TRUE_POSITIVE, Outcomes
+from frcnn.structures.boxes import Floats, Ints, ratio
 
 
 class OperatingPoint(NamedTuple):
@@ -58,8 +58,10 @@ class Curve:
 
 def class_curves(outcomes: Outcomes) -> dict[str, Curve]:
     """The curves of the first area range at the first threshold."""
-    classes, kept = outcomes.dataset.classes, outcomes.states[0, 0] != DROPPED
-    scores, hits = outcomes.found["score"][kept], outcomes.states[0, 0][kept] == TRUE_POSITIVE
+    classes = outcomes.dataset.classes
+    kept = outcomes.states[0, 0] != DROPPED
+    scores = outcomes.found["score"][kept]
+    hits = outcomes.states[0, 0][kept] == TRUE_POSITIVE
     starts = np.searchsorted(outcomes.found["label"][kept], np.arange(len(classes) + 1))
     objects = np.bincount(outcomes.truth["label"][outcomes.counted[0]], minlength=len(classes)).tolist()
     return {

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from frcnn.core.boxes import Ints
 from frcnn.evaluation.results import Results
+from frcnn.structures.boxes import Ints
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from itertools import compress
 
 import numpy as np
 
-from frcnn.core.console import log, note
-from frcnn.core.errors import DatasetError
-from frcnn.core.provenance import Provenance, file_digests, split_digests
 from frcnn.data.dataset import Dataset
 from frcnn.data.looks import have_looks
 from frcnn.evaluation.entries import Entry
+from frcnn.structures.provenance import Provenance, file_digests, split_digests
+from frcnn.utils.console import log, note
+from frcnn.utils.errors import DatasetError
 
 FEW_IMAGES = 20
 
@@ -29,7 +29,7 @@ def labelled_images(dataset: Dataset) -> Dataset:
         len(dataset),
         unlabelled[0].path,
     )
-    return dataset.holding(sample for sample in dataset.samples if sample.labelled)
+    return dataset.with_samples(sample for sample in dataset.samples if sample.labelled)
 
 
 def unseen_images(
@@ -50,7 +50,7 @@ def unseen_images(
         log.warning("the %s of the %d scored images, so its scores will flatter", fact, len(dataset))
         return dataset
     log.warning("the %s of the %d images, which were not scored", fact, len(dataset))
-    return dataset.holding(compress(dataset.samples, ~is_seen))
+    return dataset.with_samples(compress(dataset.samples, ~is_seen))
 
 
 def warn_of_weak_truth(dataset: Dataset) -> None:

@@ -4,20 +4,20 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from frcnn.core.boxes import Flags, Ints
-from frcnn.core.console import log
 from frcnn.data.dataset import Dataset, is_ordinary
-from frcnn.evaluation.case import Case
 from frcnn.evaluation.entries import Entry
+from frcnn.evaluation.inputs import EvaluationInput
+from frcnn.evaluation.metric_values import MetricReader
 from frcnn.evaluation.outcomes import judge
-from frcnn.evaluation.reading import MetricReader
 from frcnn.evaluation.rules import Protocol
+from frcnn.structures.boxes import Flags, Ints
+from frcnn.utils.console import log
 
 _USUAL_GAP = 0.1  # of the images with objects, in which any detector may find nothing
 _FEW_DETECTIONS = 2
 
 
-def warn_of_gaps(entries: Sequence[Entry], cases: Mapping[str, Case], protocol: Protocol) -> None:
+def warn_of_gaps(entries: Sequence[Entry], cases: Mapping[str, EvaluationInput], protocol: Protocol) -> None:
     """Name each file that has nothing for many images, and give everyone's headline on the others."""
     for entry in entries:
         dataset = cases[entry.name].dataset
@@ -61,6 +61,6 @@ def _detections_by_image(entry: Entry, dataset: Dataset) -> Ints:
     return np.bincount(entry.results["image"], minlength=len(dataset))
 
 
-def _headline(case: Case, images: Flags, protocol: Protocol) -> float:
+def _headline(case: EvaluationInput, images: Flags, protocol: Protocol) -> float:
     metric = protocol.metrics[protocol.headline]
     return MetricReader(judge(case, protocol, [metric]), metric, protocol).read(images).mean

@@ -6,18 +6,18 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core import rle
-from frcnn.core.boxes import Floats, Ints
-from frcnn.core.console import log, note
-from frcnn.core.errors import DatasetError
-from frcnn.core.rle import Rle
-from frcnn.core.shapes import Polygons
 from frcnn.data.cleaning import with_sizes
 from frcnn.data.dataset import FRACTIONS, Dataset, Objects, Sample, box_areas
 from frcnn.data.envelopes import corners
 from frcnn.data.outlines import has_outline, load_outlines
 from frcnn.data.problems import summarise
 from frcnn.evaluation.matching import run_starts
+from frcnn.structures import rle
+from frcnn.structures.boxes import Floats, Ints
+from frcnn.structures.rle import Rle
+from frcnn.structures.shapes import Polygons
+from frcnn.utils.console import log, note
+from frcnn.utils.errors import DatasetError
 
 
 def has_masks(records: NDArray[np.void] | np.void) -> bool:
@@ -30,7 +30,8 @@ def with_masks(records: NDArray[np.void], masks: Sequence[Rle]) -> NDArray[np.vo
     extended = np.zeros(len(records), list((fields | {"area": np.float64, "mask": object}).items()))
     for name in fields:
         extended[name] = records[name]
-    extended["area"], extended["mask"] = rle.areas(masks), masks
+    extended["area"] = rle.areas(masks)
+    extended["mask"] = masks
     return extended
 
 
@@ -42,8 +43,10 @@ def mask_iou(found: NDArray[np.void], truth: NDArray[np.void]) -> Callable[[Ints
     """The masks' intersection over their union. With a crowd, it is over the detection's area alone."""
 
     def of_pairs(detections: Ints, objects: Ints) -> Floats:
-        overlaps, order = np.zeros(len(objects)), np.argsort(objects, kind="stable")
-        masks, starts = found["mask"][detections[order]].tolist(), run_starts(objects[order])
+        overlaps = np.zeros(len(objects))
+        order = np.argsort(objects, kind="stable")
+        masks = found["mask"][detections[order]].tolist()
+        starts = run_starts(objects[order])
         others = truth[objects[order[starts]]]
         spans = pairwise([*starts.tolist(), len(order)])
         for (start, stop), other, is_crowd in zip(spans, others["mask"], others["crowd"], strict=True):
@@ -70,7 +73,7 @@ def is_outlined(sample: Sample) -> bool:
 
 def outlined_images(dataset: Dataset) -> Dataset:
     """Those in which masks can be scored. VOC, for one, outlines only a few of its images."""
-    outlined = dataset.holding(filter(is_outlined, dataset.samples))
+    outlined = dataset.with_samples(filter(is_outlined, dataset.samples))
     if len(outlined) < len(dataset):
         note(f"Scoring {len(outlined)} of the {len(dataset)} images, since the others have only boxes.")
     if bare := int((~has_outline(outlined.all_objects())).sum()):
@@ -82,7 +85,8 @@ def outlined_images(dataset: Dataset) -> Dataset:
 
 def true_masks(dataset: Dataset) -> Objects:
     """All the objects, with masks. One that has only a box becomes a crowd that fills it."""
-    objects, masks = dataset.all_objects(), []
+    objects = dataset.all_objects()
+    masks = []
     for image, index, box in zip(
         *(objects[name].tolist() for name in ("image", "shape", "box")), strict=True
     ):

@@ -11,8 +11,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core.boxes import Flags, Floats, Ints
 from frcnn.evaluation.overlap import Overlap
+from frcnn.structures.boxes import Flags, Floats, Ints
 
 NO_MATCH = -1
 _PAIRS_AT_ONCE = 1 << 16
@@ -90,7 +90,8 @@ def match(
     Only detections of one group compete, so turn n settles the n-th contender of every group together.
     """
     starts = run_starts(pairs.detection)
-    contenders, counts = pairs.detection[starts], np.diff(starts, append=len(pairs.detection))
+    contenders = pairs.detection[starts]
+    counts = np.diff(starts, append=len(pairs.detection))
     by_group = np.argsort(groups[contenders], kind="stable")
     turns = np.empty_like(contenders)
     turns[by_group] = places_in_runs(groups[contenders[by_group]])
@@ -104,7 +105,8 @@ def match(
         counted = np.zeros(won.shape, bool)
         choices = [starts[now[counts[now] > choice]] + choice for choice in range(counts[now[0]])]
         for pair in choices:
-            g, some = pairs.truth[pair], slice(len(pair))
+            g = pairs.truth[pair]
+            some = slice(len(pair))
             available = free[g] & (pairs.overlap[pair, None] >= iou_thresholds[g])[:, None]
             # A later choice is closer and so wins, but an ignored object never beats a counted one.
             np.copyto(won[some], g[:, None, None], where=available & ~(counted[some] & ignored[g, :, None]))

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core.boxes import Flags, Floats, Ints
 from frcnn.data.dataset import Dataset, Objects, box_areas
-from frcnn.evaluation.case import Case, places_in_images
+from frcnn.evaluation.inputs import EvaluationInput, places_in_images
 from frcnn.evaluation.masks import detected_areas
 from frcnn.evaluation.matching import NO_MATCH, Pairs, match, overlapping_pairs, places_in_runs, stable_order
 from frcnn.evaluation.results import Results
 from frcnn.evaluation.rules import AreaRange, Metric, Protocol
+from frcnn.structures.boxes import Flags, Floats, Ints
 
 # A detection is a false positive or a true positive, unless the protocol leaves it out of the count.
 FALSE_POSITIVE, DROPPED, TRUE_POSITIVE = range(3)
@@ -35,7 +35,7 @@ class Outcomes:
     matches: Ints  # [D], the object taken in the first range at the first threshold
 
 
-def judge_all(case: Case, protocol: Protocol) -> dict[str, Outcomes]:
+def judge_all(case: EvaluationInput, protocol: Protocol) -> dict[str, Outcomes]:
     """The outcomes that each metric is read from. Metrics share a matching wherever they can."""
     shared: dict[object, dict[str, Metric]] = {}
     for name, metric in protocol.metrics.items():
@@ -48,12 +48,13 @@ def judge_all(case: Case, protocol: Protocol) -> dict[str, Outcomes]:
     return {name: outcomes[name] for name in protocol.metrics}
 
 
-def judge(case: Case, protocol: Protocol, metrics: Sequence[Metric]) -> Outcomes:
+def judge(case: EvaluationInput, protocol: Protocol, metrics: Sequence[Metric]) -> Outcomes:
     ranges = list(dict.fromkeys(metric.areas for metric in metrics))
     thresholds = list(dict.fromkeys(iou for metric in metrics for iou in protocol.thresholds_of(metric)))
     case = metrics[0].prepare(case) if metrics[0].prepare else case
     found, places = _ranked(case, protocol, max(metric.limit for metric in metrics))
-    truth, images = case.truth, len(case.dataset)
+    truth = case.truth
+    images = len(case.dataset)
 
     def outside(areas: Floats) -> Flags:
         return np.array([(areas < low) | (areas > high) for low, high in ranges])
@@ -79,7 +80,8 @@ def judge(case: Case, protocol: Protocol, metrics: Sequence[Metric]) -> Outcomes
     states = outside(detected_areas(found)).astype(np.int8)[:, None].repeat(len(thresholds), axis=1)
     for size, step in np.ndindex(states.shape[:2]):
         matched = np.flatnonzero(winners[size, step] != NO_MATCH)
-        objects, detections = winners[size, step, matched], contenders[matched]
+        objects = winners[size, step, matched]
+        detections = contenders[matched]
         states[size, step, detections] = np.where(ignored[size, objects], DROPPED, TRUE_POSITIVE)
         if protocol.crowds == "found once":
             taken, first = np.unique(objects, return_index=True)
@@ -92,7 +94,7 @@ def judge(case: Case, protocol: Protocol, metrics: Sequence[Metric]) -> Outcomes
     return Outcomes(case.dataset, found, truth, ranges, thresholds, states, counted, starts, places, matches)
 
 
-def _ranked(case: Case, protocol: Protocol, limit: float) -> tuple[Results, Ints]:
+def _ranked(case: EvaluationInput, protocol: Protocol, limit: float) -> tuple[Results, Ints]:
     """The detections that count, by class and then best first, and their places within image and class."""
     found = case.found
     scored = found["label"] >= 0

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core.boxes import Flags
-from frcnn.evaluation.case import Case, places_in_images
+from frcnn.evaluation.inputs import EvaluationInput, places_in_images
+from frcnn.structures.boxes import Flags
 
 Range = tuple[float, float]
 
-_ASPECT, _TYPICAL_DEVIATION = 0.41, 0.1
+_ASPECT = 0.41
+_TYPICAL_DEVIATION = 0.1
 _BORDER = 5
 _MAX_PER_IMAGE = 1000
 
@@ -24,8 +25,9 @@ class CaltechSubset:
     expansion: float = 1.25
     """Detections are kept within the range of heights widened by this factor."""
 
-    def __call__(self, case: Case) -> Case:
-        truth, (low, high) = case.truth, self.heights
+    def __call__(self, case: EvaluationInput) -> EvaluationInput:
+        truth = case.truth
+        low, high = self.heights
         sizes = np.nan_to_num(case.dataset.sizes(), nan=math.inf)
         counted = (low <= truth["height"]) & (truth["height"] < high)
         counted &= (truth["box"][:, :2] >= _BORDER).all(axis=1)
@@ -48,8 +50,9 @@ class CityPersonsSubset:
     heights: Range = (50, math.inf)
     visible: Range = (0.65, math.inf)
 
-    def __call__(self, case: Case) -> Case:
-        (low, high), found = self.heights, case.found[case.found["label"] >= 0]
+    def __call__(self, case: EvaluationInput) -> EvaluationInput:
+        low, high = self.heights
+        found = case.found[case.found["label"] >= 0]
         truth = _counting(
             case.truth, (low <= case.truth["height"]) & (case.truth["height"] <= high), self.visible
         )

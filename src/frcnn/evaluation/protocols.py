@@ -5,13 +5,14 @@ from math import inf
 
 import numpy as np
 
-from frcnn.core.boxes import SIZES
-from frcnn.core.errors import SettingError
-from frcnn.evaluation.case import Case
+from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.pedestrians import CaltechSubset, CityPersonsSubset
 from frcnn.evaluation.rules import Metric, Protocol
+from frcnn.structures.boxes import SIZES
+from frcnn.utils.errors import SettingError
 
-_AP, _AR = Metric("precision", areas=(0, 1e10), limit=100), Metric("recall", areas=(0, 1e10), limit=100)
+_AP = Metric("precision", areas=(0, 1e10), limit=100)
+_AR = Metric("recall", areas=(0, 1e10), limit=100)
 COCO = Protocol(
     "coco",
     {
@@ -33,7 +34,7 @@ VOC2007 = replace(VOC2010, name="voc2007", points=tuple(step * 0.1 for step in r
 ILSVRC = Protocol("ilsvrc", {"mAP": Metric()}, last_of_equals=False, slack=10)
 
 
-def _without_empty_detections(case: Case) -> Case:
+def _without_empty_detections(case: EvaluationInput) -> EvaluationInput:
     return case.keeping(case.found["sides"].min(axis=1) > 0)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from frcnn.core.boxes import Floats, iou
 from frcnn.data.dataset import Dataset, is_ordinary
+from frcnn.structures.boxes import Floats, iou
 
 COUNTS = (300, 1000, 2000)
 IOUS = tuple(np.linspace(0.5, 1, 11).round(2).tolist())

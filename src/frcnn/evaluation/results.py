@@ -8,11 +8,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from frcnn.core.boxes import MERGING_IOU, Floats, Ints, Size, nms
-from frcnn.core.console import log
-from frcnn.core.detections import Detections
-from frcnn.core.errors import DatasetError
-from frcnn.core.files import PathLike
 from frcnn.data.dataset import BOX_FIELDS, FRACTIONS, Dataset, box_records
 from frcnn.data.files import read_yaml, unescaped
 from frcnn.data.formats.coco import Id, looked_up
@@ -20,6 +15,11 @@ from frcnn.data.images import inspect_image
 from frcnn.data.tables import read_pairs
 from frcnn.evaluation.image_index import ImageIndex
 from frcnn.evaluation.masks import has_masks, with_masks
+from frcnn.structures.boxes import MERGING_IOU, Floats, Ints, Size, nms
+from frcnn.structures.detections import Detections
+from frcnn.utils.console import log
+from frcnn.utils.errors import DatasetError
+from frcnn.utils.files import PathLike
 
 RESULT = np.dtype([*BOX_FIELDS, ("score", np.float64)])
 Results = NDArray[np.void]
@@ -36,7 +36,9 @@ def make_results(
     images: ArrayLike, labels: ArrayLike, scores: ArrayLike, boxes: ArrayLike, *, xywh: bool = False
 ) -> Results:
     results = box_records(RESULT, boxes, xywh=xywh)
-    results["image"], results["label"], results["score"] = images, labels, scores
+    results["image"] = images
+    results["label"] = labels
+    results["score"] = scores
     return results
 
 
@@ -73,7 +75,8 @@ class Naming:
         """`scored` gives the places of the images that will be scored, if not all will."""
         self.wants_masks = wants_masks
         self.scored = range(len(dataset)) if scored is None else scored
-        self.dataset, self.class_map = dataset, class_map or {}
+        self.dataset = dataset
+        self.class_map = class_map or {}
         self._key_of = {old.casefold(): old for old in self.class_map}
         self._source_classes: set[str] = set()
         self._images = ImageIndex(dataset.samples)
@@ -121,7 +124,8 @@ class Naming:
         chosen = by_stem if unknown_stems < unknown_ids else by_id
         disputed = [key for key in distinct if UNKNOWN != by_id[key] != by_stem[key] != UNKNOWN]
         if disputed and unknown_stems <= unknown_ids:
-            key, taken = disputed[0], "ids" if chosen is by_id else "stems"
+            key = disputed[0]
+            taken = "ids" if chosen is by_id else "stems"
             with_id, with_stem = (self.dataset.samples[found[key]].path.name for found in (by_id, by_stem))
             self._warnings["stems"] = (
                 f"calls an image {key}, which is the id of {with_id} and the stem of {with_stem}; such names "
@@ -210,9 +214,12 @@ def collect(
 
     With `whole`, it is worth a warning if an image has none.
     """
-    samples, parts, seen = naming.dataset.samples, [], set()
+    samples = naming.dataset.samples
+    parts = []
+    seen = set()
     for number, found in enumerate(detections):
-        where, image = f"{source}, image {number + 1}", number
+        where = f"{source}, image {number + 1}"
+        image = number
         if not isinstance(found, Detections):
             raise DatasetError(
                 f"{where} is a {type(found).__name__}, not Detections; for several detectors use "
@@ -246,7 +253,8 @@ def collect(
 
 
 def _with_masks_of(found: Detections, results: Results, true_size: Size | None, where: str) -> Results:
-    size, shapes = Size(found.width, found.height), list(filter(None, found.shapes or ()))
+    size = Size(found.width, found.height)
+    shapes = list(filter(None, found.shapes or ()))
     if len(shapes) < len(found):
         raise DatasetError(f"{where} has detections without masks; detect with --masks, or score the boxes")
     if shapes and true_size not in (None, size) and results["image"][0] != UNKNOWN:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from frcnn.core.errors import SettingError
-from frcnn.evaluation.case import Case
+from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.masks import mask_iou
 from frcnn.evaluation.overlap import Overlap, box_iou
+from frcnn.utils.errors import SettingError
 
 AreaRange = tuple[float, float]
 
@@ -24,7 +24,7 @@ class Metric:
     """Objects outside this closed range are ignored."""
     limit: float = math.inf
     """How many detections count."""
-    prepare: Callable[[Case], Case] | None = None
+    prepare: Callable[[EvaluationInput], EvaluationInput] | None = None
     """What is done to the boxes first. Metrics with equal preparations share one matching."""
 
     @property

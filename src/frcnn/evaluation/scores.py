@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from frcnn.core.console import shortened
+from frcnn.evaluation.analysis.diagnosis import Diagnosis
 from frcnn.evaluation.curves import Curve
-from frcnn.evaluation.diagnosis import Diagnosis
+from frcnn.utils.console import shortened
 
 UNDEFINED = -1.0
 """The figure for a class or a size without objects, as COCO's tool reports it."""

@@ -5,20 +5,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from frcnn.core.boxes import Floats
-from frcnn.core.console import log
-from frcnn.evaluation.case import Case
 from frcnn.evaluation.curves import class_curves
+from frcnn.evaluation.inputs import EvaluationInput
+from frcnn.evaluation.metric_values import MetricValues, read_metric
 from frcnn.evaluation.outcomes import judge_all
-from frcnn.evaluation.reading import Reading, read_metric
 from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.scores import UNDEFINED, Figures, Scores, Subset
+from frcnn.structures.boxes import Floats
+from frcnn.utils.console import log
 
 _DETECTIONS_PER_OBJECT = 2  # which leaves room for false positives that outscore some objects
 
 
-def score(case: Case, protocol: Protocol) -> Scores:
-    dataset, outcomes = case.dataset, judge_all(case, protocol)
+def score(case: EvaluationInput, protocol: Protocol) -> Scores:
+    dataset = case.dataset
+    outcomes = judge_all(case, protocol)
     readings = {
         name: read_metric(outcomes[name], metric, protocol) for name, metric in protocol.metrics.items()
     }
@@ -42,14 +43,15 @@ def score(case: Case, protocol: Protocol) -> Scores:
     return _with_superclasses(scores, table, case, protocol) if protocol.reports_superclasses else scores
 
 
-def max_objects(case: Case, protocol: Protocol) -> int:
+def max_objects(case: EvaluationInput, protocol: Protocol) -> int:
     """The largest number of objects that one of the protocol's caps on detections applies to."""
-    truth, by_class = case.truth[~case.truth["crowd"]], protocol.limit_takes == "best of class"
+    truth = case.truth[~case.truth["crowd"]]
+    by_class = protocol.limit_takes == "best of class"
     counts = np.unique(truth["image"] + by_class * len(case.dataset) * truth["label"], return_counts=True)[1]
     return int(counts.max(initial=0))
 
 
-def with_room_for_truth(protocol: Protocol, case: Case) -> Protocol:
+def with_room_for_truth(protocol: Protocol, case: EvaluationInput) -> Protocol:
     """The protocol itself, or with a higher cap on detections if an image holds more objects than its own.
 
     The recall at the old cap stays among the figures, under its name.
@@ -60,7 +62,7 @@ def with_room_for_truth(protocol: Protocol, case: Case) -> Protocol:
     return replace(raised, metrics={**protocol.metrics, **raised.metrics})
 
 
-def warn_of_cap(case: Case, protocol: Protocol) -> None:
+def warn_of_cap(case: EvaluationInput, protocol: Protocol) -> None:
     """Say so if even a perfect detector would lose objects to the protocol's cap on detections."""
     if (most := max_objects(case, protocol)) > protocol.limit:
         log.warning(
@@ -80,14 +82,14 @@ def _mean_of_defined(table: Floats) -> Floats:
         return np.nansum(table, axis=0) / (~np.isnan(table)).sum(axis=0)
 
 
-def _subset(reading: Reading) -> Subset:
+def _subset(reading: MetricValues) -> Subset:
     if not reading.objects.any():
         return Subset(UNDEFINED, (UNDEFINED,) * reading.miss_rates.shape[1], 0)
     rates = reading.miss_rates[reading.objects > 0].mean(axis=0)
     return Subset(reading.mean, tuple(rates.tolist()), int(reading.objects.sum()))
 
 
-def _with_superclasses(scores: Scores, table: Floats, case: Case, protocol: Protocol) -> Scores:
+def _with_superclasses(scores: Scores, table: Floats, case: EvaluationInput, protocol: Protocol) -> Scores:
     superclasses = [case.dataset.superclasses.get(name, name) for name in case.dataset.classes]
     levels: Mapping[str, list[str]] = {
         "superclass": superclasses,
@@ -104,9 +106,10 @@ def _with_superclasses(scores: Scores, table: Floats, case: Case, protocol: Prot
     )
 
 
-def _relabelled(case: Case, names: Sequence[str]) -> Case:
+def _relabelled(case: EvaluationInput, names: Sequence[str]) -> EvaluationInput:
     """The case with each class replaced by the one that `names` gives it."""
     classes, new_label = np.unique(names, return_inverse=True)
-    truth, found = case.truth.copy(), case.found[case.found["label"] >= 0]
+    truth = case.truth.copy()
+    found = case.found[case.found["label"] >= 0]
     truth["label"], found["label"] = new_label[truth["label"]], new_label[found["label"]]
-    return Case(replace(case.dataset, classes=tuple(classes.tolist())), truth, found)
+    return EvaluationInput(replace(case.dataset, classes=tuple(classes.tolist())), truth, found)

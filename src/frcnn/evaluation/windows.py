@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from frcnn.core.boxes import Floats
-from frcnn.core.errors import DatasetError
 from frcnn.data.tables import find_header, read_csv
+from frcnn.structures.boxes import Floats
+from frcnn.utils.errors import DatasetError
 
 USUAL_RATE = 1e-4
 
@@ -36,7 +36,8 @@ def evaluate_windows(positives: ArrayLike, negatives: ArrayLike) -> WindowCurve:
     thresholds = np.union1d(objects, others)[::-1]
     if not (len(objects) and len(others) and np.isfinite(thresholds).all()):
         raise DatasetError("there must be finite scores of both positive and negative windows")
-    missed, passed = np.searchsorted(objects, thresholds), len(others) - np.searchsorted(others, thresholds)
+    missed = np.searchsorted(objects, thresholds)
+    passed = len(others) - np.searchsorted(others, thresholds)
     return WindowCurve(thresholds, missed / len(objects), passed / len(others))
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 from scipy.special import logit
 
-from frcnn.core.boxes import Flags, Size, iou
-from frcnn.core.detections import Detections
 from frcnn.data.images import Pixels
 from frcnn.inference.detector import Detector, without_masks
+from frcnn.structures.boxes import Flags, Size, iou
+from frcnn.structures.detections import Detections
 
 TRIAL_SIZES = (Size(640, 480), Size(300, 900), Size(1200, 400), Size(40, 30))
 _COMPARED, _SEARCHED = 15, 500  # of each image's best detections
@@ -43,8 +43,10 @@ class Agreement(NamedTuple):
 
 def agreement(original: Detector, exported: Detector, photo: Image.Image, tolerance: Tolerance) -> Agreement:
     """Whether the boxes and the scores agree."""
-    original, exported = without_masks(original), without_masks(exported)
-    rng, verdicts = np.random.default_rng(0), []
+    original = without_masks(original)
+    exported = without_masks(exported)
+    rng = np.random.default_rng(0)
+    verdicts = []
     for size in TRIAL_SIZES:
         pixels = np.asarray(photo.resize(size))
         wanted = original.detect(pixels, 0, max_detections=_COMPARED)
@@ -70,7 +72,8 @@ def masks_agree(original: Detector, exported: Detector, photo: Image.Image, tole
     alike = (wanted.labels[:, None] == found.labels) * iou(wanted.boxes, found.boxes)
     differences = []
     for row in np.flatnonzero(alike.max(axis=1, initial=0) >= tolerance.min_iou):
-        ours, theirs = wanted[row].mask, found[alike[row].argmax()].mask
+        ours = wanted[row].mask
+        theirs = found[alike[row].argmax()].mask
         assert ours is not None and theirs is not None
         differences.append((ours ^ theirs).sum() / max((ours | theirs).sum(), 1))
     return not differences or bool(np.median(differences) <= 1 - tolerance.min_iou)

@@ -7,11 +7,11 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from frcnn.core.boxes import Flags, Floats
-from frcnn.core.instances import ArrayInstances
-from frcnn.core.provenance import Provenance
-from frcnn.core.spec import InputSpec
+from frcnn.config.spec import InputSpec
 from frcnn.data.images import Pixels
+from frcnn.structures.boxes import Flags, Floats
+from frcnn.structures.instances import ArrayInstances
+from frcnn.structures.provenance import Provenance
 
 NEAR_MISS_SCORE = 0.2
 UNLIMITED = 2**63 - 1

@@ -14,17 +14,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from frcnn.core.boxes import MERGING_IOU, Floats, Size, clip, iou, nms
-from frcnn.core.console import shortened
-from frcnn.core.detections import Detections, known_classes
-from frcnn.core.errors import ImageError, SettingError, needing_extra
-from frcnn.core.files import PathLike
-from frcnn.core.instances import ArrayInstances, transformed
-from frcnn.core.provenance import Provenance
-from frcnn.core.spec import PixelRange
-from frcnn.core.threads import read_ahead
-from frcnn.core.tiles import Tile, merge, tiles_of
-from frcnn.core.transform import Transform
+from frcnn.config.spec import PixelRange
 from frcnn.data.images import (
     TIFF_SUFFIXES,
     ImageSource,
@@ -39,9 +29,19 @@ from frcnn.inference.backend import UNLIMITED, Backend, Selection
 from frcnn.inference.pages import sightings_in_pages
 from frcnn.inference.proposers import PROPOSAL_CLASSES, Proposer
 from frcnn.inference.sighting import Sighting
-from frcnn.inference.streams import Source, as_source
 from frcnn.inference.thresholds import Threshold, by_class, completed
+from frcnn.structures.boxes import MERGING_IOU, Floats, Size, clip, iou, nms
+from frcnn.structures.detections import Detections, known_classes
+from frcnn.structures.instances import ArrayInstances, transformed
+from frcnn.structures.provenance import Provenance
+from frcnn.structures.tiles import Tile, merge, tiles_of
+from frcnn.structures.transform import Transform
 from frcnn.tracking.tracker import Tracker
+from frcnn.utils.console import shortened
+from frcnn.utils.errors import ImageError, SettingError, needing_extra
+from frcnn.utils.files import PathLike
+from frcnn.utils.threads import read_ahead
+from frcnn.video.streams import Source, as_source
 
 _Job = Callable[[Pixels, Sequence[Floats]], list[ArrayInstances]]
 
@@ -86,7 +86,8 @@ class Detector:
         origin: Origin | None = None,
         agnostic_nms: bool = False,
     ) -> None:
-        self._backend, self._tile = backend, backend.input.tile if tile is None else tile
+        self._backend = backend
+        self._tile = backend.input.tile if tile is None else tile
         self._proposer = proposer
         self._origin = origin or Origin()
         self._agnostic_nms = agnostic_nms

@@ -8,17 +8,17 @@ import msgspec
 import numpy as np
 import onnxruntime
 
-from frcnn.core.boxes import Floats, Size
-from frcnn.core.calibration import Calibration
-from frcnn.core.console import log
-from frcnn.core.errors import ModelError, SettingError
-from frcnn.core.instances import ArrayInstances, Instances
-from frcnn.core.provenance import Provenance
-from frcnn.core.shapes import soft_masks
-from frcnn.core.spec import InputSpec, PixelRange
+from frcnn.config.spec import InputSpec, PixelRange
 from frcnn.data.images import Pixels
 from frcnn.inference.backend import Selection
 from frcnn.inference.thresholds import BestThresholds
+from frcnn.structures.boxes import Floats, Size
+from frcnn.structures.calibration import Calibration
+from frcnn.structures.instances import ArrayInstances, Instances
+from frcnn.structures.provenance import Provenance
+from frcnn.structures.shapes import soft_masks
+from frcnn.utils.console import log
+from frcnn.utils.errors import ModelError, SettingError
 
 FORMAT_VERSION = 3
 SCORE_THRESHOLD = "score_threshold"
@@ -53,7 +53,9 @@ class OnnxBackend:
     def __init__(self, path: Path, device: str = "auto") -> None:
         if not path.is_file():
             raise ModelError(f"{path} does not exist")
-        self._path, self._session, self._was_capped = path, _open(path, device), False
+        self._path = path
+        self._session = _open(path, device)
+        self._was_capped = False
         # A provider that is installed may still fail to start, and the session then falls back to the CPU.
         self.device = "cuda" if _PROVIDERS["cuda"] in self._session.get_providers() else "cpu"
         if device not in ("auto", self.device):
@@ -71,7 +73,8 @@ class OnnxBackend:
                 f"{path} has format {metadata.format_version}, which needs a newer frcnn; upgrade it"
             )
         self.input: InputSpec = _Unresized(tile=metadata.tile, pixel_range=metadata.pixel_range)
-        self.provenance, self.best_thresholds = metadata.provenance, metadata.best_thresholds
+        self.provenance = metadata.provenance
+        self.best_thresholds = metadata.best_thresholds
         self.threshold = metadata.threshold
         self._cap = _CAP_BEFORE_FORMAT_3 if metadata.format_version < 3 else None
         self.gives_masks = any(output.name == "masks" for output in self._session.get_outputs())
@@ -81,7 +84,8 @@ class OnnxBackend:
     def detect(
         self, pixels: Pixels, selection: Selection, proposals: Sequence[Floats]
     ) -> list[ArrayInstances]:
-        thresholds, results = np.array(selection.thresholds(len(self.classes)), np.float32), []
+        thresholds = np.array(selection.thresholds(len(self.classes)), np.float32)
+        results = []
         for image in pixels:
             found = self._run(image, selection)
             wanted = found[found.scores >= thresholds[found.labels]]

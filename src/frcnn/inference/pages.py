@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from frcnn.core.detections import Detections
-from frcnn.core.errors import SettingError
-from frcnn.core.files import replacing
-from frcnn.core.outputs import SIGNATURE, guard_outputs
-from frcnn.core.spec import PixelRange
+from frcnn.config.spec import PixelRange
 from frcnn.data.images import TIFF_SUFFIXES, inspect_image, page_count, read_pages
 from frcnn.inference.sighting import Sighting
 from frcnn.report.drawing import draw
+from frcnn.structures.detections import Detections
 from frcnn.tracking.tracked import TrackedDetections
+from frcnn.utils.errors import SettingError
+from frcnn.utils.files import replacing
+from frcnn.utils.outputs import SIGNATURE, guard_outputs
 
 _MAX_PLAIN_BYTES = 4e9  # beyond which a file must be a BigTIFF, which fewer programs open
 

@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from frcnn.core.boxes import Floats, Size, area, clip, rescale
-from frcnn.core.detections import Detections
-from frcnn.core.errors import DatasetError, FrcnnError, ModelError, SettingError
-from frcnn.core.spec import ModelSpec
-from frcnn.core.two_stage_spec import ProposalSpec, TwoStageSpec
+from frcnn.config.spec import ModelSpec
+from frcnn.config.two_stage_spec import ProposalSpec, TwoStageSpec
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.images import Pixels, resized_pixels
 from frcnn.evaluation.results import Naming
 from frcnn.evaluation.submissions.detect_lines import read_detections
+from frcnn.structures.boxes import Floats, Size, area, clip, rescale
+from frcnn.structures.detections import Detections
+from frcnn.utils.errors import DatasetError, FrcnnError, ModelError, SettingError
 
 Proposer = Callable[[Image.Image, Path | None], Floats]
 """Gives an image's [R, 4] proposals in its own pixels, best first. The path is that of its file."""
@@ -130,7 +130,8 @@ class ProposalFile:
 
     @cached_property
     def _content(self) -> tuple[Naming, list[tuple[Floats, Size]]]:
-        samples, lines = [], []
+        samples = []
+        lines = []
         for found in read_detections(self._path):
             assert found.image is not None
             samples.append(Sample(found.image.stem, found.image, self._path))

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from frcnn.core.detections import Detections
-from frcnn.inference.streams import Source
+from frcnn.structures.detections import Detections
 from frcnn.tracking.tracked import TrackedDetections
+from frcnn.video.streams import Source
 
 
 class Sighting(NamedTuple):

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from pathlib import Path, PurePath
 
-from frcnn.core.console import log, note
-from frcnn.core.errors import ImageError, SettingError
-from frcnn.core.outputs import is_ours
 from frcnn.data.files import as_file_name, walk
 from frcnn.data.images import TIFF_SUFFIXES, is_image, page_count
-from frcnn.inference.streams import Source, Stream, as_source
 from frcnn.report.saving import PICTURE_SUFFIXES
+from frcnn.utils.console import log, note
+from frcnn.utils.errors import ImageError, SettingError
+from frcnn.utils.outputs import is_ours
+from frcnn.video.streams import Source, Stream, as_source
 
 _VIDEO_SUFFIXES = ".3gp .avi .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .ts .webm .wmv".split()  # noqa: SIM905
 _UNREAD_SUFFIXES = ".arw .cr2 .cr3 .dcm .dng .jp2 .jxl .nef .pgm .ppm".split()  # noqa: SIM905
@@ -88,7 +88,8 @@ def in_frame_order(images: Iterable[Path]) -> list[Path]:
 def output_stems(sources: Iterable[Source]) -> dict[Source, str]:
     """A name for what is made of each source. Those that would share one are numbered."""
     stems: dict[Source, str] = {}
-    taken, repeats = set(), Counter[str]()
+    taken = set()
+    repeats = Counter[str]()
     for source in sources:
         named = source if isinstance(source, Stream) else Path(os.path.abspath(source))  # noqa: PTH100
         stem = first_choice = as_file_name(named.stem[:_MAX_STEM])

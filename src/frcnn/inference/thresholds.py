@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
-from frcnn.core.console import log, shortened
-from frcnn.core.detections import known_classes
-from frcnn.core.errors import SettingError
+from frcnn.structures.detections import known_classes
+from frcnn.utils.console import log, shortened
+from frcnn.utils.errors import SettingError
 
 Threshold = float | Mapping[str, float] | Literal["best"] | None
 """None stands for the model's own default."""

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from PIL import Image
 
-from frcnn.core.detections import Detections
-from frcnn.core.errors import ImageError
-from frcnn.inference.drawn_copy import DrawnCopy
-from frcnn.inference.live import open_stream
-from frcnn.inference.partial_files import guard_with_partials
 from frcnn.inference.sighting import Sighting
-from frcnn.inference.streams import Source, Stream
-from frcnn.inference.video_files import Frame, open_video
-from frcnn.inference.video_writer import video_writer
+from frcnn.structures.detections import Detections
 from frcnn.tracking.between import Keyframe
 from frcnn.tracking.tracker import Tracker
+from frcnn.utils.errors import ImageError
+from frcnn.video.drawn_copy import DrawnCopy
+from frcnn.video.files import Frame, open_video
+from frcnn.video.live import open_stream
+from frcnn.video.partial_files import guard_with_partials
+from frcnn.video.streams import Source, Stream
+from frcnn.video.writer import video_writer
 
 _MAX_HELD_FRAMES = 32
 
@@ -33,7 +33,8 @@ def watch(
     """
     path, stream = (None, source) if isinstance(source, Stream) else (source, None)
     guard_with_partials([out] if out else [], [path] if path else [])
-    follower, copy = tracker or Tracker(threshold=0), None
+    follower = tracker or Tracker(threshold=0)
+    copy = None
     opening = open_stream(source) if isinstance(source, Stream) else open_video(source)
     with opening as video, ExitStack() as writing:
         is_live = bool(stream and stream.is_live)
@@ -75,12 +76,14 @@ def _detected(
 
 def _batches(frames: Iterable[Frame], batch_size: int, every: int) -> Iterator[list[Frame]]:
     """Runs of frames, each with up to `batch_size` that are detected in and those that lie between."""
-    held, wanted = [], 0
+    held = []
+    wanted = 0
     for frame in frames:
         held.append(frame)
         wanted += frame.number % every == 0
         if wanted in (0, batch_size) or len(held) == _MAX_HELD_FRAMES:
             yield held
-            held, wanted = [], 0
+            held = []
+            wanted = 0
     if held:
         yield held

@@ -11,13 +11,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from frcnn.core.boxes import Floats, Size, rescale
-from frcnn.core.console import note
-from frcnn.core.instances import Instances
-from frcnn.core.lineage.regions import RcnnSpec
-from frcnn.core.spec import ModelSpec
-from frcnn.core.steps import Steps
-from frcnn.core.two_stage_spec import TwoStageSpec
+from frcnn.config.spec import ModelSpec
+from frcnn.config.two_stage_spec import TwoStageSpec
 from frcnn.data.images import Pixels, resized_pixels
 from frcnn.inference.backend import Selection
 from frcnn.inference.proposers import proposer_of
@@ -25,7 +20,6 @@ from frcnn.model.anchors import AnchorGenerator
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.backbones.chain import ChainBackbone
 from frcnn.model.batch import Batch, Target
-from frcnn.model.lineage.single_shot import SingleShotHead
 from frcnn.model.matcher import BACKGROUND, IGNORED
 from frcnn.model.neck import Neck
 from frcnn.model.network import Network
@@ -36,6 +30,12 @@ from frcnn.model.two_stage.head import TwoStageHead
 from frcnn.model.two_stage.mask_head import MaskHead
 from frcnn.model.two_stage.rpn import Rpn
 from frcnn.model.two_stage.rpn_losses import match_anchors
+from frcnn.paper.models.single_shot import SingleShotHead
+from frcnn.paper.specs.regions import RcnnSpec
+from frcnn.structures.boxes import Floats, Size, rescale
+from frcnn.structures.instances import Instances
+from frcnn.structures.steps import Steps
+from frcnn.utils.console import note
 
 _THRESHOLD = 0.05  # the paper's
 _MAX_TIMED_CROPS = 20  # R-CNN would take a CPU minutes for them all
@@ -47,7 +47,8 @@ def describe(spec: ModelSpec, classes: Sequence[str], size: Size) -> dict[str, A
         network = Network(spec, classes)
         maps = network.feature_maps(Batch.of_pixels(torch.zeros(1, size.height, size.width, 3)))
         of_head = network.head.anatomy(maps) if isinstance(network.head, SingleShotHead) else {}
-    anchors, field = 0, None
+    anchors = 0
+    field = None
     if spec.learned_proposals == "multibox":
         anchors = spec.two_stage.multibox.priors
     elif isinstance(spec.head, TwoStageSpec) and not spec.outside_proposals:
@@ -86,7 +87,8 @@ def time_steps(
     backend: TorchBackend, pixels: Pixels, repeats: int, proposals: Sequence[Floats] = ()
 ) -> dict[str, float]:
     """The median milliseconds of each step on one [H, W, 3] input, as in the paper's Table V."""
-    network, moments = backend.network, dict[object, float]()
+    network = backend.network
+    moments = dict[object, float]()
 
     def note_time(part: object, *_: object) -> None:
         if not backend.runtime.on_cpu:
@@ -97,7 +99,8 @@ def time_steps(
     parts: dict[str, nn.Module] = {"convolutions": network.neck}
     if isinstance(network.head, TwoStageHead):
         parts["proposals"] = network.head.proposal_source
-    turns, steps = [], [*parts, "regions" if "proposals" in parts else "head", "total"]
+    turns = []
+    steps = [*parts, "regions" if "proposals" in parts else "head", "total"]
     with ExitStack() as hooks:
         for part in parts.values():
             hooks.enter_context(part.register_forward_hook(note_time))
@@ -113,12 +116,14 @@ def time_steps(
 
 def time_photo(backend: TorchBackend, photo: Image.Image, size: Size, repeats: int) -> dict[str, float]:
     """The same for a photo, of which a classical method may have to find the proposals first."""
-    spec, pixels = backend.network.spec, resized_pixels(photo, size)
+    spec = backend.network.spec
+    pixels = resized_pixels(photo, size)
     if (proposer := proposer_of(spec)) is None:
         return time_steps(backend, pixels, repeats)
     started = time.perf_counter()
     boxes = rescale(proposer(photo, None), Size(*photo.size), size)[: spec.two_stage.rpn.post_nms_top_k]
-    searching, timed = 1000 * (time.perf_counter() - started), boxes
+    searching = 1000 * (time.perf_counter() - started)
+    timed = boxes
     if isinstance(spec.head, RcnnSpec) and backend.runtime.on_cpu and len(boxes) > _MAX_TIMED_CROPS:
         timed = boxes[:_MAX_TIMED_CROPS]
         note(f"The regions' time is that of {len(timed)} crops, scaled up to all {len(boxes):,}.")
@@ -130,7 +135,8 @@ def time_photo(backend: TorchBackend, photo: Image.Image, size: Size, repeats: i
 
 def trace_steps(backend: TorchBackend, pixels: Pixels, objects: Floats, ignored: Floats) -> Steps:
     """The anchors and proposals of one [H, W, 3] input, with the anchors matched to these objects."""
-    network, batch = backend.network, backend.batch(pixels[None])
+    network = backend.network
+    batch = backend.batch(pixels[None])
     rpn = two_stage_head(network).proposal_source
     assert isinstance(rpn, Rpn)
 

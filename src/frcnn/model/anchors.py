@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from frcnn.core.anchors import anchor_shapes
-from frcnn.core.boxes import Size
-from frcnn.core.two_stage_spec import AnchorSpec
+from frcnn.config.anchors import anchor_shapes
+from frcnn.config.two_stage_spec import AnchorSpec
+from frcnn.structures.boxes import Size
 
 
 class AnchorGenerator(nn.Module):
@@ -15,7 +15,8 @@ class AnchorGenerator(nn.Module):
 
     def __init__(self, spec: AnchorSpec, strides: Sequence[int]) -> None:
         super().__init__()
-        self.spec, self.strides = spec, strides
+        self.spec = spec
+        self.strides = strides
         shapes = [anchor_shapes(sizes, spec.ratios, spec.rounding).tolist() for sizes in spec.sizes]
         self.register_buffer("shapes", torch.tensor(shapes), persistent=False)
         self.per_cell = len(shapes[0])

@@ -6,8 +6,8 @@ from typing import Generic
 
 from torch import Tensor
 
-from frcnn.core.boxes import Size
-from frcnn.core.instances import Array, Instances
+from frcnn.structures.boxes import Size
+from frcnn.structures.instances import Array, Instances
 
 
 @dataclass(frozen=True)

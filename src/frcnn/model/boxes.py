@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from frcnn.core import boxes as arrays
-from frcnn.core.boxes import Size
-from frcnn.core.two_stage_spec import BoxLossSpec
+from frcnn.config.two_stage_spec import BoxLossSpec
+from frcnn.structures import boxes as arrays
+from frcnn.structures.boxes import Size
 
 # Keeps the exponential finite while the deltas are still wild.
 MAX_EXPORTED_SIZE = 2**31
@@ -64,7 +64,8 @@ def giou_loss(predicted: Tensor, true: Tensor) -> Tensor:
 
 def encode(boxes: Tensor, references: Tensor, weights: tuple[float, float] = (1, 1)) -> Tensor:
     """The deltas that take `references` to `boxes`, with the shifts and the log growths each weighted."""
-    (centres, sides), (origins, units) = centres_and_sides(boxes), centres_and_sides(references)
+    centres, sides = centres_and_sides(boxes)
+    origins, units = centres_and_sides(references)
     return torch.cat([weights[0] * (centres - origins) / units, weights[1] * (sides / units).log()], dim=-1)
 
 
@@ -93,7 +94,8 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float, limit: int, groups: Ten
 
 
 def _nms(boxes: Tensor, scores: Tensor, threshold: float, limit: int, groups: Tensor | None = None) -> Tensor:
-    boxes, scores = boxes.detach(), scores.detach()
+    boxes = boxes.detach()
+    scores = scores.detach()
     if boxes.is_cpu:
         within = None if groups is None else groups.numpy()
         return torch.from_numpy(arrays.nms(boxes.numpy(), scores.numpy(), threshold, limit, within))

@@ -18,9 +18,9 @@ import torch.distributed as dist
 import torch.distributed.nn
 from torch.nn.parallel import DistributedDataParallel
 
-from frcnn.core.console import console, log
-from frcnn.core.errors import FrcnnError
-from frcnn.core.process_group import ProcessGroup
+from frcnn.utils.console import console, log
+from frcnn.utils.errors import FrcnnError
+from frcnn.utils.process_group import ProcessGroup
 
 T = TypeVar("T")
 
@@ -42,7 +42,8 @@ class TorchProcessGroup(ProcessGroup):
         # A strong reference would keep gloo's threads alive after the group is left.
         group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
         self._patient_group = weakref.ref(group)
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         if not self.is_rank_zero:
             console.quiet = True
             log.setLevel(logging.ERROR)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from frcnn.core.changes import Changes, fields_of, plain_changes
-from frcnn.core.errors import SettingError
-from frcnn.core.presets import Preset, has_edge_head
-from frcnn.core.recipe import Recipe
-from frcnn.core.renamed import DEFAULT, current_changes
-from frcnn.core.spec import ModelSpec
-from frcnn.core.two_stage_spec import QualityFocalLoss
+from frcnn.config.changes import Changes, fields_of, plain_changes
+from frcnn.config.presets import Preset, has_edge_head
+from frcnn.config.recipe import Recipe
+from frcnn.config.renamed import DEFAULT, current_changes
+from frcnn.config.spec import ModelSpec
+from frcnn.config.two_stage_spec import QualityFocalLoss
+from frcnn.utils.errors import SettingError
 
 
 class _Need(NamedTuple):

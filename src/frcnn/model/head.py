@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from frcnn.core.instances import Instances
 from frcnn.inference.backend import Selection
 from frcnn.model.batch import Batch
+from frcnn.structures.instances import Instances
 
 if TYPE_CHECKING:
     from frcnn.model.two_stage.mask_head import MaskHead

@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from frcnn.core.two_stage_spec import MatcherSpec, SamplerSpec
+from frcnn.config.two_stage_spec import MatcherSpec, SamplerSpec
 from frcnn.model.batch import Target
 from frcnn.model.boxes import area, intersection, iou
 

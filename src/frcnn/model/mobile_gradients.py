@@ -41,7 +41,8 @@ def _is_slow_in_bfloat16(
     x: Tensor, weight: Tensor, bias: object = None, stride: object = 1, *_: object
 ) -> bool:
     """Of depthwise convolutions, only 3 by 3 ones without a stride have quick gradients in bfloat16."""
-    is_depthwise, learns = weight.shape[1] == 1, x.requires_grad or weight.requires_grad
+    is_depthwise = weight.shape[1] == 1
+    learns = x.requires_grad or weight.requires_grad
     is_plain = weight.shape[-1] <= 3 and stride in (1, (1, 1))
     return is_depthwise and learns and not is_plain and torch.is_autocast_enabled("cpu")
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from frcnn.core.errors import SettingError
-from frcnn.core.spec import NeckSpec
+from frcnn.config.spec import NeckSpec
 from frcnn.model.layers import ChannelNorm, Conv3x3
+from frcnn.utils.errors import SettingError
 
 
 class Neck(nn.Module):
@@ -15,7 +15,8 @@ class Neck(nn.Module):
 
     def __init__(self, spec: NeckSpec, channels: int, strides: Sequence[int]) -> None:
         super().__init__()
-        self.channels, self._extra_level = channels, spec.extra_level
+        self.channels = channels
+        self._extra_level = spec.extra_level
         self.pooled_strides = list(strides)
         """The strides of the levels from which RoIs are pooled, which is all but an extra one."""
         self.strides = [*strides, 2 * strides[-1]] if spec.extra_level else list(strides)

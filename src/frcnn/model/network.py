@@ -10,21 +10,21 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from frcnn.core.boxes import Size
-from frcnn.core.calibration import Calibration
-from frcnn.core.dense_spec import DenseSpec
-from frcnn.core.instances import Instances
-from frcnn.core.provenance import Provenance
-from frcnn.core.spec import ModelSpec
-from frcnn.core.two_stage_spec import TwoStageSpec
+from frcnn.config.dense_spec import DenseSpec
+from frcnn.config.spec import ModelSpec
+from frcnn.config.two_stage_spec import TwoStageSpec
 from frcnn.inference.backend import Selection
 from frcnn.model.backbones import build_backbone, with_pixel_statistics
 from frcnn.model.batch import Batch
 from frcnn.model.dense.head import DenseHead
 from frcnn.model.head import FeatureMaps, Head, Losses, ParameterGroups, learning
-from frcnn.model.lineage.heads import lineage_head
 from frcnn.model.neck import build_neck
 from frcnn.model.two_stage.head import TwoStageHead
+from frcnn.paper.models.heads import lineage_head
+from frcnn.structures.boxes import Size
+from frcnn.structures.calibration import Calibration
+from frcnn.structures.instances import Instances
+from frcnn.structures.provenance import Provenance
 
 HEADS: dict[type, type[Head]] = {TwoStageSpec: TwoStageHead, DenseSpec: DenseHead}
 """The head that each member of the specification's union stands for, but for those in `lineage`."""
@@ -34,7 +34,8 @@ class Network(nn.Module):
     def __init__(self, spec: ModelSpec, classes: Sequence[str]) -> None:
         super().__init__()
         self.spec = spec = replace(spec, backbone=with_pixel_statistics(spec.backbone))
-        self.classes, self.provenance = tuple(classes), Provenance()
+        self.classes = tuple(classes)
+        self.provenance = Provenance()
         self.calibration = Calibration()
         self.best_thresholds: Mapping[str, float | None] = {}
         self.backbone = build_backbone(spec.backbone)
@@ -74,7 +75,7 @@ class Network(nn.Module):
             return self.calibration.inverse()(threshold)
         return float(self.calibration.inverse()(np.array(threshold, float)))
 
-    def let_learn(self, trained_stages: int) -> None:
+    def set_trainable_stages(self, trained_stages: int) -> None:
         """Let the neck, the head and the backbone's last stages learn. Batch norms never do."""
         self.requires_grad_(True)
         self.backbone.train_last(trained_stages)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from frcnn.core.two_stage_spec import PoolerSpec
+from frcnn.config.two_stage_spec import PoolerSpec
 from frcnn.model.boxes import area, enlarge
 
 # The FPN paper's rule: a box of 224 pixels belongs to the level of stride 16.
@@ -59,7 +59,8 @@ class Pooler:
         return pooled
 
     def _pool(self, features: Tensor, stride: int, rois: Rois) -> Tensor:
-        spec, boxes = self.spec, rois.boxes
+        spec = self.spec
+        boxes = rois.boxes
         if spec.kind == "max":
             from torchvision.ops import roi_pool
 

@@ -8,10 +8,10 @@ from typing import Self
 import torch
 import torch.nn.functional as F
 
-from frcnn.core.errors import SettingError
-from frcnn.core.process_group import ProcessGroup
 from frcnn.model.boxes import nms
 from frcnn.model.pooler import roi_align
+from frcnn.utils.errors import SettingError
+from frcnn.utils.process_group import ProcessGroup
 
 _PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _ACCELERATOR_BATCH_SIZE = 8

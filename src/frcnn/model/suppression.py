@@ -5,9 +5,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from frcnn.core.instances import Instances
 from frcnn.inference.backend import Selection
 from frcnn.model.boxes import MAX_EXPORTED_SIZE, area, iou, nms
+from frcnn.structures.instances import Instances
 
 _MAX_VOTERS = 1000
 _CROWD_SCORE = 0.2  # a pair that scores so much goes into NMS, however many others do
@@ -19,7 +19,8 @@ def select_detections(
     """Of one image's [R, K, 4] boxes with [R, K] scores, those that are wanted and survive NMS by class."""
     rows, labels = _are_wanted(boxes, scores, selection).nonzero().unbind(dim=1)
     kept = nms(boxes[rows, labels], scores[rows, labels], nms_iou, selection.max_detections, groups=labels)
-    rows, labels = rows[kept], labels[kept]
+    rows = rows[kept]
+    labels = labels[kept]
     final = boxes[rows, labels]
     if voting_iou < 1:
         final = _voted(final, boxes.transpose(0, 1)[labels], scores.T[labels], voting_iou)
@@ -37,10 +38,13 @@ def select_best_pairs(
     # NMS breaks ties by position, and `topk` leaves equal scores in an order that depends on the threshold.
     pairs, order = pairs.sort()
     usable = (best_scores[order] >= 0).nonzero()[:, 0]
-    best_scores, pairs = best_scores[order[usable]], pairs[usable]
-    best_boxes, labels = boxes[pairs // class_count], pairs % class_count
+    best_scores = best_scores[order[usable]]
+    pairs = pairs[usable]
+    best_boxes = boxes[pairs // class_count]
+    labels = pairs % class_count
     kept = nms(best_boxes, best_scores, nms_iou, selection.max_detections, groups=labels)
-    final, labels = best_boxes[kept], labels[kept]
+    final = best_boxes[kept]
+    labels = labels[kept]
     if voting_iou < 1:
         # Unwanted boxes vote too, so that a detection's box is the same at any threshold.
         voters = scores.amax(dim=1).topk(torch.sym_min(_MAX_VOTERS, scores.shape[0])).indices

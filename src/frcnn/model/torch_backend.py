@@ -6,12 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from frcnn.core.boxes import Floats
-from frcnn.core.console import log
-from frcnn.core.errors import SettingError
-from frcnn.core.instances import ArrayInstances, Instances
-from frcnn.core.shapes import soft_masks
-from frcnn.core.two_stage_spec import PROPOSALS_PER_OBJECT, TwoStageSpec
+from frcnn.config.two_stage_spec import PROPOSALS_PER_OBJECT, TwoStageSpec
 from frcnn.data.images import Pixels
 from frcnn.inference.backend import Selection
 from frcnn.model.batch import Batch
@@ -20,6 +15,11 @@ from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.model.tuning import bake_norms, use_winograd
 from frcnn.model.two_stage.head import TwoStageHead
+from frcnn.structures.boxes import Floats
+from frcnn.structures.instances import ArrayInstances, Instances
+from frcnn.structures.shapes import soft_masks
+from frcnn.utils.console import log
+from frcnn.utils.errors import SettingError
 
 
 class TorchBackend:
@@ -29,11 +29,14 @@ class TorchBackend:
         bake_norms(network)
         if runtime.on_cpu and runtime.dtype == torch.float32:
             use_winograd(network)
-        self.network, self.runtime = network.to(runtime.device), runtime
-        self.classes, self.input = network.classes, network.spec.input
+        self.network = network.to(runtime.device)
+        self.runtime = runtime
+        self.classes = network.classes
+        self.input = network.spec.input
         self.gives_masks = network.spec.head.mask_head.enabled
         self.batch_size = runtime.inference_batch_size
-        self.provenance, self.best_thresholds = network.provenance, network.best_thresholds
+        self.provenance = network.provenance
+        self.best_thresholds = network.best_thresholds
         self.threshold = network.calibration.threshold
         head = network.spec.head
         is_capped = isinstance(head, TwoStageSpec) and not (network.spec.has_rpn and head.rpn.grows_in_crowds)

@@ -79,7 +79,9 @@ class FixedWinograd(nn.Module):
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
         assert conv.bias is not None
-        self._conv, self._kernels, self._bias = conv, _transformed(conv.weight.detach()), conv.bias.detach()
+        self._conv = conv
+        self._kernels = _transformed(conv.weight.detach())
+        self._bias = conv.bias.detach()
 
     def forward(self, x: Tensor) -> Tensor:
         return _convolved(x, self._kernels, self._bias) if _pays_on(x) else self._conv(x)
@@ -97,7 +99,8 @@ def _transformed(weight: Tensor) -> Tensor:
 
 
 def _convolved(x: Tensor, kernels: Tensor, bias: Tensor) -> Tensor:
-    (count, _, height, width), outputs = x.shape, kernels.shape[2]
+    count, _, height, width = x.shape
+    outputs = kernels.shape[2]
     result = torch.empty(count, outputs, height, width, dtype=x.dtype, memory_format=torch.channels_last)
     for band in _bands(x):
         products = band.through("input") @ kernels
@@ -125,7 +128,8 @@ def _bands(x: Tensor) -> Iterator[_Band]:
     step = 4 * math.ceil(_TILES_AT_ONCE / columns)
     for number, image in enumerate(x.permute(0, 2, 3, 1)):
         for top in range(0, height, step):
-            rows, above = (min(step, height - top) + 3) // 4, int(top == 0)
+            rows = (min(step, height - top) + 3) // 4
+            above = int(top == 0)
             cells = image[max(top - 1, 0) : top + step + 1]
             cells = F.pad(cells, (0, 0, 1, 4 * columns + 1 - width, above, 4 * rows + 2 - above - len(cells)))
             yield _Band((number, slice(top, top + step)), cells.contiguous(), _transforms(rows, columns))
@@ -151,10 +155,12 @@ def _sums(matrix: Tensor, read: Tensor, order: Tensor) -> Callable[[Tensor], Ten
 
     `order` arranges the results, and names each by its number among the [T, M].
     """
-    weights, rows = matrix[order % len(matrix)], read[order // len(matrix)]
+    weights = matrix[order % len(matrix)]
+    rows = read[order // len(matrix)]
     used = weights != 0
     offsets = F.pad(used.sum(dim=1).cumsum(0), (1, -1))
-    rows, weights = rows[used], weights[used]
+    rows = rows[used]
+    weights = weights[used]
     return lambda table: F.embedding_bag(rows, table, offsets, mode="sum", per_sample_weights=weights)
 
 

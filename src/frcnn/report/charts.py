@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from frcnn.core.boxes import Floats
 from frcnn.evaluation.curves import Curve
+from frcnn.structures.boxes import Floats
 
 _SAMPLES = 101
 

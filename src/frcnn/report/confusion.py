@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from frcnn.evaluation.blame import Kind
-from frcnn.evaluation.diagnosis import Diagnosis
+from frcnn.evaluation.analysis.attribution import Kind
+from frcnn.evaluation.analysis.diagnosis import Diagnosis
 
-_MAX_IN_MATRIX, _MAX_WITHOUT_LIST, _MAX_LISTED = 20, 6, 15
+_MAX_IN_MATRIX = 20
+_MAX_WITHOUT_LIST = 6
+_MAX_LISTED = 15
 # False positives that are no confusion of two classes. Each kind has a row under the true classes.
 _OTHER_KINDS: tuple[Kind, ...] = ("loose box", "duplicate", "background")
 

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from frcnn.core.boxes import Floats
-from frcnn.core.console import shortened
 from frcnn.report.overlay import font
+from frcnn.structures.boxes import Floats
 from frcnn.tracking.counting import Line, inward
 from frcnn.tracking.tracked import TrackedDetections
+from frcnn.utils.console import shortened
 
-_SHADE, _PANEL = (255, 255, 255, 36), (0, 0, 0, 170)
+_SHADE = (255, 255, 255, 36)
+_PANEL = (0, 0, 0, 170)
 _MAX_CLASSES = 4
 
 
@@ -32,7 +33,8 @@ def draw_places(picture: Image.Image, found: TrackedDetections, font_size: int |
     size = np.array(picture.size)
     scale = size / (found.width, found.height) if found.width else 1
     face = _face(picture, font_size)
-    pen, width = ImageDraw.Draw(picture, "RGBA"), math.ceil(face.size / 8)
+    pen = ImageDraw.Draw(picture, "RGBA")
+    width = math.ceil(face.size / 8)
 
     def mark(text: str, point: Floats) -> None:
         margin = np.array([face.getlength(text) / 2 + width, face.size])
@@ -46,8 +48,10 @@ def draw_places(picture: Image.Image, found: TrackedDetections, font_size: int |
         mark(f"zone {number}", corners[corners[:, 1].argmin()] - (0, face.size))
     for number, line in enumerate(found.lines, 1):
         ends = np.array(line.points) * scale
-        middle, step = ends.clip(0, size).mean(axis=0), inward(ends) * face.size
-        tip, across = middle + 1.5 * step, step[::-1] * (0.4, -0.4)
+        middle = ends.clip(0, size).mean(axis=0)
+        step = inward(ends) * face.size
+        tip = middle + 1.5 * step
+        across = step[::-1] * (0.4, -0.4)
         _stroke(pen, ends, width)
         _stroke(pen, np.array([middle, tip, tip - step / 2 + across, tip, tip - step / 2 - across]), width)
         mark("in" if len(found.lines) == 1 else f"in {number}", tip + 1.3 * step)

@@ -9,16 +9,17 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from frcnn.core.boxes import Size
-from frcnn.core.errors import ImageError
-from frcnn.core.transform import Transform
 from frcnn.data.images import read_image
-from frcnn.evaluation.examples import Example
+from frcnn.evaluation.analysis.examples import Example
+from frcnn.report.inputs import ReportInput
 from frcnn.report.mask_overlay import draw_mask
-from frcnn.report.subject import Subject
+from frcnn.structures.boxes import Size
+from frcnn.structures.transform import Transform
+from frcnn.utils.errors import ImageError
 
 _SIDE = 220
-_CONTEXT, _MIN_VIEW = 1.5, 64
+_CONTEXT = 1.5
+_MIN_VIEW = 64
 _DETECTED, _TRUE = "#ff3b30", "#30e060"
 
 
@@ -29,7 +30,7 @@ class Picture(NamedTuple):
     """Why there is none."""
 
 
-def pictures_of(examples: Iterable[Example], subject: Subject) -> dict[Example, Picture]:
+def pictures_of(examples: Iterable[Example], subject: ReportInput) -> dict[Example, Picture]:
     """Each example's crop. An image is decoded once, however many examples it holds."""
     by_image = defaultdict(list)
     for example in examples:
@@ -69,7 +70,9 @@ def crop(image: Image.Image, example: Example) -> Image.Image:
     # The square slides to stay inside the image, and is centred on it along a side that is too short.
     wanted = (points.min(axis=0) + points.max(axis=0) - side) / 2
     origin = np.where(room < 0, room / 2, np.clip(wanted, 0, abs(room))).round().astype(int)
-    low, high, scale = origin.clip(0), np.minimum(origin + round(side), image.size), _SIDE / side
+    low = origin.clip(0)
+    high = np.minimum(origin + round(side), image.size)
+    scale = _SIDE / side
     part = image.resize(tuple(((high - low) * scale).round().clip(1).astype(int)), box=(*low, *high))
     picture = Image.new("RGB", (_SIDE, _SIDE), "#222")
     picture.paste(part, tuple(((low - origin) * scale).round().astype(int)))

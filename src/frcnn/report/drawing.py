@@ -6,20 +6,21 @@ from numbers import Integral
 import numpy as np
 from PIL import Image, ImageDraw
 
-from frcnn.core.boxes import Size, rescale
-from frcnn.core.detections import Detection, Detections, boxes_at
-from frcnn.core.errors import SettingError
 from frcnn.data.dataset import Sample, is_ordinary
 from frcnn.data.images import ImageSource, read_image
 from frcnn.report.counts import draw_counts, draw_places
 from frcnn.report.mask_overlay import draw_masks
 from frcnn.report.overlay import Caption, draw_boxes, font
 from frcnn.report.palette import class_colour
+from frcnn.structures.boxes import Size, rescale
+from frcnn.structures.detections import Detection, Detections, boxes_at
 from frcnn.tracking.tracked import TrackedDetections
+from frcnn.utils.errors import SettingError
 
 __all__ = ["beside_truth", "class_colour", "draw", "draw_labels", "font"]
 
-_COMPARISON_SIDE, _LABELS_SIDE = 720, 1000
+_COMPARISON_SIDE = 720
+_LABELS_SIDE = 1000
 _MAX_LETTERING = 2000
 
 
@@ -71,7 +72,8 @@ def _caption(one: Detection, with_score: bool) -> Caption:
 
 def draw_labels(sample: Sample, classes: Sequence[str], long_side: int = _LABELS_SIDE) -> Image.Image:
     """An image with its true boxes on it. Those that training ignores say so, and regions are grey."""
-    image, objects = read_image(sample.path), sample.objects
+    image = read_image(sample.path)
+    objects = sample.objects
     scale = long_side / max(image.size)
     size = Size(*(max(round(side * scale), 1) for side in image.size))
     picture = image.resize(size)
@@ -91,7 +93,8 @@ def beside_truth(sample: Sample, found: Detections, threshold: float) -> Image.I
     truth = draw_labels(sample, found.classes, _COMPARISON_SIDE)
     size = Size(*truth.size)
     predicted = draw(read_image(sample.path).resize(size), found[found.scores >= threshold])
-    gap, banner = 8, 30
+    gap = 8
+    banner = 30
     sheet = Image.new("RGB", (2 * size.width + gap, size.height + banner), "white")
     panels = (0, "Truth", truth), (size.width + gap, f"Predicted, score {threshold:g} or more", predicted)
     for left, title, picture in panels:

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from frcnn.core.boxes import Flags, Ints, Size
-from frcnn.core.shapes import Shape
-from frcnn.core.transform import Transform
 from frcnn.report.palette import class_colour
+from frcnn.structures.boxes import Flags, Ints, Size
+from frcnn.structures.shapes import Shape
+from frcnn.structures.transform import Transform
 
 _TINT = 90  # of 255
-_PIXELS_PER_LINE_WIDTH, _MAX_LINE_WIDTH = 500, 6
+_PIXELS_PER_LINE_WIDTH = 500
+_MAX_LINE_WIDTH = 6
 
 
 def draw_masks(picture: Image.Image, shapes: Sequence[Shape | None], labels: Ints, source: Size) -> None:

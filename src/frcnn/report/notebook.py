@@ -7,18 +7,20 @@ from io import BytesIO
 
 import numpy as np
 
-from frcnn.core.boxes import Ints, Size
-from frcnn.core.detections import CORNERS, Detections, photo_of
-from frcnn.core.errors import ImageError
 from frcnn.data.dataset import Dataset, is_ordinary
 from frcnn.data.images import read_image
 from frcnn.data.labelled_image import LabelledImage
 from frcnn.evaluation.scores import UNDEFINED, Figures, Scores
 from frcnn.report.drawing import draw
+from frcnn.structures.boxes import Ints, Size
+from frcnn.structures.detections import CORNERS, Detections, photo_of
+from frcnn.utils.errors import ImageError
 
-_MAX_BOX_ROWS, _MAX_CLASS_ROWS = 20, 100
+_MAX_BOX_ROWS = 20
+_MAX_CLASS_ROWS = 100
 _PICTURE = Size(800, 640)
-_THUMBNAIL, _THUMBNAILS = Size(400, 260), 6
+_THUMBNAIL = Size(400, 260)
+_THUMBNAILS = 6
 
 
 def detections_html(found: Detections) -> str:
@@ -90,6 +92,7 @@ def _picture(found: Detections, bounds: Size) -> str:
     photo.thumbnail(bounds)
     picture = draw(photo, found, scores=not isinstance(found, LabelledImage))
     picture.save(content := BytesIO(), "JPEG", quality=85, subsampling=0)
-    source, name = b64encode(content.getvalue()).decode(), escape(str(path))
+    source = b64encode(content.getvalue()).decode()
+    name = escape(str(path))
     style = "display: inline-block; max-width: 100%; margin: 0 4px 4px 0"
     return f'<img src="data:image/jpeg;base64,{source}" alt="{name}" title="{name}" style="{style}">'

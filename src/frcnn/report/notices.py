@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from frcnn.core.console import log
+from frcnn.utils.console import log
 
 
 @contextmanager

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from frcnn.core.boxes import Floats, Ints, Size, area, intersection, ratio, sides
 from frcnn.report.palette import class_colour
+from frcnn.structures.boxes import Floats, Ints, Size, area, intersection, ratio, sides
 
 Caption = Sequence[str]
 """The wordings of one caption, longest first. The first that finds a place is drawn."""
 
-_OBJECTS_PER_VIEW, _MIN_VIEW = 16, 800
+_OBJECTS_PER_VIEW = 16
+_MIN_VIEW = 800
 _MAX_HIDDEN = 0.25  # of any object, by all the captions together
 _LATER_PLACE_COST = 0.02  # so that a caption leaves its usual place only for a reason
 
@@ -34,11 +35,14 @@ def draw_boxes(
         return
     # Whoever has small objects in a vast image zooms in, so the lettering suits that view.
     view = min(max(picture.size), max(_OBJECTS_PER_VIEW * np.median(sides(boxes).max(axis=1)), _MIN_VIEW))
-    face, line = font(font_size or max(round(view / 60), 11)), line_width or math.ceil(view / 400)
-    pen, colours = ImageDraw.Draw(picture), [class_colour(label) for label in labels.tolist()]
+    face = font(font_size or max(round(view / 60), 11))
+    line = line_width or math.ceil(view / 400)
+    pen = ImageDraw.Draw(picture)
+    colours = [class_colour(label) for label in labels.tolist()]
     for box, colour in reversed(list(zip(boxes.tolist(), colours, strict=True))):
         pen.rectangle(box, outline=colour, width=line)
-    layout, margin = CaptionLayout(boxes, Size(*picture.size)), face.size / 6
+    layout = CaptionLayout(boxes, Size(*picture.size))
+    margin = face.size / 6
     for index, (caption, colour) in enumerate(zip(captions, colours, strict=True)):
         for wording in caption:
             text = " ".join(wording.split())
@@ -52,7 +56,8 @@ class CaptionLayout:
     """Gives each caption a place at its box, where it covers no other caption and buries no object."""
 
     def __init__(self, boxes: Floats, size: Size) -> None:
-        self._boxes, self._size = boxes.astype(float), size
+        self._boxes = boxes.astype(float)
+        self._size = size
         self._hidden = np.zeros(len(boxes))
         self._captions = np.zeros_like(self._boxes)
 

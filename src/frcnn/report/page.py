@@ -10,25 +10,27 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from frcnn.core.files import write_text
-from frcnn.core.outputs import SIGNATURE
-from frcnn.evaluation.blame import LOOSE_IOU
-from frcnn.evaluation.comparison import MIN_IMAGES, Comparison, Difference, signed
-from frcnn.evaluation.disagreement import Alone
-from frcnn.evaluation.examples import Example
+from frcnn.evaluation.analysis.attribution import LOOSE_IOU
+from frcnn.evaluation.analysis.comparison import MIN_IMAGES, Comparison, Difference, signed
+from frcnn.evaluation.analysis.disagreement import Alone
+from frcnn.evaluation.analysis.examples import Example
 from frcnn.evaluation.fairness import FEW_IMAGES
 from frcnn.evaluation.scores import UNDEFINED, Scores
 from frcnn.evaluation.thresholds import best_threshold, rounded_down
 from frcnn.report.charts import MISS_RATE, PRECISION_RECALL
 from frcnn.report.confusion import Confusion
 from frcnn.report.crops import pictures_of
-from frcnn.report.subject import Subject
+from frcnn.report.inputs import ReportInput
+from frcnn.utils.files import write_text
+from frcnn.utils.outputs import SIGNATURE
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#8c564b", "#7f3fbf")
 
 
-def write_report(path: Path, subject: Subject, scores: Scores) -> None:
-    diagnosis, protocol, objects = scores.diagnosis, subject.protocol, scores.objects
+def write_report(path: Path, subject: ReportInput, scores: Scores) -> None:
+    diagnosis = scores.diagnosis
+    protocol = subject.protocol
+    objects = scores.objects
     assert diagnosis is not None
     perfect = protocol.metrics[protocol.headline].perfect
     commonest = [name for name, count in Counter(objects).most_common() if count]
@@ -54,7 +56,7 @@ def write_report(path: Path, subject: Subject, scores: Scores) -> None:
 
 
 def write_comparison(
-    path: Path, subject: Subject, comparison: Comparison, disagreements: Mapping[str, tuple[Alone, Alone]]
+    path: Path, subject: ReportInput, comparison: Comparison, disagreements: Mapping[str, tuple[Alone, Alone]]
 ) -> None:
     sides = chain.from_iterable(disagreements.values())
     page = _render(
@@ -69,7 +71,7 @@ def write_comparison(
     write_text(path, page)
 
 
-def _render(template: str, subject: Subject, examples: Iterable[Example], **values: object) -> str:
+def _render(template: str, subject: ReportInput, examples: Iterable[Example], **values: object) -> str:
     protocol = subject.protocol
     is_miss_rate = protocol.metrics[protocol.headline].kind == "miss rate"
     page = _environment().get_template(template)

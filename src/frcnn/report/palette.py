@@ -27,8 +27,10 @@ def _palette() -> list[Colour]:
     # Lightness and two opponent axes, much as in CIELAB, so that a distance is near to what the eye sees.
     to_xyz = np.array([[0.434, 0.376, 0.190], [0.213, 0.715, 0.072], [0.018, 0.109, 0.873]])
     x, y, z = np.cbrt(to_xyz @ linear[usable].T)
-    colours, points = colours[usable].tolist(), np.stack([116 * y, 500 * (x - y), 200 * (y - z)], axis=1)
-    chosen, distances = [colours.index(list(_FIRST))], np.full(len(points), np.inf)
+    colours = colours[usable].tolist()
+    points = np.stack([116 * y, 500 * (x - y), 200 * (y - z)], axis=1)
+    chosen = [colours.index(list(_FIRST))]
+    distances = np.full(len(points), np.inf)
     while len(chosen) < _COUNT:
         distances = np.minimum(distances, np.linalg.norm(points - points[chosen[-1]], axis=1))
         chosen.append(int(distances.argmax()))

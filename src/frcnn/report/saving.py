@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from PIL import Image, PngImagePlugin
 
-from frcnn.core.files import replacing
-from frcnn.core.outputs import SIGNATURE
 from frcnn.data.image_files import save_image
+from frcnn.utils.files import replacing
+from frcnn.utils.outputs import SIGNATURE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,7 +9,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from frcnn.data.statistics import Statistics
 from frcnn.report.saving import save_plot
 
-_MAX_CLASSES, _LONGEST_NAME = 25, 24
+_MAX_CLASSES = 25
+_LONGEST_NAME = 24
 
 
 def plot_statistics(statistics: Statistics, path: Path) -> None:

@@ -3,18 +3,21 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from frcnn.core.boxes import Floats, Size, rescale
-from frcnn.core.detections import Detections
-from frcnn.core.steps import Steps
 from frcnn.report.drawing import draw, font
+from frcnn.structures.boxes import Floats, Size, rescale
+from frcnn.structures.detections import Detections
+from frcnn.structures.steps import Steps
 
-_SIDE, _GAP, _BANNER = 640, 10, 52
+_SIDE = 640
+_GAP = 10
+_BANNER = 52
 _MAX_ANCHORS, _MAX_PROPOSALS = 20, 100  # that are drawn, since more would hide the photo
 
 
 def draw_steps(image: Image.Image, steps: Steps, found: Detections, labelled_by: str) -> Image.Image:
     size = Size(*(max(round(side * _SIDE / max(image.size)), 1) for side in image.size))
-    photo, rng = image.resize(size), np.random.default_rng(0)
+    photo = image.resize(size)
+    rng = np.random.default_rng(0)
 
     def panel(layers: list[tuple[Floats, str]], objects: Floats) -> Image.Image:
         picture = Image.blend(photo, Image.new("RGB", size), 0.35)

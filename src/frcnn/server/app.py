@@ -10,9 +10,6 @@ from typing import Annotated, Any
 from fastapi import FastAPI, HTTPException, Query, Request
 from fastapi.responses import HTMLResponse, Response
 
-from frcnn.core.boxes import Size
-from frcnn.core.console import log
-from frcnn.core.errors import FrcnnError, TooLargeError
 from frcnn.data.images import decode_image
 from frcnn.inference.backend import UNLIMITED
 from frcnn.inference.detector import Detector, pixel_range_in, thresholds_of, without_masks
@@ -22,6 +19,9 @@ from frcnn.server.preview import picture_url, rings_of
 from frcnn.server.query import check_keys
 from frcnn.server.uploads import Uploads, discard
 from frcnn.server.worker import Worker
+from frcnn.structures.boxes import Size
+from frcnn.utils.console import log
+from frcnn.utils.errors import FrcnnError, TooLargeError
 
 _POLICY = "default-src 'self'; style-src 'unsafe-inline'; img-src data:"
 _SCRIPTS = ("page", "boxes", "captions", "elements", "outlines", "requests")

@@ -5,14 +5,15 @@ from io import BytesIO
 
 from PIL import Image
 
-from frcnn.core.boxes import Size
-from frcnn.core.shapes import Shape
-from frcnn.core.tracing import contours
-from frcnn.core.transform import Transform
 from frcnn.data.images import resized_pixels
+from frcnn.structures.boxes import Size
+from frcnn.structures.shapes import Shape
+from frcnn.structures.tracing import contours
+from frcnn.structures.transform import Transform
 
 _LONG_SIDE = 2000
-_TRACED_SIDE, _RING_UNITS = 1000, 10_000
+_TRACED_SIDE = 1000
+_RING_UNITS = 10_000
 
 
 def picture_url(image: Image.Image) -> str:

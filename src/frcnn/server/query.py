@@ -15,8 +15,10 @@ _SPELLINGS = {key: key for key in _KEYS} | {
     "labels": "classes",
     "top_k": "max_detections",
 }
-_MIN_SIMILARITY, _MIN_ABBREVIATION = 0.75, 3
-_MAX_NAMED, _MAX_KEY_LENGTH = 10, 40
+_MIN_SIMILARITY = 0.75
+_MIN_ABBREVIATION = 3
+_MAX_NAMED = 10
+_MAX_KEY_LENGTH = 40
 
 
 def check_keys(given: Iterable[str]) -> list[str]:

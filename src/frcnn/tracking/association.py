@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from frcnn.core.boxes import Flags, Floats, Ints, iou, sides
+from frcnn.structures.boxes import Flags, Floats, Ints, iou, sides
 from frcnn.tracking.motion import Tracks, boxes_of, centres, deviations
 
 UNMATCHED = -1
 
-_MIN_IOU, _MIN_WEAK_IOU = 0.2, 0.5
+_MIN_IOU = 0.2
+_MIN_WEAK_IOU = 0.5
 _OTHER_CLASS_PENALTY = 0.3  # of IoU, so that a car may turn into a truck, but not into its neighbour
 _LOST_PENALTY = 0.15  # so that a track that was seen just now wins a close call
 _MAX_DEVIATIONS = 3.0
@@ -28,8 +29,10 @@ class Association:
         self.track_of = np.full(len(boxes), UNMATCHED)
         """The index of each box's track."""
         self._is_free = np.ones(len(tracks), bool)
-        is_same_class, is_lost = tracks["label"][:, None] == labels, tracks["misses"] > 0
-        is_confirmed, overlap = tracks["id"] > 0, iou(boxes_of(tracks), boxes)
+        is_same_class = tracks["label"][:, None] == labels
+        is_lost = tracks["misses"] > 0
+        is_confirmed = tracks["id"] > 0
+        overlap = iou(boxes_of(tracks), boxes)
         overlap -= np.where(is_same_class, 0, _OTHER_CLASS_PENALTY) + _LOST_PENALTY * is_lost[:, None]
         self._match(is_confirmed, is_strong, lambda: overlap - _MIN_IOU)
         self._match(~is_confirmed, is_strong, lambda: overlap - _MIN_IOU)

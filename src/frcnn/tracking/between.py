@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from frcnn.core.boxes import Floats, Ints, Size, area, clip
-from frcnn.core.detections import Detections
-from frcnn.core.shapes import SoftMask
+from frcnn.structures.boxes import Floats, Ints, Size, area, clip
+from frcnn.structures.detections import Detections
+from frcnn.structures.shapes import SoftMask
 from frcnn.tracking.tracker import Tracker, latest
 
 
@@ -27,7 +27,8 @@ class Keyframe(NamedTuple):
 
 def between(before: Keyframe, after: Keyframe | None, number: int) -> Detections:
     """A box and its mask move straight to where its track is next seen, or else go on at its speed."""
-    found, elapsed = before.found, number - before.number
+    found = before.found
+    elapsed = number - before.number
     boxes = found.boxes + elapsed * np.tile(before.velocities, 2)
     if after:
         serials = before.serials[:, None]

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from frcnn.core.boxes import Flags, Floats, Ints, Size, sides
-from frcnn.core.errors import SettingError
+from frcnn.structures.boxes import Flags, Floats, Ints, Size, sides
 from frcnn.tracking.motion import Tracks, centres
+from frcnn.utils.errors import SettingError
 
 Points = tuple[tuple[float, float], ...]
 
@@ -96,14 +96,16 @@ class LineCounter:
 
     def start(self, tracks: Tracks, boxes: Floats) -> None:
         depth = self._depths(centres(boxes))
-        tracks["last_centre"], tracks["counted_inside"] = centres(boxes), depth > 0
+        tracks["last_centre"] = centres(boxes)
+        tracks["counted_inside"] = depth > 0
         tracks["was_clear"] = self._is_clear(depth, boxes)
 
     def update(self, tracks: Tracks, boxes: Floats, names: Sequence[str]) -> None:
         """Move each track to its box. One that is not confirmed yet is counted once it is."""
         if not self._lines:
             return
-        before, now = tracks["last_centre"], centres(boxes)
+        before = tracks["last_centre"]
+        now = centres(boxes)
         depth_before, depth = self._depths(before), self._depths(now)  # [tracks, lines]
         is_inside = depth > 0
         for row, line in zip(*np.nonzero(is_inside != (depth_before > 0)), strict=True):
@@ -135,7 +137,8 @@ class LineCounter:
 
 def _separates(start: Floats, end: Floats, points: Points) -> bool:
     """Whether two points lie on either side of the straight line from `start` to `end`."""
-    (x1, y1), (x2, y2) = start.tolist(), end.tolist()
+    (x1, y1) = start.tolist()
+    (x2, y2) = end.tolist()
     first, second = ((x2 - x1) * (y - y1) - (y2 - y1) * (x - x1) for x, y in points)
     return first * second <= 0
 
@@ -143,11 +146,14 @@ def _separates(start: Floats, end: Floats, points: Points) -> bool:
 class ZoneCounter:
     def __init__(self, corners: Points) -> None:
         self.corners = corners
-        self._starts, self._ends = np.array(corners).T, np.roll(corners, -1, axis=0).T
+        self._starts = np.array(corners).T
+        self._ends = np.roll(corners, -1, axis=0).T
 
     def count(self, points: Floats, labels: Ints, names: Sequence[str]) -> Zone:
         """A point is inside if a ray from it to the right meets an odd number of edges."""
-        (x1, y1), (x2, y2), (x, y) = self._starts, self._ends, points.T[..., None]
+        (x1, y1) = self._starts
+        (x2, y2) = self._ends
+        x, y = points.T[..., None]
         is_level_with = (y1 > y) != (y2 > y)
         is_left_of = ((x2 - x1) * (y - y1) > (x - x1) * (y2 - y1)) == (y2 > y1)
         is_inside = np.logical_xor.reduce(is_level_with & is_left_of, axis=1)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core.detections import Detections
-from frcnn.core.errors import SettingError
 from frcnn.data.pixels import is_tensor
+from frcnn.structures.detections import Detections
+from frcnn.utils.errors import SettingError
 
 _MAX_LABEL = 100_000
 

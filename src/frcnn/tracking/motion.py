@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core.boxes import Floats, sides
+from frcnn.structures.boxes import Floats, sides
 
 Tracks = NDArray[Any]
 """A structured array with a row for each track, whose fields include `MOTION`."""
@@ -27,9 +27,11 @@ _MEASUREMENT_VARIANCE = 0.08**2
 _DRIFT_VARIANCE = 0.03**2
 _ACCELERATION_VARIANCE = 0.003**2
 _FIRST_VELOCITY_VARIANCE = 0.3**2
-_TURN_DEVIATIONS, _TURN_DOUBT = 3.0, 10.0
+_TURN_DEVIATIONS = 3.0
+_TURN_DOUBT = 10.0
 _MIN_CUT = 0.3
-_GROWING_GAIN, _SHRINKING_GAIN = 0.15, 0.07
+_GROWING_GAIN = 0.15
+_SHRINKING_GAIN = 0.07
 
 
 def centres(boxes: Floats) -> Floats:
@@ -37,17 +39,21 @@ def centres(boxes: Floats) -> Floats:
 
 
 def boxes_of(tracks: Tracks) -> Floats:
-    centre, half = tracks["centre"], tracks["sides"] / 2
+    centre = tracks["centre"]
+    half = tracks["sides"] / 2
     return np.concatenate([centre - half, centre + half], axis=1)
 
 
 def start(tracks: Tracks, boxes: Floats) -> None:
-    tracks["centre"], tracks["sides"] = centres(boxes), sides(boxes)
-    tracks["centre_variance"], tracks["velocity_variance"] = _MEASUREMENT_VARIANCE, _FIRST_VELOCITY_VARIANCE
+    tracks["centre"] = centres(boxes)
+    tracks["sides"] = sides(boxes)
+    tracks["centre_variance"] = _MEASUREMENT_VARIANCE
+    tracks["velocity_variance"] = _FIRST_VELOCITY_VARIANCE
 
 
 def predict(tracks: Tracks, frames: int) -> None:
-    covariance, velocity_variance = tracks["covariance"], tracks["velocity_variance"]
+    covariance = tracks["covariance"]
+    velocity_variance = tracks["velocity_variance"]
     tracks["centre"] += frames * tracks["velocity"]
     tracks["centre_variance"] += (
         frames * (2 * covariance + frames * velocity_variance + _DRIFT_VARIANCE)
@@ -59,7 +65,8 @@ def predict(tracks: Tracks, frames: int) -> None:
 
 def correct(tracks: Tracks, boxes: Floats) -> None:
     """Take in a box for each track."""
-    error, growth = centres(boxes) - tracks["centre"], sides(boxes) - tracks["sides"]
+    error = centres(boxes) - tracks["centre"]
+    growth = sides(boxes) - tracks["sides"]
     # An object that goes behind something loses one edge, so a box that shrinks is judged by its other edge.
     is_cut = growth < -_MIN_CUT * tracks["sides"]
     hidden_side = np.where(is_cut, -np.sign(error), 0)
@@ -70,7 +77,8 @@ def correct(tracks: Tracks, boxes: Floats) -> None:
         for name in ("centre_variance", "covariance", "velocity_variance"):
             tracks[name][row] *= _TURN_DOUBT
     variance = tracks["centre_variance"] + _MEASUREMENT_VARIANCE
-    centre_gain, velocity_gain = tracks["centre_variance"] / variance, tracks["covariance"] / variance
+    centre_gain = tracks["centre_variance"] / variance
+    velocity_gain = tracks["covariance"] / variance
     tracks["centre"] += centre_gain[:, None] * error + hidden_side * growth / 2
     tracks["velocity"] += velocity_gain[:, None] * error
     tracks["sides"] += growth

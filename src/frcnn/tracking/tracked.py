@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from frcnn.core.detections import Detections
+from frcnn.structures.detections import Detections
 from frcnn.tracking.counting import Line, Zone
 
 
@@ -29,5 +29,6 @@ class TrackedDetections(Detections):
     def to_dict(self) -> dict[str, Any]:
         if not (self.lines or self.zones):
             return super().to_dict()
-        lines, zones = [line.counts for line in self.lines], [zone.counts for zone in self.zones]
+        lines = [line.counts for line in self.lines]
+        zones = [zone.counts for zone in self.zones]
         return super().to_dict() | {"counts": {"lines": lines, "zones": zones}}

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from frcnn.core.boxes import Flags, Floats, Ints, Size, area, clip, iou, nms, sides
-from frcnn.core.console import log
-from frcnn.core.detections import UNCONFIRMED, Detections
-from frcnn.core.errors import SettingError
-from frcnn.core.instances import ArrayInstances, Instances, concatenate
+from frcnn.structures.boxes import Flags, Floats, Ints, Size, area, clip, iou, nms, sides
+from frcnn.structures.detections import UNCONFIRMED, Detections
+from frcnn.structures.instances import ArrayInstances, Instances, concatenate
 from frcnn.tracking import motion
 from frcnn.tracking.association import UNMATCHED, Association
 from frcnn.tracking.counting import LineCounter, ZoneCounter, doubt_about, line_points, zone_points
 from frcnn.tracking.foreign import as_detections
 from frcnn.tracking.motion import Tracks
 from frcnn.tracking.tracked import TrackedDetections
+from frcnn.utils.console import log
+from frcnn.utils.errors import SettingError
 
 _FIELDS = [
     ("serial", np.int64),  # which every track has, whereas only those that are confirmed use up an id
@@ -32,7 +32,8 @@ _FIELDS = [
     ("lost_frames", np.int64),
 ]
 _DETECTIONS_FIELDS = [field.name for field in fields(Detections)]
-_CONFIRMING_EVIDENCE, _CONFIRMING_HITS = 1.4, 4
+_CONFIRMING_EVIDENCE = 1.4
+_CONFIRMING_HITS = 4
 _MIN_MISSES = 3  # which a track outlasts, however many frames lie between two updates
 _THRESHOLD = 0.25
 _DUPLICATE_IOU = 0.8
@@ -58,7 +59,8 @@ class Tracker:
             raise SettingError(f"the tracker's threshold must be between 0 and 1, not {threshold!r}")
         if not (isinstance(patience, int | Integral) and patience >= 0):
             raise SettingError(f"the tracker's patience must be a whole number of frames, not {patience!r}")
-        self._threshold, self._patience = threshold, patience
+        self._threshold = threshold
+        self._patience = patience
         self._counter = LineCounter([line_points(line) for line in (() if lines is None else lines)])
         self._zones = [ZoneCounter(zone_points(zone)) for zone in (() if zones is None else zones)]
         self._tracks: Tracks = np.zeros(
@@ -89,7 +91,8 @@ class Tracker:
         self._rows = self._match(candidates, is_strong)[: len(given)]
         self._updates += 1
 
-        tracks, names = self._tracks, list(self._labels)
+        tracks = self._tracks
+        names = list(self._labels)
         ids = latest(self, "id")
         is_present = (ids > 0) & is_strong[: len(given)]
         centres = motion.centres(candidates.boxes[: len(given)][is_present])
@@ -125,7 +128,8 @@ class Tracker:
     def _predict(self, found: Detections) -> None:
         """Move the tracks on to this frame, and end those that can no longer be expected back."""
         step = 1 if found.frame is None or self._frame is None else found.frame - self._frame
-        tracks, self._frame = self._tracks, found.frame
+        tracks = self._tracks
+        self._frame = found.frame
         motion.predict(tracks, max(step, 1))
         tracks["lost_frames"] += max(step, 1)
         is_over = (tracks["lost_frames"] > self._patience + 1) & (tracks["misses"] >= _MIN_MISSES)
@@ -183,8 +187,10 @@ class Tracker:
         tracks = np.zeros(len(found), self._tracks.dtype)
         tracks["serial"] = self._last_serial + 1 + np.arange(len(found))
         self._last_serial += len(found)
-        tracks["label"], tracks["hits"] = found.labels, 1
-        tracks["votes"], tracks["evidence"] = found.scores, _evidence(found.scores)
+        tracks["label"] = found.labels
+        tracks["hits"] = 1
+        tracks["votes"] = found.scores
+        tracks["evidence"] = _evidence(found.scores)
         motion.start(tracks, found.boxes)
         self._counter.start(tracks, found.boxes)
         self._confirm(tracks, np.full(len(found), not self._updates))  # as ByteTrack does in the first frame
@@ -197,7 +203,8 @@ class Tracker:
 
 def latest(tracker: Tracker, field: str) -> NDArray[Any]:
     """A field of the track of each detection in the last update, or 0. As a function it is not public."""
-    column, rows = tracker._tracks[field], tracker._rows
+    column = tracker._tracks[field]
+    rows = tracker._rows
     values = np.zeros((len(rows), *column.shape[1:]), column.dtype)
     values[rows != UNMATCHED] = column[rows[rows != UNMATCHED]]
     return values

@@ -6,23 +6,23 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from frcnn.core.boxes import Floats
-from frcnn.core.detections import Detections
 from frcnn.data.dataset import Sample
 from frcnn.evaluation.calibrating import THRESHOLDS, at_half_overlap, fitted_calibration
-from frcnn.evaluation.case import Case
 from frcnn.evaluation.curves import class_curves
+from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.thresholds import best_threshold
 from frcnn.inference.backend import Selection
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.model.torch_backend import to_arrays
+from frcnn.structures.boxes import Floats
+from frcnn.structures.detections import Detections
 from frcnn.training.checkpoint import State
-from frcnn.training.collation import collate
-from frcnn.training.loading import Loader
+from frcnn.training.data.collation import collate
+from frcnn.training.data.loading import Loader
+from frcnn.training.data.views import ViewKey, Views
 from frcnn.training.schedule import Budget
-from frcnn.training.validation import as_case, in_image, predict
-from frcnn.training.views import ViewKey, Views
+from frcnn.training.validation import as_evaluation_input, in_image, predict
 
 MIN_HELD_OUT = 10
 """With fewer validation images, some training images stand in for unseen ones."""
@@ -31,7 +31,7 @@ _MEMORISED_IMAGES = 100  # a network that learns from fewer is far surer of them
 _TIME_FRACTION = 0.05  # of a timed run, for the stand-ins
 
 
-def find_best_thresholds(network: Network, held_out: Case) -> None:
+def find_best_thresholds(network: Network, held_out: EvaluationInput) -> None:
     """Each class's calibrated score of highest F1."""
     curves = class_curves(at_half_overlap(held_out))
     network.best_thresholds = {
@@ -49,10 +49,10 @@ def calibrate_with_stand_ins(
 ) -> None:
     held_out, _ = predict(network, runtime, loader, state.val)
     stand_ins = _stand_ins(network, runtime, loader.views, state.train, budget)
-    case = as_case({**held_out, **stand_ins}, network.classes)
+    case = as_evaluation_input({**held_out, **stand_ins}, network.classes)
     network.calibration = fitted_calibration(case, on_stand_ins=True)
     if held_out:
-        find_best_thresholds(network, as_case(held_out, network.classes))
+        find_best_thresholds(network, as_evaluation_input(held_out, network.classes))
 
 
 @torch.no_grad()

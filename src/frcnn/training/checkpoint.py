@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frcnn.core.errors import TrainingError
-from frcnn.core.files import write_durably
+from frcnn.utils.errors import TrainingError
+from frcnn.utils.files import write_durably
 
 _CRC_BYTES = 4
 

@@ -2,18 +2,20 @@
 
 from dataclasses import replace
 
-from frcnn.core.console import log, note
-from frcnn.core.spec import InputSpec
+from frcnn.config.spec import InputSpec
 from frcnn.data.audit import MIN_SIZE, are_too_small, audit
 from frcnn.data.dataset import Dataset, is_ordinary
 from frcnn.data.problems import summarise
 from frcnn.evaluation.fairness import caution_if_few
+from frcnn.utils.console import log, note
 
 
 def as_used(train: Dataset, val: Dataset) -> Dataset:
     """Both together, each image in the split that it is used as."""
     parts = (("train", train), ("val", val))
-    return train.holding(replace(s, splits=frozenset([name])) for name, part in parts for s in part.samples)
+    return train.with_samples(
+        replace(s, splits=frozenset([name])) for name, part in parts for s in part.samples
+    )
 
 
 def report_data(used: Dataset, earlier_problems: int, audited: InputSpec, real: InputSpec) -> None:

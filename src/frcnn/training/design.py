@@ -6,15 +6,12 @@ from dataclasses import dataclass, field
 import torch
 from msgspec.structs import replace
 
-from frcnn.core.changes import Changes, is_set, with_changes
-from frcnn.core.console import log, note
-from frcnn.core.errors import SettingError
-from frcnn.core.lineage.single_shot import SsdSpec
-from frcnn.core.presets import DEFAULT_PRESET, MASKS, Preset, preset_named, recipe_for
-from frcnn.core.recipe import Recipe
-from frcnn.core.settings import Settings
-from frcnn.core.spec import InputSpec, ModelSpec
-from frcnn.core.two_stage_spec import TwoStageSpec
+from frcnn.config.changes import Changes, is_set, with_changes
+from frcnn.config.presets import DEFAULT_PRESET, MASKS, Preset, preset_named, recipe_for
+from frcnn.config.recipe import Recipe
+from frcnn.config.settings import Settings
+from frcnn.config.spec import InputSpec, ModelSpec
+from frcnn.config.two_stage_spec import TwoStageSpec
 from frcnn.data.class_names import mirrored_pair
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import fit_to_objects, wanted_input
@@ -23,11 +20,14 @@ from frcnn.data.outlines import are_mostly_outlined
 from frcnn.model.backbones.choosing import preset_around
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
-from frcnn.training.lineage.multibox import fit_priors
+from frcnn.paper.specs.single_shot import SsdSpec
+from frcnn.paper.training.multibox import fit_priors
+from frcnn.training.data.warming import VALIDATION_FRACTION
 from frcnn.training.pacing import affordable_input, affordable_views
 from frcnn.training.scaling import with_strongest_backbone
 from frcnn.training.schedule import Budget
-from frcnn.training.warming import VALIDATION_FRACTION
+from frcnn.utils.console import log, note
+from frcnn.utils.errors import SettingError
 from frcnn.weights.model_file import has_mask_head, load_model, read_header
 from frcnn.weights.pretrained import load_pretrained, pretrained_file, suited_to_file
 from frcnn.weights.sources import BUILT_IN_FAST, model_path
@@ -99,7 +99,8 @@ def asked_preset(request: Request) -> Preset:
     is_pretrained = preset.model.backbone.weights or request.first_model
     if not is_pretrained and not is_set("trained_stages", {**request.implied, **request.changes}):
         preset = with_changes(preset, {"trained_stages": _ALL_STAGES})  # frozen, they would stay random
-    head, scheme = preset.model.head, preset.recipe.scheme
+    head = preset.model.head
+    scheme = preset.recipe.scheme
     if request.teacher and (scheme != "joint" or preset.model.outside_proposals):
         raise SettingError("a student learns all at once, with the scheme joint and its own proposals")
     if not isinstance(head, TwoStageSpec):
@@ -122,7 +123,7 @@ def with_mask_choice(preset: Preset, request: Request, dataset: Dataset) -> Pres
     if not request.chooses_masks or sets_whole_head or request.changes.keys() & {MASKS, "head.mask_head"}:
         return preset
     learned = dataset.split(request.train_split) if request.train_split else dataset
-    wanted = are_mostly_outlined(learned.holding(s for s in learned.samples if s.splits != {"test"}))
+    wanted = are_mostly_outlined(learned.with_samples(s for s in learned.samples if s.splits != {"test"}))
     if wanted:
         note("Most objects have outlines, so masks are learned too. For boxes alone, give --no-masks.")
     elif preset.model.head.mask_head.enabled:
@@ -176,7 +177,8 @@ def _with_fitted_head(preset: Preset, changes: Changes, train: Dataset) -> Prese
 def _fitted_input(
     preset: Preset, changes: Changes, train: Dataset, budget: Budget, runtime: Runtime
 ) -> InputSpec:
-    spec, recipe = preset.model, preset.recipe
+    spec = preset.model
+    recipe = preset.recipe
     if is_set("input.long_side", changes):
         return spec.input
     may_tile = "input.tile" not in changes
@@ -197,7 +199,8 @@ def _backbone_seconds(recipe: Recipe, budget: Budget, runtime: Runtime) -> float
 
 def scaled_up(preset: Preset, request: Request, train: Dataset, budget: Budget, runtime: Runtime) -> Preset:
     """A fitted preset, with a stronger backbone if there is time to spare for one."""
-    spec, recipe = preset.model, preset.recipe
+    spec = preset.model
+    recipe = preset.recipe
     is_free = request.scales_up and recipe.fits_data and not request.changes_backbone
     if not (is_free and budget.timed) or recipe.trained_stages or spec.input.tile:
         return preset
@@ -219,7 +222,8 @@ def first_network(spec: ModelSpec, train: Dataset, request: Request) -> Network:
     backbone = suited_to_file(spec.backbone, pretrained) if pretrained else spec.backbone
     if source:
         known = source.spec.backbone
-        mean, std = backbone.pixel_mean or known.pixel_mean, backbone.pixel_std or known.pixel_std
+        mean = backbone.pixel_mean or known.pixel_mean
+        std = backbone.pixel_std or known.pixel_std
         backbone = replace(backbone, pixel_mean=mean, pixel_std=std)
     torch.default_generator.manual_seed(request.seed)
     network = Network(replace(spec, backbone=backbone), train.classes)
@@ -233,7 +237,8 @@ def first_network(spec: ModelSpec, train: Dataset, request: Request) -> Network:
 
 def announcement(spec: ModelSpec, trained_stages: int, request: Request, runtime: Runtime) -> str:
     """Names the backbone that really runs, which a setting may have made another than the preset's."""
-    backbone, size = spec.backbone, spec.input
+    backbone = spec.backbone
+    size = spec.input
     origin = request.first_model or backbone.weights or "random weights"
     state = "fine-tuned" if trained_stages else "frozen"
     side = min(size.short_side or size.long_side, size.long_side)

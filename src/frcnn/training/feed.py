@@ -5,21 +5,21 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from frcnn.core.console import log, note
-from frcnn.core.errors import DatasetError
-from frcnn.core.recipe import Recipe
+from frcnn.config.recipe import Recipe
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
-from frcnn.training.cache import FeatureCache
-from frcnn.training.cached_views import CachedViews
 from frcnn.training.checkpoint import State
-from frcnn.training.loading import Loader, default_workers
+from frcnn.training.data.cache import FeatureCache
+from frcnn.training.data.cached_views import CachedViews
+from frcnn.training.data.loading import Loader, default_workers
+from frcnn.training.data.tiling import Tiler
+from frcnn.training.data.views import Views
+from frcnn.training.data.warming import CacheWarmer
 from frcnn.training.run_folder import RunFolder, image_name, root_of
 from frcnn.training.schedule import Budget
-from frcnn.training.tiling import Tiler
-from frcnn.training.views import Views
-from frcnn.training.warming import CacheWarmer
+from frcnn.utils.console import log, note
+from frcnn.utils.errors import DatasetError
 
 _CUTTING_FRACTION = 0.05  # of a timed run, for the tiles of each split
 
@@ -35,16 +35,22 @@ class Feed:
         train: Dataset,
         val: Dataset,
     ) -> None:
-        self._network, self._runtime, self._recipe, self._folder = network, runtime, recipe, folder
+        self._network = network
+        self._runtime = runtime
+        self._recipe = recipe
+        self._folder = folder
         self._workers = default_workers(runtime) if recipe.workers is None else recipe.workers
         self._tiler = Tiler(network.spec.input, folder.scratch / "tiles") if network.spec.input.tile else None
         self._loader: Loader | None = None
-        self._root, self._held_out = root_of(train), [sample.path for sample in val.samples]
+        self._root = root_of(train)
+        self._held_out = [sample.path for sample in val.samples]
         if self._tiler:
-            train, val = self._tiler.tiled(train), self._tiler.tiled(val)
+            train = self._tiler.tiled(train)
+            val = self._tiler.tiled(val)
         if len(train) < runtime.group.size:
             raise DatasetError(f"there are fewer training images than the {runtime.group.size} processes")
-        self._samples, self._train_count = dict(enumerate(train.samples + val.samples)), len(train)
+        self._samples = dict(enumerate(train.samples + val.samples))
+        self._train_count = len(train)
         self._views = Views(self._samples, train.classes, network.spec.input, recipe.augmentation, seed)
         self._cached: CachedViews | None = None
         if not recipe.trained_stages:
@@ -53,7 +59,8 @@ class Feed:
 
     def start(self, budget: Budget) -> tuple[State, Loader]:
         """Take this process's part of the images, and prepare as many of them as there is time for."""
-        group, images = self._runtime.group, list(self._samples)
+        group = self._runtime.group
+        images = list(self._samples)
         group.from_rank_zero(
             lambda: self._folder.write_numbering(list(map(self._name, self._samples.values())))
         )
@@ -93,7 +100,8 @@ class Feed:
 
     def images_used(self, state: State) -> dict[str, object]:
         """What the run's settings record of its images."""
-        group, available = self._runtime.group, len(self._samples) - self._train_count
+        group = self._runtime.group
+        available = len(self._samples) - self._train_count
         validated = [str(self._samples[image].path) for part in group.all_gather(state.val) for image in part]
         if len(validated) < available:
             note(f"To save time, validation uses {len(validated)} of its {available} images.")

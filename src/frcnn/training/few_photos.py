@@ -1,15 +1,16 @@
 """What a run does differently when it has only a few photos to learn from."""
 
-from frcnn.core.changes import is_set, with_changes
-from frcnn.core.console import note
-from frcnn.core.presets import Preset
-from frcnn.core.recipe import Recipe
+from frcnn.config.changes import is_set, with_changes
+from frcnn.config.presets import Preset
+from frcnn.config.recipe import Recipe
 from frcnn.training.design import Request
 from frcnn.training.schedule import Budget
+from frcnn.utils.console import note
 
 _FEW_IMAGES = 30
 _HANDFUL = 10  # with twice as many, stronger views gain nothing
-_VIEWS_IN_ALL, _ZOOM = 128, 3
+_VIEWS_IN_ALL = 128
+_ZOOM = 3
 
 
 def suggest_trained_head(request: Request, image_count: int) -> None:

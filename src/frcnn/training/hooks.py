@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.errors import SettingError, needing_extra
+from frcnn.utils.errors import SettingError, needing_extra
 
 Record = dict[str, float]
 """A line of `metrics.jsonl`."""
@@ -54,7 +54,8 @@ class TensorBoardLog:
         from torch.utils.tensorboard import SummaryWriter
 
         # A resumed run writes its whole history again. The purge hides what the earlier file holds.
-        self._writer, self._written = SummaryWriter(str(folder), purge_step=0), 0
+        self._writer = SummaryWriter(str(folder), purge_step=0)
+        self._written = 0
 
     def write(self, records: Sequence[Mapping[str, float]]) -> None:
         for record in records[self._written :]:

@@ -10,29 +10,29 @@ import numpy as np
 import torch
 from torch import nn
 
-from frcnn.core.console import log, note, progress_bar
-from frcnn.core.errors import DatasetError, TrainingError
-from frcnn.core.recipe import Recipe
+from frcnn.config.recipe import Recipe
 from frcnn.evaluation.calibrating import fitted_calibration
 from frcnn.model.batch import Batch
 from frcnn.model.head import Losses
 from frcnn.model.layers import dropout
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
+from frcnn.paper.training.schemes import phases_of
 from frcnn.training.calibrating import MIN_HELD_OUT, find_best_thresholds
 from frcnn.training.checkpoint import Checkpoint, State, Stop, write_checkpoint
-from frcnn.training.epochs import epoch_order, repeat_factors
+from frcnn.training.data.epochs import epoch_order, repeat_factors
+from frcnn.training.data.loading import Loader
+from frcnn.training.data.views import ViewKey
+from frcnn.training.distill.imitation import Imitation
 from frcnn.training.hooks import NO_HOOKS, Hooks
-from frcnn.training.imitation import Imitation
-from frcnn.training.loading import Loader
-from frcnn.training.optimiser import Updater
+from frcnn.training.optimiser import OptimizerStep
 from frcnn.training.phases import Phase
 from frcnn.training.plateau import Cooldown, has_plateaued
 from frcnn.training.run_folder import RunFolder
 from frcnn.training.schedule import Budget, Clock
-from frcnn.training.schemes import phases_of
-from frcnn.training.validation import merit, validate
-from frcnn.training.views import ViewKey
+from frcnn.training.validation import selection_metric, validate
+from frcnn.utils.console import log, note, progress_bar
+from frcnn.utils.errors import DatasetError, TrainingError
 from frcnn.weights.model_file import backbone_tensors, save_model
 
 CLOSING_SECONDS = 3
@@ -48,7 +48,9 @@ class _PhaseLosses(nn.Module):
         self, network: Network, phase: Phase, feature_dropout: float, imitation: Imitation | None
     ) -> None:
         super().__init__()
-        self.network, self.phase, self.feature_dropout = network, phase, feature_dropout
+        self.network = network
+        self.phase = phase
+        self.feature_dropout = feature_dropout
         self.imitation = imitation
 
     def forward(self, batch: Batch, keys: Sequence[ViewKey], generator: torch.Generator) -> Losses:
@@ -80,14 +82,22 @@ class Loop:
         imitation: Imitation | None = None,
     ) -> None:
         """Without `keeps_best`, validation only reports, and the last weights are kept."""
-        self.network, self._runtime, self._group, self._recipe = network, runtime, runtime.group, recipe
-        self._loader, self._folder, self._state, self._hooks = loader, folder, state, hooks
-        self._phases, self._keeps_best = phases_of(network, recipe), keeps_best
+        self.network = network
+        self._runtime = runtime
+        self._group = runtime.group
+        self._recipe = recipe
+        self._loader = loader
+        self._folder = folder
+        self._state = state
+        self._hooks = hooks
+        self._phases = phases_of(network, recipe)
+        self._keeps_best = keeps_best
         self._imitation = imitation
         for index in range(state.phase + 1):  # a resumed run's network goes through the same changes
             self._begin_phase(index)
         seed = loader.views.seed + self._group.rank
-        self._rng, self._generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
+        self._rng = np.random.default_rng(seed)
+        self._generator = torch.Generator().manual_seed(seed)
         self._bad_steps: list[Sequence[ViewKey]] = []  # the batches since the last finite loss
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -97,7 +107,9 @@ class Loop:
         self._rng.bit_generator.state = self._state.order_state or self._rng.bit_generator.state
 
     def run(self, budget: Budget, stop: Stop) -> None:
-        state, clock, stop.patient = self._state, Clock(budget, self._state.training_seconds), True
+        state = self._state
+        clock = Clock(budget, self._state.training_seconds)
+        stop.patient = True
         next_checkpoint = -math.inf  # the first is written at once, to keep the work that went into the cache
         with progress_bar() as bar:
             task = bar.add_task("Training", total=1)
@@ -129,7 +141,8 @@ class Loop:
                     state.phase += 1
                     self._begin_phase(state.phase)
                 if must_save or must_stop:
-                    state.seconds, state.training_seconds = budget.elapsed(), clock.seconds()
+                    state.seconds = budget.elapsed()
+                    state.training_seconds = clock.seconds()
                     self._save_checkpoint()
                     next_checkpoint = time.monotonic() + self._recipe.checkpoint_seconds
                 if must_stop:
@@ -169,7 +182,8 @@ class Loop:
             self._folder.log(self._state.records, last=True)
 
     def _begin_phase(self, index: int) -> None:
-        phase, recipe = self._phases[index], self._recipe
+        phase = self._phases[index]
+        recipe = self._recipe
         phase.begin(self.network, recipe.trained_stages)
         self._losses: nn.Module = _PhaseLosses(
             self.network, phase, recipe.augmentation.feature_dropout, self._imitation
@@ -178,7 +192,7 @@ class Loop:
             from frcnn.model.distributed import data_parallel  # not every build of PyTorch can import it
 
             self._losses = data_parallel(self._losses)
-        self._updater = Updater(self.network, recipe, self._runtime)
+        self._updater = OptimizerStep(self.network, recipe, self._runtime)
         if len(self._phases) > 1 and index == self._state.phase:
             note(f"Step {index + 1} of {len(self._phases)}: {phase.name}.")
 
@@ -195,7 +209,8 @@ class Loop:
             # A process that runs out of images starts over, to stay in step.
             length = max(self._group.all_gather(len(order)))
             # The loader reads ahead, so the plan counts its visits apart from those that a checkpoint holds.
-            visits, plan = Counter(state.visits), []
+            visits = Counter(state.visits)
+            plan = []
             for step in range(state.steps, length):
                 images = order[step % len(order)]
                 plan.append([fixed.get(image) or self._loader.key(image, visits[image]) for image in images])
@@ -204,7 +219,8 @@ class Loop:
             for keys in plan:
                 state.steps += 1
                 yield state.epochs + state.steps / length, keys, next(batches)
-            state.epochs, state.steps = state.epochs + 1, 0
+            state.epochs = state.epochs + 1
+            state.steps = 0
 
     def _keys_for_epoch(self) -> dict[int, ViewKey]:
         """In multi-scale training an image's view decides its batch, and so is fixed as the epoch begins."""
@@ -240,7 +256,8 @@ class Loop:
         return ", ".join(str(self._loader.views.samples[key.image].path) for key in self._bad_steps[-1])
 
     def _diverged(self) -> TrainingError:
-        path, count = self._folder.model_path, len(self._bad_steps)
+        path = self._folder.model_path
+        count = len(self._bad_steps)
         steps = f"for {count} steps in a row" if count == _MAX_BAD_STEPS else "in any step"
         return TrainingError(
             f"the loss was not finite {steps}, last on {self._last_bad_files()}. "
@@ -249,14 +266,13 @@ class Loop:
         )
 
     def _end_epoch(self, epoch: float, budget: Budget, clock: Clock, validating: bool) -> None:
-        state, started = self._state, clock.seconds()
+        state = self._state
+        started = clock.seconds()
         self._record(epoch, budget, validating)
         if validating and budget.timed:
             took = clock.seconds() - started
-            state.reserve, state.next_check = (
-                took + CLOSING_SECONDS,
-                clock.seconds() + took / _VALIDATION_FRACTION,
-            )
+            state.reserve = took + CLOSING_SECONDS
+            state.next_check = clock.seconds() + took / _VALIDATION_FRACTION
             if self._keeps_best and not state.cooldown:
                 self._cool_down_on_a_plateau(clock)
 
@@ -289,12 +305,14 @@ class Loop:
         """Score the weights, report, and save them if they are the best so far."""
         minutes, seconds = divmod(round(record["seconds"]), 60)
         line = f"{minutes:3}:{seconds:02}  epoch {record['epoch']:5.1f}  loss {record['loss']:.3f}"
-        keep, best, figures = True, self._state.best, {}
+        keep = True
+        best = self._state.best
+        figures = {}
         if validation := validate(self.network, self._runtime, self._loader, self._state.val):
             figures = validation.figures
-            is_best = best is None or merit(figures) >= best
+            is_best = best is None or selection_metric(figures) >= best
             keep = math.isfinite(figures["val_loss"]) and (is_best or not self._keeps_best)
-            self._state.best = merit(figures) if keep else best
+            self._state.best = selection_metric(figures) if keep else best
             line += "  val loss {val_loss:.3f}  AP50 {AP50:.3f}  AP {AP:.3f}".format_map(figures)
             if "mask_AP" in figures:
                 line += "  mask AP50 {mask_AP50:.3f}  mask AP {mask_AP:.3f}".format_map(figures)

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from frcnn.core.changes import in_current_names
-from frcnn.core.recipe import Recipe
-from frcnn.core.spec import ModelSpec
+from frcnn.config.changes import in_current_names
+from frcnn.config.recipe import Recipe
+from frcnn.config.spec import ModelSpec
 from frcnn.model.backbones import IMAGENET_MEAN, IMAGENET_STD
 from frcnn.model.backbones.chain import CHAINS
 from frcnn.model.network import Network
@@ -28,7 +28,8 @@ def migrated_checkpoint(checkpoint: Checkpoint, network: Network, recipe: Recipe
     """The network must be in the checkpoint's phase, since the optimisers held only what learns in it."""
     if checkpoint.format_version > 1:
         return checkpoint
-    weights, spec = checkpoint.weights, network.spec
+    weights = checkpoint.weights
+    spec = network.spec
 
     def parts(name: str, tensor: Tensor) -> dict[str, Tensor]:
         return dict(migrated_tensor(name, tensor, weights.keys(), spec))

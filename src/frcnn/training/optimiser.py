@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from frcnn.core.recipe import Recipe
+from frcnn.config.recipe import Recipe
 from frcnn.model.head import Losses, learning
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
@@ -65,7 +65,8 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def _optimisers(network: Network, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    rate, decay = recipe.learning_rate, recipe.weight_decay
+    rate = recipe.learning_rate
+    decay = recipe.weight_decay
     if recipe.optimiser == "sgd":  # as in Caffe, a bias learns twice as fast
         biases = {getattr(module, "bias", None) for module in network.modules()}
         groups = [
@@ -83,7 +84,7 @@ def _optimisers(network: Network, recipe: Recipe) -> list[torch.optim.Optimizer]
     return [adamw(groups), for_hidden(hidden, lr=rate, weight_decay=decay)]
 
 
-class Updater:
+class OptimizerStep:
     """Takes one training step at a time. Muon serves only the new hidden layers, and AdamW the rest."""
 
     def __init__(self, network: Network, recipe: Recipe, runtime: Runtime) -> None:
@@ -101,7 +102,8 @@ class Updater:
 
         A step whose losses or gradients are not finite changes nothing, and returns None.
         """
-        recipe, parts = self._recipe, torch.stack(list(losses.values()))
+        recipe = self._recipe
+        parts = torch.stack(list(losses.values()))
         for group, peak in zip(self._groups(), self._peak_rates, strict=True):
             group["lr"] = peak * rate_at(progress, recipe.warmup_fraction, recipe.step_decay_at)
         with self._runtime.true_float32():

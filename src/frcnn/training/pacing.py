@@ -5,7 +5,7 @@ import time
 import numpy as np
 import torch
 
-from frcnn.core.spec import InputSpec
+from frcnn.config.spec import InputSpec
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import MIN_SCALE
 from frcnn.model.network import Network

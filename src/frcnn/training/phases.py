@@ -17,7 +17,7 @@ class Phase:
 
     def begin(self, network: Network, trained_stages: int) -> None:
         """Choose the parts that learn."""
-        network.let_learn(trained_stages)
+        network.set_trainable_stages(trained_stages)
 
     def updates(self, batch: Batch) -> list[Batch]:
         """The parts of a batch, each of which makes one update of the weights."""

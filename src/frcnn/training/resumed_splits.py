@@ -5,11 +5,11 @@ from functools import cache
 
 import numpy as np
 
-from frcnn.core.outputs import is_ours
-from frcnn.core.recipe import Recipe
+from frcnn.config.recipe import Recipe
 from frcnn.data.dataset import Dataset, Sample
+from frcnn.training.plan.splits import Splits, as_named, cleaned_splits, has_objects, is_none
 from frcnn.training.run_folder import SplitNames, image_name, root_of
-from frcnn.training.splits import Splits, as_named, cleaned_splits, has_objects, is_none
+from frcnn.utils.outputs import is_ours
 
 
 def resumed_splits(
@@ -26,18 +26,18 @@ def resumed_splits(
     if names:
         root = root_of(dataset)
         by_name = {image_name(sample, root): sample for sample in dataset.samples}
-        train = dataset.holding(by_name[name] for name in names.train if name in by_name)
-        val = dataset.holding(by_name[name] for name in names.val if name in by_name)
+        train = dataset.with_samples(by_name[name] for name in names.train if name in by_name)
+        val = dataset.with_samples(by_name[name] for name in names.val if name in by_name)
         cleaned = cleaned_splits(train, val, recipe, None, outlines=outlines)
         return cleaned._replace(leaked=[root / name for name in names.leaked])
 
     skipped = _skipped(dataset, recipe)
     train, val = as_named(dataset, train_split, val_split)
-    train, val = (part.holding(s for s in part.samples if s not in skipped) for part in (train, val))
+    train, val = (part.with_samples(s for s in part.samples if s not in skipped) for part in (train, val))
     train, val, problems, _ = cleaned_splits(train, val, recipe, max_images, outlines=outlines)
     if not is_none(val_split) and not len(val):
         train, val = _held_out_at_random(train, recipe.held_out_fraction)
-    return Splits(train, val.shuffled(0) if has_objects(val) else val.holding(()), problems)
+    return Splits(train, val.shuffled(0) if has_objects(val) else val.with_samples(()), problems)
 
 
 def _skipped(dataset: Dataset, recipe: Recipe) -> set[Sample]:
@@ -61,6 +61,6 @@ def _held_out_at_random(dataset: Dataset, fraction: float) -> tuple[Dataset, Dat
             held.add(sample)
             left[present[sample]] -= 1
     return (
-        dataset.holding(sample for sample in dataset.samples if sample not in held),
-        dataset.holding(sample for sample in dataset.samples if sample in held),
+        dataset.with_samples(sample for sample in dataset.samples if sample not in held),
+        dataset.with_samples(sample for sample in dataset.samples if sample in held),
     )

@@ -11,12 +11,9 @@ from typing import Any
 import msgspec
 import torch
 
-from frcnn.core.changes import is_set, plain_changes
-from frcnn.core.console import count_of_classes, note
-from frcnn.core.errors import TrainingError
-from frcnn.core.presets import Preset
-from frcnn.core.provenance import Provenance
-from frcnn.core.recipe import Recipe
+from frcnn.config.changes import is_set, plain_changes
+from frcnn.config.presets import Preset
+from frcnn.config.recipe import Recipe
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import audited_input
 from frcnn.data.looks import with_looks_of
@@ -24,6 +21,10 @@ from frcnn.data.outlines import has_outline
 from frcnn.model.effects import check_for_training
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
+from frcnn.paper.training.multibox import with_box_weight_choice
+from frcnn.paper.training.proposals import with_proposals
+from frcnn.paper.training.svms import SvmTrainer, check_solver, for_fine_tuning, has_svms
+from frcnn.structures.provenance import Provenance
 from frcnn.training.calibrating import MIN_HELD_OUT, calibrate_with_stand_ins, leaving_time_for_stand_ins
 from frcnn.training.checkpoint import Checkpoint, Stop, read_checkpoint, stopping
 from frcnn.training.data_check import as_used, report_data
@@ -37,20 +38,19 @@ from frcnn.training.design import (
     with_mask_choice,
     with_mirror_choice,
 )
+from frcnn.training.distill.teacher import Teacher
 from frcnn.training.feed import Feed
 from frcnn.training.few_photos import suggest_trained_head, with_stronger_views
 from frcnn.training.hooks import NO_HOOKS, Hooks
-from frcnn.training.lineage.multibox import with_box_weight_choice
-from frcnn.training.lineage.svms import SvmTrainer, check_solver, for_fine_tuning, has_svms
 from frcnn.training.loop import CLOSING_SECONDS, Loop
 from frcnn.training.migrations import migrated_checkpoint
-from frcnn.training.proposals import with_proposals
+from frcnn.training.plan.splits import Splits, checkable_images, choose_splits
 from frcnn.training.resumed_splits import resumed_splits
 from frcnn.training.run_folder import FREE_SETTINGS, PICTURES, RunFolder
 from frcnn.training.schedule import Budget
-from frcnn.training.splits import Splits, checkable_images, choose_splits
-from frcnn.training.teacher import Teacher
 from frcnn.training.validation import affordable_validation, predict
+from frcnn.utils.console import count_of_classes, note
+from frcnn.utils.errors import TrainingError
 from frcnn.weights.model_file import load_model, read_header, read_tensors, save_model
 from frcnn.weights.sources import model_path
 
@@ -95,12 +95,15 @@ class _Run:
     hooks: Hooks
 
     def run(self, resume: bool, stop: Stop) -> Network:
-        request, folder, on_rank_zero = self.request, self.folder, self.runtime.group.from_rank_zero
+        request = self.request
+        folder = self.folder
+        on_rank_zero = self.runtime.group.from_rank_zero
         if resume:
             self.dataset = on_rank_zero(
                 lambda: folder.as_first_numbered(folder.as_first_joined(self.dataset))
             )
-        preset, asked = asked_preset(request), self._asked()
+        preset = asked_preset(request)
+        asked = self._asked()
         check_solver(preset.model)
         earlier = on_rank_zero(lambda: folder.earlier_settings(asked, self.dataset, resume))
         if on_rank_zero(lambda: folder.finished):
@@ -109,7 +112,8 @@ class _Run:
         checkpoint = on_rank_zero(lambda: read_checkpoint(folder.checkpoint_path)) if earlier else None
 
         if earlier:
-            preset, max_images = _as_started(preset, earlier), earlier.get("max_images")
+            preset = _as_started(preset, earlier)
+            max_images = earlier.get("max_images")
         else:
             preset = with_mask_choice(preset, request, self.dataset)
             if request.checks_changes:
@@ -161,7 +165,8 @@ class _Run:
         return self._finish()
 
     def _asked(self) -> dict[str, Any]:
-        budget, request = self.budget, self.request
+        budget = self.budget
+        request = self.request
         asked = vars(request) | {
             "changes": plain_changes(request.changes),
             "classes": list(self.dataset.classes),
@@ -188,7 +193,9 @@ class _Run:
 
     def _prepare(self, preset: Preset, splits: Splits, is_fitted: bool) -> tuple[Dataset, Dataset, Preset]:
         """The images to learn from and to validate on, and a preset that suits them."""
-        request, spec, recipe = self.request, preset.model, preset.recipe
+        request = self.request
+        spec = preset.model
+        recipe = preset.recipe
         train, val, mended, _ = splits
         classes = count_of_classes(len(set(train.all_objects()["label"].tolist())))
         note(
@@ -199,11 +206,12 @@ class _Run:
             note(f"{bare} of the training objects have no outline, so they teach only the boxes.")
         if not is_fitted:
             designed = self.runtime.group.from_rank_zero(lambda: self._design(preset, train))
-            spec, recipe = designed.model, with_stronger_views(designed, request, len(train), self.budget)
+            spec = designed.model
+            recipe = with_stronger_views(designed, request, len(train), self.budget)
             suggest_trained_head(request, len(train))
         audited = spec.input
         if not (is_set("input.long_side", request.changes) or is_fitted):
-            audited = audited_input(preset, train.holding(train.samples + val.samples))
+            audited = audited_input(preset, train.with_samples(train.samples + val.samples))
         report_data(as_used(train, val), len(self.dataset.warnings) + mended, audited, spec.input)
         if spec.outside_proposals:  # a resumed run must find the images that it started with
             seconds = math.inf if is_fitted else _PROPOSING_FRACTION * self.budget.seconds_left()
@@ -225,9 +233,12 @@ class _Run:
         keeps_best: bool,
         teacher: Teacher | None,
     ) -> None:
-        runtime, folder, budget = self.runtime, self.folder, self.budget
+        runtime = self.runtime
+        folder = self.folder
+        budget = self.budget
         if checkpoint:
-            state, started = checkpoint.states[runtime.group.rank], time.monotonic()
+            state = checkpoint.states[runtime.group.rank]
+            started = time.monotonic()
             loader = feed.resume(state)
             # Whatever had to be cached again was paid for once already.
             budget = replace(budget, started=budget.started - state.seconds + time.monotonic() - started)

@@ -14,22 +14,22 @@ from typing import Any, TypeVar
 import msgspec
 from filelock import FileLock, Timeout
 
-from frcnn.core.calibration import Calibration
-from frcnn.core.console import log, shortened
-from frcnn.core.detections import Detections
-from frcnn.core.errors import DatasetError, ImageError, SettingError, TrainingError
-from frcnn.core.files import DRAFT_PREFIX, relative_path, write_durably, write_text
-from frcnn.core.outputs import check_writable, guard_outputs
-from frcnn.core.renamed import current_changes
+from frcnn.config.renamed import current_changes
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import folder_of, read_json
 from frcnn.data.images import thumbnail
 from frcnn.report.curves import plot_curves
 from frcnn.report.drawing import beside_truth
 from frcnn.report.saving import save_picture
+from frcnn.structures.calibration import Calibration
+from frcnn.structures.detections import Detections
 from frcnn.training.hooks import TensorBoardLog, rounded
 from frcnn.training.migrations import migrated_settings
-from frcnn.training.splits import Splits
+from frcnn.training.plan.splits import Splits
+from frcnn.utils.console import log, shortened
+from frcnn.utils.errors import DatasetError, ImageError, SettingError, TrainingError
+from frcnn.utils.files import DRAFT_PREFIX, relative_path, write_durably, write_text
+from frcnn.utils.outputs import check_writable, guard_outputs
 from frcnn.weights.model_file import MODEL_NAME
 from frcnn.weights.sources import UNFINISHED_MARK
 
@@ -70,7 +70,8 @@ def image_name(sample: Sample, root: Path) -> str:
 
 def fingerprints(dataset: Dataset) -> dict[str, str]:
     """For each image, a digest of its labels, its splits and its file's length."""
-    root, prints = root_of(dataset), {}
+    root = root_of(dataset)
+    prints = {}
     for sample in dataset.samples:
         objects, length = sample.objects, sample.path.stat().st_size if os.path.isfile(sample.path) else None  # noqa: PTH113
         marks = [objects[field].tolist() for field in ("box", "crowd", "difficult")]
@@ -94,10 +95,14 @@ def holds_keys(path: Path, keys: set[str]) -> bool:
 
 class RunFolder:
     def __init__(self, path: Path, rank: int = 0, tensorboard: bool = False) -> None:
-        self.path, self.model_path = path, path / MODEL_NAME
-        self._settings_path, self._unfinished = path / "settings.json", path / "frcnn-resume"
-        self._metrics_path, self._curves_path = path / "metrics.jsonl", path / "curves.png"
-        self._pictures_path, self._is_rank_zero = path / "predictions", rank == 0
+        self.path = path
+        self.model_path = path / MODEL_NAME
+        self._settings_path = path / "settings.json"
+        self._unfinished = path / "frcnn-resume"
+        self._metrics_path = path / "metrics.jsonl"
+        self._curves_path = path / "curves.png"
+        self._pictures_path = path / "predictions"
+        self._is_rank_zero = rank == 0
         self._data_path = path / UNFINISHED_MARK
         self._numbering_path = self._unfinished / "numbering.json"
         self._split_path = self._unfinished / "split.json"
@@ -152,12 +157,13 @@ class RunFolder:
         """A stopped run of format 1 knew fewer splits and joined datasets' images, and must keep to those."""
         if not self.checkpoint_path.exists() or holds_keys(self._settings_path, {"data_digest"}):
             return dataset
-        then, root = self._read(self._data_path, dict[str, str], "a run's list of images"), root_of(dataset)
+        then = self._read(self._data_path, dict[str, str], "a run's list of images")
+        root = root_of(dataset)
         without_splits = fingerprints(
-            dataset.holding(replace(s, splits=frozenset()) for s in dataset.samples)
+            dataset.with_samples(replace(s, splits=frozenset()) for s in dataset.samples)
         )
         had_none = {name for name, _ in without_splits.items() & then.items()}
-        return dataset.holding(
+        return dataset.with_samples(
             replace(s, origin=None, splits=frozenset() if image_name(s, root) in had_none else s.splits)
             for s in dataset.samples
         )
@@ -215,10 +221,8 @@ class RunFolder:
 
     def _check_data(self, dataset: Dataset) -> None:
         """Refuse other images or labels. An image that has been lost or damaged is only left out."""
-        then, root = (
-            self._read(self._data_path, dict[str, str], "a run's list of images"),
-            root_of(dataset),
-        )
+        then = self._read(self._data_path, dict[str, str], "a run's list of images")
+        root = root_of(dataset)
         is_of_earlier_release = not self._split_path.exists()  # which misread some kinds of labels
         relabelled = []
         for name, old, new in _differences(then, fingerprints(dataset)):
@@ -323,7 +327,8 @@ def _comparable(request: dict[str, Any]) -> dict[str, Any]:
 def _differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     """The values that have changed, each by the name of its innermost key."""
     for name in {**then, **now}:
-        old, new = then.get(name), now.get(name)
+        old = then.get(name)
+        new = now.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
             yield from _differences(old, new)
         elif old != new:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from frcnn.core.changes import Changes, is_set, with_changes
-from frcnn.core.console import log, note
-from frcnn.core.errors import ModelError
-from frcnn.core.presets import DEFAULT_PRESET, PRESETS, Preset
-from frcnn.core.spec import ModelSpec
+from frcnn.config.changes import Changes, is_set, with_changes
+from frcnn.config.presets import DEFAULT_PRESET, PRESETS, Preset
+from frcnn.config.spec import ModelSpec
 from frcnn.training.pacing import SIDE_EXPONENT
+from frcnn.utils.console import log, note
+from frcnn.utils.errors import ModelError
 from frcnn.weights.hub import fetch
 
 _USUAL = PRESETS[DEFAULT_PRESET].model
@@ -61,7 +61,8 @@ def with_strongest_backbone(
 
     `affordable_views` says how many views a design computes in the run's time for caching.
     """
-    spec, wanted = preset.model, preset.model.input
+    spec = preset.model
+    wanted = preset.model.input
     usual_views = affordable_views(replace(spec, input=_USUAL.input))
     for step in _STEPS:
         if usual_views < step.usual_views:

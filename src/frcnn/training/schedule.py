@@ -4,7 +4,7 @@ import math
 import time
 from dataclasses import dataclass, field
 
-from frcnn.core.errors import SettingError
+from frcnn.utils.errors import SettingError
 
 DEFAULT_MINUTES = 10.0
 MIN_IMAGES = 16
@@ -56,6 +56,7 @@ class Clock:
 
     def progress(self, epoch: float, reserve: float) -> float:
         """`reserve` is the seconds to leave for the work after the last step."""
-        spent, left = self.seconds(), self._budget.seconds_left() - reserve
+        spent = self.seconds()
+        left = self._budget.seconds_left() - reserve
         by_time = spent / (spent + left) if left > 0 else 1
         return min(max(by_time, epoch / (self._budget.epochs or _MAX_TIMED_EPOCHS)), 1)

@@ -7,11 +7,8 @@ from pathlib import Path
 
 import torch
 
-from frcnn.core.calibration import SCORING_THRESHOLD
-from frcnn.core.detections import Detections, compacted
-from frcnn.core.instances import ArrayInstances
 from frcnn.data.dataset import Dataset, Sample
-from frcnn.evaluation.case import Case, make_case
+from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
 from frcnn.evaluation.masks import is_outlined
 from frcnn.evaluation.protocols import COCO
 from frcnn.evaluation.results import Naming, collect
@@ -23,23 +20,27 @@ from frcnn.inference.detector import in_original
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.model.torch_backend import to_arrays
-from frcnn.training.collation import collate
-from frcnn.training.loading import Loader
+from frcnn.structures.calibration import SCORING_THRESHOLD
+from frcnn.structures.detections import Detections, compacted
+from frcnn.structures.instances import ArrayInstances
+from frcnn.training.data.collation import collate
+from frcnn.training.data.loading import Loader
+from frcnn.training.data.views import ViewKey, Views
 from frcnn.training.schedule import MIN_IMAGES, Budget
-from frcnn.training.views import ViewKey, Views
 
 _MAX_TIME_FRACTION = 0.05  # of a timed run, for one evaluation
 _TRIALS = 3  # the first pays for warming up
-_DETECTIONS_PER_OBJECT, _SPARE_MASKS = 2, 6
+_DETECTIONS_PER_OBJECT = 2
+_SPARE_MASKS = 6
 
 
 @dataclass(frozen=True)
 class Validation:
     figures: dict[str, float]
-    case: Case
+    case: EvaluationInput
 
 
-def merit(figures: Mapping[str, float]) -> float:
+def selection_metric(figures: Mapping[str, float]) -> float:
     """What the best weights have most of: the AP, or with masks the mean of both."""
     return (figures["AP"] + figures.get("mask_AP", figures["AP"])) / 2
 
@@ -50,7 +51,9 @@ def predict(
 ) -> tuple[dict[Sample, Detections], float]:
     """The uncalibrated detections of each readable image, in their order, and the sum of their losses."""
     generator = torch.Generator().manual_seed(0)  # the same RoIs each time, so that losses compare
-    loss, detections, samples = 0.0, {}, loader.views.samples
+    loss = 0.0
+    detections = {}
+    samples = loader.views.samples
     for views in loader.load(loader.plan_by_size(map(ViewKey, images))):
         if not (views := [view for view in views if not view.error]):
             continue
@@ -76,9 +79,9 @@ def in_image(found: ArrayInstances, views: Views, key: ViewKey) -> Detections:
     return compacted(Detections.from_instances(moved, tuple(views.classes), sample.size, sample.path))
 
 
-def as_case(detections: Mapping[Sample, Detections], classes: tuple[str, ...]) -> Case:
+def as_evaluation_input(detections: Mapping[Sample, Detections], classes: tuple[str, ...]) -> EvaluationInput:
     dataset = Dataset(Path("validation"), classes, tuple(detections))
-    return make_case(dataset, collect(Naming(dataset), detections.values()))
+    return evaluation_input(dataset, collect(Naming(dataset), detections.values()))
 
 
 def validate(network: Network, runtime: Runtime, loader: Loader, images: Sequence[int]) -> Validation | None:
@@ -87,7 +90,7 @@ def validate(network: Network, runtime: Runtime, loader: Loader, images: Sequenc
     detections = {sample: found for part, _ in parts for sample, found in part.items()}
     if not detections:
         return None
-    case = as_case(detections, network.classes)
+    case = as_evaluation_input(detections, network.classes)
     protocol = with_room_for_truth(COCO, case)
     scores = score(case, protocol)
     figures = {
@@ -103,11 +106,11 @@ def validate(network: Network, runtime: Runtime, loader: Loader, images: Sequenc
 def _mask_figures(
     dataset: Dataset, detections: Mapping[Sample, Detections], protocol: Protocol
 ) -> dict[str, float]:
-    outlined = dataset.holding(filter(is_outlined, dataset.samples))
+    outlined = dataset.with_samples(filter(is_outlined, dataset.samples))
     masked = (
         found[: sum(map(bool, found.shapes or ()))] for found in map(detections.__getitem__, outlined.samples)
     )
-    case = make_case(outlined, collect(Naming(outlined, wants_masks=True), masked))
+    case = evaluation_input(outlined, collect(Naming(outlined, wants_masks=True), masked))
     summary = score(case, protocol.for_iou_type("segm")).summary if len(outlined) else {}
     return {
         f"mask_{name}": summary[name] for name in ("AP50", "AP") if summary.get(name, UNDEFINED) != UNDEFINED

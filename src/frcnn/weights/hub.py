@@ -11,9 +11,9 @@ from urllib.error import URLError
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
-from frcnn.core.console import log
-from frcnn.core.errors import ModelError
-from frcnn.core.files import home
+from frcnn.utils.console import log
+from frcnn.utils.errors import ModelError
+from frcnn.utils.files import home
 
 T = TypeVar("T")
 

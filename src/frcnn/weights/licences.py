@@ -1,6 +1,6 @@
 """Saying when a backbone's weights come with terms of their own, which a trained model inherits."""
 
-from frcnn.core.console import log
+from frcnn.utils.console import log
 
 _PERMISSIVE = {"apache-2.0", "mit", "bsd-3-clause"}
 

@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator, Mapping
 
 from torch import Tensor
 
-from frcnn.core.changes import with_changes
-from frcnn.core.spec import ModelSpec
-from frcnn.core.two_stage_spec import RpnSpec
+from frcnn.config.changes import with_changes
+from frcnn.config.spec import ModelSpec
+from frcnn.config.two_stage_spec import RpnSpec
 
-_RPN, _BOX_HEAD = "head.proposal_source.", "head.box_head."
+_RPN = "head.proposal_source."
+_BOX_HEAD = "head.box_head."
 _PREFIXES = {
     "rpn_backbone.": f"{_RPN}backbone.",
     "rpn_neck.": f"{_RPN}neck.",

@@ -11,17 +11,17 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
-from frcnn.core.calibration import Calibration
-from frcnn.core.changes import Changes, in_current_names, with_changes
-from frcnn.core.errors import ModelError, SettingError
-from frcnn.core.files import write_durably
-from frcnn.core.presets import has_edge_head
-from frcnn.core.provenance import Provenance
-from frcnn.core.published import RELEASED
-from frcnn.core.renamed import current_name
-from frcnn.core.spec import ModelSpec
+from frcnn.config.changes import Changes, in_current_names, with_changes
+from frcnn.config.presets import has_edge_head
+from frcnn.config.published import RELEASED
+from frcnn.config.renamed import current_name
+from frcnn.config.spec import ModelSpec
 from frcnn.inference.thresholds import BestThresholds
 from frcnn.model.network import Network
+from frcnn.structures.calibration import Calibration
+from frcnn.structures.provenance import Provenance
+from frcnn.utils.errors import ModelError, SettingError
+from frcnn.utils.files import write_durably
 from frcnn.weights.hub import fetch_checked
 from frcnn.weights.migrations import PIXEL_STATISTICS, migrated_tensors, with_chosen_cap
 from frcnn.weights.pretrained import Weights, load_pretrained
@@ -110,7 +110,8 @@ def load_model(path: Path, changes: Changes | None = None) -> Network:
     spec = with_changes(header.spec, changes)
     if type(spec.head) is not type(header.spec.head):
         raise ModelError(f"the settings change the head of {path}, which only training can do")
-    learned, wanted = header.spec.learned_proposals, spec.learned_proposals
+    learned = header.spec.learned_proposals
+    wanted = spec.learned_proposals
     if wanted and wanted != learned:
         name = "RPN" if wanted == "rpn" else "MultiBox"
         method = header.spec.two_stage.proposals.method
@@ -124,7 +125,8 @@ def load_model(path: Path, changes: Changes | None = None) -> Network:
         # The random first weights are thrown away, and must not advance the caller's generator.
         with torch.random.fork_rng(devices=[]):
             network = Network(spec, header.classes)
-        network.provenance, network.best_thresholds = header.provenance, header.best_thresholds
+        network.provenance = header.provenance
+        network.best_thresholds = header.best_thresholds
         network.calibration = header.calibration
         if header.backbone_sha256:
             load_pretrained(network, fetch_checked(header.spec.backbone.weights, header.backbone_sha256))
@@ -147,7 +149,8 @@ def load_model(path: Path, changes: Changes | None = None) -> Network:
 
 def read_tensors(path: Path) -> Weights:
     """A model file's tensors, under today's names."""
-    header, tensors = read_header(path), load_file(path)
+    header = read_header(path)
+    tensors = load_file(path)
     # A sum is not finite if any of its terms is not, and takes far less time than testing each.
     if broken := [name for name, tensor in tensors.items() if not tensor.sum(dtype=torch.float32).isfinite()]:
         raise ModelError(

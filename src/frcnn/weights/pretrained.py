@@ -12,13 +12,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor, cat, nn
 
-from frcnn.core.errors import ModelError
-from frcnn.core.files import home, write_durably
-from frcnn.core.spec import BackboneSpec
-from frcnn.model.lineage.ssd import SsdHead
+from frcnn.config.spec import BackboneSpec
 from frcnn.model.network import Network
 from frcnn.model.two_stage.box_head import BoxHead
 from frcnn.model.two_stage.head import TwoStageHead
+from frcnn.paper.models.ssd import SsdHead
+from frcnn.utils.errors import ModelError
+from frcnn.utils.files import home, write_durably
 from frcnn.weights.hub import fetch, retried
 from frcnn.weights.licences import warn_of_licence
 
@@ -85,7 +85,8 @@ def load_pretrained(network: Network, path: Path) -> None:
     """Fill the backbone from a classifier's file, and the box head too where it is the classifier's top."""
     with _reading(path):
         published = load_file(path)
-    architecture, body = network.spec.backbone.architecture, network.backbone.body
+    architecture = network.spec.backbone.architecture
+    body = network.backbone.body
     box_head = network.head.box_head if isinstance(network.head, TwoStageHead) else None
     if first_layer := _CAFFE_FIRST_LAYER.get(architecture):
         if first_layer in published:  # a file from Caffe, whose networks take blue, green and red

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from frcnn.core.files import PathLike, home
-from frcnn.core.published import RELEASED
+from frcnn.config.published import RELEASED
+from frcnn.utils.files import PathLike, home
 from frcnn.weights.model_file import save_model
 
-BUILT_IN, BUILT_IN_FAST = "builtin", "builtin-fast"
+BUILT_IN = "builtin"
+BUILT_IN_FAST = "builtin-fast"
 BUILT_IN_PATH = Path(__file__).parent / f"{BUILT_IN}.safetensors"
 BUILT_IN_FAST_PATH = BUILT_IN_PATH.with_stem(BUILT_IN_FAST)
 _SHIPPED = {BUILT_IN: BUILT_IN_PATH, BUILT_IN_FAST: BUILT_IN_FAST_PATH}
@@ -24,7 +25,7 @@ def model_path(source: PathLike | None) -> Path:
     if name in _SHIPPED:
         return _SHIPPED[name]
     if not (imported := home() / f"{name}.safetensors").exists():
-        from frcnn.weights.importing import import_released
+        from frcnn.weights.importing.convert import import_released
 
         save_model(import_released(name), imported)
     return imported

@@ -1,9 +1,9 @@
 """Starting one network from what another has learned."""
 
-from frcnn.core.console import count_of_classes, note
-from frcnn.core.errors import ModelError
 from frcnn.data.class_names import matching_labels
 from frcnn.model.network import Network
+from frcnn.utils.console import count_of_classes, note
+from frcnn.utils.errors import ModelError
 from frcnn.weights.model_file import MASK_HEAD
 
 

@@ -10,11 +10,11 @@ import tempfile
 from pathlib import Path
 
 import msgspec
+from frcnn.core import presets, published
 
 import frcnn
 import program
 import runs
-from frcnn.core import presets, published
 
 HERE, DATA = Path(__file__).parent, Path("examples/hardware")
 

@@ -9,7 +9,7 @@ import typer
 
 import frcnn
 from frcnn.cli import app
-from frcnn.training.optimiser import Updater
+from frcnn.training.optimiser import OptimizerStep
 
 _SMALL = {
     "rpn.candidates": 100,
@@ -60,14 +60,14 @@ def train(name, data, out):
 
 
 def stop_at(update):
-    step, updates = Updater.step, iter(range(10**6))
+    step, updates = OptimizerStep.step, iter(range(10**6))
 
     def stopping(*given):
         if next(updates) == update:
             signal.raise_signal(signal.SIGINT)
         return step(*given)
 
-    return mock.patch.object(Updater, "step", stopping)
+    return mock.patch.object(OptimizerStep, "step", stopping)
 
 
 class MeasuredError(Exception):
@@ -79,7 +79,7 @@ def next_update(name, data, out):
 
     That depends on each weight having been given back its own momentum.
     """
-    step, moved = Updater.step, []
+    step, moved = OptimizerStep.step, []
 
     def measuring(updater, losses, progress):
         weights = [weight for group in updater._groups() for weight in group["params"]]
@@ -91,7 +91,7 @@ def next_update(name, data, out):
         raise MeasuredError
 
     try:
-        with mock.patch.object(Updater, "step", measuring):
+        with mock.patch.object(OptimizerStep, "step", measuring):
             train(name, data, out)
     except MeasuredError:
         return moved

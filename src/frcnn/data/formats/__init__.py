@@ -5,10 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from frcnn.core.console import note
-from frcnn.core.errors import DatasetError, SettingError
-from frcnn.core.files import PathLike
-from frcnn.core.folders import check_whole
 from frcnn.data.archives import unpacked
 from frcnn.data.class_lists import with_listed_classes
 from frcnn.data.dataset import Dataset
@@ -20,6 +16,10 @@ from frcnn.data.formats.recognition import FORMATS, ONE_FILE, claims_to, describ
 from frcnn.data.formats.siblings import with_sibling_images
 from frcnn.data.joining import join
 from frcnn.data.unlabelled import with_labelled_decided
+from frcnn.utils.console import note
+from frcnn.utils.errors import DatasetError, SettingError
+from frcnn.utils.files import PathLike
+from frcnn.utils.folders import check_whole
 
 __all__ = ["FORMATS", "read_dataset"]
 
@@ -37,7 +37,8 @@ def read_dataset(source: PathLike, *more: PathLike, format: str | None = None) -
                 f"{path} has no image whose {part.format} labels can be read: {causes}".rstrip(": ")
             )
         parts.append(part)
-    dataset, named = join(Path(source), _with_splits(parts)), tuple(map(Path, (source, *more)))
+    dataset = join(Path(source), _with_splits(parts))
+    named = tuple(map(Path, (source, *more)))
     return replace(dataset, warnings=(*dataset.warnings, *_twin_classes(dataset)), named=named)
 
 
@@ -51,7 +52,7 @@ def _with_splits(parts: list[Dataset]) -> list[Dataset]:
     for part in parts:
         if not part.splits:
             note(f"{part.path} has no splits, so its {len(part)} images join the train split.")
-            part = part.holding(
+            part = part.with_samples(
                 s if s.path in placed else replace(s, splits=frozenset(["train"])) for s in part.samples
             )
         joined.append(part)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.boxes import Floats, Size
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset, Objects, Sample, make_objects
 from frcnn.data.files import opening, outermost
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files
 from frcnn.data.tables import read_rows
+from frcnn.structures.boxes import Floats, Size
+from frcnn.utils.errors import DatasetError
 
 FRAME_STEP = 30
 _SIZE = Size(640, 480)
@@ -68,8 +68,10 @@ def _frames(path: Path) -> list[tuple[str, Objects]]:
 def _video_frames(path: Path) -> Iterator[tuple[str, Objects]]:
     from scipy.io import loadmat
 
-    video, name = loadmat(path)["A"][0, 0], f"{path.absolute().parent.name}_{path.stem}"
-    labels, frames = video["objLbl"].ravel(), video["objLists"].ravel()
+    video = loadmat(path)["A"][0, 0]
+    name = f"{path.absolute().parent.name}_{path.stem}"
+    labels = video["objLbl"].ravel()
+    frames = video["objLists"].ravel()
     for frame in range(FRAME_STEP, int(video["nFrame"].item()) + 1, FRAME_STEP):
         entries = frames[frame - 1].ravel()
         names = ["".join(labels[int(entry["id"].item()) - 1].ravel()) for entry in entries]
@@ -79,7 +81,8 @@ def _video_frames(path: Path) -> Iterator[tuple[str, Objects]]:
 
 def _objects(labels: Sequence[str], boxes: Floats) -> Objects:
     """From each whole box and its visible part, both as x, y, width and height."""
-    whole, seen = boxes[:, :4], boxes[:, 4:]
+    whole = boxes[:, :4]
+    seen = boxes[:, 4:]
     with np.errstate(divide="ignore", invalid="ignore"):
         visible = np.where(seen.any(axis=1), seen[:, 2] * seen[:, 3] / (whole[:, 2] * whole[:, 3]), np.inf)
     objects = make_objects(whole, 0, xywh=True, visible=visible, crowd=[name != "person" for name in labels])

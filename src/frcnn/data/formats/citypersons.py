@@ -65,4 +65,6 @@ def _read_one(folder: Folder, path: Path) -> Dataset:
         replace(s, objects=s.objects[s.objects["label"] == 0], regions=s.objects[s.objects["label"] > 0])
         for s in dataset.samples
     )
-    return replace(dataset.holding(samples), classes=("pedestrian",), category_ids={path: {1: "pedestrian"}})
+    return replace(
+        dataset.with_samples(samples), classes=("pedestrian",), category_ids={path: {1: "pedestrian"}}
+    )

@@ -27,8 +27,12 @@ _TELLING_KEYS = frozenset(
     {"bbox", "class_id", "classTitle", "coordinates", "file_name", "im_name", "shapes", "shape_attributes"}
     | {"annotation_id", "inner_id", "original_width", "result"}
 )
-_CHUNK_BYTES, _OVERLAP_BYTES, _MAX_SEARCHED_BYTES = 1 << 16, 100, 100 * 10**6
-_ROW_BYTES, _ROW_COUNT, _ROW_FIELDS = 2000, 5, 20
+_CHUNK_BYTES = 1 << 16
+_OVERLAP_BYTES = 100
+_MAX_SEARCHED_BYTES = 100 * 10**6
+_ROW_BYTES = 2000
+_ROW_COUNT = 5
+_ROW_FIELDS = 20
 
 
 class Claim(NamedTuple):

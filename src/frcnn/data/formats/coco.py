@@ -14,9 +14,6 @@ from typing import cast
 import msgspec
 import numpy as np
 
-from frcnn.core.boxes import Ints, sides
-from frcnn.core.errors import DatasetError
-from frcnn.core.shapes import Shape
 from frcnn.data.attributes import Attributes, attributes_of
 from frcnn.data.dataset import (
     NO_SHAPE,
@@ -37,11 +34,15 @@ from frcnn.data.formats.claims import Claim, claim_files, json_keys, resemblance
 from frcnn.data.gathering import recorded_size
 from frcnn.data.joining import join
 from frcnn.data.markup import is_true, optional_number
+from frcnn.structures.boxes import Ints, sides
+from frcnn.structures.shapes import Shape
+from frcnn.utils.errors import DatasetError
 
 Id = int | str
 _WHAT = "a COCO annotation file"
 _KEYS = {"images[", "annotations[", "categories[", "file_name", "image_id", "supercategory"}
-_USUAL_AREA_SHARES, _MIN_AREAS = (0.1, 1.5), 20
+_USUAL_AREA_SHARES = (0.1, 1.5)
+_MIN_AREAS = 20
 _MANY_KEYS = 10_000
 _NO_BOX = (math.nan,) * 4
 
@@ -104,7 +105,8 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
         if "segments_info" in folder.sniff(json_keys, path):
             raise DatasetError(f"{path} is in COCO's panoptic format, which is not read; export instances")
         try:
-            file, is_sound = read_json(path, _File, _WHAT), True
+            file = read_json(path, _File, _WHAT)
+            is_sound = True
         except DatasetError:  # a slower reading lets a faulty annotation cost only itself
             loose = read_json(path, _LooseFile, _WHAT)
             file = _File(loose.images, loose.categories, list(map(_annotation, loose.annotations)))
@@ -124,7 +126,8 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 
 def _place_of_outline(entry: Annotation, index: int) -> int:
     """Also lets go of the outline's text, which holds the whole file in memory."""
-    text, entry.segmentation = entry.segmentation, coco_outlines.ABSENT
+    text = entry.segmentation
+    entry.segmentation = coco_outlines.ABSENT
     if not coco_outlines.is_present(text):
         return NO_SHAPE
     if not entry.bbox:
@@ -176,10 +179,12 @@ def assemble(
         warnings.append(f"{path}: annotations[{index}] {fault}; it was left out")
     places[faulty] = len(images)  # one image more, which is left behind
 
-    file_splits, near = folder.splits_of_file(path), path.parent
+    file_splits = folder.splits_of_file(path)
+    near = path.parent
     samples = []
     for image, image_objects in zip(images, by_image(objects, places, len(images)), strict=False):
-        name, splits = image.file_name or f"{image.id}.jpg", file_splits
+        name = image.file_name or f"{image.id}.jpg"
+        splits = file_splits
         if isinstance(image.split, str):
             splits = frozenset(map(canonical_split, image.split.split()))
         found = folder.find_image(name, near, splits) or near / unescaped(name.strip()).replace("\\", "/")

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import msgspec
 
-from frcnn.core import rle
-from frcnn.core.boxes import MAX_PIXELS, Size
-from frcnn.core.shapes import Bitmap, Polygons, Shape
 from frcnn.data.deferred import Drawn
 from frcnn.data.files import read_json
+from frcnn.structures import rle
+from frcnn.structures.boxes import MAX_PIXELS, Size
+from frcnn.structures.shapes import Bitmap, Polygons, Shape
 
 ABSENT = msgspec.Raw(b"")
 _LONGEST_EMPTY = 60  # bytes, of an empty list that is indented

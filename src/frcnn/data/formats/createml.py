@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset
 from frcnn.data.envelopes import box_from_centre
 from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_json_per_image
 from frcnn.data.gathering import Gathering, Labels, Named, class_name
+from frcnn.utils.errors import DatasetError
 
 _IMAGE_KEYS = ("image", "imagefilename", "imagepath", "image_name", "filename", "path")
 _OBJECT_KEYS = ("annotations", "annotation")

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.boxes import Floats, Size
-from frcnn.core.errors import DatasetError, ImageError
 from frcnn.data.attributes import Attributes, attributes_of, from_text
 from frcnn.data.dataset import MAX_FRACTION, Dataset, canonical_split
 from frcnn.data.files import decode_json
@@ -30,6 +28,8 @@ from frcnn.data.gathering import UNNAMED, Gathering, Labels, Named, recorded_siz
 from frcnn.data.images import inspect_image, is_image
 from frcnn.data.markup import THOUSANDS, is_true, optional_number
 from frcnn.data.tables import Table, read_csv, to_numbers, unguarded
+from frcnn.structures.boxes import Floats, Size
+from frcnn.utils.errors import DatasetError, ImageError
 
 SUFFIXES = (".csv", ".tsv")
 _CLASS_ID = "classid"
@@ -52,7 +52,10 @@ class _Row:
 
 
 def claim(folder: Folder) -> Claim | None:
-    labels, scored, results, imageless = [], [], [], []
+    labels = []
+    scored = []
+    results = []
+    imageless = []
     for path in folder.with_suffix(*SUFFIXES):
         if not (header := folder.sniff(header_of, path)):
             continue
@@ -163,7 +166,8 @@ def _rows(gathering: Gathering, path: Path) -> list[_Row]:
     boxes, blanks = _boxes(table, columns)
     sides = [to_numbers(table.columns[name]).tolist() for name in columns.size]
     sizes = list(map(recorded_size, *sides)) if sides else [None] * len(table)
-    crowd, difficult = map(is_true, texts("iscrowd", "crowd")), map(is_true, texts("difficult"))
+    crowd = map(is_true, texts("iscrowd", "crowd"))
+    difficult = map(is_true, texts("difficult"))
     scores = map(optional_number, texts("score"))
     names = texts(*columns.label, default=UNNAMED)
     if _CLASS_ID in table.columns and _CLASS_ID in columns.unused:

@@ -8,13 +8,13 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.files import written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import class_column
 from frcnn.data.images import is_image
 from frcnn.data.tables import Header, csv_rows, find_header, first_rows, to_number, unguarded
 from frcnn.data.text_rows import is_number
+from frcnn.utils.errors import DatasetError
 
 NO_HEADER = "has no header that names an image and a box, such as image,class,xmin,ymin,xmax,ymax"
 # Names as `find_header` gives them, the likeliest first.
@@ -116,7 +116,8 @@ def _layout(names: set[str]) -> tuple[str, list[str]] | None:
 def columns_of(folder: Folder, path: Path, header: Header) -> Columns:
     layout, box = _layout(set(header.names)) or ("", [])
     spare = set(header.names) - {*box, *FLAGS, ""}
-    size, split = _take(_SIZES, spare), _take(_SPLIT, spare)
+    size = _take(_SIZES, spare)
+    split = _take(_SPLIT, spare)
     image = _image_column(folder, path, header, spare)
     spare.remove(image)
     label = _take(_CLASS, spare)

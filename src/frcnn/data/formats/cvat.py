@@ -5,8 +5,6 @@ from functools import partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from frcnn.core.errors import DatasetError
-from frcnn.core.shapes import Polygons
 from frcnn.data.attributes import from_text
 from frcnn.data.bitmaps import cvat_bitmap
 from frcnn.data.dataset import Dataset
@@ -25,6 +23,8 @@ from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, root_tag
 from frcnn.data.gathering import Gathering, Labels, Named, class_name, recorded_size
 from frcnn.data.markup import is_true, number, optional_number, read_xml
+from frcnn.structures.shapes import Polygons
+from frcnn.utils.errors import DatasetError
 
 _WITHOUT_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
 
@@ -64,7 +64,8 @@ def _frames(root: Element) -> list[Element]:
 
 
 def _add(gathering: Gathering, path: Path, image: Element) -> None:
-    name, subset = image.get("name", ""), image.get("subset", "")
+    name = image.get("name", "")
+    subset = image.get("subset", "")
     size = recorded_size(optional_number(image.get("width")), optional_number(image.get("height")))
     labels = Labels(path, name, size, labelled=is_true(image.get("labelled", "1")))
     # Tags and attributes describe the whole image.

@@ -34,7 +34,8 @@ def _read_labels(path: Path) -> Labels:
 def _object(fields: list[str]) -> Named:
     if len(fields) < 9:
         raise ValueError(f"{' '.join(fields)[:60]!r} is not `{_ROW}`")
-    values, words = finite_numbers(fields[:8]), fields[8:]
+    values = finite_numbers(fields[:8])
+    words = fields[8:]
     # The devkit flags with 2 an object that it has cut in making tiles.
     flag = words.pop() if len(words) > 1 and words[-1] in ("0", "1", "2") else "0"
     box = envelope(list(zip(values[::2], values[1::2], strict=True)))

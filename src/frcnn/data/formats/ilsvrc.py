@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset, Sample, make_objects
 from frcnn.data.files import numbered_lines, outermost, written_path
 from frcnn.data.folder import Folder
@@ -12,6 +11,7 @@ from frcnn.data.formats import voc
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files
 from frcnn.data.gathering import as_objects
 from frcnn.data.tables import read_rows, split_fields
+from frcnn.utils.errors import DatasetError
 
 _SPLITS = ("train", "val", "test")
 
@@ -36,7 +36,9 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             table.columns["image"], table.numbers("index")[:, 0].astype(int), strict=True
         ):
             stem = written_path(written).name
-            source, objects, size = xml_of.get(stem, listing), make_objects(), None
+            source = xml_of.get(stem, listing)
+            objects = make_objects()
+            size = None
             if source != listing:
                 labels = voc.read_labels(source)
                 warnings += labels.warnings

@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset
 from frcnn.data.envelopes import box_from_corner
 from frcnn.data.files import convert, decode_json, numbered_lines
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_keys, json_keys
 from frcnn.data.gathering import UNNAMED, Gathering, Labels, Named
+from frcnn.utils.errors import DatasetError
 
 _LINE_KEYS = ("file_name", "objects")
 _CLASS_KEYS = ("category_name", "category", "categories", "label", "labels", "category_id")

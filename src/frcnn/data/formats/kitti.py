@@ -22,13 +22,14 @@ def claim(folder: Folder) -> Claim | None:
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
-    dataset, splits_of = read_each(folder, files, _read_labels), defaultdict(set)
+    dataset = read_each(folder, files, _read_labels)
+    splits_of = defaultdict(set)
     # The labelled images all lie in `training`, and lists divide them. Those of `test.txt` are other images.
     for path in folder.with_suffix(".txt"):
         if path.parent.name.lower() == "imagesets" and path.stem in ("train", "val", "trainval"):
             for stem in read_lines(path):
                 splits_of[stem].add(path.stem)
-    return dataset.holding(
+    return dataset.with_samples(
         replace(sample, splits=frozenset(splits_of.get(sample.path.stem, sample.splits)))
         for sample in dataset.samples
     )

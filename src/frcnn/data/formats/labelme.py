@@ -7,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 
-from frcnn.core.shapes import Polygons, Shape, united
 from frcnn.data.bitmaps import png_bitmap
 from frcnn.data.dataset import Dataset
 from frcnn.data.deferred import Drawn
@@ -24,6 +23,7 @@ from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_json_per_image
 from frcnn.data.gathering import Labels, Named, class_name, read_each, recorded_size
+from frcnn.structures.shapes import Polygons, Shape, united
 
 _WITHOUT_AREA = ("line", "linestrip", "point", "points")
 _IGNORED = "__ignore__"
@@ -70,7 +70,8 @@ def _read_labels(path: Path) -> Labels:
 
     def parse(entry: object) -> Named | None:
         shape = convert(entry, _Shape)
-        name, (box, outline) = class_name(shape.label), _geometry(shape)
+        name = class_name(shape.label)
+        box, outline = _geometry(shape)
         named = Named(name, box, score=shape.score, outline=outline).with_marks(shape.marks())
         if shape.group_id in (None, "") or named.name == _IGNORED:
             return named
@@ -79,7 +80,8 @@ def _read_labels(path: Path) -> Labels:
         parts_of[index].append(named)
         if index == len(labels.objects):
             return named
-        first, parts = labels.objects[index], parts_of[index]
+        first = labels.objects[index]
+        parts = parts_of[index]
         whole = envelope([first.box[:2], first.box[2:], named.box[:2], named.box[2:]])
         labels.objects[index] = first._replace(
             box=whole, outline=partial(_united, parts, whole) if any(part.outline for part in parts) else None
@@ -110,5 +112,6 @@ def _geometry(shape: _Shape) -> tuple[Box, Drawn]:
         return box, Polygons.of(shape.points) if is_polygon else None
     if len(shape.points) != 2:
         raise ValueError("a circle needs its centre and a point on its rim")
-    (x, y), radius = shape.points[0], math.dist(*shape.points)
+    x, y = shape.points[0]
+    radius = math.dist(*shape.points)
     return ellipse_envelope(x, y, radius, radius), partial(ellipse_outline, x, y, radius, radius)

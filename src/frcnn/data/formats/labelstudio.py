@@ -9,11 +9,6 @@ from urllib.parse import unquote
 
 import msgspec
 
-from frcnn.core.boxes import Size
-from frcnn.core.errors import ImageError
-from frcnn.core.rle import Patch
-from frcnn.core.shapes import Bitmap, Polygons
-from frcnn.core.transform import Transform
 from frcnn.data.attributes import from_text
 from frcnn.data.bitmaps import brush_pixels
 from frcnn.data.dataset import Dataset, canonical_split
@@ -24,6 +19,11 @@ from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_keys, surest
 from frcnn.data.gathering import UNNAMED, Gathering, Labels, Named, class_name, recorded_size
 from frcnn.data.images import inspect_image, is_image
+from frcnn.structures.boxes import Size
+from frcnn.structures.rle import Patch
+from frcnn.structures.shapes import Bitmap, Polygons
+from frcnn.structures.transform import Transform
+from frcnn.utils.errors import ImageError
 
 MODEL_VERSION = "frcnn"
 """Marks the predictions that we write."""
@@ -192,7 +192,8 @@ def _labels(path: Path, image: Path, regions: list[_Fields]) -> Labels:
         labels.size = inspect_image(image)[0]
 
     def parse(fields: _Fields) -> Named:
-        region, names = convert(fields, _Region), _class_names(fields) or [UNNAMED]
+        region = convert(fields, _Region)
+        names = _class_names(fields) or [UNNAMED]
         if len(names) > 1:
             labels.warnings.append(
                 f"{path}: a shape in {image.name} has the labels {names}; the first was taken"
@@ -203,7 +204,8 @@ def _labels(path: Path, image: Path, regions: list[_Fields]) -> Labels:
             labels.size = recorded
         if "vertices" in fields:
             raise ValueError("vectors are not read")
-        name, (box, outline) = class_name(names[0]), _geometry(region, labels.size)
+        name = class_name(names[0])
+        box, outline = _geometry(region, labels.size)
         choices = (
             fields.get(_CHOICES, {}) if names != fields.get("choices") else {}
         )  # which are not the class
@@ -224,7 +226,9 @@ def _geometry(region: _Region, size: Size | None) -> tuple[Box, Drawn]:
             raise NoAreaError("its brush has painted nothing")
         bitmap = Bitmap.of(Patch(0, 0, pixels)).transformed(Transform.resize(painted, size))
         return bitmap.window, bitmap
-    across, down, degrees = size.width / 100, size.height / 100, region.rotation or 0
+    across = size.width / 100
+    down = size.height / 100
+    degrees = region.rotation or 0
     if region.points:
         points: list[Point] = [(x * across, y * down) for x, y in region.points]
         return envelope(points), Polygons.of(points)

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.boxes import Size
-from frcnn.core.errors import DatasetError
-from frcnn.core.shapes import Bitmap
 from frcnn.data.files import read_lines
 from frcnn.data.mask_images import read_values
+from frcnn.structures.boxes import Size
+from frcnn.structures.shapes import Bitmap
+from frcnn.utils.errors import DatasetError
 
-_OBJECTS, _CLASSES = "SegmentationObject", "SegmentationClass"
+_OBJECTS = "SegmentationObject"
+_CLASSES = "SegmentationClass"
 _COLOURS, _INDICES = "labelmap.txt", "class_names.txt"  # CVAT's list, and LabelMe's
 _COLOURED_NAME = re.compile(r"([^#].*?):\s*(\d+),\s*(\d+),\s*(\d+)")
 
@@ -28,7 +29,9 @@ def legend_of(mask: Path) -> Path | None:
 def class_names(mask: Path, legend: Path, image: Path, objects: list[Bitmap]) -> list[str]:
     """Each object gets the class that most of its pixels have."""
     path = legend.parent / _CLASSES / mask.relative_to(legend.parent / _OBJECTS)
-    values, known, names = read_values(path, image), _names_by_value(legend), []
+    values = read_values(path, image)
+    known = _names_by_value(legend)
+    names = []
     for shape in objects:
         left, top, pixels = shape.patch(Size(*values.shape[::-1]))
         found, counts = np.unique(

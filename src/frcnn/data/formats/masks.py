@@ -12,10 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.boxes import MAX_PIXELS, Floats, Ints, Size, iou
-from frcnn.core.console import note
-from frcnn.core.errors import DatasetError
-from frcnn.core.shapes import Bitmap
 from frcnn.data.dataset import OBJECT, Dataset, Sample, make_objects
 from frcnn.data.deferred import DeferredShapes, Drawn
 from frcnn.data.folder import Folder
@@ -31,6 +27,10 @@ from frcnn.data.mask_images import (
     read_values,
     size_before_resizing,
 )
+from frcnn.structures.boxes import MAX_PIXELS, Floats, Ints, Size, iou
+from frcnn.structures.shapes import Bitmap
+from frcnn.utils.console import note
+from frcnn.utils.errors import DatasetError
 
 _SUFFIXES = (".png", ".tif", ".tiff")
 _FOLDER = re.compile(r"(?i)segmentationobject|(ped|instance|object)?[_ -]?masks?")
@@ -89,7 +89,8 @@ def _paired(folder: Folder, images: Iterable[Path], named: Mapping[Path, Path]) 
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
-    masks, gathering = _only_labels(folder), Gathering(folder, left_out=list(files))
+    masks = _only_labels(folder)
+    gathering = Gathering(folder, left_out=list(files))
     gathering.left_out += [path for path in folder.images if _is_in(folder, path, _OTHER_PICTURES)]
     # One value in one file may be an object in two parts. Only all the files can show that they are binary.
     by_region = not any(map(_tells_objects_apart, masks.values()))
@@ -135,12 +136,15 @@ def with_png_masks(dataset: Dataset, folder: Folder) -> Dataset:
     labelled = {sample.path for sample in dataset.samples if len(sample.objects)}
     named = {path: name for path, name in _named_like_masks(folder, _FOLDER).items() if path not in labelled}
     masks = _paired(folder, (sample.path for sample in dataset.samples), named)
-    classes, warnings = list(dataset.classes), list(dataset.warnings)
+    classes = list(dataset.classes)
+    warnings = list(dataset.warnings)
 
     def outlined(sample: Sample) -> Sample:
         if sample.shapes or sample.path not in masks:
             return sample
-        objects, path, notices = sample.objects.copy(), masks[sample.path], list[str]()
+        objects = sample.objects.copy()
+        path = masks[sample.path]
+        notices = list[str]()
         if legend := legend_of(path):
             try:
                 return _with_all_objects(sample, path, legend, classes)
@@ -154,7 +158,7 @@ def with_png_masks(dataset: Dataset, folder: Folder) -> Dataset:
     # A mask that lies among the images is no background image.
     files = set(masks.values())
     samples = [outlined(s) for s in dataset.samples if s.labelled or s.path not in files]
-    return replace(dataset.holding(samples), classes=tuple(classes), warnings=tuple(warnings))
+    return replace(dataset.with_samples(samples), classes=tuple(classes), warnings=tuple(warnings))
 
 
 def _with_all_objects(sample: Sample, path: Path, legend: Path, classes: list[str]) -> Sample:
@@ -163,7 +167,8 @@ def _with_all_objects(sample: Sample, path: Path, legend: Path, classes: list[st
     names = class_names(path, legend, sample.path, shapes)
     classes += [name for name in dict.fromkeys(names) if name not in classes]
     painted = make_objects([shape.window for shape in shapes], [classes.index(name) for name in names])
-    painted["shape"], objects = np.arange(len(shapes)), sample.objects.copy()
+    painted["shape"] = np.arange(len(shapes))
+    objects = sample.objects.copy()
     same_class = objects["label"][:, None] == painted["label"]
     matched = _matched(iou(objects["box"], painted["box"]) * same_class)
     objects["shape"][list(matched)] = list(matched.values())
@@ -196,7 +201,8 @@ def _outlines(path: Path, sample: Sample, notices: list[str]) -> list[Drawn]:
     if len(shapes) == 1:  # which is one object, or else a binary mask of several
         regions, matched_regions = fitted(objects_by_region(values, path))
         if len(matched_regions) > len(matched):
-            shapes, matched = regions, matched_regions
+            shapes = regions
+            matched = matched_regions
     if left_out := len(shapes) - len(matched):
         notices.append(
             f"{path} has {left_out} object(s) that fit none of its image's boxes, and were left out"

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.boxes import Flags, Floats
-from frcnn.core.errors import DatasetError
 from frcnn.data.attributes import FLAG_STORE, flag_indices
 from frcnn.data.dataset import Dataset, Objects, Sample, by_image, make_objects
 from frcnn.data.files import read_lines, read_text
@@ -16,6 +14,8 @@ from frcnn.data.gathering import natural_order, recorded_size
 from frcnn.data.joining import join
 from frcnn.data.markup import optional_number
 from frcnn.data.tables import Table, read_rows
+from frcnn.structures.boxes import Flags, Floats
+from frcnn.utils.errors import DatasetError
 
 _ROW = "frame id left top width height"
 # The rows of 2015 end in a place in the world, and later ones in a class and the visible fraction.
@@ -45,7 +45,8 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 
 def _read_video(folder: Folder, path: Path) -> Dataset:
     home = path.parent.parent if path.parent.name.lower() == "gt" else path.parent
-    table, info = read_rows(path, _ROW, optional=_OPTIONAL), _sequence_info(home / "seqinfo.ini")
+    table = read_rows(path, _ROW, optional=_OPTIONAL)
+    info = _sequence_info(home / "seqinfo.ini")
     frames = table.numbers("frame")[:, 0]
     if (faulty := (frames % 1 != 0) | (frames < 0) | (frames > _MAX_FRAMES)).any():
         raise DatasetError(
@@ -64,7 +65,9 @@ def _read_video(folder: Folder, path: Path) -> Dataset:
         by_image(boxes[kept], boxes["image"][kept], len(numbers)) for kept in (is_object, is_region)
     )
     size = recorded_size(*(optional_number(info.get(key)) for key in ("imwidth", "imheight")))
-    name, splits, suffix = home.absolute().name, folder.splits_of(path), info.get("imext", ".jpg")
+    name = home.absolute().name
+    splits = folder.splits_of(path)
+    suffix = info.get("imext", ".jpg")
     samples = []
     for index, number in enumerate(numbers):
         image = images.get(number) or image_folder / f"{number:06}{suffix}"
@@ -106,11 +109,13 @@ def _by_frame(images: list[Path], frames: Floats, warnings: list[str]) -> dict[i
 
 def _boxes(path: Path, table: Table, warnings: list[str]) -> tuple[tuple[str, ...], Objects, Flags, Flags]:
     """The classes, a box for each row, and which rows are objects and which are ignored regions."""
-    values, has_class = table.numbers("left", "top", "width", "height"), table.columns["z"] == ""
+    values = table.numbers("left", "top", "width", "height")
+    has_class = table.columns["z"] == ""
     considered = table.numbers("considered", default=1)[:, 0] != 0
     numbers, visible = table.numbers("class", "visible", default=-1).T
     numbers = np.where(has_class & (numbers >= 0), numbers, _PEDESTRIAN).astype(int)
-    is_object, is_region = np.ones(len(table), bool), np.zeros(len(table), bool)
+    is_object = np.ones(len(table), bool)
+    is_region = np.zeros(len(table), bool)
     # Some files have a 0 in every row, for want of a measure.
     visible = np.where(has_class & (visible >= 0) & (visible > 0).any(), visible, np.inf)
     occluded = visible < 1
@@ -125,7 +130,8 @@ def _boxes(path: Path, table: Table, warnings: list[str]) -> tuple[tuple[str, ..
         values[:, :2] -= 1
         if (numbers[considered] == _PEDESTRIAN).all():
             names = {_PEDESTRIAN: "pedestrian"}
-            is_object, is_region = numbers == _PEDESTRIAN, np.isin(numbers, _LIKE_PEOPLE)
+            is_object = numbers == _PEDESTRIAN
+            is_region = np.isin(numbers, _LIKE_PEOPLE)
             if count := np.count_nonzero(~is_object & ~is_region):
                 warnings.append(
                     f"{path} has {count} vehicles and occluders, which MOT does not score; they were left out"

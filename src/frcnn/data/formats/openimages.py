@@ -8,7 +8,6 @@ from pathlib import Path
 
 import msgspec
 
-from frcnn.core.errors import DatasetError, ImageError
 from frcnn.data.attributes import FLAG_STORE, flag_indices
 from frcnn.data.dataset import (
     FRACTIONS,
@@ -26,6 +25,7 @@ from frcnn.data.formats.coco import looked_up
 from frcnn.data.images import inspect_image, is_image
 from frcnn.data.joining import join
 from frcnn.data.tables import Table, find_header, read_csv, read_pairs
+from frcnn.utils.errors import DatasetError, ImageError
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _FLAGS = ("istruncated", "isoccluded")
@@ -117,11 +117,13 @@ def _assemble(
     if boxes.columns.keys() >= set(_FLAGS):
         objects["attributes"] = flag_indices(*(boxes.columns[name] == "1" for name in _FLAGS))
     places = looked_up(lambda image: place_of[str(image)], boxes.columns["imageid"])
-    samples, splits = [], folder.splits_of_file(boxes.path)
+    samples = []
+    splits = folder.splits_of_file(boxes.path)
     for (key, codes), image_objects in zip(
         verified.items(), by_image(objects, places, len(verified)), strict=True
     ):
-        image, size = folder.find_image(key, boxes.path.parent, splits), FRACTIONS
+        image = folder.find_image(key, boxes.path.parent, splits)
+        size = FRACTIONS
         with suppress(ImageError):  # which is reported when the image is needed
             size = inspect_image(image)[0] if image else size
         known = frozenset(name_of[code] for code in codes if code in name_of)

@@ -31,7 +31,8 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 
 
 def _read_labels(path: Path) -> Labels:
-    labels, boxes = Labels(path), []
+    labels = Labels(path)
+    boxes = []
     # INRIA's comments are in Latin-1, and nothing that is read here is.
     lines = [(number, " ".join(line.split())) for number, line in numbered_lines(path, errors="replace")]
     for number, line in lines:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import opening, read_json
 from frcnn.data.folder import Folder
@@ -37,6 +36,7 @@ from frcnn.data.formats import (
 from frcnn.data.formats.claims import POSSIBLE, RESEMBLES, Claim, json_keys, quoted
 from frcnn.data.formats.csv_columns import NO_HEADER
 from frcnn.data.formats.unread import is_json_as_text, look_alikes, unread_warnings
+from frcnn.utils.errors import DatasetError
 
 
 def _by_name(*modules: ModuleType) -> dict[str, ModuleType]:
@@ -55,7 +55,8 @@ ONE_FILE = _by_name(
 )
 """The formats in which one file can hold a whole dataset."""
 # Beside the format that labels the most images, one is a stray below the first and complete above the second.
-_STRAY_FRACTION, _COMPLETE_FRACTION = 0.1, 0.9
+_STRAY_FRACTION = 0.1
+_COMPLETE_FRACTION = 0.9
 _PARTS_OF_A_DATASET = ("images", "labels", "annotations", "jpegimages")
 
 

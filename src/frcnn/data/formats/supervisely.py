@@ -6,8 +6,6 @@ from pathlib import Path
 
 import msgspec
 
-from frcnn.core.rle import Patch
-from frcnn.core.shapes import Bitmap
 from frcnn.data.bitmaps import filled_rings, png_pixels
 from frcnn.data.dataset import Dataset
 from frcnn.data.deferred import Drawn
@@ -16,6 +14,8 @@ from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_json_per_image
 from frcnn.data.gathering import Labels, Named, class_name, read_each, recorded_size
+from frcnn.structures.rle import Patch
+from frcnn.structures.shapes import Bitmap
 
 _WITHOUT_AREA = ("point", "line", "graph", "cuboid", "cuboid_2d")
 
@@ -63,7 +63,8 @@ def _read_labels(path: Path) -> Labels:
 
 def _object(entry: object) -> Named:
     parsed = convert(entry, _Object)
-    name, (box, outline) = class_name(parsed.class_title), _geometry(parsed)
+    name = class_name(parsed.class_title)
+    box, outline = _geometry(parsed)
     return Named(name, box, outline=outline)
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.errors import ImageError
 from frcnn.data.dataset import MAX_FRACTION, Dataset, make_objects
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import (
@@ -31,6 +30,7 @@ from frcnn.data.text_rows import (
     layout_of,
     numbered_fields,
 )
+from frcnn.utils.errors import ImageError
 
 _ROW = "name left top right bottom"
 _SAMPLED_FILES = 200
@@ -57,7 +57,8 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     is_number_last = class_column(split_fields(line, 5) for line in lines) == 4
     dataset = read_each(folder, files, partial(_read_labels, is_number_last=is_number_last))
     values = dataset.all_objects()["box"]
-    layout, in_fractions = layout_of(values), are_fractions(values)
+    layout = layout_of(values)
+    in_fractions = are_fractions(values)
     if layout == "corners" and not in_fractions:
         return dataset
     unit = "fractions of the image" if in_fractions else "pixels"
@@ -74,7 +75,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
         boxes = as_corners(sample.objects["box"], layout) * scale
         objects = make_objects(boxes, sample.objects["label"], difficult=sample.objects["difficult"])
         samples.append(replace(sample, objects=objects))
-    return replace(dataset.holding(samples), warnings=(*warnings, *dataset.warnings))
+    return replace(dataset.with_samples(samples), warnings=(*warnings, *dataset.warnings))
 
 
 def _read_labels(path: Path, *, is_number_last: bool) -> Labels:

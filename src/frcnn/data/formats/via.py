@@ -8,8 +8,6 @@ from typing import Any
 
 import msgspec
 
-from frcnn.core.errors import DatasetError
-from frcnn.core.shapes import Polygons
 from frcnn.data.attributes import attributes_of, from_text
 from frcnn.data.dataset import Dataset
 from frcnn.data.deferred import Drawn
@@ -27,6 +25,8 @@ from frcnn.data.formats.claims import Claim, claim_files, claim_keys, quoted, su
 from frcnn.data.gathering import UNNAMED, Gathering, Labels, Named
 from frcnn.data.images import is_image
 from frcnn.data.tables import find_header, read_csv
+from frcnn.structures.shapes import Polygons
+from frcnn.utils.errors import DatasetError
 
 _WHAT = "an export of the VGG Image Annotator"
 _COLUMNS = ("filename", "regionshapeattributes", "regionattributes")
@@ -128,7 +128,8 @@ def _parsed(cell: str) -> object:
 
 def _filled(region: dict[str, Any]) -> dict[str, list[str]]:
     """The values of a region's attributes. A check box can have several."""
-    attributes, filled = region.get("region_attributes"), {}
+    attributes = region.get("region_attributes")
+    filled = {}
     for key, value in attributes.items() if isinstance(attributes, dict) else ():
         chosen = [option for option in value if value[option]] if isinstance(value, dict) else [value]
         if texts := [str(text).strip() for text in chosen if text is not None and str(text).strip()]:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.errors import DatasetError, ImageError
 from frcnn.data.attributes import FLAG_STORE, flag_indices
 from frcnn.data.dataset import Dataset, Sample, make_objects
 from frcnn.data.files import opening, outermost
@@ -13,6 +12,7 @@ from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files
 from frcnn.data.images import inspect_image
 from frcnn.data.tables import read_rows, to_numbers
+from frcnn.utils.errors import DatasetError, ImageError
 
 CLASSES = (
     "pedestrian",
@@ -42,7 +42,8 @@ def claim(folder: Folder) -> Claim | None:
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
-    samples, warnings = [], []
+    samples = []
+    warnings = []
     for path in files:
         table = read_rows(path, ROW, optional=OPTIONAL)
         values = table.numbers(*ROW.split())

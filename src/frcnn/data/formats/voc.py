@@ -10,9 +10,6 @@ from functools import partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from frcnn.core.boxes import Size
-from frcnn.core.errors import DatasetError
-from frcnn.core.shapes import Bitmap, Polygons
 from frcnn.data.attributes import from_text
 from frcnn.data.dataset import Dataset, Sample, canonical_split
 from frcnn.data.deferred import Drawn
@@ -24,6 +21,9 @@ from frcnn.data.gathering import Labels, Named, read_each
 from frcnn.data.images import is_image
 from frcnn.data.markup import is_true, number, optional_number, read_xml
 from frcnn.data.mask_images import as_one_object, read_values
+from frcnn.structures.boxes import Size
+from frcnn.structures.shapes import Bitmap, Polygons
+from frcnn.utils.errors import DatasetError
 
 ONE_BASED = (1, 1, 0, 0)
 """What VOC adds to the corners: it counts pixels from 1 and includes both ends."""
@@ -51,7 +51,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     warnings = list(dataset.warnings)
     # Lists and result files call an image by its XML file's name.
     samples = _with_listed_splits(folder, [replace(s, id=s.source.stem) for s in dataset.samples], warnings)
-    return replace(dataset.holding(samples), warnings=tuple(warnings))
+    return replace(dataset.with_samples(samples), warnings=tuple(warnings))
 
 
 def read_labels(path: Path) -> Labels:

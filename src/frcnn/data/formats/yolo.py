@@ -9,9 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.boxes import Size
-from frcnn.core.errors import DatasetError, ImageError
-from frcnn.core.shapes import Polygons
 from frcnn.data.dataset import Dataset
 from frcnn.data.deferred import Drawn
 from frcnn.data.envelopes import Box, box_from_centre
@@ -25,6 +22,9 @@ from frcnn.data.formats.yolo_scope import NameLists, Scope, is_name_list
 from frcnn.data.gathering import Gathering, Labels, Named
 from frcnn.data.images import inspect_image
 from frcnn.data.text_rows import finite_numbers, is_number, keypoint_shape, numbered_fields
+from frcnn.structures.boxes import Size
+from frcnn.structures.shapes import Polygons
+from frcnn.utils.errors import DatasetError, ImageError
 
 _ROW = "class x y width height"
 _ROW_SHAPE = re.compile("[fn]f{4}[fn]*")
@@ -68,7 +68,8 @@ def claim(folder: Folder) -> Claim | None:
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
-    configs, warnings = [], []
+    configs = []
+    warnings = []
     for path in yolo_config.config_files(folder):
         try:
             configs.append(yolo_config.load(path))
@@ -95,7 +96,8 @@ def read_config(path: Path) -> Dataset:
 
 
 def _read(gathering: Gathering, paths: list[Path], configs: list[Config], *, lists_unread: bool) -> Dataset:
-    scope, warnings = Scope(gathering.folder, configs), gathering.warnings
+    scope = Scope(gathering.folder, configs)
+    warnings = gathering.warnings
     files = _files(gathering, _without_predictions(gathering, scope, paths, lists_unread=lists_unread))
     if scope.is_declared:
         cause = "it belongs to none of the splits that the dataset's YAML or .data file declares"
@@ -131,14 +133,15 @@ def _read(gathering: Gathering, paths: list[Path], configs: list[Config], *, lis
     samples = (replace(sample, splits=scope.splits_of(sample.path)) for sample in dataset.samples)
     numberings = [config.names for config in used] or [{int(name): name for name in dataset.classes}]
     is_one_numbering = all(names == numberings[0] for names in numberings)
-    return replace(dataset.holding(samples), class_indices=numberings[0] if is_one_numbering else {})
+    return replace(dataset.with_samples(samples), class_indices=numberings[0] if is_one_numbering else {})
 
 
 def _without_predictions(
     gathering: Gathering, scope: Scope, paths: list[Path], *, lists_unread: bool
 ) -> list[Path]:
     """A project often keeps a model's output beside its labels, in the same form."""
-    folder, predictions = gathering.folder, {}
+    folder = gathering.folder
+    predictions = {}
     for path in paths:
         if not holds_predictions(folder, path):
             continue
@@ -157,7 +160,8 @@ def _without_predictions(
 
 
 def _files(gathering: Gathering, paths: list[Path]) -> list[_File]:
-    files, paired = [], {}
+    files = []
+    paired = {}
     for path in paths:
         if gathering.folder.image_of(path):
             paired[path] = ""
@@ -186,7 +190,8 @@ def _configs(
     config_of: dict[Path, Config | None] = {}
     for (config, home), group in groups.items():
         used = {index for file in group for index in file.indices}
-        followed, other = config, lists.of_labelimg(home)
+        followed = config
+        other = lists.of_labelimg(home)
         if config is None:
             followed = lists.nearest(home, used)
         elif config.is_darknet and config.entries and not scope.lists_images(config):
@@ -209,7 +214,8 @@ def _keypoint_values(files: list[_File], warnings: list[str]) -> int:
         return 0
     sampled = [file.path for file in files if file.row_lengths & lengths][:_SAMPLED_FILES]
     texts = (fields[1:] for path in sampled for _, fields in numbered_fields(path, 5) if len(fields) > 5)
-    first, rows = sampled[0], [finite_numbers(fields) for fields in texts if all(map(is_number, fields))]
+    first = sampled[0]
+    rows = [finite_numbers(fields) for fields in texts if all(map(is_number, fields))]
     flags = {flag for row in rows for flag in row[6::3]}
     # A keypoint's third number says whether it is visible. No polygon has a point at 2, or half a point.
     if count % 3 == 0 and flags <= {0, 1, 2} and (2 in flags or count % 2):
@@ -255,13 +261,15 @@ def _parse_row(fields: list[str], keypoint_values: int) -> tuple[int, Box, list[
     try:
         index, *values = finite_numbers(fields)
     except ValueError:
-        index, values = -1, []
+        index = -1
+        values = []
     is_box = len(values) in (4, 5, 4 + keypoint_values, 5 + keypoint_values)  # a score may come last
     is_polygon = not keypoint_values and len(values) >= 6 and len(values) % 2 == 0  # or a turned box
     if index < 0 or not float(index).is_integer() or not (is_box or is_polygon):
         keypoints = f" and {keypoint_values} numbers for its keypoints" if keypoint_values else ""
         raise ValueError(f"{' '.join(fields)[:60]!r} is not `{_ROW}`{keypoints}")
-    xs, ys = values[::2], values[1::2]
+    xs = values[::2]
+    ys = values[1::2]
     box = box_from_centre(*values[:4]) if is_box else (min(xs), min(ys), max(xs), max(ys))
     if max(box) > _MAX_COORDINATE:
         raise ValueError("the values are not fractions of the image")

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import canonical_split
 from frcnn.data.files import SPLITS, opening, read_lines, read_yaml, splits_named_in
 from frcnn.data.folder import Folder
 from frcnn.data.formats.yolo_paths import darknet_bases, found_at
+from frcnn.utils.errors import DatasetError
 
 SUFFIXES = (".yaml", ".yml", ".data")
 PLACEHOLDERS = "placeholders"
@@ -58,7 +58,8 @@ def load(path: Path) -> Config:
 def _load_yaml(path: Path) -> Config:
     loaded = read_yaml(path)
     fields = {key.lower(): value for key, value in loaded.items()} if isinstance(loaded, dict) else {}
-    config, count = Config(path, {}), _count(fields.get("nc"))
+    config = Config(path, {})
+    count = _count(fields.get("nc"))
     if "names" in fields:
         config.names = _names(path, fields["names"])
     elif count is not None:

@@ -7,10 +7,10 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.files import read_lines, splits_named_in, walk, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.images import is_image
+from frcnn.utils.errors import DatasetError
 
 if TYPE_CHECKING:
     from frcnn.data.formats.yolo_config import Config
@@ -46,7 +46,9 @@ def listed_images(folder: Folder, located: list[tuple[str, Path]]) -> Mapping[Pa
 
 def folder_for(config: "Config") -> Folder:
     """The files of the dataset that a config describes, which may lie anywhere."""
-    home, lists, image_folders = config.path.parent, [], set()
+    home = config.path.parent
+    lists = []
+    image_folders = set()
     for _, path in locate(config):
         if path.is_dir():
             image_folders.add(_absolute(path))
@@ -63,7 +65,8 @@ def folder_for(config: "Config") -> Folder:
     label_folders = {
         Path("/labels/".join(f"{path.as_posix()}/".rsplit("/images/", 1))) for path in image_folders
     }
-    searched, warnings = sorted(image_folders | label_folders), []
+    searched = sorted(image_folders | label_folders)
+    warnings = []
     if any(path.is_dir() for _, path in locate(config, within=home)):
         warnings.append(
             f"{config.path} has a dataset beside it, but leads to {searched[0]}; the latter was read"

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import canonical_split
 from frcnn.data.files import SPLITS, read_lines, splits_named_in
 from frcnn.data.folder import Folder
 from frcnn.data.formats.yolo_config import Config
 from frcnn.data.formats.yolo_paths import listed_images, locate
+from frcnn.utils.errors import DatasetError
 
 _NAME_LISTS = ("classes.txt", "labels.txt", "_darknet.labels")
 

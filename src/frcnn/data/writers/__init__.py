@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from frcnn.core.errors import SettingError
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.writers import coco, csv, cvat, labelme, labelstudio, voc, yolo
 from frcnn.data.writers.common import Places, split_folder
+from frcnn.utils.errors import SettingError
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from frcnn.core.shapes import Polygons
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.writers.common import DIGITS, SCORE_DIGITS, Places, attributes_in, known_size, shapes_of
+from frcnn.structures.shapes import Polygons
 
 _Id = int | str
 _Entry = dict[str, object]
 
 
 def files(dataset: Dataset, places: Places) -> dict[str, str]:
-    image_ids, category_ids = _image_ids(dataset, places), _category_ids(dataset)
+    image_ids = _image_ids(dataset, places)
+    category_ids = _category_ids(dataset)
     content = {
         "info": {},
         "licenses": [],

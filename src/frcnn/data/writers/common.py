@@ -8,14 +8,14 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import numpy as np
 
-from frcnn.core.boxes import Floats, Size
-from frcnn.core.errors import DatasetError
-from frcnn.core.shapes import Polygons, Shape
 from frcnn.data.attributes import NO_ATTRIBUTES, Attributes
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.deferred import Drawn
 from frcnn.data.files import as_file_name
 from frcnn.data.gathering import Named
+from frcnn.structures.boxes import Floats, Size
+from frcnn.structures.shapes import Polygons, Shape
+from frcnn.utils.errors import DatasetError
 
 Places = Sequence[PurePosixPath]
 """Where each image lies, from the dataset's folder."""

@@ -2,8 +2,6 @@
 
 from xml.etree.ElementTree import Element, SubElement
 
-from frcnn.core.outputs import SIGNATURE
-from frcnn.core.shapes import Shape
 from frcnn.data.attributes import Value, as_text
 from frcnn.data.bitmaps import cvat_runs
 from frcnn.data.dataset import Dataset, Sample
@@ -20,6 +18,8 @@ from frcnn.data.writers.common import (
     steadied,
     xml_text,
 )
+from frcnn.structures.shapes import Shape
+from frcnn.utils.outputs import SIGNATURE
 
 # Kinds of input, with their defaults and ranges.
 _SCORE = ("number", "1", "0\n1\n0.000001")

@@ -3,12 +3,12 @@
 import json
 from pathlib import PurePosixPath
 
-from frcnn.core.shapes import Shape
-from frcnn.core.tracing import polygons_of
 from frcnn.data.attributes import as_text
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.gathering import Named
 from frcnn.data.writers.common import Places, known_size, named_objects
+from frcnn.structures.shapes import Shape
+from frcnn.structures.tracing import polygons_of
 
 _VERSION = "5.0.1"  # of the file's layout
 
@@ -43,7 +43,8 @@ def _shapes(number: int, named: Named, sample: Sample) -> list[dict[str, object]
     parts = (
         polygons_of(named.outline, known_size(sample, "LabelMe")) if isinstance(named.outline, Shape) else []
     )
-    rectangle, group = _rectangle(named), number if len(parts) > 1 else None
+    rectangle = _rectangle(named)
+    group = number if len(parts) > 1 else None
     polygons = [{"points": part.tolist(), "group_id": group, "shape_type": "polygon"} for part in parts]
     return [rectangle | polygon for polygon in polygons] or [rectangle]
 

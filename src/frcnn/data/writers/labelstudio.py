@@ -7,8 +7,6 @@ from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 
-from frcnn.core.boxes import Size
-from frcnn.core.shapes import Shape
 from frcnn.data.bitmaps import brush_bytes
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.formats.labelstudio import MODEL_VERSION
@@ -23,6 +21,8 @@ from frcnn.data.writers.common import (
     steadied,
     xml_text,
 )
+from frcnn.structures.boxes import Size
+from frcnn.structures.shapes import Shape
 
 _IMAGE_TAG = "image"
 _TOOLS = {"RectangleLabels": "label", "PolygonLabels": "polygon", "BrushLabels": "brush"}

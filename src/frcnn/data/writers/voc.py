@@ -13,7 +13,8 @@ from frcnn.data.writers.common import Places, add_texts, named_objects, number_t
 
 
 def files(dataset: Dataset, places: Places) -> dict[str, str]:
-    annotations, lists = {}, defaultdict(list)
+    annotations = {}
+    lists = defaultdict(list)
     for sample, place in zip(dataset.samples, places, strict=True):
         if not sample.labelled:  # an XML file without objects would make it a background
             continue

@@ -5,13 +5,13 @@ from pathlib import PurePosixPath
 import numpy as np
 import yaml
 
-from frcnn.core.console import log
-from frcnn.core.tracing import joined, traced
 from frcnn.data.dataset import Dataset, Objects, Sample
 from frcnn.data.envelopes import corners
 from frcnn.data.formats.yolo_config import PLACEHOLDERS
 from frcnn.data.outlines import has_outline
 from frcnn.data.writers.common import Places, known_size, only_polygon, shapes_of, split_folder, steadied
+from frcnn.structures.tracing import joined, traced
+from frcnn.utils.console import log
 
 _UNLABELLED = "unlabelled"
 
@@ -47,7 +47,8 @@ def _box_rows(sample: Sample) -> str:
 
 def _polygon_rows(sample: Sample) -> str:
     """An object without an outline gets the corners of its box."""
-    size, rows = known_size(sample, "YOLO"), []
+    size = known_size(sample, "YOLO")
+    rows = []
     for record, shape in zip(sample.objects, shapes_of(sample), strict=True):
         points = only_polygon(shape)
         if points is None or (points < 0).any() or (points > size).any():

@@ -6,8 +6,6 @@ Each has `read`, `write`, which gives the files' contents by name, and the `SUFF
 from pathlib import Path
 from types import ModuleType
 
-from frcnn.core.errors import DatasetError
-from frcnn.core.folders import check_whole
 from frcnn.data.files import json_opening, walk
 from frcnn.data.formats.claims import row_shapes
 from frcnn.data.images import is_image
@@ -22,6 +20,8 @@ from frcnn.evaluation.submissions import (
     visdrone,
     voc,
 )
+from frcnn.utils.errors import DatasetError
+from frcnn.utils.folders import check_whole
 
 SUBMISSIONS = {
     "coco-results": coco,
@@ -40,7 +40,8 @@ def read_results(path: Path, naming: Naming) -> Results:
         raise DatasetError(f"{path} does not exist")
     check_whole(path)
     files = _files(path) if path.is_dir() else [path]
-    start, suffix = json_opening(files[0]), files[0].suffix.lower()
+    start = json_opening(files[0])
+    suffix = files[0].suffix.lower()
     if start.startswith((b"[", b"{")) or suffix in (".json", ".jsonl"):
         if b'"detections"' in start or suffix == ".jsonl":
             return detect_lines.read(files[0], naming)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset
 from frcnn.data.formats.caltech import FRAME_STEP, frame_id
 from frcnn.data.tables import read_rows
 from frcnn.evaluation.results import Naming, Results, make_results
+from frcnn.utils.errors import DatasetError
 
 SUFFIX = ".txt"
 
@@ -20,7 +20,8 @@ def read(files: list[Path], naming: Naming) -> list[Results]:
 
 
 def _read_video(path: Path, naming: Naming, image_of: dict[int | str, int]) -> Results:
-    table, video = read_rows(path, "frame x y w h score"), f"{path.absolute().parent.name}_{path.stem}"
+    table = read_rows(path, "frame x y w h score")
+    video = f"{path.absolute().parent.name}_{path.stem}"
     values = table.numbers("frame", "x", "y", "w", "h", "score")
     if (broken := values[:, 0] % 1 != 0).any():
         row = int(broken.argmax())

@@ -9,10 +9,6 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import numpy as np
 
-from frcnn.core import rle
-from frcnn.core.boxes import sides
-from frcnn.core.console import log
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import json_opening, read_json, read_json_list
 from frcnn.data.formats.coco import Category, Id, Image
@@ -20,6 +16,10 @@ from frcnn.data.formats.coco_outlines import Encoded, Segmentation, as_shape
 from frcnn.evaluation.masks import has_masks, with_masks
 from frcnn.evaluation.results import RESULT, UNKNOWN, Naming, Results, pack_result
 from frcnn.evaluation.submissions.numbering import names_by_number, numbers_by_label
+from frcnn.structures import rle
+from frcnn.structures.boxes import sides
+from frcnn.utils.console import log
+from frcnn.utils.errors import DatasetError
 
 SUFFIX = ".json"
 _WHAT = "a COCO results file"
@@ -57,7 +57,8 @@ def read(path: Path, naming: Naming) -> list[Results]:
     # Until the end, an entry's image and label only count the distinct ids in the order in which they came.
     images: dict[Id, int] = defaultdict(count().__next__)
     labels: dict[Id, int] = defaultdict(count().__next__)
-    records, segmentations = bytearray(), []
+    records = bytearray()
+    segmentations = []
     for entries in [file.annotations] if file else read_json_list(path, list[kind], what):
         if naming.wants_masks:
             segmentations += [entry.segmentation for entry in entries]

@@ -6,13 +6,13 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from frcnn.core import rle
-from frcnn.core.detections import Detections
-from frcnn.core.errors import DatasetError
-from frcnn.core.shapes import Bitmap
 from frcnn.data.files import decode_json, numbered_lines
 from frcnn.data.formats.coco_outlines import Encoded
 from frcnn.evaluation.results import Naming, Results, collect
+from frcnn.structures import rle
+from frcnn.structures.detections import Detections
+from frcnn.structures.shapes import Bitmap
+from frcnn.utils.errors import DatasetError
 
 
 class _Found(msgspec.Struct, gc=False):

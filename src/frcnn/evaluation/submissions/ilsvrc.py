@@ -25,7 +25,8 @@ def _read_file(path: Path, naming: Naming) -> Results:
 
 
 def write(dataset: Dataset, results: Results) -> dict[str, str]:
-    numbers, lines = numbers_by_label(dataset), []
+    numbers = numbers_by_label(dataset)
+    lines = []
     for found in results:
         box = " ".join(f"{value:.3f}" for value in found["box"] + ONE_BASED)
         lines.append(

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from frcnn.core.console import log
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import as_file_name
 from frcnn.evaluation.results import Naming
+from frcnn.utils.console import log
+from frcnn.utils.errors import DatasetError
 
 _MAX_SHOWN = 5
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset
 from frcnn.data.formats.openimages import CORNERS
 from frcnn.data.tables import Table, csv_text, find_header, read_csv, unguarded
 from frcnn.evaluation.results import Naming, Results, image_scales, make_results
 from frcnn.evaluation.submissions.numbering import distinct_ids
+from frcnn.utils.errors import DatasetError
 
 SUFFIX = ".csv"
 _PACKED = ("labelname", "score", *CORNERS)
@@ -52,7 +52,8 @@ def _unpacked(table: Table) -> Table:
 
 
 def write(dataset: Dataset, results: Results) -> dict[str, str]:
-    ids, codes = distinct_ids(dataset), [dataset.codes.get(name, name) for name in dataset.classes]
+    ids = distinct_ids(dataset)
+    codes = [dataset.codes.get(name, name) for name in dataset.classes]
     boxes = (results["box"] / image_scales(dataset)[results["image"]]).round(7).tolist()
     rows = (
         (ids[found["image"]], codes[found["label"]], float(found["score"]), x1, x2, y1, y2)

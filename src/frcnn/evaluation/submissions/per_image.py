@@ -6,9 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from frcnn.core.boxes import Floats
-from frcnn.core.console import log
-from frcnn.core.errors import DatasetError
 from frcnn.data.files import read_lines
 from frcnn.data.formats.yolo_scope import is_name_list
 from frcnn.data.text_rows import (
@@ -23,6 +20,9 @@ from frcnn.data.text_rows import (
 )
 from frcnn.evaluation.results import Naming, Results, image_scales, make_results
 from frcnn.evaluation.submissions.numbering import names_by_index
+from frcnn.structures.boxes import Floats
+from frcnn.utils.console import log
+from frcnn.utils.errors import DatasetError
 
 _FORMS = "`class x y width height score` in fractions, or `name score left top right bottom` in pixels"
 
@@ -45,7 +45,8 @@ def read(paths: Sequence[Path], naming: Naming) -> list[Results]:
     rows = [row for index, path in enumerate(files) for row in _rows(index, path)]
     if not rows:
         return []
-    source, are_indices = files[rows[0].file], all(row.name.isdecimal() for row in rows)
+    source = files[rows[0].file]
+    are_indices = all(row.name.isdecimal() for row in rows)
     boxes, scores = _boxes_and_scores([row.values for row in rows], source, are_indices)
     row_images = images[[row.file for row in rows]]
     if are_fractions(boxes):
@@ -78,19 +79,23 @@ def _boxes_and_scores(rows: list[list[float]], source: Path, are_indices: bool) 
     """The corners, in the rows' unit. All files are taken to have one layout, and a guess is said aloud."""
     lengths = {len(row) for row in rows}
     if lengths == {6} and all(row[5] >= 1 and row[5].is_integer() for row in rows):  # a track's id comes last
-        rows, lengths = [row[:5] for row in rows], {5}
+        rows = [row[:5] for row in rows]
+        lengths = {5}
     if min(lengths) > 5:
         return _from_polygons(rows, source)
     if len(lengths) > 1:
         raise DatasetError(f"the rows of {source} and its like differ in length; each must be {_FORMS}")
     values = np.array(rows)
-    boxes, scores = values[:, :4], values[:, -1]
+    boxes = values[:, :4]
+    scores = values[:, -1]
     in_fractions = are_fractions(values)
     is_yolo = in_fractions and are_indices
     if lengths == {4}:
         scores = _without_scores(source, len(rows))
     elif _has_score_first(values, is_yolo):
-        boxes, scores, is_yolo = values[:, 1:], values[:, 0], False
+        boxes = values[:, 1:]
+        scores = values[:, 0]
+        is_yolo = False
     layout = "centre and size" if is_yolo else layout_of(boxes)
     if not is_yolo and (layout != "corners" or in_fractions):
         unit = "fractions of the image" if in_fractions else "pixels"
@@ -104,7 +109,8 @@ def _has_score_first(values: Floats, is_yolo: bool) -> bool:
     if not are_fractions(values):  # the score is the one number that is no pixel
         return are_fractions(values[:, 0]) or not are_fractions(values[:, 4])
     # A detector clips its boxes to the image, and numbers that are shifted by one would overhang it.
-    if_last, if_first = lie_in_image(values[:, :4]), lie_in_image(values[:, 1:])
+    if_last = lie_in_image(values[:, :4])
+    if_first = lie_in_image(values[:, 1:])
     if is_yolo:
         return if_first == len(values) and if_last < 0.75 * len(values)
     return not (if_last == len(values) and if_first < 0.75 * len(values))

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.core.errors import DatasetError
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import as_file_name
 from frcnn.data.formats.visdrone import CLASSES, OPTIONAL, ROW
 from frcnn.data.tables import read_rows
 from frcnn.evaluation.results import Naming, Results, make_results
 from frcnn.evaluation.submissions.numbering import distinct_ids
+from frcnn.utils.errors import DatasetError
 
 SUFFIX = ".txt"
 

@@ -31,7 +31,8 @@ def read(files: list[Path], naming: Naming) -> list[Results]:
     parts = []
     for path, name in zip(files, names, strict=True):
         if len(table := read_rows(path, "image score xmin ymin xmax ymax")):
-            images, scores = naming.images(table.columns["image"], table.where), table.numbers("score")[:, 0]
+            images = naming.images(table.columns["image"], table.where)
+            scores = table.numbers("score")[:, 0]
             boxes = table.numbers("xmin", "ymin", "xmax", "ymax") - ONE_BASED
             parts.append(make_results(images, naming.label(name), scores, boxes))
     return parts

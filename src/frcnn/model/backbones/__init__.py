@@ -5,7 +5,7 @@ timm and torchvision take seconds to import, so the model layer imports them onl
 
 from msgspec.structs import replace
 
-from frcnn.core.spec import BackboneSpec
+from frcnn.config.spec import BackboneSpec
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.backbones.chain import CHAINS, ChainBackbone
 from frcnn.model.backbones.dinov2 import WIDTHS_AND_DEPTHS, Dinov2Backbone
@@ -20,7 +20,8 @@ def _in_bytes(fractions: tuple[float, ...]) -> Colour:
     return red, green, blue
 
 
-IMAGENET_MEAN, IMAGENET_STD = _in_bytes((0.485, 0.456, 0.406)), _in_bytes((0.229, 0.224, 0.225))
+IMAGENET_MEAN = _in_bytes((0.485, 0.456, 0.406))
+IMAGENET_STD = _in_bytes((0.229, 0.224, 0.225))
 
 
 def build_backbone(spec: BackboneSpec) -> Backbone:
@@ -35,10 +36,12 @@ def build_backbone(spec: BackboneSpec) -> Backbone:
 
 def with_pixel_statistics(spec: BackboneSpec) -> BackboneSpec:
     """Fill in the mean and the deviation that the weights were trained with, where they are not given."""
-    mean, std = IMAGENET_MEAN, IMAGENET_STD
+    mean = IMAGENET_MEAN
+    std = IMAGENET_STD
     if spec.architecture not in _WITHOUT_TIMM:
         from frcnn.model.backbones.timm_models import config_of_weights
 
         config = config_of_weights(spec)
-        mean, std = _in_bytes(config.mean), _in_bytes(config.std)
+        mean = _in_bytes(config.mean)
+        std = _in_bytes(config.std)
     return replace(spec, pixel_mean=spec.pixel_mean or mean, pixel_std=spec.pixel_std or std)

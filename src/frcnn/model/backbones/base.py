@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from frcnn.core.errors import SettingError
-from frcnn.core.spec import BackboneSpec
+from frcnn.config.spec import BackboneSpec
+from frcnn.utils.errors import SettingError
 
 
 class Backbone(nn.Module):

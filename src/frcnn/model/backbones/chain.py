@@ -5,7 +5,7 @@ from collections import OrderedDict
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from frcnn.core.spec import BackboneSpec
+from frcnn.config.spec import BackboneSpec
 from frcnn.model.backbones.base import Backbone, check_layers
 from frcnn.model.layers import fold_norms
 
@@ -17,8 +17,10 @@ class ChainBackbone(Backbone):
         super().__init__(spec)
         stages = CHAINS[spec.architecture](spec)
         check_layers(spec, len(stages))
-        self.body, self._read = nn.Sequential(*stages[: spec.layers[-1]]), spec.layers
-        self.channels, self.strides = [], []
+        self.body = nn.Sequential(*stages[: spec.layers[-1]])
+        self._read = spec.layers
+        self.channels = []
+        self.strides = []
         for layer in spec.layers:
             windows = _windows(self.body[:layer])
             convolutions = [window for window in windows if isinstance(window, nn.Conv2d)]

@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from frcnn.core.changes import with_changes
-from frcnn.core.errors import SettingError
-from frcnn.core.lineage.single_shot import SsdSpec
-from frcnn.core.presets import DEFAULT_PRESET, Preset, preset_named
-from frcnn.core.spec import BackboneSpec
-from frcnn.core.two_stage_spec import AnchorSpec, TwoStageSpec
+from frcnn.config.changes import with_changes
+from frcnn.config.presets import DEFAULT_PRESET, Preset, preset_named
+from frcnn.config.spec import BackboneSpec
+from frcnn.config.two_stage_spec import AnchorSpec, TwoStageSpec
 from frcnn.model.backbones import build_backbone
 from frcnn.model.backbones.timm_models import FIRST_STAGE_STRIDE, map_strides, timm_config
+from frcnn.paper.specs.single_shot import SsdSpec
+from frcnn.utils.errors import SettingError
 
 # These repositories hold networks that timm can build, under the names of the transformers library.
 _OTHER_REPOSITORIES = {
@@ -48,11 +48,13 @@ def preset_around(name: str, preset_name: str | None) -> Preset:
         if isinstance(spec.head, SsdSpec) and neck == "none":  # which also reads the stage before
             layers = [layer for layer in last_at.values() if layer <= layers[0]][-2:]
 
-    backbone, divisor = BackboneSpec(architecture, weights, tuple(layers)), stage_strides[layers[-1] - 1]
+    backbone = BackboneSpec(architecture, weights, tuple(layers))
+    divisor = stage_strides[layers[-1] - 1]
     size = replace(spec.input, size_divisor=divisor, pad_size_divisor=1).with_side(spec.input.long_side)
     if not _runs(backbone, [(rows * divisor, columns * divisor) for rows, columns in _TRIAL_SHAPES]):
         side = max(timm_config(architecture).input_size[1:])
-        backbone, size = replace(backbone, fixed_size=side), replace(size, long_side=side, size_divisor=1)
+        backbone = replace(backbone, fixed_size=side)
+        size = replace(size, long_side=side, size_divisor=1)
         if not _runs(backbone, [(side, side)], exactly=False):
             raise SettingError(
                 f"timm cannot give the feature maps of {architecture}; choose another backbone"

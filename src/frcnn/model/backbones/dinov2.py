@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from frcnn.core.spec import BackboneSpec
+from frcnn.config.spec import BackboneSpec
 from frcnn.model.attention import quickest_attention
 from frcnn.model.backbones.base import Backbone, check_layers, side_by_side
 
@@ -31,13 +31,16 @@ class Dinov2Backbone(Backbone):
         super().__init__(spec)
         width, depth = WIDTHS_AND_DEPTHS[spec.architecture]
         check_layers(spec, depth)
-        self.body, self._read = VisionTransformer(width, spec.layers[-1]), spec.layers
-        self.channels, self.strides = [width * len(spec.layers)], [_PATCH]
+        self.body = VisionTransformer(width, spec.layers[-1])
+        self._read = spec.layers
+        self.channels = [width * len(spec.layers)]
+        self.strides = [_PATCH]
         self.pad_to_multiples_of(_PATCH)
 
     def feature_maps(self, x: Tensor) -> list[Tensor]:
         patches = self.body.patch_embed(x).permute(0, 2, 3, 1)
-        tokens, read = self.body.tokens(patches), []
+        tokens = self.body.tokens(patches)
+        read = []
         with quickest_attention(x):
             for layer, block in enumerate(self.body.blocks, 1):
                 tokens = block(tokens)
@@ -85,7 +88,8 @@ class Block(nn.Module):
 class Attention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
         self._heads = width // HEAD_WIDTH
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -9,13 +9,13 @@ from timm.models import PretrainedCfg, get_pretrained_cfg, is_model, is_model_in
 from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 
-from frcnn.core.errors import SettingError
-from frcnn.core.spec import BackboneSpec
+from frcnn.config.spec import BackboneSpec
 from frcnn.model.attention import quickest_attention
 from frcnn.model.backbones.base import Backbone, check_layers, side_by_side
 from frcnn.model.depthwise import quickest_depthwise
 from frcnn.model.layers import fold_norms
 from frcnn.model.mobile_gradients import quickest_gradients
+from frcnn.utils.errors import SettingError
 
 FIRST_STAGE_STRIDE = 4
 """Maps that are finer than this belong to the stem, so that stage 1 is a ResNet's `layer1` everywhere."""
@@ -28,7 +28,8 @@ class StagedBackbone(Backbone):
 
     def __init__(self, spec: BackboneSpec, map_strides: dict[int, int]) -> None:
         super().__init__(spec)
-        indices, strides = list(map_strides), list(map_strides.values())
+        indices = list(map_strides)
+        strides = list(map_strides.values())
         self._stem_maps = sum(stride < FIRST_STAGE_STRIDE for stride in strides)
         self._read = [self._stem_maps + layer - 1 for layer in spec.layers]
         check_layers(spec, len(strides) - self._stem_maps)
@@ -52,7 +53,8 @@ class StagedBackbone(Backbone):
         # Every family nests its layers differently, so autograd is asked which of them each map depends on.
         parameters = list(self.requires_grad_(True).parameters())
         side = self.pad_size_divisor * -(-_PROBE_SIDE // self.pad_size_divisor)
-        stages, seen = [], set[int]()
+        stages = []
+        seen = set[int]()
         probe = self.pixel_mean.new_zeros(1, 3, side, side)
         with torch.enable_grad(), quickest_depthwise(probe):
             for feature_map in self.body(probe):
@@ -97,7 +99,8 @@ def timm_backbone(spec: BackboneSpec) -> Backbone:
 
 def config_of_weights(spec: BackboneSpec) -> PretrainedCfg:
     """One architecture may have several sets of weights, each with pixel statistics of its own."""
-    config, published = timm_config(spec.architecture), spec.weights.removeprefix("timm/")
+    config = timm_config(spec.architecture)
+    published = spec.weights.removeprefix("timm/")
     if spec.pixel_mean is None and published in timm.list_pretrained(f"{spec.architecture}.*"):
         return timm_config(published)
     return config

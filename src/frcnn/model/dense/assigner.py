@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from frcnn.core.dense_spec import AssignerSpec
+from frcnn.config.dense_spec import AssignerSpec
 from frcnn.model.boxes import centres_and_sides, iou
 from frcnn.model.matcher import BACKGROUND
 from frcnn.model.pooler import Rois
@@ -27,8 +27,10 @@ def assign(
 ) -> Tensor:
     """For each of [N, A] cells, given its box and its K logits, the index of its object or `BACKGROUND`."""
     image_count, cell_count = boxes.shape[:2]
-    top_k, step = min(spec.top_k, cell_count), max(_PAIRS_AT_ONCE // cell_count, 1)
-    offers, wanted_cells = [], []
+    top_k = min(spec.top_k, cell_count)
+    step = max(_PAIRS_AT_ONCE // cell_count, 1)
+    offers = []
+    wanted_cells = []
     # Objects go a few at a time, so that a crowded batch needs no more memory than a sparse one.
     for start in range(0, max(len(labels), 1), step):
         part = objects[start : start + step]
@@ -44,7 +46,8 @@ def assign(
 
 def _cheapest_objects(costs: Tensor, wanted_cells: Tensor, cell_count: int) -> Tensor:
     """A cell that several objects want goes to the one that it suits best. Both tensors are [G, top_k]."""
-    nobody, cells = len(costs), wanted_cells.flatten()
+    nobody = len(costs)
+    cells = wanted_cells.flatten()
     lowest = costs.new_full((cell_count,), torch.inf).scatter_reduce_(0, cells, costs.flatten(), "amin")
     wins = costs.isfinite() & (costs == lowest[wanted_cells])
     winners = torch.arange(nobody, device=costs.device)[:, None].where(wins, nobody)

@@ -7,10 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from frcnn.core.boxes import Size
-from frcnn.core.dense_spec import DenseSpec
-from frcnn.core.instances import Instances
-from frcnn.core.spec import ModelSpec
+from frcnn.config.dense_spec import DenseSpec
+from frcnn.config.spec import ModelSpec
 from frcnn.inference.backend import Selection
 from frcnn.model.anchors import anchor_grid
 from frcnn.model.backbones.base import Backbone
@@ -24,6 +22,8 @@ from frcnn.model.pooler import Rois
 from frcnn.model.suppression import select_best_pairs
 from frcnn.model.two_stage.mask_networks import build_mask_head
 from frcnn.model.two_stage.rpn_losses import quality_focal_losses
+from frcnn.structures.boxes import Size
+from frcnn.structures.instances import Instances
 
 _PRIOR_SCORE = 0.01  # nearly every cell is background, so scores start low
 _FIRST_SIDE = 4  # in strides, of the box that a cell gives before it has learned
@@ -41,7 +41,8 @@ class DenseHead(Head):
     def __init__(self, model: ModelSpec, backbone: Backbone, neck: Neck, class_count: int) -> None:
         super().__init__()
         assert isinstance(model.head, DenseSpec)
-        self.spec, self.strides = model.head, neck.strides
+        self.spec = model.head
+        self.strides = neck.strides
         self.class_branch = _branch(neck.channels, self.spec.convolutions)
         self.box_branch = _branch(neck.channels, self.spec.convolutions)
         self.classifier = nn.Conv2d(neck.channels, class_count, 1)
@@ -59,16 +60,20 @@ class DenseHead(Head):
         return DenseOutputs(cells, decode(deltas, first_boxes), logits)
 
     def losses(self, maps: FeatureMaps, generator: torch.Generator) -> Losses:
-        (cells, boxes, logits), targets = self(maps.levels), maps.batch.targets
+        cells, boxes, logits = self(maps.levels)
+        targets = maps.batch.targets
         truth = Rois.of([target.objects.boxes for target in targets])
         true_labels = torch.cat([target.objects.labels for target in targets])
         with torch.no_grad():
             matched = assign(cells, boxes, logits, truth, true_labels, self.spec.assigner)  # [N, A]
         images, positives = (matched >= 0).nonzero().unbind(dim=1)
-        objects, predicted = matched[images, positives], boxes[images, positives]
-        true_boxes, labels = truth.boxes[objects], true_labels[objects]
+        objects = matched[images, positives]
+        predicted = boxes[images, positives]
+        true_boxes = truth.boxes[objects]
+        labels = true_labels[objects]
 
-        quality, wanted = iou(predicted.detach(), true_boxes), torch.zeros_like(logits)
+        quality = iou(predicted.detach(), true_boxes)
+        wanted = torch.zeros_like(logits)
         wanted[images, positives, labels] = quality
         total = quality.sum().clamp(min=len(targets))
         counted = _counted(cells, maps.batch, class_count=logits.shape[-1])
@@ -82,7 +87,8 @@ class DenseHead(Head):
         return losses
 
     def predict(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
-        spec, (_, boxes, logits) = self.spec, self(maps.levels)
+        spec = self.spec
+        _, boxes, logits = self(maps.levels)
         found = [
             select_best_pairs(
                 clip(boxes[image], size),
@@ -138,7 +144,8 @@ def _cells(levels: Sequence[Tensor], strides: Sequence[int]) -> Cells:
 
 def _counted(cells: Cells, batch: Batch, class_count: int) -> Tensor:
     """[N, A, K], true where no object means background: in the image, not ignored, and looked for."""
-    centres, regions = cells.centres, Rois.of([target.ignored for target in batch.targets])
+    centres = cells.centres
+    regions = Rois.of([target.ignored for target in batch.targets])
     is_inside = (centres < centres.new_tensor(batch.sizes)[:, None]).all(dim=-1)
     covers = ((centres >= regions.boxes[:, None, :2]) & (centres <= regions.boxes[:, None, 2:])).all(dim=-1)
     is_ignored = centres.new_zeros(is_inside.shape).index_add_(0, regions.images, covers.float()) > 0

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from frcnn.core.errors import SettingError
-from frcnn.core.spec import ModelSpec
+from frcnn.config.spec import ModelSpec
 from frcnn.model.batch import Target
 from frcnn.model.boxes import box_regression_losses, decode
 from frcnn.model.head import Losses
 from frcnn.model.layers import Conv3x3, dropout, init_normal
 from frcnn.model.pooler import Rois
 from frcnn.model.two_stage.roi_sampler import SampledRois
+from frcnn.utils.errors import SettingError
 
 DELTA_WEIGHTS = (10, 5)  # of the shifts, and of the log growths
 _CONVOLUTIONS = 4
@@ -32,7 +32,8 @@ class BoxHead(nn.Module):
     def __init__(self, model: ModelSpec, channels: int, backbone_channels: int, class_count: int) -> None:
         super().__init__()
         self.spec = spec = model.two_stage.box_head
-        self.class_count, width = class_count, spec.width
+        self.class_count = class_count
+        width = spec.width
         self.convolutions: nn.Module = nn.Sequential()
         self.grid: nn.Linear | None = None
         if spec.kind == "residual":
@@ -83,7 +84,9 @@ class BoxHead(nn.Module):
         return x
 
     def losses(self, outputs: BoxOutputs, sampled: SampledRois, targets: Sequence[Target[Tensor]]) -> Losses:
-        logits, classes, positives = outputs.logits, sampled.classes, sampled.positives
+        logits = outputs.logits
+        classes = sampled.classes
+        positives = sampled.positives
         if any(target.unverified is not None for target in targets):
             # What has no label may be of a class that nobody looked for, which then leaves the softmax.
             all_verified = torch.zeros(self.class_count, dtype=torch.bool, device=logits.device)
@@ -91,7 +94,8 @@ class BoxHead(nn.Module):
             unverified = F.pad(torch.stack(masks), (1, self.spec.spare_logits))
             logits = logits.masked_fill(unverified[sampled.rois.images] & (classes == 0)[:, None], -torch.inf)
         deltas = self._deltas_of_positives(outputs, sampled)
-        loss, references = self.spec.box_loss, sampled.rois.boxes[positives].detach()
+        loss = self.spec.box_loss
+        references = sampled.rois.boxes[positives].detach()
         errors = box_regression_losses(deltas, references, sampled.true_boxes, loss, DELTA_WEIGHTS)
         return {
             "head_class": F.cross_entropy(logits, classes, reduction="sum") / max(len(classes), 1),
@@ -100,7 +104,8 @@ class BoxHead(nn.Module):
 
     def regressed_positives(self, outputs: BoxOutputs, sampled: SampledRois) -> Rois:
         """The positives, each moved as its true class would have it."""
-        positives, deltas = sampled.rois[sampled.positives], self._deltas_of_positives(outputs, sampled)
+        positives = sampled.rois[sampled.positives]
+        deltas = self._deltas_of_positives(outputs, sampled)
         return Rois(decode(deltas, positives.boxes, DELTA_WEIGHTS).nan_to_num(), positives.images)
 
     def _deltas_of_positives(self, outputs: BoxOutputs, sampled: SampledRois) -> Tensor:

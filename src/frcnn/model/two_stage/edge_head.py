@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from frcnn.core.two_stage_spec import EdgeHeadSpec, PoolerSpec
+from frcnn.config.two_stage_spec import EdgeHeadSpec, PoolerSpec
 from frcnn.model.boxes import centres_and_sides, decode, enlarge, giou_loss
 from frcnn.model.head import FeatureMaps, Losses
 from frcnn.model.layers import init_normal
@@ -21,7 +21,8 @@ _PIXELS_PER_BIN = 2
 _PRIOR_SCALE = 0.12  # of a side; at first an edge is expected about this near to where it is
 _JITTER = 0.05  # the standard deviation of the deltas by which a training box is moved
 _QUALITY_POWER = 3  # gives a fair box, with an IoU of 0.8, a quality near the default threshold of 0.5
-_DISTRIBUTION_WEIGHT, _GIOU_WEIGHT = 0.5, 2
+_DISTRIBUTION_WEIGHT = 0.5
+_GIOU_WEIGHT = 2
 
 
 class Edges(NamedTuple):
@@ -37,7 +38,9 @@ class EdgeHead(nn.Module):
 
     def __init__(self, spec: EdgeHeadSpec, channels: int, stride: int) -> None:
         super().__init__()
-        self.spec, width, bins = spec, spec.channels, spec.bins
+        self.spec = spec
+        width = spec.channels
+        bins = spec.bins
         self.values_per_roi = bins * bins * width
         self._pooler = Pooler(PoolerSpec(bins, sampling_ratio=1, context=1), [stride])
         self.from_features = nn.Conv2d(channels, width, 1)
@@ -54,7 +57,8 @@ class EdgeHead(nn.Module):
     def forward(self, maps: FeatureMaps, rois: Rois) -> Tensor:
         """The [R, 4, bins] logits of where the left, top, right and bottom edges lie."""
         assert maps.batch.pixels is not None
-        bins, surroundings = self.spec.bins, Rois(enlarge(rois.boxes, self.spec.context), rois.images)
+        bins = self.spec.bins
+        surroundings = Rois(enlarge(rois.boxes, self.spec.context), rois.images)
         crops = crop_pixels(maps.batch.pixels, maps.batch.sizes, surroundings, _PIXELS_PER_BIN * bins)
         pooled = self._pooler([self.from_features(maps.levels[0])], surroundings)
         pooled = (pooled + self.position_embedding.view(bins, bins, -1)).permute(0, 3, 1, 2)
@@ -82,7 +86,8 @@ class EdgeHead(nn.Module):
         jitter = _JITTER * torch.randn(count, 4, generator=generator)
         drawn = torch.cat([chosen, jitter], dim=1).to(true_boxes.device)  # since each transfer stalls a GPU
         rows = drawn[:, 0].long()
-        rois, true_boxes = Rois(decode(drawn[:, 1:], rois.boxes[rows]), rois.images[rows]), true_boxes[rows]
+        rois = Rois(decode(drawn[:, 1:], rois.boxes[rows]), rois.images[rows])
+        true_boxes = true_boxes[rows]
 
         logits = self(maps, rois)
         distribution = -(self.target_distributions(true_boxes, rois.boxes) * logits.log_softmax(dim=2))

@@ -6,26 +6,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from frcnn.core.boxes import Size
-from frcnn.core.instances import Instances
-from frcnn.core.spec import ModelSpec
-from frcnn.core.two_stage_spec import AblationSpec, PoolerSpec
+from frcnn.config.spec import ModelSpec
+from frcnn.config.two_stage_spec import AblationSpec, PoolerSpec
 from frcnn.inference.backend import Selection
 from frcnn.model.anchors import AnchorGenerator
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.boxes import clip
 from frcnn.model.head import FeatureMaps, Head, Losses, ParameterGroups
-from frcnn.model.lineage.multibox import MultiBox
 from frcnn.model.neck import Neck
 from frcnn.model.pooler import Pooler, Rois
 from frcnn.model.suppression import select_detections
-from frcnn.model.two_stage.ablations import AblatedRpn, SlidingWindows
 from frcnn.model.two_stage.box_head import BoxHead, BoxOutputs
 from frcnn.model.two_stage.edge_head import EdgeHead, Edges
 from frcnn.model.two_stage.mask_networks import build_mask_head
 from frcnn.model.two_stage.proposals import GivenProposals, Proposals, ProposalSource
 from frcnn.model.two_stage.roi_sampler import SampledRois, sample_rois
 from frcnn.model.two_stage.rpn import Rpn
+from frcnn.paper.models.ablations import AblatedRpn, SlidingWindows
+from frcnn.paper.models.multibox import MultiBox
+from frcnn.structures.boxes import Size
+from frcnn.structures.instances import Instances
 
 _MEAN_OVER_BOX = PoolerSpec(output_size=1, sampling_ratio=3, context=1)
 _POOLED_AT_ONCE = 1 << 22  # values; more would only spill out of a CPU's caches
@@ -50,7 +50,8 @@ class TwoStageHead(Head):
         self._backbone_pooler = Pooler(_MEAN_OVER_BOX, backbone.strides[-1:])
         self.values_per_roi = neck.channels * self.spec.pooler.output_size**2
         self.box_head = self.box_head_type(model, neck.channels, backbone.channels[-1], class_count)
-        self.reads_pixels, self.edge_head = self.spec.edge_head.enabled, None
+        self.reads_pixels = self.spec.edge_head.enabled
+        self.edge_head = None
         if self.spec.edge_head.enabled:
             self.edge_head = EdgeHead(self.spec.edge_head, neck.channels, neck.strides[0])
         self.mask_head = build_mask_head(
@@ -118,7 +119,8 @@ class TwoStageHead(Head):
     ) -> list[tuple[Tensor, Tensor]]:
         """Each image's [R, K, 4] final boxes and their [R, K] scores, where those reach the threshold."""
         rois = Rois.of([proposed.boxes for proposed in proposals])
-        counts, scores_by_pass = [proposed.boxes.shape[0] for proposed in proposals], []
+        counts = [proposed.boxes.shape[0] for proposed in proposals]
+        scores_by_pass = []
         for _ in range(self.spec.passes):
             outputs = self._box_outputs_in_parts(maps, rois)
             scores_by_pass.append(self.box_head.scores(outputs))

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from frcnn.core.boxes import Flags, Size
-from frcnn.core.instances import Instances
-from frcnn.core.shapes import Shape
-from frcnn.core.transform import Transform
-from frcnn.core.two_stage_spec import MaskHeadSpec
+from frcnn.config.two_stage_spec import MaskHeadSpec
 from frcnn.inference.backend import Selection
 from frcnn.model.head import FeatureMaps, Losses, MaskedInstances
 from frcnn.model.pooler import Rois
+from frcnn.structures.boxes import Flags, Size
+from frcnn.structures.instances import Instances
+from frcnn.structures.shapes import Shape
+from frcnn.structures.transform import Transform
 
 _AT_ONCE_ON_CPU, _AT_ONCE_ON_GPU = 16, 512  # RoIs
 
@@ -28,7 +28,9 @@ class MaskHead(nn.Module):
 
     def __init__(self, spec: MaskHeadSpec, class_count: int, side: int) -> None:
         super().__init__()
-        self.spec, self.class_count, self.side = spec, class_count, side
+        self.spec = spec
+        self.class_count = class_count
+        self.side = side
         self.mask_count = class_count if spec.class_specific else 1
 
     def output_layers(self) -> list[nn.Module]:

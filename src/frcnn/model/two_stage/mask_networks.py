@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from frcnn.core.two_stage_spec import MaskHeadSpec, PoolerSpec
+from frcnn.config.two_stage_spec import MaskHeadSpec, PoolerSpec
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.head import FeatureMaps
 from frcnn.model.layers import ChannelNorm, Conv3x3, init_normal
@@ -25,7 +25,8 @@ class DeconvolutionMaskHead(MaskHead):
 
     def __init__(self, spec: MaskHeadSpec, class_count: int, pooler: Pooler, neck: Neck) -> None:
         super().__init__(spec, class_count, 2 * spec.output_size)
-        self._pooler, width = pooler, spec.channels
+        self._pooler = pooler
+        width = spec.channels
         inputs = [neck.channels] + [width] * (spec.convolutions - 1)
         self.convolutions = nn.ModuleList(Conv3x3(channels, width) for channels in inputs)
         self.deconvolution = nn.ConvTranspose2d(width, width, 2, stride=2)
@@ -60,7 +61,8 @@ class RefiningMaskHead(MaskHead):
         self, spec: MaskHeadSpec, class_count: int, pooler: Pooler, neck: Neck, backbone: Backbone
     ) -> None:
         super().__init__(spec, class_count, _ENLARGEMENT * spec.output_size)
-        self._pooler, self._backbone_pooler = pooler, Pooler(pooler.spec, backbone.strides[-1:])
+        self._pooler = pooler
+        self._backbone_pooler = Pooler(pooler.spec, backbone.strides[-1:])
         width = spec.channels
         self.from_levels = nn.Sequential(nn.Conv2d(neck.channels, width, 1), ChannelNorm(width))
         self.from_backbone = nn.Sequential(nn.Conv2d(backbone.channels[-1], width, 1), ChannelNorm(width))
@@ -104,7 +106,8 @@ class RefiningMaskHead(MaskHead):
     def errors(self, logits: Tensor, targets: Tensor) -> Tensor:
         """With the Dice loss, which gives a thin object as much weight as one that fills its box."""
         probabilities = logits.sigmoid()
-        shared, both = (probabilities * targets).sum(dim=(1, 2)), (probabilities + targets).sum(dim=(1, 2))
+        shared = (probabilities * targets).sum(dim=(1, 2))
+        both = (probabilities + targets).sum(dim=(1, 2))
         return super().errors(logits, targets) + 1 - (2 * shared + 1) / (both + 1)
 
     def output_layers(self) -> list[nn.Module]:

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from frcnn.core.boxes import Size
 from frcnn.model.boxes import clip
 from frcnn.model.pooler import Rois
+from frcnn.structures.boxes import Size
 
 _MIN_CONTRAST = 6  # grey levels; keeps the noise of a flat crop from being blown up
 
@@ -16,7 +16,8 @@ _MIN_CONTRAST = 6  # grey levels; keeps the noise of a flat crop from being blow
 def crop_pixels(pixels: Tensor, sizes: Sequence[Size], rois: Rois, side: int) -> Tensor:
     """[R, 3, side, side] crops of [N, H, W, 3] images. Beyond an image's own size, its border goes on."""
     count, height, width, _ = pixels.shape
-    boxes, fractions = rois.boxes, cell_centres(side, rois.boxes.device)
+    boxes = rois.boxes
+    fractions = cell_centres(side, rois.boxes.device)
     far_corners = torch.stack([clip(boxes.new_full((4,), torch.inf), size)[2:] for size in sizes])
     points = boxes[:, :2, None] + (boxes[:, 2:] - boxes[:, :2])[..., None] * fractions  # [R, 2, side]
     x, y = torch.minimum(points.clamp(min=0.5), far_corners[rois.images, :, None] - 0.5).unbind(dim=1)

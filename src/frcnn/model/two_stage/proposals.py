@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from frcnn.core.instances import Instances
-from frcnn.core.two_stage_spec import RpnSpec
+from frcnn.config.two_stage_spec import RpnSpec
 from frcnn.model.head import FeatureMaps, Losses
+from frcnn.structures.instances import Instances
 
 Proposals = list[Instances[Tensor]]
 """Each image's class-agnostic boxes, best first."""

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from frcnn.core.two_stage_spec import RoiSamplerSpec
+from frcnn.config.two_stage_spec import RoiSamplerSpec
 from frcnn.model.batch import Target
 from frcnn.model.boxes import decode
 from frcnn.model.matcher import index_in_batch, match, sample

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from frcnn.core.boxes import Size
-from frcnn.core.instances import Instances
-from frcnn.core.two_stage_spec import QualityFocalLoss, RpnSpec
+from frcnn.config.two_stage_spec import QualityFocalLoss, RpnSpec
 from frcnn.model.anchors import AnchorGenerator
 from frcnn.model.boxes import clip, decode
 from frcnn.model.head import FeatureMaps, Losses
@@ -16,6 +14,8 @@ from frcnn.model.layers import Conv3x3, init_normal
 from frcnn.model.suppression import nms_in_each_image, room_for
 from frcnn.model.two_stage.proposals import Proposals, ProposalSource, as_proposals
 from frcnn.model.two_stage.rpn_losses import RpnOutputs, rpn_losses
+from frcnn.structures.boxes import Size
+from frcnn.structures.instances import Instances
 
 _PRIOR_OBJECTNESS = 0.01  # under a focal loss nearly every anchor is background, so scores start low
 
@@ -23,7 +23,8 @@ _PRIOR_OBJECTNESS = 0.01  # under a focal loss nearly every anchor is background
 class Rpn(ProposalSource):
     def __init__(self, spec: RpnSpec, anchors: AnchorGenerator, channels: int) -> None:
         super().__init__()
-        self.spec, self.anchors = spec, anchors
+        self.spec = spec
+        self.anchors = anchors
         width = spec.width or channels
         window = Conv3x3(channels, width)
         self.convolutions = nn.ModuleList(
@@ -71,7 +72,8 @@ class Rpn(ProposalSource):
         return [self.objectness, self.regressor]
 
     def outputs(self, maps: FeatureMaps) -> RpnOutputs:
-        logits, deltas = [], []
+        logits = []
+        deltas = []
         for x in maps.levels:
             for conv in self.convolutions:
                 x = conv(x).relu_()
@@ -100,7 +102,8 @@ class Rpn(ProposalSource):
         nms_iou: float | None = None,
     ) -> Proposals:
         """Each image's best boxes after NMS. Their corners carry the gradient of the deltas."""
-        spec, all_logits = self.spec, outputs.logits.detach()
+        spec = self.spec
+        all_logits = outputs.logits.detach()
         chosen, levels = _top_k_of_each_level(all_logits, outputs.level_sizes, pre_nms_top_k)
         logits = all_logits.gather(1, chosen)
         decoded = decode(
@@ -127,7 +130,9 @@ def _by_anchor(x: Tensor, values: int) -> Tensor:
 
 def _top_k_of_each_level(logits: Tensor, level_sizes: list[int], count: int) -> tuple[Tensor, Tensor]:
     """The [N, R] indices of each level's best anchors, and the [R] level that each comes from."""
-    start, best, levels = 0, [], []
+    start = 0
+    best = []
+    levels = []
     for level, length in enumerate(level_sizes):
         best.append(start + logits.narrow(1, start, length).topk(torch.sym_min(count, length)).indices)
         levels.append(torch.full_like(best[-1][0], level))

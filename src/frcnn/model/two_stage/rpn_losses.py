@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from frcnn.core.boxes import Size
-from frcnn.core.two_stage_spec import RpnSpec, SampledCrossEntropy
+from frcnn.config.two_stage_spec import RpnSpec, SampledCrossEntropy
 from frcnn.model.batch import Batch, Target
 from frcnn.model.boxes import box_regression_losses, clip, decode, iou
 from frcnn.model.head import Losses
 from frcnn.model.matcher import BACKGROUND, IGNORED, index_in_batch, match, sample
+from frcnn.structures.boxes import Size
 
 _LIKELY_FRACTION = 0.02  # of an image's anchors
 
@@ -41,15 +41,11 @@ def rpn_losses(outputs: RpnOutputs, batch: Batch, spec: RpnSpec, generator: torc
     counted = matched != IGNORED
 
     images, positives = (matched >= 0).nonzero().unbind(dim=1)
-    all_objects, objects = (
-        torch.cat([target.objects.boxes for target in batch.targets]),
-        matched[images, positives],
-    )
-    deltas, anchors, true_boxes = (
-        outputs.deltas[images, positives],
-        outputs.anchors[positives],
-        all_objects[objects],
-    )
+    all_objects = torch.cat([target.objects.boxes for target in batch.targets])
+    objects = matched[images, positives]
+    deltas = outputs.deltas[images, positives]
+    anchors = outputs.anchors[positives]
+    true_boxes = all_objects[objects]
 
     if is_sampled:
         errors = F.binary_cross_entropy_with_logits(outputs.logits, (matched >= 0).float(), reduction="none")

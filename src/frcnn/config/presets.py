@@ -1,0 +1,200 @@
+"""Named starting points for training, each a specification with a recipe."""
+
+from msgspec.structs import replace
+
+from frcnn.config import published
+from frcnn.config.dense_spec import DenseSpec
+from frcnn.config.recipe import Augmentation, Caching, Recipe
+from frcnn.config.settings import Settings
+from frcnn.config.spec import BackboneSpec, InputSpec, ModelSpec, NeckSpec
+from frcnn.config.two_stage_spec import (
+    AnchorSpec,
+    BoxHeadSpec,
+    EdgeHeadSpec,
+    RoiSamplerSpec,
+    RpnSpec,
+    SamplerSpec,
+    TwoStageSpec,
+)
+from frcnn.paper.specs import published as lineage
+from frcnn.utils.errors import SettingError
+
+
+class Preset(Settings, frozen=True):
+    model: ModelSpec
+    recipe: Recipe
+
+
+_RESNET18 = ModelSpec(
+    backbone=BackboneSpec("resnet18", "timm/resnet18.a1_in1k", layers=(2, 3, 4)),
+    neck=NeckSpec("fpn", channels=96),
+    head=TwoStageSpec(AnchorSpec(((16, 32), (56, 96), (160, 280)))),
+)
+_RESNET50 = replace(_RESNET18, backbone=BackboneSpec("resnet50", "timm/resnet50.a1_in1k", layers=(2, 3, 4)))
+_FINE_TUNING = Recipe(trained_stages=3)
+_DINOV2 = BackboneSpec("vit_small_patch14_dinov2", "facebook/dinov2-small", layers=(3, 6, 9))
+_DINOV2_BASE = replace(_DINOV2, architecture="vit_base_patch14_dinov2", weights="facebook/dinov2-base")
+_DINOV2_SMALL = ModelSpec(
+    input=InputSpec(518, size_divisor=14),
+    backbone=_DINOV2,
+    neck=NeckSpec("simple_pyramid"),
+    head=TwoStageSpec(AnchorSpec(((20, 40), (90, 220))), edge_head=EdgeHeadSpec(enabled=True), passes=1),
+)
+_ON_FEATURES = Recipe(min_validation_images=10, patience=20)
+_VOC_HEAD = TwoStageSpec(
+    anchors=AnchorSpec(((28, 56), (120, 260))),
+    rpn=RpnSpec(post_nms_top_k=300),
+    roi_sampler=RoiSamplerSpec(sampler=SamplerSpec(64)),
+    box_head=BoxHeadSpec(width=320, dropout=0.1),
+    passes=1,
+    objectness_weight=0.15,
+)
+_DINOV2_VOC = Preset(
+    ModelSpec(
+        input=InputSpec(504, size_divisor=14),
+        backbone=replace(_DINOV2, layers=(4, 8, 10, 12)),
+        neck=NeckSpec("simple_pyramid", inner_channels=160, dilations=(2, 4)),
+        head=_VOC_HEAD,
+    ),
+    Recipe(
+        batch_size=8,
+        repeat_factor_threshold=0.05,
+        augmentation=Augmentation(mirror_features=True, feature_dropout=0.1),
+        cache=Caching(views=1),
+        fits_data=False,
+    ),
+)
+_DINOV2_MULTISCALE = Preset(
+    replace(
+        _DINOV2_VOC.model,
+        head=replace(_VOC_HEAD, rpn=RpnSpec(), edge_head=EdgeHeadSpec(enabled=True, quality_weight=0.1)),
+    ),
+    replace(
+        _DINOV2_VOC.recipe,
+        augmentation=replace(_DINOV2_VOC.recipe.augmentation, scales=(0.45, 0.56, 0.7, 1)),
+        cache=Caching(views=3, disk_gb=45),
+    ),
+)
+_FAST = Preset(
+    ModelSpec(
+        input=InputSpec(352),
+        backbone=BackboneSpec(
+            "mobilenetv3_large_100", "timm/mobilenetv3_large_100.ra_in1k", layers=(2, 3, 4)
+        ),
+        neck=NeckSpec("fpn", channels=96),
+        head=DenseSpec(),
+    ),
+    Recipe(
+        learning_rate=1.5e-3,
+        backbone_learning_rate=6e-4,
+        trained_stages=2,
+        min_validation_images=_ON_FEATURES.min_validation_images,
+        fits_rare_classes=True,
+    ),
+)
+
+_PAPER = Recipe(
+    scheme="alternating",
+    optimiser="sgd",
+    batch_size=2,
+    learning_rate=1e-3,
+    weight_decay=5e-4,
+    warmup_fraction=0,
+    step_decay_at=0.75,
+    max_grad_norm=0,
+    trained_stages=3,
+    repeat_factor_threshold=0,
+    augmentation=Augmentation(zoom=1, colour=0),
+    fits_data=False,
+)
+_PAPER_COCO = replace(_PAPER, batch_size=16, learning_rate=3e-3)
+_AT_ONCE = replace(_PAPER, scheme="joint")
+# Their authors' batches, of 32 and 64, need more memory than many machines have.
+_SINGLE_SHOT = replace(
+    _AT_ONCE,
+    batch_size=8,
+    warmup_fraction=0.03,
+    max_grad_norm=10,
+    augmentation=Augmentation(zoom=1.5, colour=0.4),
+)
+
+PRESETS = {
+    "dinov2-small": Preset(_DINOV2_SMALL, _ON_FEATURES),
+    "dinov2-base": Preset(replace(_DINOV2_SMALL, backbone=_DINOV2_BASE), _ON_FEATURES),
+    "dinov2-voc": _DINOV2_VOC,
+    "dinov2-multiscale": _DINOV2_MULTISCALE,
+    "fast": _FAST,
+    "fast-voc": Preset(
+        _FAST.model,
+        Recipe(
+            batch_size=16,
+            backbone_learning_rate=4e-4,
+            trained_stages=2,
+            repeat_factor_threshold=0.05,
+            augmentation=Augmentation(zoom=1.6, colour=0.3),
+            fits_data=False,
+        ),
+    ),
+    "resnet18-fpn": Preset(_RESNET18, _FINE_TUNING),
+    "resnet50-fpn": Preset(_RESNET50, _FINE_TUNING),
+    "vgg16": Preset(published.VGG16, _PAPER),
+    "zf": Preset(published.ZF, replace(_PAPER, trained_stages=5)),
+    "resnet101": Preset(published.RESNET101, replace(_PAPER, trained_stages=2)),
+    "resnet18": Preset(published.RESNET18, replace(_PAPER, trained_stages=2)),
+    "vgg16-coco": Preset(published.for_coco(published.VGG16), _PAPER_COCO),
+    "resnet101-coco": Preset(published.for_coco(published.RESNET101), replace(_PAPER_COCO, trained_stages=2)),
+    "rcnn": Preset(lineage.RCNN, _AT_ONCE),
+    "sppnet": Preset(lineage.SPPNET, replace(_AT_ONCE, trained_stages=0, cache=Caching(views=2))),
+    "fast-rcnn": Preset(lineage.FAST_RCNN, _AT_ONCE),
+    "multibox": Preset(lineage.MULTIBOX, replace(_AT_ONCE, warmup_fraction=0.03, max_grad_norm=10)),
+    "ssd300": Preset(lineage.SSD300, _SINGLE_SHOT),
+    "yolo": Preset(lineage.YOLO, _SINGLE_SHOT),
+}
+DEFAULT_PRESET = "dinov2-small"
+
+
+def preset_named(name: str) -> Preset:
+    if name not in PRESETS:
+        raise SettingError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
+    return PRESETS[name]
+
+
+def recipe_for(spec: ModelSpec) -> Recipe:
+    """How to go on training a model that has been trained before."""
+    if spec.neck.kind == "simple_pyramid":
+        return _ON_FEATURES
+    if isinstance(spec.head, DenseSpec):
+        return _FAST.recipe
+    # Small steps keep what it knows, and its anchors stay on the levels that learned them.
+    return Recipe(
+        optimiser="adamw",
+        batch_size=2,
+        learning_rate=2e-4,
+        backbone_learning_rate=5e-5,
+        trained_stages=2,
+        fits_data=False,
+    )
+
+
+def has_edge_head(spec: ModelSpec) -> bool:
+    return isinstance(spec.head, TwoStageSpec) and spec.head.edge_head.enabled
+
+
+def without_edge_head(preset: Preset) -> dict[str, object]:
+    """The changes that leave a preset with the paper's two stages. The box head then runs twice instead."""
+    return {"head.edge_head.enabled": False, "head.passes": 2} if has_edge_head(preset.model) else {}
+
+
+def proposing(count: int) -> dict[str, object]:
+    """The changes that make an RPN give `count` proposals, which needs far more boxes before NMS."""
+    return {"head.rpn.post_nms_top_k": count, "head.rpn.pre_nms_top_k": max(3 * count, 6000)}
+
+
+MASKS = "head.mask_head.enabled"
+
+
+def with_masks(masks: bool | None) -> dict[str, object]:
+    """The change that `--masks` or `--no-masks` stands for, if either was given."""
+    if masks not in (None, True, False):
+        raise SettingError(f"masks must be True, False or None, not {masks!r}")
+    return {} if masks is None else {MASKS: bool(masks)}

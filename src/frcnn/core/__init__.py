@@ -1,1 +1,0 @@
-"""Values and arithmetic that every other layer shares."""

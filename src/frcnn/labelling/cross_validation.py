@@ -1,0 +1,226 @@
+"""Detections for every image from a head that never saw it. All heads share one cache of features."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from copy import deepcopy
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from frcnn.config.changes import Changes, with_changes
+from frcnn.config.presets import DEFAULT_PRESET, preset_named, without_edge_head
+from frcnn.config.recipe import Recipe
+from frcnn.data.dataset import Dataset, Sample, is_ordinary
+from frcnn.inference.detector import in_original
+from frcnn.labelling.folds import EPOCHS_PER_HEAD, MAX_FOLDS, MIN_FOLDS, deal, fold_count
+from frcnn.labelling.suspects import MIN_DETECTION_SCORE
+from frcnn.model.network import Network
+from frcnn.model.runtime import Runtime
+from frcnn.structures.boxes import Size
+from frcnn.structures.instances import ArrayInstances, Instances
+from frcnn.structures.tiles import merge
+from frcnn.structures.transform import Transform
+from frcnn.training.checkpoint import stopping
+from frcnn.training.data.cache import FeatureCache
+from frcnn.training.data.cached_views import CachedViews
+from frcnn.training.data.epochs import epoch_order, repeat_factors
+from frcnn.training.data.loading import Loader, default_workers
+from frcnn.training.data.tiling import Tiler
+from frcnn.training.data.views import ViewKey, Views
+from frcnn.training.data.warming import CacheWarmer
+from frcnn.training.design import Request, announcement, first_network, fitted_spec
+from frcnn.training.optimiser import OptimizerStep
+from frcnn.training.schedule import Budget, Clock
+from frcnn.training.validation import predict
+from frcnn.utils.console import log, note, progress_bar
+from frcnn.utils.errors import DatasetError, SettingError, TrainingError
+
+# Covering every image matters more here than detail does, so the input may shrink further than in training.
+# The ranking's odds were fitted to the scores of a head that does not weigh in how sharp a box's edges are.
+_DEFAULT = preset_named(DEFAULT_PRESET)
+_PRESET = with_changes(_DEFAULT, without_edge_head(_DEFAULT) | {"input.long_side": 392})
+_CUTTING_FRACTION = 0.1  # of the time, for tiles
+_TIMED_IMAGES = 8
+_STEP_PER_PREDICTION = 3  # how much longer it takes to learn from an image than to detect in it
+_FEW_STEPS = 50
+_MERGING_IOU = 0.5
+
+
+def held_out_detections(
+    dataset: Dataset, changes: Changes, budget: Budget, runtime: Runtime, scratch: Path
+) -> dict[Sample, ArrayInstances]:
+    """Cross-validate on as many of a cleaned dataset's images as there is time for, from the first on."""
+    preset = with_changes(_PRESET, changes)
+    request = Request(DEFAULT_PRESET, changes)
+    if preset.recipe.trained_stages or preset.recipe.scheme != "joint" or preset.model.outside_proposals:
+        raise SettingError(
+            "a review trains a whole head at once on a frozen backbone; "
+            "for another design, train a model and give it with --model"
+        )
+    # The caller's random state and gradient mode are its own.
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), stopping():
+        spec = fitted_spec(preset, changes, dataset, budget, runtime)
+        network = first_network(spec, dataset, request).to(runtime.device)
+        note(announcement(network.spec, 0, request, runtime))
+        return _CrossValidation(dataset, network, preset.recipe, runtime, scratch).run(budget)
+
+
+class _CrossValidation:
+    """The network sees *inputs*, which are the images themselves or else their tiles."""
+
+    def __init__(
+        self, dataset: Dataset, network: Network, recipe: Recipe, runtime: Runtime, scratch: Path
+    ) -> None:
+        self._network = network
+        self._recipe = recipe
+        self._runtime = runtime
+        self._tiler = Tiler(network.spec.input, scratch / "tiles") if network.spec.input.tile else None
+        # Most tiles without objects are left out of training, but each is searched.
+        self._learned = set((self._tiler.tiled(dataset) if self._tiler else dataset).samples)
+        self._inputs = dict(enumerate(self._tiler.all_tiles if self._tiler else dataset.samples))
+        by_path = defaultdict(list)
+        for number, part in self._inputs.items():
+            by_path[self._tiler.source_of(part) if self._tiler else part.path].append(number)
+        self._numbers = {sample: by_path[sample.path] for sample in dataset.samples}
+        views = Views(self._inputs, dataset.classes, network.spec.input, recipe.augmentation)
+        cache = FeatureCache(recipe.cache, Path(recipe.cache.folder or scratch / "features"))
+        self._cached = CachedViews(views, cache, network, runtime)
+        self._loader = Loader(self._cached, network, runtime)
+
+    def run(self, budget: Budget) -> dict[Sample, ArrayInstances]:
+        caching_ends = time.monotonic() + self._recipe.cache.time_fraction * budget.seconds_left()
+        covered = self._cache_plain_views(budget, caching_ends)
+        if sum(is_ordinary(sample.objects).any() for sample in covered) < MIN_FOLDS:
+            raise DatasetError(
+                f"cross-validation needs at least {MIN_FOLDS} images with objects, and there are fewer among "
+                f"the {len(covered)} that there is time for; label more, give more --minutes, or use --model"
+            )
+        numbers = self._inputs_of(covered)
+        predicting = len(numbers) * self._seconds_to_predict(numbers[:_TIMED_IMAGES])
+
+        def passes() -> float:
+            if budget.epochs:
+                return budget.epochs
+            return (budget.seconds_left() - predicting) / (_STEP_PER_PREDICTION * predicting)
+
+        for view in range(1, self._recipe.cache.views):
+            if passes() > (MAX_FOLDS - 1) * EPOCHS_PER_HEAD:
+                self._cache(self._learnable(covered), view, caching_ends)
+        folds = deal(covered, fold_count(passes(), len(covered)))
+        found: dict[Sample, ArrayInstances] = {}
+        for index, (fold, untrained) in enumerate(zip(folds, self._fresh_heads(), strict=False)):
+            held_out = set(fold)
+            name = f"Head {index + 1} of {len(folds)}"
+            seconds = budget.seconds_left() / (len(folds) - index) - predicting / len(folds)
+            share = Budget(budget.epochs) if budget.epochs else Budget(minutes=max(seconds / 60, 1e-9))
+            self._train(untrained, self._learnable([s for s in covered if s not in held_out]), share, name)
+            for sample in fold:
+                if (detections := self._detect(sample)) is not None:
+                    found[sample] = detections
+        return found
+
+    def _cache_plain_views(self, budget: Budget, deadline: float) -> list[Sample]:
+        """The images whose every input is now cached."""
+        numbers = list(self._inputs)
+        if self._tiler:
+            cutting_ends = time.monotonic() + _CUTTING_FRACTION * budget.seconds_left()
+            cut = self._tiler.cut(self._tiler.all_tiles, cutting_ends)
+            numbers = [number for number in numbers if self._inputs[number] in cut]
+        if self._cache(numbers, 0, deadline) == "out of room":
+            log.warning("the cache of features is full; free some disk space, or raise --set cache.disk_gb")
+        return [s for s, own in self._numbers.items() if all(map(self._cached.counts.get, own))]
+
+    def _cache(self, numbers: list[int], view: int, deadline: float) -> str:
+        workers = default_workers(self._runtime) if self._recipe.workers is None else self._recipe.workers
+        with closing(Loader(self._cached.views, self._network, self._runtime, workers)) as loader:
+            return CacheWarmer(self._cached, loader).cache(numbers, view, deadline, "Features")
+
+    def _inputs_of(self, samples: Sequence[Sample]) -> list[int]:
+        return [number for sample in samples for number in self._numbers[sample]]
+
+    def _learnable(self, samples: Sequence[Sample]) -> list[int]:
+        return [number for number in self._inputs_of(samples) if self._inputs[number] in self._learned]
+
+    def _seconds_to_predict(self, numbers: list[int]) -> float:
+        def seconds(number: int) -> float:
+            started = time.monotonic()
+            predict(self._network, self._runtime, self._loader, [number])
+            return time.monotonic() - started
+
+        return max(float(np.median([seconds(number) for number in numbers])), 1e-6)
+
+    def _fresh_heads(self) -> Iterator[Network]:
+        network = self._network
+        first_weights = {part: deepcopy(part.state_dict()) for part in (network.neck, network.head)}
+        network.set_trainable_stages(0)
+        while True:
+            for part, weights in first_weights.items():
+                part.load_state_dict(weights)
+            yield network
+
+    def _train(self, network: Network, numbers: list[int], budget: Budget, name: str) -> None:
+        updater = OptimizerStep(network, self._recipe, self._runtime)
+        clock = Clock(budget, 0)
+        generator = torch.Generator().manual_seed(0)
+        progress = 0.0
+        steps = 0
+        good_steps = 0
+        with progress_bar() as bar:
+            task = bar.add_task(name, total=1)
+            for epoch, keys in self._steps(numbers):
+                batch = next(self._loader.batches([keys]))
+                with self._runtime.autocast():
+                    losses = network.losses(batch, generator)
+                steps = steps + 1
+                good_steps = good_steps + (updater.step(losses, progress) is not None)
+                bar.update(task, completed=(progress := clock.progress(epoch, reserve=0)))
+                if progress == 1:
+                    break
+        if 2 * good_steps < steps:
+            raise TrainingError(
+                f"the loss was not finite in most steps; try a learning_rate under "
+                f"{self._recipe.learning_rate:g}, or --precision float32"
+            )
+        note(f"{name} learned for {epoch:.1f} epochs.")
+        if steps < _FEW_STEPS and budget.timed:
+            log.warning(
+                "%s learned for only %d steps, so its suspects mean little; give more --minutes",
+                name.lower(),
+                steps,
+            )
+
+    def _steps(self, numbers: list[int]) -> Iterator[tuple[float, list[ViewKey]]]:
+        """For each step, how many epochs are done after it, and the keys of its views."""
+        inputs = {number: self._inputs[number] for number in numbers}
+        rng = np.random.default_rng(0)
+        repeats = repeat_factors(list(inputs.values()), self._recipe.repeat_factor_threshold)
+        visits: Counter[int] = Counter()
+        for epochs in count():
+            order = epoch_order(inputs, repeats, self._recipe.batch_size, rng)
+            for step, batch in enumerate(order, 1):
+                yield epochs + step / len(order), [self._loader.key(n, visits[n]) for n in batch]
+                visits.update(batch)
+
+    def _detect(self, sample: Sample) -> ArrayInstances | None:
+        """None if the image can no longer be read."""
+        numbers = self._numbers[sample]
+        by_input = predict(self._network, self._runtime, self._loader, numbers)[0]
+        if len(by_input) < len(numbers):
+            return None
+        parts = [
+            Instances(found.boxes, found.scores, found.labels)[found.scores >= MIN_DETECTION_SCORE]
+            for found in by_input.values()
+        ]
+        if not self._tiler:
+            return parts[0]
+        assert sample.size is not None
+        tiles = list(map(self._tiler.place_of, by_input))
+        in_image = [
+            in_original(part, Transform(tile.window, Size(found.width, found.height)), sample.size)
+            for part, tile, found in zip(parts, tiles, by_input.values(), strict=True)
+        ]
+        return merge(tiles, in_image, _MERGING_IOU)

@@ -1,1 +1,0 @@
-"""The detectors that came before and after Faster R-CNN. The default detector needs none of this."""

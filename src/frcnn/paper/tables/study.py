@@ -1,0 +1,307 @@
+"""Training and scoring the rows of the tables. All that is finished is kept, so a study can be resumed."""
+
+import hashlib
+import json
+import math
+import re
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from timeit import timeit
+from typing import Any
+
+import msgspec
+import torch
+
+from frcnn.config.changes import Changes, plain_changes, with_changes
+from frcnn.config.presets import Preset, preset_named, proposing, without_edge_head
+from frcnn.config.renamed import current_name
+from frcnn.config.two_stage_spec import ProposalSpec
+from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.files import read_json
+from frcnn.data.images import read_image, resized_pixels
+from frcnn.data.outlines import without_outlines
+from frcnn.evaluation.inputs import evaluation_input
+from frcnn.evaluation.protocols import protocol_named
+from frcnn.evaluation.recall import COUNTS, recall_curves
+from frcnn.evaluation.results import Naming, collect
+from frcnn.evaluation.scoring import score
+from frcnn.inference.proposers import ProposalFile, proposal_line, proposer_for, ranked
+from frcnn.model.anatomy import time_steps
+from frcnn.model.network import Network
+from frcnn.model.runtime import Runtime
+from frcnn.model.torch_backend import TorchBackend, two_stage_head
+from frcnn.paper.tables.rows import BASE, EDGE_BOXES, RIVAL, SELECTIVE_SEARCH, Row, Training
+from frcnn.paper.training.schemes import phase_count
+from frcnn.structures.boxes import Floats, Size, rescale
+from frcnn.training.data.cache import FeatureCache
+from frcnn.training.data.cached_views import CachedViews
+from frcnn.training.data.loading import Loader
+from frcnn.training.data.views import ViewKey, Views
+from frcnn.training.data.warming import CacheWarmer
+from frcnn.training.design import Request
+from frcnn.training.plan.splits import NO_VALIDATION
+from frcnn.training.run import run_training
+from frcnn.training.run_folder import fingerprints, holds_keys
+from frcnn.training.schedule import Budget
+from frcnn.training.validation import predict
+from frcnn.utils.console import note, track
+from frcnn.utils.errors import TrainingError
+from frcnn.utils.files import replacing, write_text
+from frcnn.weights.hub import sha256_of
+from frcnn.weights.model_file import MODEL_NAME, load_model, read_header
+
+FORMAT_VERSION = 2
+RESULTS_NAME = "study.json"
+_REPEATS = 5
+
+
+def holds_a_study(folder: Path) -> bool:
+    return holds_keys(folder / RESULTS_NAME, {"format_version", "preset", "results"})
+
+
+@dataclass(frozen=True)
+class Study:
+    train: Dataset
+    test: Dataset
+    out: Path
+    preset_name: str
+    changes: Changes
+    epochs: int
+    """That the RPN and the head each learn for, at a time."""
+    runtime: Runtime
+    edge_model: Path | None
+    rival: Path | None
+
+    def __post_init__(self) -> None:
+        # A mistyped path should not wait for hours of training to be noticed.
+        if self.edge_model:
+            proposer_for(ProposalSpec("edge-boxes", str(self.edge_model)))
+        if self.rival:
+            read_header(self.rival)
+
+    @cached_property
+    def preset(self) -> Preset:
+        return with_changes(preset_named(self.preset_name), self._implied_changes | self._shared_changes)
+
+    def can_measure(self, row: Row) -> bool:
+        return not (row.proposer is RIVAL and not self.rival) and not (
+            row.detector.proposals == EDGE_BOXES and not self.edge_model
+        )
+
+    def mean_ap(self, row: Row) -> float:
+        """By VOC 2007's protocol, in percent."""
+
+        def measure() -> float:
+            changes = {}
+            proposals = None
+            if row.proposer:
+                proposals = self._proposals(row.proposer, row.changes)
+                changes = {"head.rpn.post_nms_top_k": row.changes["head.rpn.post_nms_top_k"]}
+            elif row.detector.proposals:
+                proposals = self._read(row.detector.proposals)
+            network = self._network(row.detector, changes)
+            samples = self.test.samples
+            if proposals is not None:
+                samples = tuple(
+                    replace(sample, proposals=boxes) for sample, boxes in zip(samples, proposals, strict=True)
+                )
+            found, _ = predict(network, self.runtime, self._loader(network, samples), range(len(samples)))
+            case = evaluation_input(self.test, collect(Naming(self.test), found.values()))
+            return 100 * score(case, protocol_named("voc2007")).summary["mAP"]
+
+        tested = f" with {row.proposer.name} {dict(row.changes)}" if row.proposer else ""
+        if row.proposer is RIVAL and self.rival:
+            tested += f" {sha256_of(self.rival / MODEL_NAME if self.rival.is_dir() else self.rival)[:8]}"
+        return self._remembered(self._name(row.detector) + tested, measure)
+
+    def recalls(self, method: str) -> dict[int, list[float]]:
+        """The recall of `rpn` or of a classical method."""
+
+        def measure() -> dict[int, list[float]]:
+            most = proposing(max(COUNTS))
+            return recall_curves(
+                self.test, self._proposals(BASE, most) if method == "rpn" else self._read(method)
+            )
+
+        return {
+            int(count): curve for count, curve in self._remembered(f"recall of {method}", measure).items()
+        }
+
+    def times(self) -> dict[str, list[float]]:
+        """Table V, on the first test image."""
+
+        def measure() -> dict[str, list[float]]:
+            image = read_image(self.test.samples[0].path)
+            with_rpn, without_rpn = (
+                TorchBackend(self._network(BASE, changes), self.runtime)
+                for changes in ({}, {"head.proposals.method": SELECTIVE_SEARCH, **proposing(max(COUNTS))})
+            )
+            size = with_rpn.input.size_for(Size(*image.size))
+            search = proposer_for(ProposalSpec("selective-search"))
+            assert search
+            started = time.perf_counter()
+            boxes = rescale(search(image, None)[: max(COUNTS)], Size(*image.size), size)
+            searching = 1000 * (time.perf_counter() - started)
+            pixels = resized_pixels(image, size)
+            convolutions, _, rois, _ = time_steps(without_rpn, pixels, _REPEATS, [boxes]).values()
+            return {
+                "Selective Search": [convolutions, searching, rois, convolutions + searching + rois],
+                "RPN": list(time_steps(with_rpn, pixels, _REPEATS).values()),
+            }
+
+        return self._remembered("times", measure)
+
+    def milliseconds(self, training: Training) -> float:
+        """A detector's median time on the first test images, from the resized pixels and any proposals on."""
+
+        def measure() -> float:
+            backend = TorchBackend(self._network(training), self.runtime)
+            times = []
+            outside = self._read(training.proposals) if training.proposals else None
+            for index, sample in enumerate(self.test.samples[:_REPEATS]):
+                image = read_image(sample.path)
+                size = backend.input.size_for(original := Size(*image.size))
+                proposals = [rescale(outside[index], original, size)] if outside else []
+                times.append(time_steps(backend, resized_pixels(image, size), 1, proposals)["total"])
+            return statistics.median(times)
+
+        return self._remembered(f"time of {self._name(training)}", measure)
+
+    def searching_milliseconds(self) -> float:
+        """The same for Selective Search."""
+
+        def measure() -> float:
+            search = proposer_for(ProposalSpec("selective-search"))
+            assert search
+            images = (read_image(sample.path) for sample in self.test.samples[:_REPEATS])
+            seconds = [timeit(partial(search, image, None), number=1) for image in images]
+            return 1000 * statistics.median(seconds)
+
+        return self._remembered(f"time of {SELECTIVE_SEARCH}", measure)
+
+    @property
+    def _implied_changes(self) -> dict[str, object]:
+        # An edge head would make up for poor proposals, whose effect is what the tables measure.
+        return without_edge_head(preset_named(self.preset_name))
+
+    @property
+    def _shared_changes(self) -> dict[str, object]:
+        # Fitting would undo a row's anchors, and all rows share one cache of features.
+        return {"fits_data": False, "cache.folder": str(self.out / "features"), **self.changes}
+
+    @cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256(repr([fingerprints(self.train), fingerprints(self.test)]).encode()).hexdigest()
+
+    def _name(self, training: Training) -> str:
+        """A row that changes nothing is the base, and is not trained again."""
+        same = with_changes(self.preset, training.changes) == self.preset
+        return BASE.name if same and not training.proposals and not training.seed else training.name
+
+    def _network(self, training: Training, changes: Changes | None = None) -> Network:
+        if training is RIVAL:
+            assert self.rival
+            path = self.rival
+        else:
+            path = self.out / "runs" / self._name(training)
+            trained = self._shared_changes | ({} if path.name == BASE.name else dict(training.changes))
+            if training.proposals:
+                trained |= {
+                    "head.proposals.method": "file",
+                    "head.proposals.path": str(self._file(training.proposals)),
+                }
+            preset = with_changes(self.preset, trained)
+            budget = Budget(self.epochs * training.epoch_factor * phase_count(preset.model, preset.recipe))
+            request = Request(
+                self.preset_name, trained, None, NO_VALIDATION, training.seed, implied=self._implied_changes
+            )
+            run_training(self.train, path, request, budget, self.runtime, resume=True)
+        return load_model(path, changes).to(self.runtime.device)
+
+    def _loader(self, network: Network, samples: tuple[Sample, ...]) -> Loader:
+        recipe = self.preset.recipe
+        views = Views(
+            dict(enumerate(without_outlines(self.train.with_samples(samples)).samples)),
+            network.classes,
+            network.spec.input,
+            recipe.augmentation,
+        )
+        of_pixels = Loader(views, network, self.runtime)
+        has_two_backbones = network.spec.has_rpn and network.spec.two_stage.ablation.unshared == "backbone"
+        if recipe.trained_stages or has_two_backbones:
+            return of_pixels
+        cached = CachedViews(
+            views, FeatureCache(recipe.cache, Path(recipe.cache.folder)), network, self.runtime
+        )
+        CacheWarmer(cached, of_pixels).cache(range(len(samples)), 0, math.inf, "Test features")
+        return Loader(cached, network, self.runtime)
+
+    def _proposals(self, training: Training, changes: Changes) -> list[Floats]:
+        """What a detector's RPN proposes for each test image, in the image's own pixels."""
+        network = self._network(training, changes)
+        samples = self.test.samples
+        proposals = []
+        batches = self._loader(network, samples).batches([[ViewKey(image)] for image in range(len(samples))])
+        for sample, batch in zip(track(samples, "Proposing"), batches, strict=True):
+            with torch.no_grad(), self.runtime.autocast():
+                (proposed,) = two_stage_head(network).proposal_source(network.feature_maps(batch))
+            assert sample.size is not None
+            proposals.append(rescale(proposed.boxes.cpu().numpy(), batch.sizes[0], sample.size))
+        return proposals
+
+    def _file(self, method: str) -> Path:
+        """The file of a classical method's proposals for all the images."""
+        if not (path := self.out / f"{method}.jsonl").exists():
+            spec = {"method": method, "path": "" if method == SELECTIVE_SEARCH else str(self.edge_model)}
+            proposer = proposer_for(msgspec.convert(spec, ProposalSpec))
+            assert proposer
+            paths = list(
+                dict.fromkeys(sample.path.absolute() for sample in self.train.samples + self.test.samples)
+            )
+            with replacing(path) as draft, draft.open("w") as file:
+                for image in track(paths, method):
+                    print(proposal_line(ranked(proposer, read_image(image), image, max(COUNTS))), file=file)
+        return path
+
+    def _read(self, method: str) -> list[Floats]:
+        file = ProposalFile(self._file(method))
+        return [file.boxes_of(sample.path, sample.size or Size(0, 0)) for sample in self.test.samples]
+
+    def _remembered(self, name: str, measure: Callable[[], Any]) -> Any:
+        path = self.out / RESULTS_NAME
+        asked = {
+            "format_version": FORMAT_VERSION,
+            "preset": self.preset_name,
+            "changes": json.loads(json.dumps(plain_changes(self.changes))),  # as they are read back
+            "epochs": self.epochs,
+            "training_images": len(self.train),
+            "test_images": len(self.test),
+            "data": self._digest,
+        }
+        kept: dict[str, Any] = (
+            read_json(path, dict[str, Any], "a study's results") if path.exists() else asked | {"results": {}}
+        )
+        if kept.get("format_version") == 1:
+            kept |= {"format_version": FORMAT_VERSION, "results": _under_current_names(kept["results"])}
+        for key, value in asked.items():
+            if kept.get(key) != value:
+                then = "other images or labels" if key == "data" else f"{key} = {kept.get(key)}"
+                raise TrainingError(f"{self.out} was started with {then}; repeat its command")
+        if name not in kept["results"]:
+            write_text(path, json.dumps(kept, indent=1))
+            note(f"Measuring {name}.")
+            kept["results"][name] = measure()
+            write_text(path, json.dumps(kept, indent=1))
+        return kept["results"][name]
+
+
+def _under_current_names(results: dict[str, Any]) -> dict[str, Any]:
+    """A result's name spells out the row's changes, and format 1 had the settings' earlier names."""
+    return {
+        re.sub(r"(?<=')[\w.]+(?=':)", lambda setting: current_name(setting[0]), name): result
+        for name, result in results.items()
+    }

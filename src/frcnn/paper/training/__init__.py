@@ -1,0 +1,1 @@
+"""The paper's training schemes, and what its ancestors learn by other means than gradients."""

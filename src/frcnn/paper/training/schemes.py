@@ -1,0 +1,159 @@
+"""Other ways to train a two-stage detector, each as a list of phases."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass
+
+import torch
+from msgspec.structs import replace
+
+from frcnn.config.changes import with_changes
+from frcnn.config.recipe import Recipe
+from frcnn.config.spec import ModelSpec
+from frcnn.config.two_stage_spec import TwoStageSpec
+from frcnn.model.batch import Batch
+from frcnn.model.boxes import decode
+from frcnn.model.head import FeatureMaps, Losses
+from frcnn.model.network import Network
+from frcnn.model.pooler import Rois
+from frcnn.model.torch_backend import two_stage_head
+from frcnn.model.two_stage.head import build_proposal_source
+from frcnn.model.two_stage.mask_head import MaskHead
+from frcnn.model.two_stage.roi_sampler import sample_rois
+from frcnn.model.two_stage.rpn import Rpn
+from frcnn.model.two_stage.rpn_losses import rpn_losses
+from frcnn.training.phases import Phase
+
+_COPIES, _JITTER = 2, 0.07  # of each true box, and the standard deviation of their deltas
+
+
+class FullJoint(Phase):
+    """The box head's loss also reaches the RPN, by way of the proposals' corners."""
+
+    def losses(self, network: Network, maps: FeatureMaps, generator: torch.Generator) -> Losses:
+        head = two_stage_head(network)
+        rpn = _rpn(network)
+        batch = maps.batch
+        outputs = rpn.outputs(maps)
+        proposals = rpn.select_for_training(outputs, batch.sizes)
+        sampled = sample_rois(proposals, batch.targets, head.spec.roi_sampler, generator)
+        return rpn_losses(outputs, batch, rpn.spec, generator) | head.roi_losses(maps, sampled, generator)
+
+
+@dataclass
+class _OnePart(Phase):
+    trains_shared_layers: bool = True
+    """Whether the neck learns too, and the backbone as far as it ever does."""
+    prepare: Callable[[Network], None] = lambda _: None
+
+    def begin(self, network: Network, trained_stages: int) -> None:
+        self.prepare(network)
+        network.set_trainable_stages(trained_stages if self.trains_shared_layers else 0)
+        network.neck.requires_grad_(self.trains_shared_layers)
+
+
+class RpnAlone(_OnePart):
+    def begin(self, network: Network, trained_stages: int) -> None:
+        super().begin(network, trained_stages)
+        two_stage_head(network).box_head.requires_grad_(False)
+
+    def updates(self, batch: Batch) -> list[Batch]:
+        """As in the paper, half a batch at a time. There are always two, to keep processes in step."""
+        return [batch[::2], batch[1::2] if len(batch) > 1 else batch]
+
+    def losses(self, network: Network, maps: FeatureMaps, generator: torch.Generator) -> Losses:
+        rpn = _rpn(network)
+        return rpn_losses(rpn.outputs(maps), maps.batch, rpn.spec, generator)
+
+
+class BoxHeadAlone(_OnePart):
+    """Fast R-CNN, in which two images share one sample of RoIs."""
+
+    def begin(self, network: Network, trained_stages: int) -> None:
+        super().begin(network, trained_stages)
+        two_stage_head(network).proposal_source.requires_grad_(False)
+
+    def losses(self, network: Network, maps: FeatureMaps, generator: torch.Generator) -> Losses:
+        head = two_stage_head(network)
+        spec = head.spec.roi_sampler
+        halved = replace(spec, sampler=replace(spec.sampler, count=(spec.sampler.count + 1) // 2))
+        sampled = sample_rois(
+            head.proposal_source.training_proposals(maps), maps.batch.targets, halved, generator
+        )
+        return head.roi_losses(maps, sampled, generator)
+
+
+class MaskHeadAlone(Phase):
+    """Adds masks to a detector whose boxes stay as they are. It learns in jittered true boxes."""
+
+    def begin(self, network: Network, trained_stages: int) -> None:
+        network.requires_grad_(False)
+        _mask_head(network).requires_grad_(True)
+
+    def losses(self, network: Network, maps: FeatureMaps, generator: torch.Generator) -> Losses:
+        true = Rois.of([target.objects.boxes for target in maps.batch.targets])
+        objects = torch.arange(len(true.boxes), device=true.boxes.device).repeat(_COPIES)
+        jitter = _JITTER * torch.randn(len(objects), 4, generator=generator)
+        rois = Rois(decode(jitter.to(true.boxes), true.boxes[objects]), true.images[objects])
+        return _mask_head(network).losses(maps, rois, objects, generator)
+
+
+def phase_count(spec: ModelSpec, recipe: Recipe) -> int:
+    if not spec.has_rpn:
+        return 1
+    return {"alternating": 4, "unshared": 2}.get(recipe.scheme, 1)
+
+
+def phases_of(network: Network, recipe: Recipe) -> list[Phase]:
+    """The network must still have its first weights, to which the second of the four steps goes back."""
+    if recipe.scheme == "masks":
+        return [MaskHeadAlone("the mask head")]
+    if isinstance(network.spec.head, TwoStageSpec) and not network.spec.learned_proposals:
+        return [BoxHeadAlone("Fast R-CNN")]
+    if recipe.scheme == "joint":
+        return [Phase()]
+    if recipe.scheme == "full-joint":
+        return [FullJoint("full joint")]
+    first_backbone = deepcopy(network.backbone.state_dict())
+    first_neck = deepcopy(network.neck.state_dict())
+
+    def unshare(network: Network) -> None:
+        """Leave the shared layers to the RPN, and give the box head fresh ones."""
+        _rebuild_rpn(network, "backbone" if recipe.trained_stages else "neck")
+        network.backbone.load_state_dict(first_backbone)
+        network.neck.load_state_dict(first_neck)
+
+    four_steps: list[Phase] = [
+        RpnAlone("the RPN"),
+        BoxHeadAlone("the box head, on layers of its own", prepare=unshare),
+        RpnAlone(
+            "the RPN, on the box head's layers", False, lambda network: _rebuild_rpn(network, "nothing")
+        ),
+        BoxHeadAlone("the box head alone", trains_shared_layers=False),
+    ]
+    return four_steps[: phase_count(network.spec, recipe)]
+
+
+def _mask_head(network: Network) -> MaskHead:
+    head = network.head.mask_head
+    assert head is not None
+    return head
+
+
+def _rpn(network: Network) -> Rpn:
+    rpn = two_stage_head(network).proposal_source
+    assert isinstance(rpn, Rpn)
+    return rpn
+
+
+def _rebuild_rpn(network: Network, unshared: str) -> None:
+    """Give the RPN its own copy of the layers below it as they are now, or take that away."""
+    old = _rpn(network)
+    head = two_stage_head(network)
+    network.spec = with_changes(network.spec, {"head.ablation.unshared": unshared})
+    head.spec = network.spec.two_stage
+    head.proposal_source = build_proposal_source(network.spec, network.backbone, network.neck)
+    new = _rpn(network).to(old.objectness.weight.device)
+    new.convolutions = old.convolutions
+    new.objectness = old.objectness
+    new.regressor = old.regressor

@@ -1,0 +1,1 @@
+"""Boxes, masks, instances and the transforms that move them."""

@@ -1,0 +1,291 @@
+"""What a detector found in one image."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from frcnn.config.spec import PixelRange
+from frcnn.structures.boxes import Flags, Floats, Size, rescale
+from frcnn.structures.instances import ArrayInstances
+from frcnn.structures.shapes import Bitmap, Shape, pasted
+from frcnn.structures.tracing import polygons_of
+from frcnn.utils.console import shortened
+from frcnn.utils.errors import FrcnnError, SettingError
+
+if TYPE_CHECKING:
+    import supervision
+    from PIL import Image
+
+    from frcnn.data.images import ImageSource
+
+UNCONFIRMED = -1
+"""The track id of a detection whose track is not confirmed yet."""
+
+CORNERS = ("x1", "y1", "x2", "y2")
+
+
+@dataclass(frozen=True)
+class Detection:
+    """One object, in plain Python values."""
+
+    name: str
+    score: float
+    box: tuple[float, float, float, float]
+    label: int
+    id: int | None = None
+    """Its track, if it is tracked and the track is confirmed."""
+
+    @property
+    def mask(self) -> Flags | None:
+        """Its [H, W] mask, if it has one, made anew each time."""
+        return None
+
+    def __repr__(self) -> str:
+        track = "" if self.id is None else f" #{self.id}"
+        x1, y1, x2, y2 = self.box
+        return f"<Detection {self.name}{track} {self.score:.0%} at {x1:.0f},{y1:.0f} to {x2:.0f},{y2:.0f}>"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class _OutlinedDetection(Detection):
+    shape: Shape = field(compare=False)
+    image_size: Size
+
+    @property
+    def mask(self) -> Flags:
+        return self.shape.mask(self.image_size)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Detections(ArrayInstances):
+    """The objects found in one image, best first.
+
+    `boxes` is [N, 4], with x1, y1, x2, y2 in pixels of the upright original image. `scores` go from 0 to 1,
+    and `labels` are indices into `classes`. Indexing with a mask, an index array or a slice picks some.
+    A number picks one `Detection`, and iteration gives each.
+    """
+
+    classes: tuple[str, ...]
+    """Every class that the detector knows."""
+    width: int
+    height: int
+    image: Path | None = None
+    """The image's file, if it came from one."""
+    frame: int | None = None
+    """In a video, the frame's number from 0, and its time in seconds."""
+    time: float | None = None
+    track_ids: NDArray[np.int64] | None = field(default=None, kw_only=True)
+    """[N], with -1 until a track is confirmed. It is None without tracking."""
+    weak: ArrayInstances | None = field(default=None, kw_only=True)
+    """The boxes that fell a little short of the threshold, by which a tracker holds on to a faint object."""
+    stream: str | None = field(default=None, kw_only=True)
+    """In place of `image`, a camera's name or a stream's address without its secrets."""
+    model_threshold: float = field(default=1, kw_only=True)
+    """The default threshold of the detector, if it is known."""
+    pixel_range: PixelRange | None = field(default=None, kw_only=True)
+    """How the detector scales an image of more than 8 bits, so that drawings and crops show what it saw."""
+
+    @classmethod
+    def from_instances(
+        cls, found: ArrayInstances, classes: tuple[str, ...], size: Size, image: Path | None
+    ) -> Self:
+        return cls(found.boxes, found.scores, found.labels, classes, *size, image, shapes=found.shapes)
+
+    @property
+    def names(self) -> list[str]:
+        """The class name of each box."""
+        return [self.classes[label] for label in self.labels]
+
+    @property
+    def ids(self) -> list[int | None] | None:
+        """Each box's track, which is None until it is confirmed. Without tracking there is no list."""
+        if self.track_ids is None:
+            return None
+        return [None if track == UNCONFIRMED else track for track in self.track_ids.tolist()]
+
+    @property
+    def near_miss(self) -> Detection | None:
+        """Where nothing was found, the likeliest object that came near the threshold, if one did."""
+        if len(self) or not self.weak:
+            return None
+        return Detections.from_instances(self.weak, self.classes, self._size, self.image)[0]
+
+    @property
+    def masks(self) -> Flags | None:
+        """The [N, H, W] masks, or None without masks. They are made anew each time, at a byte a pixel."""
+        return None if self.shapes is None else pasted(self.shapes, self._size)
+
+    @property
+    def polygons(self) -> list[list[Floats]] | None:
+        """For each object, a [P, 2] polygon around each of its parts, or None without masks.
+
+        As in COCO's files, a polygon reaches a hole by a cut of no width.
+        """
+        if self.shapes is None:
+            return None
+        return [[] if shape is None else polygons_of(shape, self._size) for shape in self.shapes]
+
+    def __iter__(self) -> Iterator[Detection]:
+        nothing = [None] * len(self)
+        columns = self.scores.tolist(), self.boxes.tolist(), self.labels.tolist()
+        for score, box, label, track, shape in zip(
+            *columns, self.ids or nothing, self.shapes or nothing, strict=True
+        ):
+            values = self.classes[label], score, tuple(box), label, track
+            if shape is None:
+                yield Detection(*values)
+            else:
+                yield _OutlinedDetection(*values, shape=shape, image_size=self._size)
+
+    def __contains__(self, wanted: object) -> bool:
+        return wanted in (self.names if isinstance(wanted, str) else list(self))
+
+    @overload
+    def __getitem__(self, which: int | np.integer[Any]) -> Detection: ...
+    @overload
+    def __getitem__(self, which: Any) -> Self: ...
+    def __getitem__(self, which: Any) -> Self | Detection:
+        if isinstance(which, bool | np.bool_ | str):
+            # `names` is a list, so `found.names == "car"` is a lone False, by which NumPy would pick nothing.
+            raise SettingError(
+                f"detections cannot be indexed with a lone {which!r}; "
+                'to pick a class, write found.of("car"), not found[found.names == "car"]'
+            )
+        rows = np.arange(len(self))[np.asarray(which) if hasattr(which, "__array__") else which]
+        if rows.ndim == 0:
+            return next(iter(self[[rows]]))
+        if rows.ndim > 1:
+            raise SettingError("index detections with a number, a slice, or a flat mask or array of indices")
+        extra = {name: column[rows] for name, column in self._extra_columns().items()}
+        # Nothing says which of the weak boxes the same choice would have kept.
+        return replace(super().__getitem__(rows), **extra, weak=None)
+
+    def of(self, *names: str | Iterable[str]) -> Self:
+        """The detections of these classes."""
+        wanted = {name for given in names for name in known_classes(given, self.classes)}
+        is_wanted = np.array([name in wanted for name in self.classes], bool)
+        weak = self.weak and self.weak[is_wanted[self.weak.labels]]
+        return replace(self[is_wanted[self.labels]], weak=weak)
+
+    def counts(self) -> dict[str, int]:
+        """How many there are of each class that is present, commonest first."""
+        return dict(Counter(self.names).most_common())
+
+    def crops(self, image: "ImageSource | None" = None, *, bgr: bool = False) -> "list[Image.Image]":
+        """Each box's part of the image, which is read again from its file unless it is given."""
+        from frcnn.data.images import crop_boxes, read_image
+
+        if image is None and (image := photo_of(self)) is None:
+            raise SettingError("these detections came from no image file; give the image, as in crops(image)")
+        picture = read_image(image, bgr=bgr, pixel_range=self.pixel_range)
+        return crop_boxes(picture, boxes_at(Size(*picture.size), self))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record that `frcnn detect --json` prints."""
+        return {
+            **self._origin(),
+            "width": self.width,
+            "height": self.height,
+            "detections": [
+                {
+                    "class": one.name,
+                    "score": one.score,
+                    "box": list(one.box),
+                    **self._track(one),
+                    **_mask(one),
+                }
+                for one in self
+            ],
+        }
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """A flat row for each detection, as `pandas.DataFrame` and `csv.DictWriter` take them."""
+        origin = self._origin()
+        return [
+            origin
+            | {"class": one.name, "score": one.score}
+            | dict(zip(CORNERS, one.box, strict=True))
+            | self._track(one)
+            for one in self
+        ]
+
+    def to_supervision(self) -> "supervision.Detections":
+        """A copy for the `supervision` library. A track that is not confirmed yet has the id -1 there."""
+        try:
+            import supervision
+        except ModuleNotFoundError as error:
+            raise FrcnnError(f"to_supervision needs {error.name}; run `pip install supervision`") from error
+        return supervision.Detections(
+            xyxy=self.boxes.astype(np.float32),
+            mask=self.masks,
+            confidence=self.scores.astype(np.float32),
+            class_id=self.labels.astype(int),
+            tracker_id=None if self.track_ids is None else self.track_ids.copy(),
+            data={"class_name": np.array(self.names, str)},
+        )
+
+    def __repr__(self) -> str:
+        frame = "" if self.frame is None else f"frame {self.frame} of "
+        source = "an image" if self.image is None else Path(self.image).name
+        counts = shortened([f"{count} {name}" for name, count in self.counts().items()]) or "nothing"
+        if self.near_miss:
+            counts += f", but nearly {self.near_miss.name} at {self.near_miss.score:.1%}"
+        return f"<{type(self).__name__} in {frame}{source} ({self.width}x{self.height}): {counts}>"
+
+    def _repr_html_(self) -> str:
+        from frcnn.report.notebook import detections_html
+
+        return detections_html(self)
+
+    @property
+    def _size(self) -> Size:
+        return Size(self.width, self.height)
+
+    def _extra_columns(self) -> dict[str, Any]:
+        """The arrays with a row for each box, beyond those of any `Instances`."""
+        return {} if self.track_ids is None else {"track_ids": self.track_ids}
+
+    def _origin(self) -> dict[str, Any]:
+        moment = {} if self.frame is None else {"frame": self.frame, "time": self.time}
+        return {"image": self.stream if self.image is None else str(self.image), **moment}
+
+    def _track(self, one: Detection) -> dict[str, int | None]:
+        return {} if self.track_ids is None else {"id": one.id}
+
+
+def _mask(one: Detection) -> dict[str, object]:
+    return {"mask": one.shape.encoded(one.image_size)} if isinstance(one, _OutlinedDetection) else {}
+
+
+def known_classes(names: str | Iterable[str], classes: Sequence[str]) -> set[str]:
+    """One name or several as a set. A misspelt one would pick nothing in silence, and so is refused."""
+    given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    for name in given:
+        if name not in classes:
+            raise SettingError(f"the model has no class {name!r}; its classes are {', '.join(classes)}")
+    return set(given)
+
+
+def boxes_at(size: Size, found: Detections) -> Floats:
+    """The boxes in the pixels of their image, once that is resized to `size`."""
+    if not found.width:  # another detector's boxes, which came without a size
+        return found.boxes.astype(float)
+    return rescale(found.boxes.astype(float), Size(found.width, found.height), size)
+
+
+def photo_of(found: Detections) -> Path | None:
+    """The file in which they were found, unless that is a video."""
+    return found.image if found.frame is None else None
+
+
+def compacted(found: Detections) -> Detections:
+    """What is needed to score or write them later. RLE takes far less memory than a network's masks."""
+    shapes = found.shapes and [
+        shape and Bitmap.of_image(shape.encoded(found._size)) for shape in found.shapes
+    ]
+    return replace(found, shapes=shapes, weak=None)

@@ -1,0 +1,1 @@
+"""From a run's images to batches on the device."""

@@ -1,0 +1,75 @@
+"""Putting views together as one batch on the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from frcnn.model.batch import Batch, Target
+from frcnn.structures.instances import Instances
+from frcnn.training.data.views import View
+
+
+def collate(views: Sequence[View], device: torch.device) -> Batch:
+    """The views must all have features, or pixels, or both."""
+    pixels = features = None
+    if views[0].pixels is not None:
+        pixels = _stacked([view.pixels for view in views], torch.uint8, device)
+    if views[0].features is not None:
+        # A GPU is sent half as many bytes, and a CPU converts as it stacks.
+        dtype = torch.float32 if device.type == "cpu" else torch.float16
+        levels = zip(*(view.features or () for view in views), strict=True)
+        features = [_stacked(level, dtype, device).float().permute(0, 3, 1, 2) for level in levels]
+    given = [view.proposals for view in views if view.proposals is not None]
+    proposals = _in_one_transfer(given, device)
+    targets = _targets([view.target for view in views], device)
+    return Batch([view.size for view in views], pixels, features, proposals, targets)
+
+
+def _targets(targets: Sequence[Target[NDArray[Any]]], device: torch.device) -> list[Target[Tensor]]:
+    columns = [(t.objects.boxes, t.objects.scores, t.objects.labels, t.ignored) for t in targets]
+    masks = [target.unverified for target in targets if target.unverified is not None]
+    tensors = iter(_in_one_transfer([*(column for four in columns for column in four), *masks], device))
+    moved = [[next(tensors) for _ in four] for four in columns]
+    return [
+        Target(
+            Instances(boxes, scores, labels.long(), shapes=target.objects.shapes),
+            ignored,
+            None if target.unverified is None else next(tensors).bool(),
+        )
+        for target, (boxes, scores, labels, ignored) in zip(targets, moved, strict=True)
+    ]
+
+
+def _in_one_transfer(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
+    """Small arrays as float tensors on the device. Each transfer has a cost of its own, whatever its size."""
+    if not arrays:
+        return []
+    packed = _sent(
+        torch.from_numpy(np.concatenate([array.ravel() for array in arrays], dtype=np.float32)), device
+    )
+    pieces = packed.split([array.size for array in arrays])
+    return [piece.view(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
+
+
+def _stacked(arrays: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Stack [H, W, C] arrays, padding them with zeros on the right and below."""
+    shape = [max(sides) for sides in zip(*(array.shape for array in arrays), strict=True)]
+    stacked = torch.empty(len(arrays), *shape, dtype=dtype, pin_memory=_pins_for(device))
+    for slot, array in zip(stacked, arrays, strict=True):
+        if array.shape != slot.shape:
+            slot.zero_()
+        slot[: array.shape[0], : array.shape[1]] = torch.from_numpy(array)
+    return _sent(stacked, device)
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, a copy to a GPU goes on while the host queues the step's work."""
+    return tensor.pin_memory().to(device, non_blocking=True) if _pins_for(device) else tensor.to(device)
+
+
+def _pins_for(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_initialized()

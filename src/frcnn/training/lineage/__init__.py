@@ -1,1 +1,0 @@
-"""What R-CNN, SPPnet and MultiBox learn by other means than gradients."""

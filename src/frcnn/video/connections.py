@@ -1,0 +1,157 @@
+"""One connection to a camera or a stream."""
+
+import errno
+import ssl
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+import av
+from av.container import InputContainer
+
+from frcnn.utils.console import note
+from frcnn.video import stream_errors
+from frcnn.video.files import Packet
+from frcnn.video.hls import Segments
+from frcnn.video.stream_errors import FAILURES, StreamError, explained, is_untrusted
+from frcnn.video.streams import TIMEOUT, Stream
+from frcnn.video.tls import Trust
+from frcnn.video.web import Body, Client
+
+_OPTIONS = {"analyzeduration": "1000000"}
+# Some formats list other addresses, which FFmpeg would open without checking their certificates.
+_BODY_OPTIONS = {"protocol_whitelist": "rtp,udp"}
+_HLS_OPTIONS = {
+    "http_persistent": "0",  # this and the next work only with FFmpeg's own connections
+    "http_multiple": "0",
+    "m3u8_hold_counters": "6",  # the reloads that bring nothing new, after which the stream has stalled
+}
+_PLAYLIST_START = b"#EXTM3U"
+
+
+class Connection:
+    """Its errors are `StreamError`s, which do not hold the address."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.body: Body | None = None
+        """The response, if the whole video comes in one."""
+        self.segments: Segments | None = None
+        self.error: StreamError | None = None
+        self._held: deque[Packet] = deque()
+        self._closing = ExitStack()
+        try:
+            self.container = self._closing.enter_context(self._open(stream))
+            if not self.container.streams.video:
+                raise StreamError("it has no pictures", stream_errors.REFUSAL_SECONDS)
+        except (*FAILURES, StreamError) as error:
+            self.close()
+            raise self._cause_of(error) from None
+        self.video = self.container.streams.video[0]
+        self._arriving = self._demuxed()
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def packets(self) -> Iterator[Packet]:
+        while self._held:
+            yield self._held.popleft()
+        yield from self._arriving
+        if self.error:
+            raise self.error
+
+    def look_ahead(self) -> Iterator[Packet]:
+        """The first packets, which `packets` will give all the same. A failure only sets `error`."""
+        yield from list(self._held)
+        for packet in self._arriving:
+            self._held.append(packet)
+            yield packet
+
+    def _demuxed(self) -> Iterator[Packet]:
+        try:
+            for packet in self.container.demux(self.video):
+                # What FFmpeg had read before a break is given, unless it might skip a missing segment.
+                if self.segments and self.segments.is_broken:
+                    raise StreamError("a segment is missing")
+                if self.body and self.body.error and (packet.is_corrupt or not packet.size):
+                    raise StreamError("the connection broke")
+                yield packet
+        except (av.FFmpegError, StreamError) as error:
+            self.error = self._cause_of(error)
+
+    def _cause_of(self, error: Exception) -> StreamError:
+        """An error in fetching reaches FFmpeg only as the end of a file, so it comes first."""
+        fetched = self.segments or self.body
+        cause = fetched.error if fetched and fetched.error else error
+        if not isinstance(cause, (*FAILURES, StreamError)):
+            raise cause  # such as Ctrl-C
+        if fetched and isinstance(cause, av.InvalidDataError):  # such as a login page
+            return StreamError("what it sends is no video", stream_errors.REFUSAL_SECONDS)
+        return explained(cause)
+
+    def _open(self, stream: Stream) -> InputContainer:
+        if isinstance(stream.address, int):
+            return _open_camera(stream.address)
+        trust = Trust(stream.address, stream.certificate)
+        open_with = self._open_http if stream.address.startswith("http") else _open_with_ffmpeg
+        try:
+            return open_with(stream, trust)
+        except OSError as error:
+            if not (is_untrusted(error) and trust.pin()):
+                raise
+        return open_with(stream, trust)
+
+    def _open_http(self, stream: Stream, trust: Trust) -> InputContainer:
+        client = Client(trust.context())
+        body = self._closing.enter_context(closing(Body(client, str(stream.address))))
+        if body.peek(len(_PLAYLIST_START)) == _PLAYLIST_START:
+            body.close()
+            self.segments = Segments(client)
+            return _open_input(stream.address, _HLS_OPTIONS, format="hls", io_open=self.segments.fetch)
+        self.body = body
+        if body.must_be_downloaded():
+            note(f"Downloading {stream} first, since its server cannot send a part of a file.")
+            return _open_input(self._closing.enter_context(body.download()), _BODY_OPTIONS)
+        return _open_input(body, _BODY_OPTIONS)
+
+
+def _open_with_ffmpeg(stream: Stream, trust: Trust) -> InputContainer:
+    try:
+        options = {"rtsp_flags": "prefer_tcp"} | trust.ffmpeg_options()
+        return _open_input(stream.address, options, timeout=TIMEOUT)
+    except av.FFmpegError as error:
+        # This is all that FFmpeg says of a bad certificate. Python says what is wrong with it.
+        if error.errno == errno.EIO and (refusal := _refusal_of_certificate(trust)):
+            raise refusal from None
+        raise
+
+
+def _refusal_of_certificate(trust: Trust) -> ssl.SSLCertVerificationError | None:
+    with suppress(*FAILURES):
+        try:
+            trust.handshake(trust.context()).close()
+        except ssl.SSLCertVerificationError as error:
+            return error
+    return None
+
+
+def _open_input(source: Any, options: dict[str, str], **more: Any) -> InputContainer:
+    return av.open(source, "r", options=_OPTIONS | options, **more)
+
+
+def _open_camera(number: int) -> InputContainer:
+    driver = "v4l2"
+    device = f"/dev/video{number}"
+    options = dict[str, str]()
+    if sys.platform == "darwin":  # whose cameras refuse FFmpeg's default of 29.97
+        driver = "avfoundation"
+        device = f"{number}:none"
+        options = {"framerate": "30"}
+    elif sys.platform == "win32":
+        cameras = [found for found in av.enumerate_input_devices("dshow") if "video" in found.media_types]
+        if number >= len(cameras):
+            raise StreamError(f"there are {len(cameras)}, numbered from 0")
+        driver = "dshow"
+        device = f"video={cameras[number].name}"
+    return av.open(device, format=driver, options=options, timeout=TIMEOUT)

@@ -1,0 +1,1 @@
+"""Making our networks of other libraries' checkpoints."""

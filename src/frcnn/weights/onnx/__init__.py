@@ -1,0 +1,1 @@
+"""Exporting a network as an ONNX file."""

@@ -1,0 +1,108 @@
+"""The container of instances and the geometric transform, with a polygon standing for any shape."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import frcnn
+from frcnn.config.recipe import Augmentation
+from frcnn.config.spec import InputSpec
+from frcnn.data.dataset import NO_SHAPE, Dataset, Sample, make_objects
+from frcnn.structures.boxes import Size
+from frcnn.structures.instances import Instances, concatenate
+from frcnn.structures.provenance import Provenance
+from frcnn.structures.transform import Transform
+from frcnn.training.data.collation import collate
+from frcnn.training.data.tiling import Tiler
+from frcnn.training.data.views import ViewKey, Views
+
+
+@dataclass
+class Polygon:
+    points: np.ndarray
+
+    @classmethod
+    def inside(cls, box):
+        x1, y1, x2, y2 = map(float, box)
+        return cls(np.array([[x1, y2], [x2, y2], [x1, y1]]))
+
+    def transformed(self, transform):
+        return Polygon(transform.points(self.points))
+
+    @property
+    def envelope(self):
+        return [*self.points.min(axis=0), *self.points.max(axis=0)]
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    """A crowd, an object with a shape, and one without."""
+    Image.new("RGB", (400, 300)).save(path := tmp_path_factory.mktemp("shapes") / "a.png")
+    boxes = [[0, 0, 50, 50], [180, 130, 210, 170], [170, 140, 200, 160]]
+    objects = make_objects(boxes, [0, 0, 0], crowd=[True, False, False], shape=[0, 1, NO_SHAPE])
+    return Sample("a", path, path, objects, Size(400, 300), shapes=[Polygon.inside(box) for box in boxes[:2]])
+
+
+def test_a_transform_by_hand():
+    transform = Transform((100, 50, 300, 150), Size(100, 200), mirrored=True)
+    assert transform.boxes(np.array([[120.0, 60, 160, 100]])).tolist() == [[70, 20, 90, 100]]
+
+
+@given(st.integers(0, 2**31), st.booleans())
+def test_a_transforms_inverse_brings_boxes_back(seed, mirrored):
+    rng = np.random.default_rng(seed)
+    window, *boxes = np.sort(rng.uniform(0, 500, (4, 2, 2)), axis=1).reshape(-1, 4) + np.array([0, 0, 1, 1])
+    transform = Transform(tuple(window), Size(*rng.integers(1, 900, 2)), mirrored)
+    assert transform.inverse(Size(640, 520)).boxes(transform.boxes(np.array(boxes))) == pytest.approx(
+        np.array(boxes)
+    )
+
+
+@pytest.mark.parametrize(
+    "which", [slice(1, None), [1, 2], np.array([False, True, True]), torch.tensor([1, 2])]
+)
+def test_indexing_keeps_each_shape_beside_its_box(which, sample):
+    instances = sample.instances()
+    picked = (instances.converted(torch.from_numpy) if isinstance(which, torch.Tensor) else instances)[which]
+    assert (picked.shapes[0].envelope, picked.shapes[1]) == (picked.boxes[0].tolist(), None)
+
+
+def test_instances_without_shapes_join_those_that_have_them(sample):
+    plain = Instances(np.zeros((1, 4)), np.ones(1), np.zeros(1, int))
+    assert concatenate([plain, plain]).shapes is None
+    assert concatenate([plain, sample.instances()]).shapes == (None, *sample.shapes, None)
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_a_shape_travels_from_the_dataset_through_tiles_and_views_to_the_batch(number, sample, tmp_path):
+    tiler = Tiler(spec := InputSpec(128, tile=300), tmp_path)
+    tiles = [
+        tile for tile in tiler.tiled(Dataset(tmp_path, ("a",), (sample,))).samples if "-at-100-0" in tile.id
+    ]
+    tiler.cut(tiles, np.inf)
+    view = Views(tiles, ["a"], spec, Augmentation())[ViewKey(0, number)]
+    (target,) = collate([view], torch.device("cpu")).targets
+    assert target.objects.shapes[0].envelope == pytest.approx(target.objects.boxes[0].tolist(), abs=1e-4)
+    assert target.objects.shapes[1:] == (None,)
+
+
+class OutlinesBrightThings:
+    classes, input, batch_size, provenance = ("thing",), InputSpec(100, 1, tile=200), 1, Provenance()
+    threshold = 0.5
+
+    def detect(self, pixels, selection, proposals):
+        boxes = [box for box in [Image.fromarray(pixels[0, ..., 0] > 127).getbbox()] if box]
+        columns = np.array(boxes, float).reshape(-1, 4), np.ones(len(boxes)), np.zeros(len(boxes), int)
+        return [Instances(*columns, shapes=tuple(map(Polygon.inside, boxes)))]
+
+
+def test_a_shape_travels_from_the_network_through_tiles_to_the_detections():
+    image = Image.new("RGB", (600, 400))
+    image.paste("white", (420, 240, 460, 300))
+    (shape,) = frcnn.Detector(OutlinesBrightThings()).detect(image).shapes
+    assert shape.envelope == pytest.approx([420, 240, 460, 300], abs=2)
