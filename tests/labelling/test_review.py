@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 import frcnn
 from frcnn.data.cleaning import clean
 from frcnn.data.dataset import Dataset, Sample, make_objects
+from frcnn.data.detections import Detections
 from frcnn.labelling import cross_validation
 from frcnn.labelling.folds import deal, fold_count
 from frcnn.labelling.ranking import rank_suspects
 from frcnn.labelling.suspects import Kind
 from frcnn.model.runtime import Runtime
 from frcnn.structures.boxes import Size
-from frcnn.structures.detections import Detections
 from frcnn.structures.instances import Instances
 from frcnn.structures.provenance import Provenance
 from frcnn.training.data.loading import Loader

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
+from frcnn.data.detections import Detections
 from frcnn.inference.detector import Detector, for_frames, pixel_range_in, sightings_in
 from frcnn.inference.pages import sightings_in_pages
 from frcnn.inference.sighting import Sighting
@@ -14,7 +15,6 @@ from frcnn.inference.sources import has_frames, images_among, in_frame_order, is
 from frcnn.inference.thresholds import Threshold
 from frcnn.report.drawing import draw
 from frcnn.report.saving import save_picture
-from frcnn.structures.detections import Detections
 from frcnn.tracking.tracked import TrackedDetections
 from frcnn.tracking.tracker import Tracker
 from frcnn.utils.console import log

@@ -8,6 +8,7 @@ import numpy as np
 
 from frcnn.api.datasets import as_dataset
 from frcnn.data.dataset import Dataset, Sample, by_image, make_objects
+from frcnn.data.detections import Detections, compacted
 from frcnn.data.export import export, guard_export, refuse_other_data
 from frcnn.data.files import walk
 from frcnn.data.writers import WRITERS
@@ -15,7 +16,6 @@ from frcnn.evaluation.results import Naming, collect, read_class_map
 from frcnn.evaluation.submissions import SUBMISSIONS
 from frcnn.evaluation.submissions.numbering import distinct_ids
 from frcnn.structures.boxes import Size
-from frcnn.structures.detections import Detections, compacted
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.console import log
 from frcnn.utils.errors import SettingError

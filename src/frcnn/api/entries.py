@@ -11,6 +11,7 @@ import numpy as np
 from frcnn.api.distributed import joined_process_group
 from frcnn.data.cleaning import check_images, in_image_pixels
 from frcnn.data.dataset import Dataset
+from frcnn.data.detections import Detections
 from frcnn.data.problems import summarise
 from frcnn.evaluation.entries import Entry
 from frcnn.evaluation.fairness import labelled_images, unseen_images
@@ -22,7 +23,6 @@ from frcnn.inference.backend import UNLIMITED
 from frcnn.inference.detector import Detector, origin_of, provenance_of, without_masks
 from frcnn.structures.boxes import Ints
 from frcnn.structures.calibration import SCORING_THRESHOLD
-from frcnn.structures.detections import Detections
 from frcnn.utils.console import track
 from frcnn.utils.errors import DatasetError, SettingError
 from frcnn.utils.files import PathLike

@@ -13,6 +13,7 @@ from frcnn.api.datasets import as_dataset
 from frcnn.api.distributed import joined_process_group
 from frcnn.api.entries import Source, by_name, gather_entries
 from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.detections import Detections
 from frcnn.evaluation.analysis.comparison import Comparison, compare_cases
 from frcnn.evaluation.analysis.diagnosis import diagnose
 from frcnn.evaluation.analysis.disagreement import disagreements
@@ -30,7 +31,6 @@ from frcnn.evaluation.scoring import score, warn_of_cap, with_room_for_truth
 from frcnn.inference.detector import Detector
 from frcnn.report.inputs import ReportInput
 from frcnn.report.notices import recorded_warnings
-from frcnn.structures.detections import Detections
 from frcnn.utils.console import note
 from frcnn.utils.errors import DatasetError, SettingError
 from frcnn.utils.files import PathLike

@@ -15,13 +15,13 @@ from frcnn.config.presets import proposing
 from frcnn.config.two_stage_spec import ProposalSpec
 from frcnn.data.cleaning import check_images
 from frcnn.data.dataset import Dataset
+from frcnn.data.detections import Detections
 from frcnn.data.images import ImageSource, read_image
 from frcnn.evaluation.recall import Recalls, recall_curves
 from frcnn.inference.detector import Detector
 from frcnn.inference.proposers import ProposalFile, proposer_for, ranked
 from frcnn.report.saving import PLOT_SUFFIXES
 from frcnn.structures.boxes import Size
-from frcnn.structures.detections import Detections
 from frcnn.utils.errors import DatasetError, SettingError
 from frcnn.utils.files import PathLike
 from frcnn.utils.outputs import guard_outputs

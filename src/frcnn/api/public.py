@@ -8,12 +8,13 @@ from frcnn.api.models import load, train
 from frcnn.api.proposals import proposal_recall, propose
 from frcnn.api.review import mend_dataset, review_dataset
 from frcnn.data.dataset import Dataset
+from frcnn.data.detections import Detection, Detections
 from frcnn.evaluation.analysis.comparison import Comparison
 from frcnn.evaluation.scores import Scores
 from frcnn.evaluation.windows import evaluate_windows
 from frcnn.inference.detector import Detector
 from frcnn.report.drawing import draw
-from frcnn.structures.detections import Detection, Detections
+from frcnn.report.notebook import attach_displays
 from frcnn.tracking.tracker import Tracker
 from frcnn.utils.errors import FrcnnError
 
@@ -46,3 +47,5 @@ __all__ = [
     "write_dataset",
     "write_detections",
 ]
+
+attach_displays()

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable
 from itertools import groupby
 
+from frcnn.data.detections import Detections
 from frcnn.inference.sighting import Sighting
 from frcnn.report.counts import crossings, listed
-from frcnn.structures.detections import Detections
 from frcnn.tracking.tracked import TrackedDetections
 from frcnn.utils.console import log
 

@@ -11,10 +11,10 @@ from frcnn.api import proposals
 from frcnn.cli.options import AsJson, Device, Model, ModelSettings, Precision, parse_settings
 from frcnn.cli.tables import print_table
 from frcnn.config.two_stage_spec import LEARNED_PROPOSALS
+from frcnn.data.detections import Detections
 from frcnn.evaluation.recall import IOUS
 from frcnn.inference.proposers import proposal_line
 from frcnn.inference.sources import find_images
-from frcnn.structures.detections import Detections
 from frcnn.utils.console import log, note, track
 from frcnn.utils.errors import ImageError, SettingError
 

@@ -210,11 +210,6 @@ class Dataset:
         splits = f", splits {', '.join(self.splits)}" if self.splits else ""
         return f"<Dataset {self.path}: {len(self)} images, {len(self.classes)} classes{splits}>"
 
-    def _repr_html_(self) -> str:
-        from frcnn.report.notebook import dataset_html
-
-        return dataset_html(self)
-
     def _labelled_image(self, sample: Sample) -> LabelledImage:
         try:
             size, _ = inspect_image(sample.path)  # label files may state no size, or a wrong one

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from frcnn.data.detections import Detections
 from frcnn.structures.boxes import Flags
-from frcnn.structures.detections import Detections
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from frcnn.data.dataset import BOX_FIELDS, FRACTIONS, Dataset, box_records
+from frcnn.data.detections import Detections
 from frcnn.data.files import read_yaml, unescaped
 from frcnn.data.formats.coco import Id, looked_up
 from frcnn.data.images import inspect_image
@@ -16,7 +17,6 @@ from frcnn.data.tables import read_pairs
 from frcnn.evaluation.image_index import ImageIndex
 from frcnn.evaluation.masks import has_masks, with_masks
 from frcnn.structures.boxes import MERGING_IOU, Floats, Ints, Size, nms
-from frcnn.structures.detections import Detections
 from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
 from frcnn.utils.files import PathLike

@@ -64,11 +64,6 @@ class Scores:
         of_masks = " of masks" if self.iou_type == "segm" else ""
         return f"<Scores{of_masks} by {self.protocol} on {images}: {shortened(figures, 3) or 'no objects'}>"
 
-    def _repr_html_(self) -> str:
-        from frcnn.report.notebook import scores_html
-
-        return scores_html(self)
-
     def to_dict(self) -> dict[str, Any]:
         """What `frcnn evaluate --json` prints: the benchmark's own figures under its own names."""
         per_class = {self.codes.get(name, name): dict(figures) for name, figures in self.per_class.items()}

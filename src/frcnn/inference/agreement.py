@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 from scipy.special import logit
 
+from frcnn.data.detections import Detections
 from frcnn.data.images import Pixels
 from frcnn.inference.detector import Detector, without_masks
 from frcnn.structures.boxes import Flags, Size, iou
-from frcnn.structures.detections import Detections
 
 TRIAL_SIZES = (Size(640, 480), Size(300, 900), Size(1200, 400), Size(40, 30))
 _COMPARED, _SEARCHED = 15, 500  # of each image's best detections

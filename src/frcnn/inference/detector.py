@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from frcnn.config.spec import PixelRange
+from frcnn.data.detections import Detections, known_classes
 from frcnn.data.images import (
     TIFF_SUFFIXES,
     ImageSource,
@@ -31,7 +32,6 @@ from frcnn.inference.proposers import PROPOSAL_CLASSES, Proposer
 from frcnn.inference.sighting import Sighting
 from frcnn.inference.thresholds import Threshold, by_class, completed
 from frcnn.structures.boxes import MERGING_IOU, Floats, Size, clip, iou, nms
-from frcnn.structures.detections import Detections, known_classes
 from frcnn.structures.instances import ArrayInstances, transformed
 from frcnn.structures.provenance import Provenance
 from frcnn.structures.tiles import Tile, merge, tiles_of

@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 
 from frcnn.config.spec import PixelRange
+from frcnn.data.detections import Detections
 from frcnn.data.images import TIFF_SUFFIXES, inspect_image, page_count, read_pages
 from frcnn.inference.sighting import Sighting
 from frcnn.report.drawing import draw
-from frcnn.structures.detections import Detections
 from frcnn.tracking.tracked import TrackedDetections
 from frcnn.utils.errors import SettingError
 from frcnn.utils.files import replacing

@@ -12,11 +12,11 @@ from PIL import Image
 from frcnn.config.spec import ModelSpec
 from frcnn.config.two_stage_spec import ProposalSpec, TwoStageSpec
 from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.detections import Detections
 from frcnn.data.images import Pixels, resized_pixels
 from frcnn.evaluation.results import Naming
 from frcnn.evaluation.submissions.detect_lines import read_detections
 from frcnn.structures.boxes import Floats, Size, area, clip, rescale
-from frcnn.structures.detections import Detections
 from frcnn.utils.errors import DatasetError, FrcnnError, ModelError, SettingError
 
 Proposer = Callable[[Image.Image, Path | None], Floats]

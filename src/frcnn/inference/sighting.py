@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from frcnn.structures.detections import Detections
+from frcnn.data.detections import Detections
 from frcnn.tracking.tracked import TrackedDetections
 from frcnn.video.streams import Source
 

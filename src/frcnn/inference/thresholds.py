@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
-from frcnn.structures.detections import known_classes
+from frcnn.data.detections import known_classes
 from frcnn.utils.console import log, shortened
 from frcnn.utils.errors import SettingError
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from PIL import Image
 
+from frcnn.data.detections import Detections
 from frcnn.inference.sighting import Sighting
-from frcnn.structures.detections import Detections
 from frcnn.tracking.between import Keyframe
 from frcnn.tracking.tracker import Tracker
 from frcnn.utils.errors import ImageError

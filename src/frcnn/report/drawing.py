@@ -7,13 +7,13 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from frcnn.data.dataset import Sample, is_ordinary
+from frcnn.data.detections import Detection, Detections, boxes_at
 from frcnn.data.images import ImageSource, read_image
 from frcnn.report.counts import draw_counts, draw_places
 from frcnn.report.mask_overlay import draw_masks
 from frcnn.report.overlay import Caption, draw_boxes, font
 from frcnn.report.palette import class_colour
 from frcnn.structures.boxes import Size, rescale
-from frcnn.structures.detections import Detection, Detections, boxes_at
 from frcnn.tracking.tracked import TrackedDetections
 from frcnn.utils.errors import SettingError
 

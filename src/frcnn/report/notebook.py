@@ -8,12 +8,12 @@ from io import BytesIO
 import numpy as np
 
 from frcnn.data.dataset import Dataset, is_ordinary
+from frcnn.data.detections import CORNERS, Detections, photo_of
 from frcnn.data.images import read_image
 from frcnn.data.labelled_image import LabelledImage
 from frcnn.evaluation.scores import UNDEFINED, Figures, Scores
 from frcnn.report.drawing import draw
 from frcnn.structures.boxes import Ints, Size
-from frcnn.structures.detections import CORNERS, Detections, photo_of
 from frcnn.utils.errors import ImageError
 
 _MAX_BOX_ROWS = 20
@@ -23,7 +23,14 @@ _THUMBNAIL = Size(400, 260)
 _THUMBNAILS = 6
 
 
-def detections_html(found: Detections) -> str:
+def attach_displays() -> None:
+    """Give the results the method that notebooks look for. Their own layers lie beneath drawing."""
+    displays = {Detections: _detections_html, Dataset: _dataset_html, Scores: _scores_html}
+    for kind, html in displays.items():
+        kind._repr_html_ = html  # type: ignore[attr-defined]
+
+
+def _detections_html(found: Detections) -> str:
     columns: dict[str, Sequence[object]] = {"": range(len(found)), "class": found.names}
     if not isinstance(found, LabelledImage):
         columns["score"] = [f"{score:.2f}" for score in found.scores]
@@ -34,7 +41,7 @@ def detections_html(found: Detections) -> str:
     return _heading(found) + _picture(found, _PICTURE) + _table(list(columns), rows, _MAX_BOX_ROWS)
 
 
-def dataset_html(dataset: Dataset) -> str:
+def _dataset_html(dataset: Dataset) -> str:
     """Some images from all along the dataset, and how many objects of each class each split has."""
     shown = np.linspace(0, len(dataset) - 1, min(len(dataset), _THUMBNAILS)).round().astype(int)
     pictures = "".join(_picture(image, _THUMBNAIL) for image in dataset[shown])
@@ -50,7 +57,7 @@ def _objects_by_class(dataset: Dataset) -> Ints:
     return np.bincount(objects["label"][is_ordinary(objects)], minlength=len(dataset.classes))
 
 
-def scores_html(scores: Scores) -> str:
+def _scores_html(scores: Scores) -> str:
     def cells(figures: Figures) -> list[str]:
         values = (figures.get(name, UNDEFINED) for name in scores.summary)
         return ["-" if value == UNDEFINED else f"{value:.3f}" for value in values]

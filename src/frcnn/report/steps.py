@@ -3,9 +3,9 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
+from frcnn.data.detections import Detections
 from frcnn.report.drawing import draw, font
 from frcnn.structures.boxes import Floats, Size, rescale
-from frcnn.structures.detections import Detections
 from frcnn.structures.steps import Steps
 
 _SIDE = 640

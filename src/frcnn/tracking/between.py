@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from frcnn.data.detections import Detections
 from frcnn.structures.boxes import Floats, Ints, Size, area, clip
-from frcnn.structures.detections import Detections
 from frcnn.structures.shapes import SoftMask
 from frcnn.tracking.tracker import Tracker, latest
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from frcnn.data.detections import Detections
 from frcnn.data.pixels import is_tensor
-from frcnn.structures.detections import Detections
 from frcnn.utils.errors import SettingError
 
 _MAX_LABEL = 100_000

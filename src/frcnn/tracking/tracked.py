@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from frcnn.structures.detections import Detections
+from frcnn.data.detections import Detections
 from frcnn.tracking.counting import Line, Zone
 
 

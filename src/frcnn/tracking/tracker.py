@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from frcnn.data.detections import UNCONFIRMED, Detections
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, area, clip, iou, nms, sides
-from frcnn.structures.detections import UNCONFIRMED, Detections
 from frcnn.structures.instances import ArrayInstances, Instances, concatenate
 from frcnn.tracking import motion
 from frcnn.tracking.association import UNMATCHED, Association

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from frcnn.data.dataset import Sample
+from frcnn.data.detections import Detections
 from frcnn.evaluation.calibrating import THRESHOLDS, at_half_overlap, fitted_calibration
 from frcnn.evaluation.curves import class_curves
 from frcnn.evaluation.inputs import EvaluationInput
@@ -16,7 +17,6 @@ from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.model.torch_backend import to_arrays
 from frcnn.structures.boxes import Floats
-from frcnn.structures.detections import Detections
 from frcnn.training.checkpoint import State
 from frcnn.training.data.collation import collate
 from frcnn.training.data.loading import Loader

@@ -16,13 +16,13 @@ from filelock import FileLock, Timeout
 
 from frcnn.config.renamed import current_changes
 from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.detections import Detections
 from frcnn.data.files import folder_of, read_json
 from frcnn.data.images import thumbnail
 from frcnn.report.curves import plot_curves
 from frcnn.report.drawing import beside_truth
 from frcnn.report.saving import save_picture
 from frcnn.structures.calibration import Calibration
-from frcnn.structures.detections import Detections
 from frcnn.training.hooks import TensorBoardLog, rounded
 from frcnn.training.migrations import migrated_settings
 from frcnn.training.plan.splits import Splits

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.detections import Detections, compacted
 from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
 from frcnn.evaluation.masks import is_outlined
 from frcnn.evaluation.protocols import COCO
@@ -21,7 +22,6 @@ from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.model.torch_backend import to_arrays
 from frcnn.structures.calibration import SCORING_THRESHOLD
-from frcnn.structures.detections import Detections, compacted
 from frcnn.structures.instances import ArrayInstances
 from frcnn.training.data.collation import collate
 from frcnn.training.data.loading import Loader

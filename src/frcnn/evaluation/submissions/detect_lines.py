@@ -6,11 +6,11 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from frcnn.data.detections import Detections
 from frcnn.data.files import decode_json, numbered_lines
 from frcnn.data.formats.coco_outlines import Encoded
 from frcnn.evaluation.results import Naming, Results, collect
 from frcnn.structures import rle
-from frcnn.structures.detections import Detections
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.errors import DatasetError
 

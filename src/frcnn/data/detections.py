@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from frcnn.config.spec import PixelRange
+from frcnn.data.images import ImageSource, crop_boxes, read_image
 from frcnn.structures.boxes import Flags, Floats, Size, rescale
 from frcnn.structures.instances import ArrayInstances
 from frcnn.structures.shapes import Bitmap, Shape, pasted
@@ -19,9 +21,6 @@ from frcnn.utils.errors import FrcnnError, SettingError
 
 if TYPE_CHECKING:
     import supervision
-    from PIL import Image
-
-    from frcnn.data.images import ImageSource
 
 UNCONFIRMED = -1
 """The track id of a detection whose track is not confirmed yet."""
@@ -176,10 +175,8 @@ class Detections(ArrayInstances):
         """How many there are of each class that is present, commonest first."""
         return dict(Counter(self.names).most_common())
 
-    def crops(self, image: "ImageSource | None" = None, *, bgr: bool = False) -> "list[Image.Image]":
+    def crops(self, image: "ImageSource | None" = None, *, bgr: bool = False) -> list[Image.Image]:
         """Each box's part of the image, which is read again from its file unless it is given."""
-        from frcnn.data.images import crop_boxes, read_image
-
         if image is None and (image := photo_of(self)) is None:
             raise SettingError("these detections came from no image file; give the image, as in crops(image)")
         picture = read_image(image, bgr=bgr, pixel_range=self.pixel_range)
@@ -236,11 +233,6 @@ class Detections(ArrayInstances):
         if self.near_miss:
             counts += f", but nearly {self.near_miss.name} at {self.near_miss.score:.1%}"
         return f"<{type(self).__name__} in {frame}{source} ({self.width}x{self.height}): {counts}>"
-
-    def _repr_html_(self) -> str:
-        from frcnn.report.notebook import detections_html
-
-        return detections_html(self)
 
     @property
     def _size(self) -> Size:
