@@ -14,10 +14,10 @@ from matplotlib.figure import Figure
 
 import frcnn
 from frcnn.data.cleaning import clean
-from frcnn.evaluation.calibrating import at_half_overlap, count_errors, verdicts
+from frcnn.evaluation.calibrating import count_errors, match_at_iou50, scores_and_hits
 from frcnn.evaluation.inputs import evaluation_input
 from frcnn.evaluation.outcomes import Outcomes
-from frcnn.evaluation.results import Naming, collect
+from frcnn.evaluation.results import NameResolver, collect
 
 THRESHOLDS = np.arange(2, 100) / 100
 BINS = np.linspace(0, 1, 6)
@@ -26,12 +26,12 @@ MIN_IN_BIN = 10
 
 def judged(detector: frcnn.Detector, test: frcnn.Dataset) -> Outcomes:
     found = detector.detect_many([sample.path for sample in test.samples], THRESHOLDS[0])
-    return at_half_overlap(evaluation_input(test, collect(Naming(test), found)))
+    return match_at_iou50(evaluation_input(test, collect(NameResolver(test), found)))
 
 
 def reliability(outcomes: Outcomes) -> np.ndarray:
     """For each range of scores that has enough boxes, their mean score and the share that is right."""
-    scores, is_right = verdicts(outcomes)
+    scores, is_right = scores_and_hits(outcomes)
     bins = [np.digitize(scores, BINS[1:-1]) == number for number in range(len(BINS) - 1)]
     return np.array([(scores[one].mean(), is_right[one].mean()) for one in bins if one.sum() >= MIN_IN_BIN])
 

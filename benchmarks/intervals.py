@@ -22,9 +22,9 @@ from frcnn.evaluation.analysis.comparison import MIN_IMAGES, compare_estimates
 from frcnn.evaluation.analysis.intervals import estimate, interval
 from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
 from frcnn.evaluation.metric_values import read_metric
-from frcnn.evaluation.outcomes import judge
+from frcnn.evaluation.outcomes import match_detections
 from frcnn.evaluation.protocols import PROTOCOLS
-from frcnn.evaluation.results import Naming, joined, make_results
+from frcnn.evaluation.results import NameResolver, joined, make_results
 from frcnn.evaluation.submissions import read_results
 
 SIDES = np.array([40, 100, 40, 100])
@@ -60,7 +60,7 @@ class Simulated:
     skill: float = 0.5
 
     def draw(self, images, rng):
-        """Two cases with the same truth, and the detections of two detectors of the same skill."""
+        """Two inputs with the same truth, and the detections of two detectors of the same skill."""
         shares = 1 / np.arange(1, self.classes + 1) ** self.tail
         shares /= shares.sum()
         group_images = scattered(rng.poisson(self.groups, images))
@@ -88,10 +88,10 @@ class Real:
     """A dataset's images, with one detector's results."""
 
     def __init__(self, dataset, detections):
-        case = evaluation_input(dataset, read_results(detections, Naming(dataset)))
+        inputs = evaluation_input(dataset, read_results(detections, NameResolver(dataset)))
         self.classes = len(dataset.classes)
-        self._truth = by_image(case.truth, case.truth["image"], len(dataset))
-        self._found = by_image(case.found, case.found["image"], len(dataset))
+        self._truth = by_image(inputs.truth, inputs.truth["image"], len(dataset))
+        self._found = by_image(inputs.found, inputs.found["image"], len(dataset))
 
     def draw(self, images, rng):
         chosen = rng.integers(len(self._truth), size=images)
@@ -102,10 +102,10 @@ class Real:
             whole["image"] = scattered([len(part) for part in parts])
             return whole
 
-        case = EvaluationInput(
+        inputs = EvaluationInput(
             blank_images(images, self.classes), gathered(self._truth), gathered(self._found)
         )
-        return case, case
+        return inputs, inputs
 
 
 @dataclass(frozen=True)
@@ -123,13 +123,13 @@ class Regime:
             images = scattered(rng.poisson(self.strays, self.images))
             labels = rng.integers(self.world.classes, size=len(images))
             strays = on_nothing(images, labels, rng.uniform(0.5, 1, len(images)))
-            cases = (
+            inputs_by_name = (
                 replace(first, found=joined([first.found, strays])),
-                second.keeping(rng.random(len(second.found)) >= dropped),
+                second.with_detections(rng.random(len(second.found)) >= dropped),
             )
         else:
-            cases = with_noise(first, rng), with_noise(first, rng)
-        return [judge(case, self.rules, [self.metric]) for case in cases]
+            inputs_by_name = with_noise(first, rng), with_noise(first, rng)
+        return [match_detections(inputs, self.rules, [self.metric]) for inputs in inputs_by_name]
 
     @property
     def rules(self):
@@ -156,12 +156,12 @@ class Regime:
         return dropped
 
 
-def with_noise(case, rng):
+def with_noise(inputs, rng):
     """As from the same weights in another number format."""
-    found = case.found.copy()
+    found = inputs.found.copy()
     found["score"] += rng.normal(0, 0.02, len(found))
     found["box"] += np.tile(rng.normal(0, 0.4, (len(found), 2)), 2)
-    return replace(case, found=found)
+    return replace(inputs, found=found)
 
 
 # The method was chosen on these, though mostly by the voc2010 protocol.
@@ -204,13 +204,13 @@ COLUMNS = (
 def measure(regime, trials):
     """A's mean score, and the fractions of the trials that the table's last five columns give."""
     dropped = regime.equalising_fraction(trials)
-    figures, class_differences, verdicts = [], [], []
+    figures, class_differences, scores_and_hits = [], [], []
     for trial in range(trials):
         outcomes = regime.trial(np.random.default_rng([2, trial]), dropped)
         estimates = [estimate(one, regime.metric, regime.rules) for one in outcomes]
         mean, *by_class = compare_estimates(*estimates, regime.metric)
         figures.append([[column[0] for column in (one.values, *interval(one))] for one in estimates])
-        verdicts.append(mean.verdict)
+        scores_and_hits.append(mean.verdict)
         rows = zip(by_class, estimates[0].images[1:], strict=True)
         class_differences.append(
             [(*(found[:3] if found else [np.nan] * 3), images) for found, images in rows]
@@ -230,8 +230,8 @@ def measure(regime, trials):
         values[:, 0].mean(),
         *holds(values, lows, highs).mean(axis=0),
         by_class.mean() if len(by_class) else np.nan,
-        verdicts.count("better") / trials,
-        verdicts.count("worse") / trials,
+        scores_and_hits.count("better") / trials,
+        scores_and_hits.count("worse") / trials,
     )
 
 

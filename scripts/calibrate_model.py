@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 import frcnn
 from frcnn.api.models import as_detector
 from frcnn.data.cleaning import clean
-from frcnn.evaluation.calibrating import THRESHOLDS, at_half_overlap, count_errors, fitted_calibration
+from frcnn.evaluation.calibrating import THRESHOLDS, count_errors, fitted_calibration, match_at_iou50
 from frcnn.evaluation.inputs import evaluation_input
-from frcnn.evaluation.results import Naming, collect
+from frcnn.evaluation.results import NameResolver, collect
 from frcnn.model.runtime import Runtime
 from frcnn.structures.calibration import Calibration
 from frcnn.weights.model_file import FORMAT_VERSION, load_model, read_header
@@ -34,13 +34,13 @@ network.calibration = Calibration()
 dataset, _ = clean(frcnn.read_dataset(options.data).split("val")[: options.images])
 detector = as_detector(network, Runtime.choose("auto", "float32"))
 found = detector.detect_many([sample.path for sample in dataset.samples], THRESHOLDS[0])
-case = evaluation_input(dataset, collect(Naming(dataset), found))
+inputs = evaluation_input(dataset, collect(NameResolver(dataset), found))
 
-calibration = fitted_calibration(case)
+calibration = fitted_calibration(inputs)
 calibration = msgspec.structs.replace(calibration, threshold=options.threshold or calibration.threshold)
 header = msgspec.structs.replace(read_header(path), format_version=FORMAT_VERSION, calibration=calibration)
 save_file(load_file(path), path, {"frcnn": msgspec.json.encode(header).decode()})
 
-errors = count_errors(at_half_overlap(case), THRESHOLDS)
+errors = count_errors(match_at_iou50(inputs), THRESHOLDS)
 chosen = errors[abs(calibration(THRESHOLDS) - calibration.threshold).argmin()]
 print(f"{calibration}: the count error is {chosen:.3f}, and at the best threshold {errors.min():.3f}")

@@ -15,7 +15,7 @@ import frcnn
 from frcnn.api.conversion import SAMPLE_PHOTO
 from frcnn.cli.options import ModelOptions
 from frcnn.evaluation.arrays import from_arrays
-from frcnn.evaluation.calibrating import at_half_overlap, count_errors, fitted_calibration
+from frcnn.evaluation.calibrating import count_errors, fitted_calibration, match_at_iou50
 from frcnn.evaluation.inputs import evaluation_input
 from frcnn.model.two_stage.head import TwoStageHead
 from frcnn.structures.calibration import SCORING_THRESHOLD, Calibration
@@ -27,7 +27,7 @@ from shapes import SMALL_FROZEN_MODEL
 CALIBRATIONS = st.builds(Calibration, st.floats(0.25, 4), st.floats(-5, 5))
 
 
-def case_of(images):
+def inputs_of(images):
     """Each image is its number of objects, and each detection's score with whether it is right."""
     truth, found = [], []
     for objects, detections in images:
@@ -61,9 +61,9 @@ def test_a_calibration_keeps_the_order_and_the_boxes_that_are_scored(calibration
 
 
 def test_the_count_error_is_summed_over_images():
-    case = case_of([(2, [(0.9, True), (0.6, True), (0.4, False)]), (3, [(0.7, True), (0.3, True)])])
+    inputs = inputs_of([(2, [(0.9, True), (0.6, True), (0.4, False)]), (3, [(0.7, True), (0.3, True)])])
     # The two images are off by 1 and 1, by 0 and 2, and by 1 and 3, of 5 objects.
-    assert count_errors(at_half_overlap(case), np.array([0.2, 0.5, 0.8])).tolist() == [0.4, 0.4, 0.8]
+    assert count_errors(match_at_iou50(inputs), np.array([0.2, 0.5, 0.8])).tolist() == [0.4, 0.4, 0.8]
 
 
 @pytest.mark.parametrize(("slope", "bias"), [(2, 1.5), (1, -1)])
@@ -71,13 +71,13 @@ def test_a_fit_finds_the_chances_from_which_the_detections_were_drawn(slope, bia
     rng = np.random.default_rng(0)
     scores = rng.uniform(0.05, 0.95, (300, 12))
     is_right = rng.random(scores.shape) < expit(slope * logit(scores) + bias)
-    case = case_of(
+    inputs = inputs_of(
         [
             (right.sum(), list(zip(row, right, strict=True)))
             for row, right in zip(scores, is_right, strict=True)
         ]
     )
-    fitted = fitted_calibration(case)
+    fitted = fitted_calibration(inputs)
     assert (fitted.slope, fitted.bias) == pytest.approx((slope, bias), abs=0.2)
     # Without misses, a count is off by the fewest where a box is as likely right as wrong.
     assert fitted.threshold == pytest.approx(0.5, abs=0.12)
@@ -85,13 +85,13 @@ def test_a_fit_finds_the_chances_from_which_the_detections_were_drawn(slope, bia
 
 def test_stand_ins_never_give_a_threshold_under_a_quarter():
     # Two boxes in ten are right at any score, and only all ten make up each image's count.
-    case = case_of([(10, [(0.1 + n / 50, n % 5 == 0) for n in range(10)])] * 9)
-    assert fitted_calibration(case).threshold < 0.25
-    assert fitted_calibration(case, on_stand_ins=True).threshold == 0.25
+    inputs = inputs_of([(10, [(0.1 + n / 50, n % 5 == 0) for n in range(10)])] * 9)
+    assert fitted_calibration(inputs).threshold < 0.25
+    assert fitted_calibration(inputs, on_stand_ins=True).threshold == 0.25
 
 
 def test_a_model_that_finds_nothing_keeps_its_scores():
-    assert fitted_calibration(case_of([(3, [(0.4, False)] * 9)])) == Calibration()
+    assert fitted_calibration(inputs_of([(3, [(0.4, False)] * 9)])) == Calibration()
 
 
 def test_a_model_of_format_3_keeps_its_scores_and_its_threshold():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import frcnn
-from frcnn.evaluation.results import Naming
+from frcnn.evaluation.results import NameResolver
 from frcnn.evaluation.submissions import SUBMISSIONS, read_results
 from frcnn.utils.folders import write_folder
 
@@ -63,7 +63,7 @@ def test_results_come_back_from_their_submission_files(protocol, folder, shared,
     dataset = frcnn.read_dataset(shared / "conformance" / folder / truth)
 
     def read(path):
-        results = read_results(path, Naming(dataset, drops_unknown_images=True))
+        results = read_results(path, NameResolver(dataset, drops_unknown_images=True))
         results = results[results["label"] >= 0]
         return results[np.lexsort((results["score"], results["label"], results["image"]))]
 

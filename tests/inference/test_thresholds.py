@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import frcnn
-from frcnn.evaluation.curves import Curve
-from frcnn.evaluation.thresholds import best_threshold, best_thresholds
+from frcnn.evaluation.curves import Curve, best_threshold, best_thresholds
 
 
 def curve(scores, hits, objects=2):

@@ -75,7 +75,7 @@ def test_a_report_of_three_classes(sized_page, pages):
     page.goto((pages / "few.html").as_uri())
     assert_nothing_is_cut(page)
     for fact in ("v1.json", "labels.json", "4 images", "--protocol coco", "--max-detections 50"):
-        assert fact in page.inner_text("#subject")
+        assert fact in page.inner_text("#inputs")
 
     # To the nearest three digits the threshold would be 0.679, which keeps none of the penguins.
     assert table(page, "#class-scores")[0][:1] + table(page, "#class-scores")[0][5:9] == [
@@ -156,7 +156,7 @@ def test_a_report_names_the_model_and_the_classes_that_it_lacks(sized_page, run,
     sized_page.goto((tmp_path / "report.html").as_uri())
     assert_nothing_is_cut(sized_page)
     for fact in (str(run), "--set head.nms_iou=0.6", "the val split"):
-        assert fact in sized_page.inner_text("#subject")
+        assert fact in sized_page.inner_text("#inputs")
     assert "lacks 2 of the 3 classes that these images hold (cat, dog)" in sized_page.inner_text("#notices")
     assert "--class-map" in sized_page.inner_text("#notices")
 

@@ -108,8 +108,8 @@ def test_consecutive_names_and_a_plain_ground_make_no_group(tmp_path):
 
 
 def test_hashing_finds_near_duplicates_without_comparing_all_pairs(tmp_path, monkeypatch):
-    monkeypatch.setattr("frcnn.data.similarity._MAX_EXHAUSTIVE", 0)
-    monkeypatch.setattr("frcnn.data.similarity._BUCKET", 8)
+    monkeypatch.setattr("frcnn.data.groups._MAX_EXHAUSTIVE", 0)
+    monkeypatch.setattr("frcnn.data.groups._BUCKET", 8)
     copies = {f"copy{n}": ImageOps.mirror(scene(n)).resize((112, 84)) for n in range(10)}
     assert len(set(groups_of(write(tmp_path, photos(range(60)) | copies)))) == 60
 
@@ -232,7 +232,7 @@ def test_a_stopped_run_keeps_its_split_and_its_classes(is_recorded, tmp_path, mo
     assert frcnn.load(run).classes == ("cat",)
     files = sorted((tmp_path / "moved").glob("*.jpg"))
     held = [path for path in files if path.stem in at_random]
-    known = msgspec.structs.replace(read_header(run).provenance, looks=b"")
+    known = msgspec.structs.replace(read_header(run).provenance, fingerprints=b"")
     assert known == Provenance().with_run([p for p in files if p not in held], held)
 
 

@@ -14,7 +14,7 @@ from frcnn.config.presets import preset_named
 from frcnn.config.spec import ModelSpec
 from frcnn.data.dataset import is_ordinary
 from frcnn.data.images import read_image, resized_pixels
-from frcnn.evaluation.results import Naming
+from frcnn.evaluation.results import NameResolver
 from frcnn.inference.detector import Detector
 from frcnn.report.steps import draw_steps
 from frcnn.structures.boxes import Size, rescale
@@ -119,7 +119,9 @@ def picture_steps(
     labels = None
     if truth is not None:
         dataset = as_dataset(truth)
-        labels = dataset.samples[Naming(dataset).image_at(str(Path(path).absolute()), str(truth))].objects
+        labels = dataset.samples[
+            NameResolver(dataset).image_at(str(Path(path).absolute()), str(truth))
+        ].objects
     from frcnn.model.anatomy import trace_steps
     from frcnn.model.runtime import Runtime
     from frcnn.model.torch_backend import TorchBackend

@@ -20,7 +20,7 @@ from frcnn.data.dataset import Dataset
 from frcnn.data.images import read_image
 from frcnn.data.outlines import are_mostly_outlined
 from frcnn.data.problems import Fault, summarise
-from frcnn.evaluation.results import Naming
+from frcnn.evaluation.results import NameResolver
 from frcnn.inference.detector import Detector
 from frcnn.paper.specs.single_shot import SsdSpec
 from frcnn.utils.console import count_of_classes, log, note, shortened
@@ -155,7 +155,7 @@ def _report_time(exported: Detector, photo: Image.Image, tile: int) -> None:
 
 def _report_lost_ap(truth: Dataset, model_and_file: Mapping[str, Detector]) -> None:
     model = next(iter(model_and_file.values()))
-    if (Naming(truth).labels(model.classes) < 0).all():  # its photos serve for calibration all the same
+    if (NameResolver(truth).labels(model.classes) < 0).all():  # its photos serve for calibration all the same
         log.warning(
             "the file is not scored, since the model's classes (%s) and those of %s (%s) have no name in "
             "common; `frcnn evaluate` can rename them with --class-map",

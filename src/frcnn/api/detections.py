@@ -12,7 +12,7 @@ from frcnn.data.detections import Detections, compacted
 from frcnn.data.export import export, guard_export, refuse_other_data
 from frcnn.data.files import walk
 from frcnn.data.writers import WRITERS
-from frcnn.evaluation.results import Naming, collect, read_class_map
+from frcnn.evaluation.results import NameResolver, collect, read_class_map
 from frcnn.evaluation.submissions import SUBMISSIONS
 from frcnn.evaluation.submissions.numbering import distinct_ids
 from frcnn.structures.boxes import Size
@@ -67,7 +67,7 @@ def write_detections(
     if are_masked and format in SUBMISSIONS and format != "coco-results":
         log.warning("%s holds only boxes, so the masks were left out", format)
         are_masked = False
-    results = collect(Naming(dataset, renaming, wants_masks=are_masked), found, whole=False)
+    results = collect(NameResolver(dataset, renaming, wants_masks=are_masked), found, whole=False)
     results = results[results["label"] >= 0]
     if format in SUBMISSIONS:
         write_folder(folder, SUBMISSIONS[format].write(dataset, results))
@@ -96,7 +96,7 @@ def _guard_folder(folder: Path, format: str, sources: tuple[Path, ...]) -> None:
 def _check_names(images: Sequence[Path], format: str, benchmark: Dataset | None) -> None:
     """Refuse images that a submission could not name, or could not tell apart."""
     if benchmark is not None:
-        naming = Naming(benchmark)
+        naming = NameResolver(benchmark)
         first: dict[int, Path] = {}
         for image in images:
             if (other := first.setdefault(naming.image_at(str(image), str(benchmark.path)), image)) != image:

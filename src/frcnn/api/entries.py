@@ -13,10 +13,9 @@ from frcnn.data.cleaning import check_images, in_image_pixels
 from frcnn.data.dataset import Dataset
 from frcnn.data.detections import Detections
 from frcnn.data.problems import summarise
-from frcnn.evaluation.entries import Entry
 from frcnn.evaluation.fairness import labelled_images, unseen_images
 from frcnn.evaluation.masks import outlined_images, with_true_masks
-from frcnn.evaluation.results import Naming, collect
+from frcnn.evaluation.results import Entry, NameResolver, collect
 from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.submissions import read_results
 from frcnn.inference.backend import UNLIMITED
@@ -74,24 +73,24 @@ def gather_entries(
     if models:
         scored = _readable(scored)
     # Whatever can be refused comes before the first model runs.
-    namings = {
-        name: _model_naming(name, model, scored, class_map, protocol.scores_masks)
+    resolvers = {
+        name: _model_resolver(name, model, scored, class_map, protocol.scores_masks)
         for name, model in models.items()
     }
     entries = {}
     kept = None if len(scored) == len(dataset) else _places(scored, dataset)
     for name, source in sources.items():
         if not isinstance(source, Detector):
-            naming = Naming(
+            resolver = NameResolver(
                 dataset,
                 class_map,
                 drops_unknown_images=protocol.drops_unknown_images,
                 scored=kept,
                 wants_masks=protocol.scores_masks,
             )
-            entry = _stored_entry(name, source, naming)
+            entry = _stored_entry(name, source, resolver)
             entries[name] = entry if kept is None else entry.narrowed(kept)
-    entries |= {name: _model_entry(name, model, namings[name], threshold) for name, model in models.items()}
+    entries |= {name: _model_entry(name, model, resolvers[name], threshold) for name, model in models.items()}
     return scored, [entries[name] for name in sources]
 
 
@@ -108,38 +107,38 @@ def _places(part: Dataset, whole: Dataset) -> Ints:
     return np.flatnonzero([(sample.id, sample.path) in kept for sample in whole.samples])
 
 
-def _stored_entry(name: str, source: PathLike | Iterable[Detections], naming: Naming) -> Entry:
+def _stored_entry(name: str, source: PathLike | Iterable[Detections], resolver: NameResolver) -> Entry:
     if isinstance(source, str | os.PathLike):
-        results = read_results(Path(source), naming)
+        results = read_results(Path(source), resolver)
     else:
-        results = collect(naming, source)
-    return Entry(name, results, naming.unknown_classes)
+        results = collect(resolver, source)
+    return Entry(name, results, resolver.unknown_classes)
 
 
-def _model_naming(
+def _model_resolver(
     name: str, model: Detector, dataset: Dataset, class_map: Mapping[str, str], wants_masks: bool
-) -> Naming:
+) -> NameResolver:
     if wants_masks and not model.gives_masks:
         raise SettingError(f"{name} gives no masks; if it has a mask head, load it with masks=True")
-    naming = Naming(dataset, class_map, wants_masks=wants_masks)
-    if (naming.labels(model.classes) < 0).all():
+    resolver = NameResolver(dataset, class_map, wants_masks=wants_masks)
+    if (resolver.labels(model.classes) < 0).all():
         raise DatasetError(
             f"{name}: the model's classes ({', '.join(model.classes)}) and those of {dataset.path} "
             f"({', '.join(dataset.classes)}) have no name in common; rename them with --class-map"
         )
-    return naming
+    return resolver
 
 
-def _model_entry(name: str, model: Detector, naming: Naming, threshold: float | None) -> Entry:
-    dataset = naming.dataset
-    labels = {own: label for own in model.classes if (label := naming.label(own)) >= 0}
+def _model_entry(name: str, model: Detector, resolver: NameResolver, threshold: float | None) -> Entry:
+    dataset = resolver.dataset
+    labels = {own: label for own in model.classes if (label := resolver.label(own)) >= 0}
     detect = partial(
-        (model if naming.wants_masks else without_masks(model)).detect_many,
+        (model if resolver.wants_masks else without_masks(model)).detect_many,
         threshold=SCORING_THRESHOLD if threshold is None else threshold,
         classes=list(labels),
         max_detections=UNLIMITED,  # any cap is the protocol's to apply
     )
     found = joined_process_group().map_sharded(detect, [sample.path for sample in dataset.samples])
-    results = collect(naming, track(found, "Detecting", len(dataset)), name)
+    results = collect(resolver, track(found, "Detecting", len(dataset)), name)
     known = frozenset(dataset.classes[label] for label in labels.values())
-    return Entry(name, results, naming.unknown_classes, known, origin_of(model).options)
+    return Entry(name, results, resolver.unknown_classes, known, origin_of(model).options)

@@ -14,24 +14,21 @@ from frcnn.api.distributed import joined_process_group
 from frcnn.api.entries import Source, by_name, gather_entries
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.detections import Detections
-from frcnn.evaluation.analysis.comparison import Comparison, compare_cases
+from frcnn.evaluation.analysis.comparison import Comparison, compare_detectors
 from frcnn.evaluation.analysis.diagnosis import diagnose
 from frcnn.evaluation.analysis.disagreement import disagreements
 from frcnn.evaluation.arrays import Arrays, from_arrays
-from frcnn.evaluation.entries import Entry
-from frcnn.evaluation.fairness import warn_of_lacking_classes, warn_of_weak_truth
-from frcnn.evaluation.gaps import is_incomplete, warn_of_gaps
+from frcnn.evaluation.fairness import is_incomplete, warn_of_gaps, warn_of_lacking_classes, warn_of_weak_truth
 from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
 from frcnn.evaluation.masks import is_outlined
 from frcnn.evaluation.protocols import protocol_named
-from frcnn.evaluation.results import read_class_map
+from frcnn.evaluation.results import Entry, read_class_map
 from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.scores import Scores
 from frcnn.evaluation.scoring import score, warn_of_cap, with_room_for_truth
 from frcnn.inference.detector import Detector
 from frcnn.report.inputs import ReportInput
-from frcnn.report.notices import recorded_warnings
-from frcnn.utils.console import note
+from frcnn.utils.console import note, recorded_warnings
 from frcnn.utils.errors import DatasetError, SettingError
 from frcnn.utils.files import PathLike
 from frcnn.utils.outputs import guard_outputs
@@ -60,7 +57,7 @@ def evaluate(
     `report` also writes it as a page. `iou_type="segm"` scores masks in place of boxes.
     """
     request = _Request(protocol, iou, threshold, max_detections, report, diagnose, split, class_map, iou_type)
-    return _evaluate(_subject(data, by_name([detector]), request), request)
+    return _evaluate(_report_input(data, by_name([detector]), request), request)
 
 
 def evaluate_arrays(
@@ -107,16 +104,19 @@ def compare(
     Each is anything that `evaluate` takes, and a mapping gives them names. The options apply to all alike.
     """
     request = _Request(protocol, iou, threshold, max_detections, report, diagnose, split, class_map, iou_type)
-    subject = _subject(data, _competitors(detectors), request)
-    subject, cases = _with_cases(subject, request)
-    rules = subject.protocol
-    scores = {entry.name: _scores(cases[entry.name], entry, rules, request) for entry in subject.entries}
-    incomplete = [entry.name for entry in subject.entries if is_incomplete(entry, subject.dataset)]
-    comparison = compare_cases(cases, scores, rules, incomplete)
+    report_input = _report_input(data, _competitors(detectors), request)
+    report_input, inputs_by_name = _with_inputs(report_input, request)
+    rules = report_input.protocol
+    scores = {
+        entry.name: _scores(inputs_by_name[entry.name], entry, rules, request)
+        for entry in report_input.entries
+    }
+    incomplete = [entry.name for entry in report_input.entries if is_incomplete(entry, report_input.dataset)]
+    comparison = compare_detectors(inputs_by_name, scores, rules, incomplete)
     if report is not None and joined_process_group().is_rank_zero:
         from frcnn.report.page import write_comparison
 
-        write_comparison(Path(report), subject, comparison, disagreements(cases, scores, rules))
+        write_comparison(Path(report), report_input, comparison, disagreements(inputs_by_name, scores, rules))
     return comparison
 
 
@@ -192,7 +192,7 @@ def _competitors(detectors: Sequence[Source] | Mapping[str, Source]) -> dict[str
     return named
 
 
-def _subject(data: Dataset | PathLike, sources: Mapping[str, Source], request: _Request) -> ReportInput:
+def _report_input(data: Dataset | PathLike, sources: Mapping[str, Source], request: _Request) -> ReportInput:
     everything = as_dataset(data)
     if request.report is not None:
         given = (*sources.values(), request.class_map)
@@ -227,51 +227,55 @@ def _left_out(offered: Dataset, scored: Dataset, protocol: Protocol) -> Counter[
     return Counter(reason(sample) for sample in offered.samples if (sample.id, sample.path) not in kept)
 
 
-def _evaluate(subject: ReportInput, request: _Request) -> Scores:
-    [entry] = subject.entries
-    subject, cases = _with_cases(subject, request)
-    scores = _scores(cases[entry.name], entry, subject.protocol, request)
+def _evaluate(report_input: ReportInput, request: _Request) -> Scores:
+    [entry] = report_input.entries
+    report_input, inputs_by_name = _with_inputs(report_input, request)
+    scores = _scores(inputs_by_name[entry.name], entry, report_input.protocol, request)
     if request.report is not None and joined_process_group().is_rank_zero:
         from frcnn.report.page import write_report  # scoring alone should not wait for Jinja
 
-        write_report(Path(request.report), subject, scores)
+        write_report(Path(request.report), report_input, scores)
     return scores
 
 
-def _with_cases(subject: ReportInput, request: _Request) -> tuple[ReportInput, dict[str, EvaluationInput]]:
-    """Each entry's case, and the subject with the cap on detections that its truth calls for."""
-    if not len(subject.dataset):
-        raise DatasetError(f"there are no images to score in {subject.dataset.path}")
-    cases = {}
-    for entry in subject.entries:
+def _with_inputs(
+    report_input: ReportInput, request: _Request
+) -> tuple[ReportInput, dict[str, EvaluationInput]]:
+    """The report's input with the cap on detections that its truth needs, and each entry's inputs."""
+    if not len(report_input.dataset):
+        raise DatasetError(f"there are no images to score in {report_input.dataset.path}")
+    inputs_by_name = {}
+    for entry in report_input.entries:
         kept = entry.results
         if request.threshold is not None:
             kept = kept[kept["score"] >= request.threshold]
-        cases[entry.name] = evaluation_input(subject.dataset, kept)
-    any_case = next(iter(cases.values()))  # all have the same truth
+        inputs_by_name[entry.name] = evaluation_input(report_input.dataset, kept)
+    any_inputs = next(iter(inputs_by_name.values()))  # all have the same truth
     if request.protocol is None and request.max_detections is None:
-        subject = _with_room_for_truth(subject, any_case)
-    with recorded_warnings(subject.warnings):
-        warn_of_cap(any_case, subject.protocol)
-        if subject.has_files:
-            warn_of_gaps(subject.entries, cases, subject.protocol)
-    return subject, cases
+        report_input = _with_room_for_truth(report_input, any_inputs)
+    with recorded_warnings(report_input.warnings):
+        warn_of_cap(any_inputs, report_input.protocol)
+        if report_input.has_files:
+            warn_of_gaps(report_input.entries, inputs_by_name, report_input.protocol)
+    return report_input, inputs_by_name
 
 
-def _with_room_for_truth(subject: ReportInput, case: EvaluationInput) -> ReportInput:
-    rules = with_room_for_truth(subject.protocol, case)
-    if rules.limit == subject.protocol.limit:
-        return subject
+def _with_room_for_truth(report_input: ReportInput, inputs: EvaluationInput) -> ReportInput:
+    rules = with_room_for_truth(report_input.protocol, inputs)
+    if rules.limit == report_input.protocol.limit:
+        return report_input
     note(
-        f"An image holds more than {subject.protocol.limit} objects of one class, so up to {rules.limit} "
-        f"detections count. --protocol {rules.name} keeps that benchmark's own cap."
+        f"An image holds more than {report_input.protocol.limit} objects of one class, so up to "
+        f"{rules.limit} detections count. --protocol {rules.name} keeps that benchmark's own cap."
     )
-    return replace(subject, protocol=rules, options={**subject.options, "--max-detections": rules.limit})
+    return replace(
+        report_input, protocol=rules, options={**report_input.options, "--max-detections": rules.limit}
+    )
 
 
-def _scores(case: EvaluationInput, entry: Entry, rules: Protocol, request: _Request) -> Scores:
-    scores = replace(score(case, rules), threshold=request.threshold)
+def _scores(inputs: EvaluationInput, entry: Entry, rules: Protocol, request: _Request) -> Scores:
+    scores = replace(score(inputs, rules), threshold=request.threshold)
     warn_of_lacking_classes(entry, scores.objects)
     if request.diagnose or request.report is not None:
-        return replace(scores, diagnosis=diagnose(case, rules, request.threshold))
+        return replace(scores, diagnosis=diagnose(inputs, rules, request.threshold))
     return scores

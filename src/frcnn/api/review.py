@@ -18,10 +18,9 @@ from frcnn.labelling.mending import mended
 from frcnn.labelling.scope import reviewable
 from frcnn.labelling.suspects import Suspect
 from frcnn.labelling.table import is_table, table_text
-from frcnn.report.notices import recorded_warnings
 from frcnn.structures.instances import ArrayInstances
 from frcnn.training.schedule import DEFAULT_MINUTES, Budget
-from frcnn.utils.console import log
+from frcnn.utils.console import log, recorded_warnings
 from frcnn.utils.errors import SettingError
 from frcnn.utils.files import DRAFT_PREFIX, PathLike, write_with_backup
 from frcnn.utils.outputs import guard_outputs, is_ours

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from frcnn.data.attributes import NO_ATTRIBUTES, Attributes
 from frcnn.data.deferred import PickedShapes
+from frcnn.data.detections import Detections
 from frcnn.data.images import inspect_image
-from frcnn.data.labelled_image import LabelledImage
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, sides
 from frcnn.structures.instances import ArrayInstances, Instances
 from frcnn.structures.shapes import Shape
@@ -157,6 +157,23 @@ class Sample:
         is_outlined = (self.objects["shape"] != NO_SHAPE).any()
         shapes = PickedShapes(self.shapes, self.objects["shape"]) if is_outlined else None
         return Instances(boxes, np.ones(len(boxes)), labels, shapes=shapes)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LabelledImage(Detections):
+    """An image's labels, in its upright pixels. They can do all that detections can, and each scores 1."""
+
+    splits: tuple[str, ...] = field(kw_only=True)
+    ignored: Flags = field(kw_only=True)
+    """[N], true for crowds and difficult objects, which are neither learned from nor counted."""
+
+    @property
+    def path(self) -> Path:
+        assert self.image is not None
+        return self.image
+
+    def _extra_columns(self) -> dict[str, Any]:
+        return super()._extra_columns() | {"ignored": self.ignored}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

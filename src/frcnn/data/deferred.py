@@ -10,7 +10,7 @@ from frcnn.structures.boxes import Ints
 from frcnn.structures.shapes import Shape
 from frcnn.utils.errors import DatasetError
 
-Drawn = Shape | Callable[[], Shape | None] | None
+LazyShape = Shape | Callable[[], Shape | None] | None
 """An object's outline, or a function that decodes it and whose `ValueError` says why it cannot."""
 
 
@@ -20,7 +20,7 @@ class DeferredShapes(Sequence[Shape | None]):
 
     source: Path
     length: int
-    read: Callable[[], Sequence[Drawn]]
+    read: Callable[[], Sequence[LazyShape]]
     notices: Sequence[str] = ()
     """What reading them has left out of the file."""
 
@@ -37,7 +37,7 @@ class DeferredShapes(Sequence[Shape | None]):
             raise DatasetError(f"{self.source} has an outline that cannot be read: {error}") from error
 
     @cached_property
-    def _drawn(self) -> Sequence[Drawn] | DatasetError:
+    def _drawn(self) -> Sequence[LazyShape] | DatasetError:
         """A fault is kept too, so that a file is not read again for each of its objects."""
         try:
             drawn = self.read()

@@ -1,25 +1,33 @@
 """Writing a dataset: where its files go, and what the format cannot hold."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from io import BytesIO
 from itertools import count
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 
+from frcnn.config.spec import PixelRange
 from frcnn.data.attributes import NO_ATTRIBUTES
-from frcnn.data.class_lists import CLASS_LISTS, class_list
+from frcnn.data.class_names import CLASS_LISTS, class_list
 from frcnn.data.dataset import FRACTIONS, Dataset, Objects, box_areas, is_ordinary
 from frcnn.data.files import as_file_name, folder_of, walk
-from frcnn.data.image_copies import ImageCopy, image_copies
-from frcnn.data.images import is_image
+from frcnn.data.image_files import opened
+from frcnn.data.images import inspect_image, is_image, pixel_range_of, read_image
 from frcnn.data.outlines import has_outline, with_mask_areas
 from frcnn.data.writers import Writer, yolo
 from frcnn.utils.console import log, note
-from frcnn.utils.errors import DatasetError, SettingError
+from frcnn.utils.errors import DatasetError, ImageError, SettingError
 from frcnn.utils.files import relative_path, write_with_backup
 from frcnn.utils.folders import Content, write_folder
 from frcnn.utils.outputs import check_writable, guard_outputs, is_ours
 
+_SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "TIFF": ".tif", "HEIF": ".heic"}
+_PHOTOS = ("HEIF", "AVIF")  # which are lossy already, and would be many times as large as PNG
+_OFTEN_UNTURNED = ("PNG", "WEBP")  # not every program applies their EXIF orientation
 # Each loss's warning, and how many things it touches.
 LOSSES: dict[str, tuple[str, Callable[[Dataset, Objects], int]]] = {
     "crowd as difficult": (
@@ -77,6 +85,40 @@ LOSSES: dict[str, tuple[str, Callable[[Dataset, Objects], int]]] = {
 }
 _LOST_BY_ALL = ("regions", "visible", "hierarchy")
 _LABEL_SUFFIXES = (".json", ".jsonl", ".csv", ".xml", ".yaml", ".txt")
+
+
+class ImageCopy(NamedTuple):
+    suffix: str
+    content: Content
+
+
+def image_copies(paths: Sequence[Path], suffixes: Collection[str] | None) -> list[ImageCopy]:
+    """Each file for a tool that opens these `suffixes`. Its pixels are saved anew only if need be."""
+    if suffixes is None:
+        return [ImageCopy(path.suffix, path) for path in paths]
+    copies = {}
+    to_save = {}
+    for path in paths:
+        copies[path] = ImageCopy(path.suffix, path)
+        with suppress(ImageError):  # which has been reported
+            with opened(path, path) as image:
+                kind = image.format or ""
+            true_suffix = _SUFFIXES.get(kind, f".{kind.lower()}")
+            if true_suffix not in suffixes or (kind in _OFTEN_UNTURNED and inspect_image(path)[1] != 1):
+                to_save[path] = "JPEG" if kind in _PHOTOS else "PNG"
+            elif path.suffix.lower() not in suffixes:
+                copies[path] = ImageCopy(true_suffix, path)
+    pixel_range = pixel_range_of(list(to_save))
+    for path, kind in to_save.items():
+        copies[path] = ImageCopy(_SUFFIXES.get(kind, ".png"), partial(_saved, path, kind, pixel_range))
+    return [copies[path] for path in paths]
+
+
+def _saved(path: Path, kind: str, pixel_range: PixelRange | None) -> bytes:
+    """The upright 8-bit picture that the labels belong to."""
+    content = BytesIO()
+    read_image(path, pixel_range=pixel_range).save(content, kind, quality=95, exif=b"")
+    return content.getvalue()
 
 
 def guard_export(dataset: Dataset, out: Path, writer: Writer) -> None:

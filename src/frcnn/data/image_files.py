@@ -10,10 +10,9 @@ from typing import IO, Any
 
 from PIL import Image, ImageFile, TiffImagePlugin
 
-from frcnn.data.heif import is_heif, open_heif
 from frcnn.data.tiff import BandedTiff, open_tiff, page_numbers
 from frcnn.structures.boxes import MAX_PIXELS
-from frcnn.utils.errors import ImageError, TooLargeError
+from frcnn.utils.errors import ImageError, TooLargeError, needing_extra
 from frcnn.utils.files import replacing
 
 _PILLOWS_LIMIT = 1024**3 // 4 // 3  # its default, which stops short of what phones and satellites take
@@ -32,6 +31,7 @@ _DECODING_ERRORS = (
     ArithmeticError,
     struct.error,
 )
+_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 
 
 @contextmanager
@@ -110,3 +110,16 @@ def save_image(image: Image.Image, path: Path, **options: Any) -> None:
     image.save(content := BytesIO(), "PNG" if path.suffix.lower() == ".png" else "JPEG", **options)
     with replacing(path) as draft:
         draft.write_bytes(content.getbuffer())
+
+
+def is_heif(start: bytes) -> bool:
+    """By a file's first bytes, since a phone's photo often keeps that content under the name of a JPEG."""
+    return start[4:8] == b"ftyp" and start[8:12] in _BRANDS
+
+
+def open_heif(file: IO[bytes], name: object) -> ImageFile.ImageFile:
+    """The plugin turns the pixels upright itself, and resets the EXIF orientation."""
+    with needing_extra(f"{name} is a HEIC image, and reading it", ImageError):
+        from pillow_heif import HeifImageFile
+    file.seek(0)
+    return HeifImageFile(file)

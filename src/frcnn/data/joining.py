@@ -10,7 +10,7 @@ import numpy as np
 
 from frcnn.data.attributes import NO_ATTRIBUTES
 from frcnn.data.dataset import NO_SHAPE, OBJECT, Dataset, Objects, Sample
-from frcnn.data.deferred import DeferredShapes, Drawn
+from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.structures.boxes import Flags
 
 
@@ -36,7 +36,7 @@ def _with_other_classes(first: Sample, second: Sample, classes: tuple[str, ...])
         return first if len(added) else replace(first, verified=verified)
     objects = np.concatenate([first.objects, added], dtype=OBJECT)
     owners = [first] * len(first.objects) + [second] * len(added)
-    outlines: list[Drawn] = [
+    outlines: list[LazyShape] = [
         None if index == NO_SHAPE else partial(owner.shapes.__getitem__, index)
         for owner, index in zip(owners, objects["shape"].tolist(), strict=True)
     ]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample
-from frcnn.data.deferred import DeferredShapes, Drawn
+from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.data.images import QUARTER_TURNS
 from frcnn.data.outlines import has_outline
 from frcnn.data.problems import Fault, Problem
@@ -118,7 +118,7 @@ class _Change(NamedTuple):
         moved["area"] *= self.scales.prod()
         return moved
 
-    def _shapes(self, shapes: Sequence[Shape | None]) -> list[Drawn]:
+    def _shapes(self, shapes: Sequence[Shape | None]) -> list[LazyShape]:
         return [partial(self._shape, shapes, index) for index in range(len(shapes))]
 
     def _shape(self, shapes: Sequence[Shape | None], index: int) -> Shape | None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from frcnn.data.dataset import Dataset, Sample, make_objects
-from frcnn.evaluation.results import Naming, Results, make_results
+from frcnn.evaluation.results import NameResolver, Results, make_results
 from frcnn.utils.errors import DatasetError
 
 Arrays = Mapping[str, ArrayLike]
@@ -55,7 +55,7 @@ def from_arrays(
         make_results(number, labels(arrays), arrays["scores"], arrays["boxes"])
         for number, arrays in enumerate(found)
     )
-    return dataset, Naming(dataset).finish(parts, "the arrays")
+    return dataset, NameResolver(dataset).finish(parts, "the arrays")
 
 
 def _checked(given: Arrays, where: str, needed: tuple[str, ...]) -> dict[str, NDArray[Any]]:

@@ -5,7 +5,7 @@ from scipy.optimize import minimize
 from scipy.special import expit, logit
 
 from frcnn.evaluation.inputs import EvaluationInput
-from frcnn.evaluation.outcomes import DROPPED, TRUE_POSITIVE, Outcomes, judge
+from frcnn.evaluation.outcomes import DROPPED, TRUE_POSITIVE, Outcomes, match_detections
 from frcnn.evaluation.protocols import COCO
 from frcnn.structures.boxes import Flags, Floats
 from frcnn.structures.calibration import Calibration
@@ -19,25 +19,25 @@ _STAND_INS_MIN_THRESHOLD = 0.25  # they have too few false boxes to show what a 
 _SMOOTHING = 0.05  # of the raw score; on a few photos, the lowest point itself is mostly chance
 
 
-def at_half_overlap(case: EvaluationInput) -> Outcomes:
+def match_at_iou50(inputs: EvaluationInput) -> Outcomes:
     """A box is right if it has an object's class and an IoU of 0.5 with it, and no better box has."""
-    protocol = COCO.with_limit(len(case.found) + 1)
-    return judge(case, protocol, [protocol.metrics["AP50"]])
+    protocol = COCO.with_limit(len(inputs.found) + 1)
+    return match_detections(inputs, protocol, [protocol.metrics["AP50"]])
 
 
-def verdicts(outcomes: Outcomes) -> tuple[Floats, Flags]:
+def scores_and_hits(outcomes: Outcomes) -> tuple[Floats, Flags]:
     """The scores of the detections that count, and whether each is right."""
     states = outcomes.states[0, 0]
     return outcomes.found["score"][states != DROPPED], states[states != DROPPED] == TRUE_POSITIVE
 
 
-def fitted_calibration(case: EvaluationInput, *, on_stand_ins: bool = False) -> Calibration:
+def fitted_calibration(inputs: EvaluationInput, *, on_stand_ins: bool = False) -> Calibration:
     """Stand-ins are training images that take the place of unseen ones, and are easier than those.
 
     A model that has found next to nothing gives no evidence, and keeps its raw scores.
     """
-    outcomes = at_half_overlap(case.keeping(case.found["score"] >= THRESHOLDS[0]))
-    scores, is_right = verdicts(outcomes)
+    outcomes = match_at_iou50(inputs.with_detections(inputs.found["score"] >= THRESHOLDS[0]))
+    scores, is_right = scores_and_hits(outcomes)
     is_fitted = scores >= _MIN_FITTED_SCORE
     if is_right[is_fitted].sum() < _MIN_RIGHT:
         return Calibration()

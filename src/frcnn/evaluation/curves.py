@@ -1,12 +1,16 @@
-"""From ranked outcomes to each class's curve, and to the figure that a protocol reads from it."""
+"""From ranked outcomes to each class's curve, and to the figures and thresholds that are read from it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import ROUND_FLOOR, Context
 from typing import NamedTuple
 
 import numpy as np
 
 from frcnn.evaluation.outcomes import DROPPED, TRUE_POSITIVE, Outcomes
 from frcnn.structures.boxes import Floats, Ints, ratio
+
+_SIGNIFICANT_DIGITS = range(3, 18)
 
 
 class OperatingPoint(NamedTuple):
@@ -70,7 +74,7 @@ def class_curves(outcomes: Outcomes) -> dict[str, Curve]:
     }
 
 
-class Tally(NamedTuple):
+class CumulativeCounts(NamedTuple):
     """Every class's curve at its hits. Precision peaks and the miss rate falls only there."""
 
     labels: Ints
@@ -79,7 +83,7 @@ class Tally(NamedTuple):
     wrong: Floats
 
 
-def average_precision(counts: Tally, objects: Floats, points: tuple[float, ...] | None) -> Floats:
+def average_precision(counts: CumulativeCounts, objects: Floats, points: tuple[float, ...] | None) -> Floats:
     """Each class's AP, read at these recalls or else as the whole area under the curve."""
     precision = ratio(counts.right, counts.right + counts.wrong)
     if points is not None:
@@ -94,8 +98,35 @@ def average_precision(counts: Tally, objects: Floats, points: tuple[float, ...] 
     return ratio(np.bincount(counts.labels, counts.gains * envelope, len(objects)).astype(float), objects)
 
 
-def miss_rates(counts: Tally, objects: Floats, images: float, points: tuple[float, ...]) -> Floats:
+def miss_rates(counts: CumulativeCounts, objects: Floats, images: float, points: tuple[float, ...]) -> Floats:
     """The [classes, points] miss rates at these numbers of false positives per image."""
     found = np.zeros((len(objects), len(points) + 1))
     np.add.at(found, (counts.labels, np.searchsorted(points, counts.wrong / images)), counts.gains)
     return 1 - ratio(found.cumsum(axis=1)[:, :-1], objects[:, None])
+
+
+def best_thresholds(curves: Mapping[str, Curve]) -> dict[str, float]:
+    """Each class's threshold of highest F1. A class without a true positive has none."""
+    thresholds = {name: best_threshold(curve) for name, curve in curves.items()}
+    return {name: threshold for name, threshold in thresholds.items() if threshold is not None}
+
+
+def best_threshold(curve: Curve) -> float | None:
+    """The threshold of highest F1, rounded down, but never as far as the next detection's score.
+
+    Print it whole, with `str`. It keeps the same detections whether it is compared in float64 or in float32.
+    """
+    best = curve.best()
+    if not best.f1:
+        return None
+    highest_dropped = curve.scores[curve.scores < best.threshold].max(initial=-np.inf)
+    for digits in _SIGNIFICANT_DIGITS:
+        rounded = rounded_down(best.threshold, digits)
+        if np.float32(rounded) > np.float32(highest_dropped):
+            return rounded
+    return best.threshold  # the two scores are one in float32
+
+
+def rounded_down(score: float, digits: int = _SIGNIFICANT_DIGITS[0]) -> float:
+    """A short form of a score that, used as a threshold, still keeps its detection."""
+    return float(Context(digits, ROUND_FLOOR).create_decimal(str(score)))

@@ -1,18 +1,25 @@
 """Choosing the images on which a score is fair, and saying when it means little."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import compress
 
 import numpy as np
 
-from frcnn.data.dataset import Dataset
-from frcnn.data.looks import have_looks
-from frcnn.evaluation.entries import Entry
+from frcnn.data.dataset import Dataset, is_ordinary
+from frcnn.data.fingerprints import have_fingerprints
+from frcnn.evaluation.inputs import EvaluationInput
+from frcnn.evaluation.metric_values import MetricReader
+from frcnn.evaluation.outcomes import match_detections
+from frcnn.evaluation.results import Entry
+from frcnn.evaluation.rules import Protocol
+from frcnn.structures.boxes import Flags, Ints
 from frcnn.structures.provenance import Provenance, file_digests, split_digests
 from frcnn.utils.console import log, note
 from frcnn.utils.errors import DatasetError
 
 FEW_IMAGES = 20
+_USUAL_GAP = 0.1  # of the images with objects, in which any detector may find nothing
+_FEW_DETECTIONS = 2
 
 
 def labelled_images(dataset: Dataset) -> Dataset:
@@ -41,7 +48,7 @@ def unseen_images(
     digests = file_digests(sample.path for sample in dataset.samples)
     seen = split_digests(provenance.trained_on + provenance.leaked)
     is_seen = np.array([digest in seen for digest in digests], bool)
-    is_seen[~is_seen] = have_looks(list(compress(dataset.samples, ~is_seen)), provenance.looks)
+    is_seen[~is_seen] = have_fingerprints(list(compress(dataset.samples, ~is_seen)), provenance.fingerprints)
     if not (count := is_seen.sum()):
         return dataset
     is_exact = split_digests(provenance.leaked).isdisjoint(digests)
@@ -73,3 +80,60 @@ def caution_if_few(count: int, kind: str) -> None:
         note(
             f"Caution: with only {count} {kind} image{'s' * (count > 1)}, the scores are only a rough guide."
         )
+
+
+def warn_of_gaps(
+    entries: Sequence[Entry], inputs_by_name: Mapping[str, EvaluationInput], protocol: Protocol
+) -> None:
+    """Name each file that has nothing for many images, and give everyone's headline on the others.
+
+    Most formats cannot say which images they cover.
+    """
+    for entry in entries:
+        dataset = inputs_by_name[entry.name].dataset
+        if not (gap := _gap(entry, dataset)).any():
+            continue
+        covered = _detections_by_image(entry, dataset) > 0
+        figures = (
+            f"{_headline(inputs, covered, protocol):.3f} for {name}"
+            for name, inputs in inputs_by_name.items()
+        )
+        log.warning(
+            "%s has no detection in %d of the %d images that hold objects, so those objects count as missed; "
+            "check that it was run on every image. On the %d images that it covers, the %s is %s",
+            entry.name,
+            gap.sum(),
+            _holds_objects(dataset).sum(),
+            covered.sum(),
+            "miss rate" if protocol.metrics[protocol.headline].kind == "miss rate" else protocol.headline,
+            " and ".join(figures),
+        )
+
+
+def is_incomplete(entry: Entry, dataset: Dataset) -> bool:
+    """Whether misses cannot explain a gap. A detector that often finds nothing also often finds little."""
+    counts = _detections_by_image(entry, dataset)
+    return bool(_gap(entry, dataset).sum() > ((counts > 0) & (counts <= _FEW_DETECTIONS)).sum())
+
+
+def _gap(entry: Entry, dataset: Dataset) -> Flags:
+    """The images with objects for which stored results have nothing, if they are many but not all."""
+    holds_objects = _holds_objects(dataset)
+    gap = holds_objects & (_detections_by_image(entry, dataset) == 0)
+    if entry.is_model or not _USUAL_GAP * holds_objects.sum() < gap.sum() < holds_objects.sum():
+        return np.zeros_like(gap)
+    return gap
+
+
+def _holds_objects(dataset: Dataset) -> Flags:
+    objects = dataset.all_objects()
+    return np.bincount(objects["image"][is_ordinary(objects)], minlength=len(dataset)) > 0
+
+
+def _detections_by_image(entry: Entry, dataset: Dataset) -> Ints:
+    return np.bincount(entry.results["image"], minlength=len(dataset))
+
+
+def _headline(inputs: EvaluationInput, images: Flags, protocol: Protocol) -> float:
+    metric = protocol.metrics[protocol.headline]
+    return MetricReader(match_detections(inputs, protocol, [metric]), metric, protocol).read(images).mean

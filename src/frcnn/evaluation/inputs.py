@@ -19,7 +19,7 @@ class EvaluationInput:
     truth: Objects
     found: Results
 
-    def keeping(self, found: Flags) -> Self:
+    def with_detections(self, found: Flags) -> Self:
         return self if found.all() else replace(self, found=self.found[found])
 
 
@@ -27,7 +27,7 @@ def evaluation_input(dataset: Dataset, results: Results) -> EvaluationInput:
     """Results that have masks are held against the true masks."""
     truth = _with_ancestors(true_masks(dataset) if has_masks(results) else dataset.all_objects(), dataset)
     truth = truth[_verified(truth, dataset) & ~_in_ignored_regions(truth, dataset)]
-    return EvaluationInput(dataset, truth, results).keeping(
+    return EvaluationInput(dataset, truth, results).with_detections(
         _verified(results, dataset) & ~_in_ignored_regions(results, dataset)
     )
 

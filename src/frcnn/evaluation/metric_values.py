@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from frcnn.evaluation.curves import Tally, average_precision, miss_rates
+from frcnn.evaluation.curves import CumulativeCounts, average_precision, miss_rates
 from frcnn.evaluation.outcomes import FALSE_POSITIVE, TRUE_POSITIVE, Outcomes
 from frcnn.evaluation.rules import Metric, Protocol
 from frcnn.structures.boxes import Flags, Floats, Ints, ratio
@@ -91,7 +91,7 @@ class MetricReader:
             values = ratio(np.bincount(self._curves, gains, len(to_find)).astype(float), to_find)
         else:
             wrong = self._always_wrong(counts) + self._sometimes_wrong(counts)
-            tally = Tally(self._curves, gains, self._right(counts), wrong)
+            tally = CumulativeCounts(self._curves, gains, self._right(counts), wrong)
             if self._kind == "precision":
                 values = average_precision(tally, to_find, points)
             else:
@@ -101,10 +101,10 @@ class MetricReader:
                     values = np.exp(np.log(rates).mean(axis=1))
         per_class = values.reshape(self._steps, self._classes).mean(axis=0)
         images = np.bincount(self._pair_labels, counts[self._pair_images], self._classes).astype(float)
-        say = images if self._protocol.weighs_by_images else (objects > 0).astype(float)
-        mean = float(np.average(per_class, weights=say)) if say.any() else np.nan
+        weights = images if self._protocol.weighs_by_images else (objects > 0).astype(float)
+        mean = float(np.average(per_class, weights=weights)) if weights.any() else np.nan
         per_class = np.where(objects > 0, per_class, np.nan)
-        return MetricValues(mean, per_class, say, objects, images, rates[: self._classes])
+        return MetricValues(mean, per_class, weights, objects, images, rates[: self._classes])
 
 
 class _RangeSums:

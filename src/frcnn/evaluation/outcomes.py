@@ -35,7 +35,7 @@ class Outcomes:
     matches: Ints  # [D], the object taken in the first range at the first threshold
 
 
-def judge_all(case: EvaluationInput, protocol: Protocol) -> dict[str, Outcomes]:
+def match_for_metrics(inputs: EvaluationInput, protocol: Protocol) -> dict[str, Outcomes]:
     """The outcomes that each metric is read from. Metrics share a matching wherever they can."""
     shared: dict[object, dict[str, Metric]] = {}
     for name, metric in protocol.metrics.items():
@@ -44,17 +44,17 @@ def judge_all(case: EvaluationInput, protocol: Protocol) -> dict[str, Outcomes]:
         shared.setdefault(key, {})[name] = metric
     outcomes: dict[str, Outcomes] = {}
     for metrics in shared.values():
-        outcomes |= dict.fromkeys(metrics, judge(case, protocol, list(metrics.values())))
+        outcomes |= dict.fromkeys(metrics, match_detections(inputs, protocol, list(metrics.values())))
     return {name: outcomes[name] for name in protocol.metrics}
 
 
-def judge(case: EvaluationInput, protocol: Protocol, metrics: Sequence[Metric]) -> Outcomes:
+def match_detections(inputs: EvaluationInput, protocol: Protocol, metrics: Sequence[Metric]) -> Outcomes:
     ranges = list(dict.fromkeys(metric.areas for metric in metrics))
     thresholds = list(dict.fromkeys(iou for metric in metrics for iou in protocol.thresholds_of(metric)))
-    case = metrics[0].prepare(case) if metrics[0].prepare else case
-    found, places = _ranked(case, protocol, max(metric.limit for metric in metrics))
-    truth = case.truth
-    images = len(case.dataset)
+    inputs = metrics[0].prepare(inputs) if metrics[0].prepare else inputs
+    found, places = _ranked(inputs, protocol, max(metric.limit for metric in metrics))
+    truth = inputs.truth
+    images = len(inputs.dataset)
 
     def outside(areas: Floats) -> Flags:
         return np.array([(areas < low) | (areas > high) for low, high in ranges])
@@ -90,24 +90,28 @@ def judge(case: EvaluationInput, protocol: Protocol, metrics: Sequence[Metric]) 
     matches = np.full(len(found), NO_MATCH)
     matches[contenders] = winners[0, 0]
     counted = ~ignored if protocol.crowds == "ignored" else ~uncounted
-    starts = np.searchsorted(found["label"], np.arange(len(case.dataset.classes) + 1))
-    return Outcomes(case.dataset, found, truth, ranges, thresholds, states, counted, starts, places, matches)
+    starts = np.searchsorted(found["label"], np.arange(len(inputs.dataset.classes) + 1))
+    return Outcomes(
+        inputs.dataset, found, truth, ranges, thresholds, states, counted, starts, places, matches
+    )
 
 
-def _ranked(case: EvaluationInput, protocol: Protocol, limit: float) -> tuple[Results, Ints]:
+def _ranked(inputs: EvaluationInput, protocol: Protocol, limit: float) -> tuple[Results, Ints]:
     """The detections that count, by class and then best first, and their places within image and class."""
-    found = case.found
+    found = inputs.found
     scored = found["label"] >= 0
     if protocol.limit_takes == "first of image":
         scored &= places_in_images(found, np.arange(len(found))) < limit
     order = np.flatnonzero(scored)
     if protocol.ties != "line order":
-        order = order[stable_order(_image_ranks(case.dataset, protocol)[found["image"][order]])]
+        order = order[stable_order(_image_ranks(inputs.dataset, protocol)[found["image"][order]])]
     order = order[np.argsort(-found["score"][order], kind="stable")]
     found = found.take(order[stable_order(found["label"][order])])
     by_group = stable_order(found["image"])
     places = np.empty_like(by_group)
-    places[by_group] = places_in_runs((found["image"] * len(case.dataset.classes) + found["label"])[by_group])
+    places[by_group] = places_in_runs(
+        (found["image"] * len(inputs.dataset.classes) + found["label"])[by_group]
+    )
     within = places < limit
     return (found, places) if within.all() else (found[within], places[within])
 

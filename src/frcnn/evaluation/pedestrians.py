@@ -25,10 +25,10 @@ class CaltechSubset:
     expansion: float = 1.25
     """Detections are kept within the range of heights widened by this factor."""
 
-    def __call__(self, case: EvaluationInput) -> EvaluationInput:
-        truth = case.truth
+    def __call__(self, inputs: EvaluationInput) -> EvaluationInput:
+        truth = inputs.truth
         low, high = self.heights
-        sizes = np.nan_to_num(case.dataset.sizes(), nan=math.inf)
+        sizes = np.nan_to_num(inputs.dataset.sizes(), nan=math.inf)
         counted = (low <= truth["height"]) & (truth["height"] < high)
         counted &= (truth["box"][:, :2] >= _BORDER).all(axis=1)
         counted &= (truth["box"][:, 2:] <= sizes[truth["image"]] - _BORDER).all(axis=1)
@@ -40,9 +40,9 @@ class CaltechSubset:
             )
         truth = _counting(truth, counted, self.visible)
         truth[~truth["crowd"]] = _with_standard_aspect(truth[~truth["crowd"]])
-        heights = case.found["sides"][:, 1]
-        found = case.found[(low * (1 / self.expansion) <= heights) & (heights < high * self.expansion)]
-        return replace(case, truth=truth, found=_with_standard_aspect(found))
+        heights = inputs.found["sides"][:, 1]
+        found = inputs.found[(low * (1 / self.expansion) <= heights) & (heights < high * self.expansion)]
+        return replace(inputs, truth=truth, found=_with_standard_aspect(found))
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,16 @@ class CityPersonsSubset:
     heights: Range = (50, math.inf)
     visible: Range = (0.65, math.inf)
 
-    def __call__(self, case: EvaluationInput) -> EvaluationInput:
+    def __call__(self, inputs: EvaluationInput) -> EvaluationInput:
         low, high = self.heights
-        found = case.found[case.found["label"] >= 0]
+        found = inputs.found[inputs.found["label"] >= 0]
         truth = _counting(
-            case.truth, (low <= case.truth["height"]) & (case.truth["height"] <= high), self.visible
+            inputs.truth, (low <= inputs.truth["height"]) & (inputs.truth["height"] <= high), self.visible
         )
         best = places_in_images(found, np.argsort(-found["score"], kind="stable")) < _MAX_PER_IMAGE
         heights = found["sides"][:, 1]
         return replace(
-            case, truth=truth, found=found[best & (low / 1.25 <= heights) & (heights < high * 1.25)]
+            inputs, truth=truth, found=found[best & (low / 1.25 <= heights) & (heights < high * 1.25)]
         )
 
 

@@ -34,8 +34,8 @@ VOC2007 = replace(VOC2010, name="voc2007", points=tuple(step * 0.1 for step in r
 ILSVRC = Protocol("ilsvrc", {"mAP": Metric()}, last_of_equals=False, slack=10)
 
 
-def _without_empty_detections(case: EvaluationInput) -> EvaluationInput:
-    return case.keeping(case.found["sides"].min(axis=1) > 0)
+def _without_empty_detections(inputs: EvaluationInput) -> EvaluationInput:
+    return inputs.with_detections(inputs.found["sides"].min(axis=1) > 0)
 
 
 OPENIMAGES = replace(

@@ -3,7 +3,9 @@
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -60,7 +62,7 @@ def image_scales(dataset: Dataset) -> Floats:
     return np.tile(np.array(sizes, float).reshape(-1, 2), 2)
 
 
-class Naming:
+class NameResolver:
     """Finds the dataset's classes and images by what a detector or a results file calls them."""
 
     def __init__(
@@ -120,7 +122,7 @@ class Naming:
         by_id = {key: _only(self._images.with_id(text)) for key, text in distinct.items()}
         by_stem = {key: _only(self._images.with_stem(text)) for key, text in distinct.items()}
         unknown_ids, unknown_stems = (list(found.values()).count(UNKNOWN) for found in (by_id, by_stem))
-        # One reading must serve for all: a number may be one image's id and another's stem.
+        # One interpretation must serve for all: a number may be one image's id and another's stem.
         chosen = by_stem if unknown_stems < unknown_ids else by_id
         disputed = [key for key in distinct if UNKNOWN != by_id[key] != by_stem[key] != UNKNOWN]
         if disputed and unknown_stems <= unknown_ids:
@@ -208,13 +210,17 @@ def _without_duplicates(results: Results, labels: Sequence[int]) -> Results:
 
 
 def collect(
-    naming: Naming, detections: Iterable[Detections], source: str = "the detector", *, whole: bool = True
+    resolver: NameResolver,
+    detections: Iterable[Detections],
+    source: str = "the detector",
+    *,
+    whole: bool = True,
 ) -> Results:
     """Gather each image's `Detections`. Those that name no file must come in the dataset's order.
 
     With `whole`, it is worth a warning if an image has none.
     """
-    samples = naming.dataset.samples
+    samples = resolver.dataset.samples
     parts = []
     seen = set()
     for number, found in enumerate(detections):
@@ -230,7 +236,7 @@ def collect(
                 f"{source} gives detections for more than the {len(samples)} images being scored"
             )
         if found.image is not None and (number >= len(samples) or found.image != samples[number].path):
-            image = naming.image_at(str(found.image), where)
+            image = resolver.image_at(str(found.image), where)
         if image in seen:
             raise DatasetError(f"{where}: {found.image} has had its detections already; give them only once")
         seen |= {image} - {UNKNOWN}
@@ -239,17 +245,19 @@ def collect(
             raise DatasetError(f"{where} has a number that is not finite")
         if samples and samples[image].size == FRACTIONS:
             boxes = boxes / [found.width, found.height, found.width, found.height]
-        naming.expect(found.classes)
-        part = make_results(image, naming.labels(found.names), found.scores, boxes)
-        parts.append(_with_masks_of(found, part, samples[image].size, where) if naming.wants_masks else part)
-    if whole and (missing := len(set(naming.scored) - seen)):
+        resolver.expect(found.classes)
+        part = make_results(image, resolver.labels(found.names), found.scores, boxes)
+        parts.append(
+            _with_masks_of(found, part, samples[image].size, where) if resolver.wants_masks else part
+        )
+    if whole and (missing := len(set(resolver.scored) - seen)):
         log.warning(
             "%s leaves out %d of the %d images; their objects count as missed",
             source,
             missing,
-            len(naming.scored),
+            len(resolver.scored),
         )
-    return naming.finish(parts, source)
+    return resolver.finish(parts, source)
 
 
 def _with_masks_of(found: Detections, results: Results, true_size: Size | None, where: str) -> Results:
@@ -281,3 +289,32 @@ def read_class_map(source: Mapping[str, str] | PathLike | None) -> Mapping[str, 
             f"{path} must have a class and its new name on each line, as in airplane,aeroplane"
         )
     return dict(pairs)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    results: Results
+    unknown_classes: tuple[str, ...] = ()
+    """The detector's classes that the dataset lacks."""
+    model_classes: frozenset[str] | None = None
+    """The dataset's classes that a model has. Stored detections do not say which their detector had."""
+    options: tuple[str, ...] = ()
+    """The flags that a model was loaded with."""
+
+    @property
+    def is_model(self) -> bool:
+        return self.model_classes is not None
+
+    def lacking(self, objects: Mapping[str, int]) -> list[str]:
+        """The classes that it cannot find, or never names. `objects` counts all the dataset's, in order."""
+        if self.model_classes is not None:
+            return [name for name, count in objects.items() if count and name not in self.model_classes]
+        named = set(np.unique(self.results["label"]).tolist())
+        return [name for label, (name, count) in enumerate(objects.items()) if count and label not in named]
+
+    def narrowed(self, images: Ints) -> Self:
+        """With only the results for these images, which are in rising order and are numbered anew."""
+        results = self.results[np.isin(self.results["image"], images)]
+        results["image"] = np.searchsorted(images, results["image"])
+        return replace(self, results=results)

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.masks import mask_iou
-from frcnn.evaluation.overlap import Overlap, box_iou
+from frcnn.evaluation.matching import Overlap, box_iou
 from frcnn.utils.errors import SettingError
 
 AreaRange = tuple[float, float]

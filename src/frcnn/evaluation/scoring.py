@@ -8,7 +8,7 @@ import numpy as np
 from frcnn.evaluation.curves import class_curves
 from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.metric_values import MetricValues, read_metric
-from frcnn.evaluation.outcomes import judge_all
+from frcnn.evaluation.outcomes import match_for_metrics
 from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.scores import UNDEFINED, Figures, Scores, Subset
 from frcnn.structures.boxes import Floats
@@ -17,54 +17,56 @@ from frcnn.utils.console import log
 _DETECTIONS_PER_OBJECT = 2  # which leaves room for false positives that outscore some objects
 
 
-def score(case: EvaluationInput, protocol: Protocol) -> Scores:
-    dataset = case.dataset
-    outcomes = judge_all(case, protocol)
-    readings = {
+def score(inputs: EvaluationInput, protocol: Protocol) -> Scores:
+    dataset = inputs.dataset
+    outcomes = match_for_metrics(inputs, protocol)
+    by_metric = {
         name: read_metric(outcomes[name], metric, protocol) for name, metric in protocol.metrics.items()
     }
-    table = np.stack([reading.per_class for reading in readings.values()], axis=1)  # [classes, metrics]
-    weights = readings[protocol.headline].weights.astype(int).tolist()
+    table = np.stack([values.per_class for values in by_metric.values()], axis=1)  # [classes, metrics]
+    weights = by_metric[protocol.headline].weights.astype(int).tolist()
     scores = Scores(
         protocol.name,
-        _figures(protocol, np.array([reading.mean for reading in readings.values()])),
+        _figures(protocol, np.array([values.mean for values in by_metric.values()])),
         {name: _figures(protocol, row) for name, row in zip(dataset.classes, table, strict=True)},
         len(dataset),
         class_curves(outcomes[protocol.headline]),
         subsets={
-            name: _subset(reading)
-            for name, reading in readings.items()
+            name: _subset(values)
+            for name, values in by_metric.items()
             if protocol.metrics[name].kind == "miss rate"
         },
         weights=dict(zip(dataset.classes, weights, strict=True)) if protocol.weighs_by_images else {},
         codes=dataset.codes,
         iou_type="segm" if protocol.scores_masks else "bbox",
     )
-    return _with_superclasses(scores, table, case, protocol) if protocol.reports_superclasses else scores
+    return _with_superclasses(scores, table, inputs, protocol) if protocol.reports_superclasses else scores
 
 
-def max_objects(case: EvaluationInput, protocol: Protocol) -> int:
+def max_objects(inputs: EvaluationInput, protocol: Protocol) -> int:
     """The largest number of objects that one of the protocol's caps on detections applies to."""
-    truth = case.truth[~case.truth["crowd"]]
+    truth = inputs.truth[~inputs.truth["crowd"]]
     by_class = protocol.limit_takes == "best of class"
-    counts = np.unique(truth["image"] + by_class * len(case.dataset) * truth["label"], return_counts=True)[1]
+    counts = np.unique(truth["image"] + by_class * len(inputs.dataset) * truth["label"], return_counts=True)[
+        1
+    ]
     return int(counts.max(initial=0))
 
 
-def with_room_for_truth(protocol: Protocol, case: EvaluationInput) -> Protocol:
+def with_room_for_truth(protocol: Protocol, inputs: EvaluationInput) -> Protocol:
     """The protocol itself, or with a higher cap on detections if an image holds more objects than its own.
 
     The recall at the old cap stays among the figures, under its name.
     """
-    if (most := max_objects(case, protocol)) <= protocol.limit:
+    if (most := max_objects(inputs, protocol)) <= protocol.limit:
         return protocol
     raised = protocol.with_limit(_DETECTIONS_PER_OBJECT * most)
     return replace(raised, metrics={**protocol.metrics, **raised.metrics})
 
 
-def warn_of_cap(case: EvaluationInput, protocol: Protocol) -> None:
+def warn_of_cap(inputs: EvaluationInput, protocol: Protocol) -> None:
     """Say so if even a perfect detector would lose objects to the protocol's cap on detections."""
-    if (most := max_objects(case, protocol)) > protocol.limit:
+    if (most := max_objects(inputs, protocol)) > protocol.limit:
         log.warning(
             "an image holds %d objects%s, but only %d detections count; --max-detections raises that",
             most,
@@ -82,15 +84,15 @@ def _mean_of_defined(table: Floats) -> Floats:
         return np.nansum(table, axis=0) / (~np.isnan(table)).sum(axis=0)
 
 
-def _subset(reading: MetricValues) -> Subset:
-    if not reading.objects.any():
-        return Subset(UNDEFINED, (UNDEFINED,) * reading.miss_rates.shape[1], 0)
-    rates = reading.miss_rates[reading.objects > 0].mean(axis=0)
-    return Subset(reading.mean, tuple(rates.tolist()), int(reading.objects.sum()))
+def _subset(values: MetricValues) -> Subset:
+    if not values.objects.any():
+        return Subset(UNDEFINED, (UNDEFINED,) * values.miss_rates.shape[1], 0)
+    rates = values.miss_rates[values.objects > 0].mean(axis=0)
+    return Subset(values.mean, tuple(rates.tolist()), int(values.objects.sum()))
 
 
-def _with_superclasses(scores: Scores, table: Floats, case: EvaluationInput, protocol: Protocol) -> Scores:
-    superclasses = [case.dataset.superclasses.get(name, name) for name in case.dataset.classes]
+def _with_superclasses(scores: Scores, table: Floats, inputs: EvaluationInput, protocol: Protocol) -> Scores:
+    superclasses = [inputs.dataset.superclasses.get(name, name) for name in inputs.dataset.classes]
     levels: Mapping[str, list[str]] = {
         "superclass": superclasses,
         "one_class": ["object"] * len(superclasses),
@@ -102,14 +104,16 @@ def _with_superclasses(scores: Scores, table: Floats, case: EvaluationInput, pro
             name: _figures(protocol, _mean_of_defined(table[np.array(superclasses) == name]))
             for name in sorted(set(superclasses))
         },
-        relabelled={level: score(_relabelled(case, names), plain).summary for level, names in levels.items()},
+        relabelled={
+            level: score(_relabelled(inputs, names), plain).summary for level, names in levels.items()
+        },
     )
 
 
-def _relabelled(case: EvaluationInput, names: Sequence[str]) -> EvaluationInput:
-    """The case with each class replaced by the one that `names` gives it."""
+def _relabelled(inputs: EvaluationInput, names: Sequence[str]) -> EvaluationInput:
+    """The inputs with each class replaced by the one that `names` gives it."""
     classes, new_label = np.unique(names, return_inverse=True)
-    truth = case.truth.copy()
-    found = case.found[case.found["label"] >= 0]
+    truth = inputs.truth.copy()
+    found = inputs.found[inputs.found["label"] >= 0]
     truth["label"], found["label"] = new_label[truth["label"]], new_label[found["label"]]
-    return EvaluationInput(replace(case.dataset, classes=tuple(classes.tolist())), truth, found)
+    return EvaluationInput(replace(inputs.dataset, classes=tuple(classes.tolist())), truth, found)

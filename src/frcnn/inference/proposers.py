@@ -14,7 +14,7 @@ from frcnn.config.two_stage_spec import ProposalSpec, TwoStageSpec
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.detections import Detections
 from frcnn.data.images import Pixels, resized_pixels
-from frcnn.evaluation.results import Naming
+from frcnn.evaluation.results import NameResolver
 from frcnn.evaluation.submissions.detect_lines import read_detections
 from frcnn.structures.boxes import Floats, Size, area, clip, rescale
 from frcnn.utils.errors import DatasetError, FrcnnError, ModelError, SettingError
@@ -129,7 +129,7 @@ class ProposalFile:
         self._path = path
 
     @cached_property
-    def _content(self) -> tuple[Naming, list[tuple[Floats, Size]]]:
+    def _content(self) -> tuple[NameResolver, list[tuple[Floats, Size]]]:
         samples = []
         lines = []
         for found in read_detections(self._path):
@@ -137,7 +137,7 @@ class ProposalFile:
             samples.append(Sample(found.image.stem, found.image, self._path))
             boxes = found.boxes.reshape(-1, 4)[np.argsort(-found.scores, kind="stable")]
             lines.append((boxes.astype(np.float32), Size(found.width, found.height)))
-        return Naming(Dataset(self._path, (), tuple(samples))), lines
+        return NameResolver(Dataset(self._path, (), tuple(samples))), lines
 
     def __call__(self, image: Image.Image, path: Path | None) -> Floats:
         if path is None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from frcnn.data.dataset import Dataset, Sample
-from frcnn.evaluation.results import Naming
+from frcnn.evaluation.results import NameResolver
 from frcnn.inference.detector import Detector, provenance_of, without_masks
 from frcnn.labelling.suspects import MIN_DETECTION_SCORE
 from frcnn.structures.boxes import MERGING_IOU, Flags, nms
@@ -23,7 +23,7 @@ def model_detections(
     budget: Budget | None,
 ) -> tuple[dict[Sample, ArrayInstances], Flags]:
     """What the model finds in as many images as there is time for, and which of the classes it knows."""
-    labels = Naming(dataset, class_map).labels(detector.classes)
+    labels = NameResolver(dataset, class_map).labels(detector.classes)
     is_known = np.isin(np.arange(len(dataset.classes)), labels)
     unknown = shortened([name for name, known in zip(dataset.classes, is_known, strict=True) if not known])
     if not is_known.any():

@@ -1,7 +1,7 @@
 """Applying the mends that a person accepted to a copy of a dataset."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,9 +13,8 @@ from frcnn.data.files import written_path
 from frcnn.data.outlines import has_outline, load_outlines, with_shapes
 from frcnn.data.problems import summarise
 from frcnn.evaluation.image_index import ImageIndex
-from frcnn.labelling.agreement import agreed_mends
 from frcnn.labelling.suspects import DUPLICATE_IOU, Kind, image_name
-from frcnn.labelling.table import Mend
+from frcnn.labelling.table import Decision, Mend, read_decisions
 from frcnn.structures.boxes import Flags, Floats, Size, clip, iou, sides
 from frcnn.structures.shapes import Shape
 from frcnn.structures.transform import Transform
@@ -187,3 +186,28 @@ def _repeats(objects: Objects, box: Floats, label: int, min_iou: float) -> Flags
 
 def _corners(box: Floats) -> str:
     return ", ".join(f"{value:g}" for value in box)
+
+
+def agreed_mends(paths: Sequence[Path]) -> tuple[list[Mend], list[str]]:
+    """The accepted mends, each once, and a message for each suspect on which two files differ."""
+    by_suspect: dict[Hashable, dict[Path, list[Decision]]] = defaultdict(lambda: defaultdict(list))
+    for path in dict.fromkeys(paths):
+        for decision in read_decisions(path):
+            by_suspect[decision.suspect][path].append(decision)
+    mends = []
+    conflicts = []
+    for by_file in by_suspect.values():
+        # One file may have several rows for a place, since labels can be exactly alike.
+        first, *others = sorted(by_file.values(), key=len, reverse=True)
+        effects = set(map(_effect, first))
+        if other := next((row for rows in others for row in rows if _effect(row) not in effects), None):
+            conflicts.append(f"{first[0].where} and {other.where} disagree")
+        else:
+            mends += [decision.mend for decision in first if decision.mend]
+    return mends, conflicts
+
+
+def _effect(decision: Decision) -> Hashable:
+    if not (mend := decision.mend):
+        return None
+    return mend.kind, mend.new_name.casefold(), None if mend.new_box is None else tuple(mend.new_box.round(1))

@@ -19,9 +19,8 @@ from frcnn.data.images import read_image
 from frcnn.data.writers import WRITERS
 from frcnn.labelling.suspects import Kind, Suspect, image_name
 from frcnn.labelling.table import HEADER, undecided_row
-from frcnn.report.notices import recorded_warnings
 from frcnn.structures.boxes import Floats, intersection, sides
-from frcnn.utils.console import log, track
+from frcnn.utils.console import log, recorded_warnings, track
 from frcnn.utils.errors import ImageError
 from frcnn.utils.files import relative_path, write_text
 from frcnn.utils.outputs import SIGNATURE

@@ -30,7 +30,7 @@ class Picture(NamedTuple):
     """Why there is none."""
 
 
-def pictures_of(examples: Iterable[Example], subject: ReportInput) -> dict[Example, Picture]:
+def pictures_of(examples: Iterable[Example], report_input: ReportInput) -> dict[Example, Picture]:
     """Each example's crop. An image is decoded once, however many examples it holds."""
     by_image = defaultdict(list)
     for example in examples:
@@ -38,7 +38,7 @@ def pictures_of(examples: Iterable[Example], subject: ReportInput) -> dict[Examp
     pictures: dict[Example, Picture] = {}
     for index, held in by_image.items():
         try:
-            image = read_image(subject.dataset.samples[index].path)
+            image = read_image(report_input.dataset.samples[index].path)
         except ImageError as error:
             pictures |= dict.fromkeys(held, Picture(reason=str(error)))
         else:

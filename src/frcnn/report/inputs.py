@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import PurePath
 
 from frcnn.data.dataset import Dataset
-from frcnn.evaluation.entries import Entry
+from frcnn.evaluation.results import Entry
 from frcnn.evaluation.rules import Protocol
 
 

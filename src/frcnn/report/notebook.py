@@ -7,10 +7,9 @@ from io import BytesIO
 
 import numpy as np
 
-from frcnn.data.dataset import Dataset, is_ordinary
+from frcnn.data.dataset import Dataset, LabelledImage, is_ordinary
 from frcnn.data.detections import CORNERS, Detections, photo_of
 from frcnn.data.images import read_image
-from frcnn.data.labelled_image import LabelledImage
 from frcnn.evaluation.scores import UNDEFINED, Figures, Scores
 from frcnn.report.drawing import draw
 from frcnn.structures.boxes import Ints, Size

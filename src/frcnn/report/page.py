@@ -12,11 +12,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from frcnn.evaluation.analysis.attribution import LOOSE_IOU
 from frcnn.evaluation.analysis.comparison import MIN_IMAGES, Comparison, Difference, signed
-from frcnn.evaluation.analysis.disagreement import Alone
+from frcnn.evaluation.analysis.disagreement import Exclusive
 from frcnn.evaluation.analysis.examples import Example
+from frcnn.evaluation.curves import best_threshold, rounded_down
 from frcnn.evaluation.fairness import FEW_IMAGES
 from frcnn.evaluation.scores import UNDEFINED, Scores
-from frcnn.evaluation.thresholds import best_threshold, rounded_down
 from frcnn.report.charts import MISS_RATE, PRECISION_RECALL
 from frcnn.report.confusion import Confusion
 from frcnn.report.crops import pictures_of
@@ -27,41 +27,44 @@ from frcnn.utils.outputs import SIGNATURE
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#8c564b", "#7f3fbf")
 
 
-def write_report(path: Path, subject: ReportInput, scores: Scores) -> None:
+def write_report(path: Path, report_input: ReportInput, scores: Scores) -> None:
     diagnosis = scores.diagnosis
-    protocol = subject.protocol
+    protocol = report_input.protocol
     objects = scores.objects
     assert diagnosis is not None
     perfect = protocol.metrics[protocol.headline].perfect
     commonest = [name for name, count in Counter(objects).most_common() if count]
-    lacking = set(subject.entries[0].lacking(objects))
+    lacking = set(report_input.entries[0].lacking(objects))
 
     def rank(name: str) -> tuple[bool, float]:
         return name in lacking, -abs(perfect - scores.per_class[name][protocol.headline])
 
     page = _render(
         "report.html",
-        subject,
+        report_input,
         chain(*diagnosis.examples.values(), diagnosis.imprecise_examples),
-        entry=subject.entries[0],
+        entry=report_input.entries[0],
         scores=scores,
         objects=objects,
         diagnosis=diagnosis,
         chart=MISS_RATE if scores.subsets else PRECISION_RECALL,
         colours=dict(zip(sorted(commonest, key=lacking.__contains__), _COLOURS, strict=False)),
         worst_first=sorted(commonest, key=rank),
-        confusion=Confusion.of(diagnosis, subject.dataset.classes),
+        confusion=Confusion.of(diagnosis, report_input.dataset.classes),
     )
     write_text(path, page)
 
 
 def write_comparison(
-    path: Path, subject: ReportInput, comparison: Comparison, disagreements: Mapping[str, tuple[Alone, Alone]]
+    path: Path,
+    report_input: ReportInput,
+    comparison: Comparison,
+    disagreements: Mapping[str, tuple[Exclusive, Exclusive]],
 ) -> None:
     sides = chain.from_iterable(disagreements.values())
     page = _render(
         "comparison.html",
-        subject,
+        report_input,
         chain.from_iterable(side.found_examples + side.false_examples for side in sides),
         comparison=comparison,
         objects=comparison.scores[comparison.baseline].objects,
@@ -71,18 +74,18 @@ def write_comparison(
     write_text(path, page)
 
 
-def _render(template: str, subject: ReportInput, examples: Iterable[Example], **values: object) -> str:
-    protocol = subject.protocol
+def _render(template: str, report_input: ReportInput, examples: Iterable[Example], **values: object) -> str:
+    protocol = report_input.protocol
     is_miss_rate = protocol.metrics[protocol.headline].kind == "miss rate"
     page = _environment().get_template(template)
     return page.render(
         signature=SIGNATURE,
         written=datetime.now().astimezone(),
-        subject=subject,
+        report_input=report_input,
         headline=protocol.headline,
         measure="miss rate" if is_miss_rate else protocol.headline,
         lower_is_better=is_miss_rate,
-        pictures=pictures_of(examples, subject),
+        pictures=pictures_of(examples, report_input),
         loose_iou=LOOSE_IOU,
         few_images=FEW_IMAGES,
         **values,

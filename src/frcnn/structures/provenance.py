@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 _DIGEST_BYTES = 8
 
@@ -17,8 +17,8 @@ class Provenance(Struct, frozen=True):
     held_out: bytes = b""
     leaked: bytes = b""
     """Validation and test images that it was not trained on, but that are too like some that it was."""
-    looks: bytes = b""
-    """Not digests, but what `data.looks` keeps of the training images to know them once they are resized."""
+    fingerprints: bytes = field(default=b"", name="looks")
+    """Not digests, but the `data.fingerprints` that know the training images once they are resized."""
 
     def with_run(
         self, trained_on: Sequence[Path], held_out: Sequence[Path], leaked: Sequence[Path] = ()
@@ -27,7 +27,7 @@ class Provenance(Struct, frozen=True):
         trained = split_digests(self.trained_on) | set(file_digests(trained_on))
         held = set(file_digests(held_out)) - trained
         all_leaked = split_digests(self.leaked) | set(file_digests(leaked))
-        return Provenance(_joined(trained), _joined(held), _joined(all_leaked - trained), self.looks)
+        return Provenance(_joined(trained), _joined(held), _joined(all_leaked - trained), self.fingerprints)
 
 
 def file_digests(paths: Iterable[Path]) -> list[bytes]:

@@ -8,10 +8,9 @@ import torch
 
 from frcnn.data.dataset import Sample
 from frcnn.data.detections import Detections
-from frcnn.evaluation.calibrating import THRESHOLDS, at_half_overlap, fitted_calibration
-from frcnn.evaluation.curves import class_curves
+from frcnn.evaluation.calibrating import THRESHOLDS, fitted_calibration, match_at_iou50
+from frcnn.evaluation.curves import best_threshold, class_curves
 from frcnn.evaluation.inputs import EvaluationInput
-from frcnn.evaluation.thresholds import best_threshold
 from frcnn.inference.backend import Selection
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
@@ -33,7 +32,7 @@ _TIME_FRACTION = 0.05  # of a timed run, for the stand-ins
 
 def find_best_thresholds(network: Network, held_out: EvaluationInput) -> None:
     """Each class's calibrated score of highest F1."""
-    curves = class_curves(at_half_overlap(held_out))
+    curves = class_curves(match_at_iou50(held_out))
     network.best_thresholds = {
         name: best_threshold(replace(curve, scores=network.calibration(curve.scores.astype(np.float32))))
         for name, curve in curves.items()

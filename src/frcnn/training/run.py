@@ -15,8 +15,8 @@ from frcnn.config.changes import is_set, plain_changes
 from frcnn.config.presets import Preset
 from frcnn.config.recipe import Recipe
 from frcnn.data.dataset import Dataset
+from frcnn.data.fingerprints import with_fingerprints_of
 from frcnn.data.fitting import audited_input
-from frcnn.data.looks import with_looks_of
 from frcnn.data.outlines import has_outline
 from frcnn.model.effects import check_for_training
 from frcnn.model.network import Network
@@ -147,9 +147,9 @@ class _Run:
             settings = on_rank_zero(lambda: folder.begin(settings, self.dataset))
         if teacher:
             train = teacher.with_unlabelled(train, val, preset.recipe.distillation, folder, self.budget)
-        looks = with_looks_of(splits.train.samples, network.provenance.looks)
+        fingerprints = with_fingerprints_of(splits.train.samples, network.provenance.fingerprints)
         network.provenance = msgspec.structs.replace(
-            network.provenance.with_run((), (), splits.leaked), looks=looks
+            network.provenance.with_run((), (), splits.leaked), fingerprints=fingerprints
         )
         try:
             with closing(

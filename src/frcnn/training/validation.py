@@ -12,7 +12,7 @@ from frcnn.data.detections import Detections, compacted
 from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
 from frcnn.evaluation.masks import is_outlined
 from frcnn.evaluation.protocols import COCO
-from frcnn.evaluation.results import Naming, collect
+from frcnn.evaluation.results import NameResolver, collect
 from frcnn.evaluation.rules import Protocol
 from frcnn.evaluation.scores import UNDEFINED
 from frcnn.evaluation.scoring import score, with_room_for_truth
@@ -81,7 +81,7 @@ def in_image(found: ArrayInstances, views: Views, key: ViewKey) -> Detections:
 
 def as_evaluation_input(detections: Mapping[Sample, Detections], classes: tuple[str, ...]) -> EvaluationInput:
     dataset = Dataset(Path("validation"), classes, tuple(detections))
-    return evaluation_input(dataset, collect(Naming(dataset), detections.values()))
+    return evaluation_input(dataset, collect(NameResolver(dataset), detections.values()))
 
 
 def validate(network: Network, runtime: Runtime, loader: Loader, images: Sequence[int]) -> Validation | None:
@@ -110,7 +110,7 @@ def _mask_figures(
     masked = (
         found[: sum(map(bool, found.shapes or ()))] for found in map(detections.__getitem__, outlined.samples)
     )
-    case = evaluation_input(outlined, collect(Naming(outlined, wants_masks=True), masked))
+    case = evaluation_input(outlined, collect(NameResolver(outlined, wants_masks=True), masked))
     summary = score(case, protocol.for_iou_type("segm")).summary if len(outlined) else {}
     return {
         f"mask_{name}": summary[name] for name in ("AP50", "AP") if summary.get(name, UNDEFINED) != UNDEFINED

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
@@ -56,3 +57,26 @@ def shortened(items: Sequence[str], limit: int = 8) -> str:
 
 def count_of_classes(count: int) -> str:
     return "1 class" if count == 1 else f"{count:,} classes"
+
+
+@contextmanager
+def recorded_warnings(messages: list[str]) -> Iterator[None]:
+    """Add each new warning to `messages`, even where the program has silenced frcnn's logger.
+
+    A page repeats them, since it is read long after the terminal was closed.
+    """
+    own_level = log.level
+    shown_from = log.getEffectiveLevel()
+
+    def keep(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING and record.getMessage() not in messages:
+            messages.append(record.getMessage())
+        return record.levelno >= shown_from
+
+    log.addFilter(keep)  # a handler would silence Python's handler of last resort
+    log.setLevel(min(shown_from, logging.WARNING))
+    try:
+        yield
+    finally:
+        log.setLevel(own_level)
+        log.removeFilter(keep)

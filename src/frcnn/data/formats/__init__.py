@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from frcnn.data.archives import unpacked
-from frcnn.data.class_lists import with_listed_classes
+from frcnn.data.class_names import with_listed_classes
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import folder_of
 from frcnn.data.folder import Folder
 from frcnn.data.formats import csv, yolo, yolo_config
 from frcnn.data.formats.claims import POSSIBLE, json_keys
+from frcnn.data.formats.csv import with_sibling_images
 from frcnn.data.formats.recognition import FORMATS, ONE_FILE, claims_to, describe_unknown, read_folder
-from frcnn.data.formats.siblings import with_sibling_images
 from frcnn.data.joining import join
 from frcnn.data.unlabelled import with_labelled_decided
 from frcnn.utils.console import note
@@ -109,7 +109,9 @@ def _format_of(folder: Folder, path: Path) -> str:
     if not claims:
         raise DatasetError(describe_unknown(path))
     name, claim = next(iter(claims.items()))
-    if claim.sureness < POSSIBLE and name != "csv":  # a table's reader can tell more once it sees the images
+    if (
+        claim.confidence < POSSIBLE and name != "csv"
+    ):  # a table's reader can tell more once it sees the images
         raise DatasetError(f"{path} is in no known format. It most resembles {name}: {claim.reason}")
     return name
 

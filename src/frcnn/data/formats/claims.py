@@ -36,24 +36,24 @@ _ROW_FIELDS = 20
 
 
 class Claim(NamedTuple):
-    sureness: float
+    confidence: float
     reason: str
     """What speaks for the format, or for a mere resemblance, what is amiss. It names a file."""
     files: list[Path]
 
 
-def surest(*claims: Claim | None) -> Claim | None:
+def most_confident(*claims: Claim | None) -> Claim | None:
     """The surest of one format's claims, with the files of all that are as sure."""
     made = list(filter(None, claims))
     if not made:
         return None
-    best = max(made, key=lambda claim: claim.sureness)
-    files = (path for claim in made if claim.sureness == best.sureness for path in claim.files)
+    best = max(made, key=lambda claim: claim.confidence)
+    files = (path for claim in made if claim.confidence == best.confidence for path in claim.files)
     return best._replace(files=list(dict.fromkeys(files)))
 
 
-def claim_files(files: list[Path], evidence: str, sureness: float = LIKELY) -> Claim | None:
-    return Claim(sureness, f"{files[0]} {evidence}", files) if files else None
+def claim_files(files: list[Path], evidence: str, confidence: float = LIKELY) -> Claim | None:
+    return Claim(confidence, f"{files[0]} {evidence}", files) if files else None
 
 
 def claim_per_image(

@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 
 from frcnn.data.attributes import Attributes, attributes_of
+from frcnn.data.builder import recorded_size
 from frcnn.data.dataset import (
     NO_SHAPE,
     Dataset,
@@ -31,7 +32,6 @@ from frcnn.data.files import convert, read_json, unescaped
 from frcnn.data.folder import Folder
 from frcnn.data.formats import coco_outlines
 from frcnn.data.formats.claims import Claim, claim_files, json_keys, resemblance
-from frcnn.data.gathering import recorded_size
 from frcnn.data.joining import join
 from frcnn.data.markup import is_true, optional_number
 from frcnn.structures.boxes import Ints, sides

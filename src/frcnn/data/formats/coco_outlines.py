@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from frcnn.data.deferred import Drawn
+from frcnn.data.deferred import LazyShape
 from frcnn.data.files import read_json
 from frcnn.structures import rle
 from frcnn.structures.boxes import MAX_PIXELS, Size
@@ -73,7 +73,7 @@ def as_raw(entry: object) -> msgspec.Raw:
     return ABSENT
 
 
-def read_outlines(path: Path, is_sound: bool) -> list[Drawn]:
+def read_outlines(path: Path, is_sound: bool) -> list[LazyShape]:
     """One for each of a file's annotations."""
     what = "a COCO annotation file"
     if is_sound:

@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
+from frcnn.data.builder import DatasetBuilder, Labels, NamedBox, class_name
 from frcnn.data.dataset import Dataset
 from frcnn.data.envelopes import box_from_centre
 from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_json_per_image
-from frcnn.data.gathering import Gathering, Labels, Named, class_name
 from frcnn.utils.errors import DatasetError
 
 _IMAGE_KEYS = ("image", "imagefilename", "imagepath", "image_name", "filename", "path")
@@ -34,16 +34,16 @@ def claim(folder: Folder) -> Claim | None:
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
-    gathering = Gathering(folder)
+    builder = DatasetBuilder(folder)
     per_image = dict.fromkeys(path for path in files if folder.image_of(path))
-    gathering.add_files(per_image, _read_single)
+    builder.add_files(per_image, _read_single)
     for path in files:
         if path not in per_image:
             for labels in _read_entries(path):
-                gathering.add(labels, folder.splits_of_file(path))
+                builder.add(labels, folder.splits_of_file(path))
     # An image without a file is a background, unless one file of several was named.
     found = claim(folder)
-    return gathering.dataset(with_backgrounds=bool(per_image and found and len(found.files) <= len(files)))
+    return builder.dataset(with_backgrounds=bool(per_image and found and len(found.files) <= len(files)))
 
 
 def _read_single(path: Path) -> Labels:
@@ -68,6 +68,6 @@ def _read_entries(path: Path) -> list[Labels]:
     return entries
 
 
-def _object(entry: object) -> Named:
+def _object(entry: object) -> NamedBox:
     parsed = convert(entry, _Object)
-    return Named(class_name(parsed.label), box_from_centre(*msgspec.structs.astuple(parsed.coordinates)))
+    return NamedBox(class_name(parsed.label), box_from_centre(*msgspec.structs.astuple(parsed.coordinates)))

@@ -1,8 +1,10 @@
 """CSV: a row for each box, under any of the usual names for the columns."""
 
 import math
+import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
@@ -10,10 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.data.attributes import Attributes, attributes_of, from_text
+from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox, recorded_size
 from frcnn.data.dataset import MAX_FRACTION, Dataset, canonical_split
-from frcnn.data.files import decode_json
+from frcnn.data.files import decode_json, walk, written_path
 from frcnn.data.folder import Folder
-from frcnn.data.formats.claims import POSSIBLE, RESEMBLES, Claim, claim_files, surest
+from frcnn.data.formats.claims import POSSIBLE, RESEMBLES, Claim, claim_files, most_confident
 from frcnn.data.formats.csv_columns import (
     ATTRIBUTES,
     FLAGS,
@@ -24,16 +27,19 @@ from frcnn.data.formats.csv_columns import (
     confidence_column,
     header_of,
 )
-from frcnn.data.gathering import UNNAMED, Gathering, Labels, Named, recorded_size
 from frcnn.data.images import inspect_image, is_image
 from frcnn.data.markup import THOUSANDS, is_true, optional_number
-from frcnn.data.tables import Table, read_csv, to_numbers, unguarded
+from frcnn.data.tables import Table, first_rows, read_csv, to_numbers, unguarded
 from frcnn.structures.boxes import Floats, Size
 from frcnn.utils.errors import DatasetError, ImageError
 
 SUFFIXES = (".csv", ".tsv")
 _CLASS_ID = "classid"
 _SUMMARIES = ("total", "totals", "sum", "average", "mean")
+_SPLIT = r"(train|val|valid|validation|test)"
+_IMAGE_FOLDER = re.compile(
+    rf"(?i){_SPLIT}|({_SPLIT}[-_ ])?(jpeg|png)?(images?|imgs?|photos?|pictures?|frames?)([-_ ]{_SPLIT})?"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +48,7 @@ class _Row:
     image: str
     split: str
     size: Size | None
-    named: Named
+    named: NamedBox
     """Its box is NaN if the row has none."""
     blank: bool
 
@@ -67,7 +73,7 @@ def claim(folder: Folder) -> Claim | None:
             scored.append(path)
         else:
             labels.append(path)
-    return surest(
+    return most_confident(
         claim_files(labels, "has columns for an image and a box"),
         claim_files(scored, "has columns for an image, a box and a confidence", POSSIBLE),
         claim_files(
@@ -91,27 +97,27 @@ def _names_images(folder: Folder, path: Path) -> bool:
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
-    gathering = Gathering(folder)
+    builder = DatasetBuilder(folder)
     for path in files:
-        _read_one(gathering, path)
+        _read_one(builder, path)
     # An image without a row holds no objects, unless its rows may be in a file that was not read.
     found = claim(folder)
-    return gathering.dataset(with_backgrounds=found is None or len(found.files) <= len(files))
+    return builder.dataset(with_backgrounds=found is None or len(found.files) <= len(files))
 
 
-def _read_one(gathering: Gathering, path: Path) -> None:
-    rows = _rows(gathering, path)
+def _read_one(builder: DatasetBuilder, path: Path) -> None:
+    rows = _rows(builder, path)
     in_fractions = not any(value > MAX_FRACTION for row in rows for value in row.named.box)
     rows_of = defaultdict(list)
     for row in rows:
         rows_of[row.image, row.split].append(row)
-    file_splits = gathering.folder.splits_of_file(path)
+    file_splits = builder.folder.splits_of_file(path)
     for (name, split), image_rows in rows_of.items():
         splits = frozenset(map(canonical_split, split.split())) or file_splits
-        image = gathering.locate(name, path, splits)
+        image = builder.locate(name, path, splits)
         is_summary = name.lower() in _SUMMARIES or not any(row.has_object for row in image_rows)
         if not name or (is_summary and not is_image(image)):
-            gathering.warnings += [
+            builder.warnings += [
                 f"{path}, line {row.line} names no image; it was left out" for row in image_rows
             ]
             continue
@@ -124,13 +130,13 @@ def _read_one(gathering: Gathering, path: Path) -> None:
                     named._replace(box=(scale * named.box).tolist()) for named in labels.objects
                 ]
         except ImageError as error:
-            gathering.warnings.append(f"{error}; it was left out")
-            gathering.left_out.append(image)
+            builder.warnings.append(f"{error}; it was left out")
+            builder.left_out.append(image)
             continue
-        gathering.add(labels, splits, image)
+        builder.add(labels, splits, image)
 
 
-def _object(row: _Row) -> Named | None:
+def _object(row: _Row) -> NamedBox | None:
     if row.has_object:
         return row.named
     if not row.blank:
@@ -138,23 +144,23 @@ def _object(row: _Row) -> Named | None:
     return None
 
 
-def _rows(gathering: Gathering, path: Path) -> list[_Row]:
-    if not (header := gathering.folder.sniff(header_of, path)):
+def _rows(builder: DatasetBuilder, path: Path) -> list[_Row]:
+    if not (header := builder.folder.sniff(header_of, path)):
         raise DatasetError(f"{path} {NO_HEADER}")
-    columns = columns_of(gathering.folder, path, header)
+    columns = columns_of(builder.folder, path, header)
     wanted = [*columns.box, *FLAGS, columns.image, *columns.label, *columns.size, *columns.split]
     if header.names.count(_CLASS_ID) == 1 and _CLASS_ID in columns.unused:
         wanted.append(_CLASS_ID)
     table = read_csv(path, header, wanted)
     if not len(table):
-        gathering.warnings.append(f"{path} has no rows under its header")
+        builder.warnings.append(f"{path} has no rows under its header")
     elif columns.unused and not columns.label:
-        gathering.warnings.append(
+        builder.warnings.append(
             f"{path} has no column called class, so every box is an {UNNAMED!r}; "
             f"if the classes are under {' or '.join(columns.unused)}, rename that column"
         )
     if confidence := confidence_column(path, header):
-        gathering.warnings.append(
+        builder.warnings.append(
             f"{path} has the column {confidence}, as a detector's results do; its boxes were taken for labels"
         )
 
@@ -172,11 +178,11 @@ def _rows(gathering: Gathering, path: Path) -> list[_Row]:
     names = texts(*columns.label, default=UNNAMED)
     if _CLASS_ID in table.columns and _CLASS_ID in columns.unused:
         numbered = set(zip(map(optional_number, texts(_CLASS_ID)), names, strict=True))
-        gathering.classes += [
+        builder.classes += [
             name for _, name in sorted(pair for pair in numbered if pair[1] and pair[0] is not None)
         ]
     attributes = map(_attributes, texts("attributes"), *map(texts, ATTRIBUTES))
-    objects = map(Named, names, boxes.tolist(), crowd, difficult, scores, repeat(None), attributes)
+    objects = map(NamedBox, names, boxes.tolist(), crowd, difficult, scores, repeat(None), attributes)
     return list(
         map(_Row, table.lines.tolist(), texts(columns.image), texts(*columns.split), sizes, objects, blanks)
     )
@@ -217,3 +223,36 @@ def _boxes(table: Table, columns: Columns) -> tuple[Floats, list[bool]]:
         if columns.layout != "corners":
             boxes[:, 2:] += boxes[:, :2]
     return boxes, blanks
+
+
+def with_sibling_images(folder: Folder, table: Path) -> Folder:
+    """The folder as it is if the table's images are there, or else with those of the folders beside it.
+
+    A table may lie in a folder of its own, as `data/labels.csv` does beside `images/`.
+    """
+    # Which column names the images is not known yet, so every cell of the first rows is tried.
+    cells = {cell.strip(' "') for _, _, row in first_rows(table) for cell in row} - {""}
+    names = [name for name in map(written_path, cells) if is_image(name)]
+    is_at_hand = any(os.path.isfile(table.parent / name) for name in names)  # noqa: PTH113, as it never raises
+    if is_at_hand or _holds_any(folder, cells):
+        return folder
+    root = Path(os.path.abspath(folder.root))  # noqa: PTH100, as links must stay unresolved
+    try:
+        siblings = [path for path in sorted(root.parent.iterdir()) if path != root]
+    except OSError:
+        return folder
+    chosen = [path for path in siblings if _IMAGE_FOLDER.fullmatch(path.name)]
+    warnings = list(folder.warnings)
+    if not chosen:
+        chosen = [path for path in siblings if any(os.path.isfile(path / n.name) for n in names)]  # noqa: PTH113
+        if len(chosen) != 1:
+            return folder
+        warnings.append(f"the images of {table} are not beside it; those in {chosen[0]} were taken")
+    images = [path for sibling in chosen for path in walk(sibling, warnings.append) if is_image(path)]
+    widened = Folder(root.parent, [*(root / path.relative_to(folder.root) for path in folder.files), *images])
+    widened.warnings += warnings
+    return widened if _holds_any(widened, cells) else folder
+
+
+def _holds_any(folder: Folder, names: Iterable[str]) -> bool:
+    return any(map(folder.has_image_called, names))

@@ -7,8 +7,9 @@ from xml.etree.ElementTree import Element
 
 from frcnn.data.attributes import from_text
 from frcnn.data.bitmaps import cvat_bitmap
+from frcnn.data.builder import DatasetBuilder, Labels, NamedBox, class_name, recorded_size
 from frcnn.data.dataset import Dataset
-from frcnn.data.deferred import Drawn
+from frcnn.data.deferred import LazyShape
 from frcnn.data.envelopes import (
     Box,
     NoAreaError,
@@ -21,7 +22,6 @@ from frcnn.data.envelopes import (
 from frcnn.data.files import splits_named_in
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, root_tag
-from frcnn.data.gathering import Gathering, Labels, Named, class_name, recorded_size
 from frcnn.data.markup import is_true, number, optional_number, read_xml
 from frcnn.structures.shapes import Polygons
 from frcnn.utils.errors import DatasetError
@@ -35,17 +35,17 @@ def claim(folder: Folder) -> Claim | None:
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
-    gathering = Gathering(folder)
+    builder = DatasetBuilder(folder)
     for path in files:
         root = read_xml(path)
         if root.tag != "annotations":
             raise DatasetError(f"{path} is not a whole dataset's annotation file; give the dataset's folder")
         for label in root.iterfind("meta/*/labels/label"):
             if label.findtext("type") not in _WITHOUT_AREA and (name := label.findtext("name", "").strip()):
-                gathering.classes.append(name)
+                builder.classes.append(name)
         for image in [*root.findall("image"), *_frames(root)]:
-            _add(gathering, path, image)
-    return gathering.dataset()
+            _add(builder, path, image)
+    return builder.dataset()
 
 
 def _frames(root: Element) -> list[Element]:
@@ -63,7 +63,7 @@ def _frames(root: Element) -> list[Element]:
     return images
 
 
-def _add(gathering: Gathering, path: Path, image: Element) -> None:
+def _add(builder: DatasetBuilder, path: Path, image: Element) -> None:
     name = image.get("name", "")
     subset = image.get("subset", "")
     size = recorded_size(optional_number(image.get("width")), optional_number(image.get("height")))
@@ -71,21 +71,21 @@ def _add(gathering: Gathering, path: Path, image: Element) -> None:
     # Tags and attributes describe the whole image.
     shapes = [shape for shape in image if shape.tag not in ("tag", "attribute")]
     labels.read(f"{name}, shape", enumerate(shapes, 1), _object)
-    splits = splits_named_in(subset) or gathering.folder.splits_of_file(path)
-    found = gathering.folder.find_image(f"{subset}/{name}", path.parent, splits) if subset else None
-    gathering.add(labels, splits, found)
+    splits = splits_named_in(subset) or builder.folder.splits_of_file(path)
+    found = builder.folder.find_image(f"{subset}/{name}", path.parent, splits) if subset else None
+    builder.add(labels, splits, found)
 
 
-def _object(shape: Element) -> Named:
+def _object(shape: Element) -> NamedBox:
     marks = {element.get("name", ""): from_text(element.text) for element in shape.findall("attribute")}
     marks.setdefault("occluded", shape.get("occluded", ""))
     scores = [marks.pop(name) for name in list(marks) if name.lower() == "score"]
     box, outline = _geometry(shape)
     score = optional_number(str(scores[0])) if scores else None
-    return Named(class_name(shape.get("label")), box, score=score, outline=outline).with_marks(marks)
+    return NamedBox(class_name(shape.get("label")), box, score=score, outline=outline).with_marks(marks)
 
 
-def _geometry(shape: Element) -> tuple[Box, Drawn]:
+def _geometry(shape: Element) -> tuple[Box, LazyShape]:
     def values(*names: str) -> list[float]:
         return [number(shape.get(name), name) for name in names]
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from frcnn.data.builder import Labels, NamedBox, read_each
 from frcnn.data.dataset import Dataset
 from frcnn.data.envelopes import envelope
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_rows
-from frcnn.data.gathering import Labels, Named, read_each
 from frcnn.data.text_rows import finite_numbers, numbered_fields
 
 _ROW = "x1 y1 x2 y2 x3 y3 x4 y4 class difficult"
@@ -31,7 +31,7 @@ def _read_labels(path: Path) -> Labels:
     return labels
 
 
-def _object(fields: list[str]) -> Named:
+def _object(fields: list[str]) -> NamedBox:
     if len(fields) < 9:
         raise ValueError(f"{' '.join(fields)[:60]!r} is not `{_ROW}`")
     values = finite_numbers(fields[:8])
@@ -39,4 +39,4 @@ def _object(fields: list[str]) -> Named:
     # The devkit flags with 2 an object that it has cut in making tiles.
     flag = words.pop() if len(words) > 1 and words[-1] in ("0", "1", "2") else "0"
     box = envelope(list(zip(values[::2], values[1::2], strict=True)))
-    return Named(" ".join(words), box, difficult=flag != "0")
+    return NamedBox(" ".join(words), box, difficult=flag != "0")

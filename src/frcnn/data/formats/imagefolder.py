@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
+from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox
 from frcnn.data.dataset import Dataset
 from frcnn.data.envelopes import box_from_corner
 from frcnn.data.files import convert, decode_json, numbered_lines
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_keys, json_keys
-from frcnn.data.gathering import UNNAMED, Gathering, Labels, Named
 from frcnn.utils.errors import DatasetError
 
 _LINE_KEYS = ("file_name", "objects")
@@ -33,7 +33,7 @@ def claim(folder: Folder) -> Claim | None:
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
-    gathering = Gathering(folder)
+    builder = DatasetBuilder(folder)
     for path in files:
         if not folder.sniff(json_keys, path).issuperset(_LINE_KEYS):
             raise DatasetError(f"{path} does not begin with a line that has `file_name` and `objects`")
@@ -44,12 +44,12 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             except RecursionError:
                 raise DatasetError(f"{path}, line {number} is nested too deeply") from None
             except ValueError as error:
-                gathering.leave_out(None, f"{path}, line {number}: {error}")
+                builder.leave_out(None, f"{path}, line {number}: {error}")
                 continue
             labels = Labels(path, line.file_name, labelled=line.objects is not None)
             labels.read(f"line {number}, object", enumerate(records, 1), _named)
-            gathering.add(labels, folder.splits_of(path))
-    return gathering.dataset()
+            builder.add(labels, folder.splits_of(path))
+    return builder.dataset()
 
 
 def _records(objects: dict[str, list[Any]] | list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -62,7 +62,7 @@ def _records(objects: dict[str, list[Any]] | list[dict[str, Any]]) -> list[dict[
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
-def _named(fields: dict[str, Any]) -> Named:
+def _named(fields: dict[str, Any]) -> NamedBox:
     name = next((fields[key] for key in _CLASS_KEYS if key in fields), fields.get("name", UNNAMED))
     parsed = convert({**fields, "name": name}, _Object)
-    return Named(str(parsed.name).strip(), box_from_corner(*parsed.bbox), bool(parsed.iscrowd))
+    return NamedBox(str(parsed.name).strip(), box_from_corner(*parsed.bbox), bool(parsed.iscrowd))

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from frcnn.data.attributes import attributes_of
+from frcnn.data.builder import Labels, NamedBox, read_each
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import read_lines
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_rows
-from frcnn.data.gathering import Labels, Named, read_each
 from frcnn.data.tables import to_number
 from frcnn.data.text_rows import finite_numbers, numbered_fields, split_name
 
@@ -42,10 +42,10 @@ def _read_labels(path: Path) -> Labels:
     return labels
 
 
-def _object(fields: list[str]) -> Named:
+def _object(fields: list[str]) -> NamedBox:
     name, numbers = split_name(fields)
     if not name or len(numbers) not in (7, 14, 15):  # some tools stop after the box, and some add a score
         raise ValueError(f"{' '.join(fields)[:60]!r} is not `{_ROW}`")
     truncated, occluded = map(to_number, numbers[:2])
     flags = {"truncated": truncated > 0, "occluded": occluded in (1, 2)}  # 3 is unknown
-    return Named(name, finite_numbers(numbers[3:7]), attributes=attributes_of(flags))
+    return NamedBox(name, finite_numbers(numbers[3:7]), attributes=attributes_of(flags))

@@ -8,8 +8,9 @@ from pathlib import Path
 import msgspec
 
 from frcnn.data.bitmaps import png_bitmap
+from frcnn.data.builder import Labels, NamedBox, class_name, read_each, recorded_size
 from frcnn.data.dataset import Dataset
-from frcnn.data.deferred import Drawn
+from frcnn.data.deferred import LazyShape
 from frcnn.data.envelopes import (
     Box,
     NoAreaError,
@@ -22,7 +23,6 @@ from frcnn.data.envelopes import (
 from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_json_per_image
-from frcnn.data.gathering import Labels, Named, class_name, read_each, recorded_size
 from frcnn.structures.shapes import Polygons, Shape, united
 
 _WITHOUT_AREA = ("line", "linestrip", "point", "points")
@@ -66,13 +66,13 @@ def _read_labels(path: Path) -> Labels:
     file = read_json(path, _File, "a LabelMe file")
     labels = Labels(path, file.image_path or "", recorded_size(file.image_width, file.image_height))
     index_of_group: dict[tuple[str, int | str], int] = {}
-    parts_of: dict[int, list[Named]] = defaultdict(list)
+    parts_of: dict[int, list[NamedBox]] = defaultdict(list)
 
-    def parse(entry: object) -> Named | None:
+    def parse(entry: object) -> NamedBox | None:
         shape = convert(entry, _Shape)
         name = class_name(shape.label)
         box, outline = _geometry(shape)
-        named = Named(name, box, score=shape.score, outline=outline).with_marks(shape.marks())
+        named = NamedBox(name, box, score=shape.score, outline=outline).with_marks(shape.marks())
         if shape.group_id in (None, "") or named.name == _IGNORED:
             return named
         # Shapes with one label and one group are the parts of one object, such as a car behind a pole.
@@ -93,14 +93,14 @@ def _read_labels(path: Path) -> Labels:
     return labels
 
 
-def _united(parts: list[Named], whole: Box) -> Shape:
+def _united(parts: list[NamedBox], whole: Box) -> Shape:
     """A rectangle is a part too, unless it is the box around all the others."""
     rectangles = [Polygons.of(corners(*part.box)) for part in parts if not part.outline and part.box != whole]
     drawn = (part.outline() if callable(part.outline) else part.outline for part in parts)
     return united([*filter(None, drawn), *rectangles])
 
 
-def _geometry(shape: _Shape) -> tuple[Box, Drawn]:
+def _geometry(shape: _Shape) -> tuple[Box, LazyShape]:
     kind = (shape.shape_type or "polygon").strip().lower()
     if kind in _WITHOUT_AREA:
         raise NoAreaError(f"a {kind.removesuffix('s')} encloses no area")

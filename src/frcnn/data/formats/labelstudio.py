@@ -11,13 +11,13 @@ import msgspec
 
 from frcnn.data.attributes import from_text
 from frcnn.data.bitmaps import brush_pixels
+from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox, class_name, recorded_size
 from frcnn.data.dataset import Dataset, canonical_split
-from frcnn.data.deferred import Drawn
+from frcnn.data.deferred import LazyShape
 from frcnn.data.envelopes import Box, NoAreaError, Point, corners, ellipse_envelope, ellipse_outline, envelope
 from frcnn.data.files import convert, read_json, written_path
 from frcnn.data.folder import Folder
-from frcnn.data.formats.claims import Claim, claim_keys, surest
-from frcnn.data.gathering import UNNAMED, Gathering, Labels, Named, class_name, recorded_size
+from frcnn.data.formats.claims import Claim, claim_keys, most_confident
 from frcnn.data.images import inspect_image, is_image
 from frcnn.structures.boxes import Size
 from frcnn.structures.rle import Patch
@@ -71,11 +71,11 @@ class _Region(msgspec.Struct):
 def claim(folder: Folder) -> Claim | None:
     usual = ["data", "annotations", "annotator", "predictions", "rectanglelabels", "from_name"]
     marks = ("result", "original_width", "inner_id", "annotation_id")
-    return surest(*(claim_keys(folder, ["[", mark], usual) for mark in marks))
+    return most_confident(*(claim_keys(folder, ["[", mark], usual) for mark in marks))
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
-    gathering = Gathering(folder)
+    builder = DatasetBuilder(folder)
     for path in files:
         tasks = read_json(path, list[_Fields], "a Label Studio export")
         # An export has the key `annotations` even where it is empty. Pre-labels do not.
@@ -90,22 +90,22 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
                 data = convert(task.get("data", task), _Fields)
                 name = _image_name(data)
                 if "data" in task:
-                    regions = _regions(_chosen(task, are_prelabels, f"{path}: {name}", gathering.warnings))
+                    regions = _regions(_chosen(task, are_prelabels, f"{path}: {name}", builder.warnings))
                 else:
                     regions = _minimal_regions(task, marks_done)
             except ValueError as error:
-                gathering.warnings.append(f"{path}: {name} was left out, since {error}")
+                builder.warnings.append(f"{path}: {name} was left out, since {error}")
                 continue
             named_splits = data["split"].split() if isinstance(data.get("split"), str) else []
             splits = frozenset(map(canonical_split, named_splits)) or folder.splits_of_file(path)
             image = _find_image(folder, path, name, splits)
-            gathering.add(_labels(path, image, regions), splits, image)
+            builder.add(_labels(path, image, regions), splits, image)
             unnamed += sum(not _class_names(region) for region in regions)
         if unnamed:
-            gathering.warnings.append(
+            builder.warnings.append(
                 f"{path} has {unnamed} shapes without a label; their class is {UNNAMED!r}"
             )
-    return gathering.dataset()
+    return builder.dataset()
 
 
 def _image_name(data: _Fields) -> str:
@@ -191,7 +191,7 @@ def _labels(path: Path, image: Path, regions: list[_Fields]) -> Labels:
     with suppress(ImageError):  # which is reported when the image is needed
         labels.size = inspect_image(image)[0]
 
-    def parse(fields: _Fields) -> Named:
+    def parse(fields: _Fields) -> NamedBox:
         region = convert(fields, _Region)
         names = _class_names(fields) or [UNNAMED]
         if len(names) > 1:
@@ -209,7 +209,7 @@ def _labels(path: Path, image: Path, regions: list[_Fields]) -> Labels:
         choices = (
             fields.get(_CHOICES, {}) if names != fields.get("choices") else {}
         )  # which are not the class
-        return Named(name, box, score=region.score, outline=outline).with_marks(
+        return NamedBox(name, box, score=region.score, outline=outline).with_marks(
             fields.get(_MARKS, {}) | choices
         )
 
@@ -217,7 +217,7 @@ def _labels(path: Path, image: Path, regions: list[_Fields]) -> Labels:
     return labels
 
 
-def _geometry(region: _Region, size: Size | None) -> tuple[Box, Drawn]:
+def _geometry(region: _Region, size: Size | None) -> tuple[Box, LazyShape]:
     if size is None:
         raise ValueError("the image's size is unknown")
     if region.rle is not None:

@@ -12,16 +12,17 @@ from pathlib import Path
 
 import numpy as np
 
+from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox
 from frcnn.data.dataset import OBJECT, Dataset, Sample, make_objects
-from frcnn.data.deferred import DeferredShapes, Drawn
+from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import POSSIBLE, Claim
-from frcnn.data.formats.mask_classes import class_names, legend_of
-from frcnn.data.gathering import UNNAMED, Gathering, Labels, Named
 from frcnn.data.mask_images import (
     as_one_object,
     check_instances,
+    class_names,
     is_binary,
+    legend_of,
     objects_by_region,
     objects_by_value,
     read_values,
@@ -90,8 +91,8 @@ def _paired(folder: Folder, images: Iterable[Path], named: Mapping[Path, Path]) 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
     masks = _only_labels(folder)
-    gathering = Gathering(folder, left_out=list(files))
-    gathering.left_out += [path for path in folder.images if _is_in(folder, path, _OTHER_PICTURES)]
+    builder = DatasetBuilder(folder, left_out=list(files))
+    builder.left_out += [path for path in folder.images if _is_in(folder, path, _OTHER_PICTURES)]
     # One value in one file may be an object in two parts. Only all the files can show that they are binary.
     by_region = not any(map(_tells_objects_apart, masks.values()))
     rule = "connected region, even if it holds several that touch," if by_region else "value or file"
@@ -102,13 +103,13 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             legend = legend_of(paths[0])
             names = class_names(paths[0], legend, image, shapes) if legend else [UNNAMED] * len(shapes)
         except DatasetError as error:
-            gathering.leave_out(image, error)
+            builder.leave_out(image, error)
             continue
         objects = [
-            Named(name, shape.window, outline=shape) for name, shape in zip(names, shapes, strict=True)
+            NamedBox(name, shape.window, outline=shape) for name, shape in zip(names, shapes, strict=True)
         ]
-        gathering.add(Labels(paths[0], size=size, objects=objects), folder.splits_of(image), image)
-    return gathering.dataset(with_backgrounds=True)
+        builder.add(Labels(paths[0], size=size, objects=objects), folder.splits_of(image), image)
+    return builder.dataset(with_backgrounds=True)
 
 
 def _tells_objects_apart(paths: list[Path]) -> bool:
@@ -178,7 +179,7 @@ def _with_all_objects(sample: Sample, path: Path, legend: Path, classes: list[st
     )
 
 
-def _outlines(path: Path, sample: Sample, notices: list[str]) -> list[Drawn]:
+def _outlines(path: Path, sample: Sample, notices: list[str]) -> list[LazyShape]:
     """Tools number a mask's objects in their own ways, so each goes to the box that it fits best."""
     boxes = sample.objects["box"]
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.data.attributes import FLAG_STORE, flag_indices
+from frcnn.data.builder import natural_order, recorded_size
 from frcnn.data.dataset import Dataset, Objects, Sample, by_image, make_objects
 from frcnn.data.files import read_lines, read_text
 from frcnn.data.folder import Folder
-from frcnn.data.formats.claims import RESEMBLES, Claim, claim_files, row_shapes, surest
-from frcnn.data.gathering import natural_order, recorded_size
+from frcnn.data.formats.claims import RESEMBLES, Claim, claim_files, most_confident, row_shapes
 from frcnn.data.joining import join
 from frcnn.data.markup import optional_number
 from frcnn.data.tables import Table, read_rows
@@ -33,7 +33,7 @@ def claim(folder: Folder) -> Claim | None:
         and any(len(shape) >= 6 and set(shape) <= {"f", "n"} for shape in folder.sniff(row_shapes, path))
     ]
     misnamed = [path for path in files if path.stem.lower() != "gt" and not folder.image_of(path)]
-    return surest(
+    return most_confident(
         claim_files([path for path in files if path.stem.lower() == "gt"], f"has rows of `{_ROW}`"),
         claim_files(misnamed, f"may have rows of `{_ROW}`, but is not called gt.txt", RESEMBLES + 0.05),
     )

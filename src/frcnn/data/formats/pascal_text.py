@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
+from frcnn.data.builder import Labels, NamedBox, class_name, read_each, recorded_size
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import numbered_lines
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_per_image, row_shapes, text_opening
-from frcnn.data.gathering import Labels, Named, class_name, read_each, recorded_size
 from frcnn.data.text_rows import finite_numbers
 
 _MARK = re.compile(r'(?i)PASCAL Annotation Version|Image\s+filename\s*:\s*"|Bounding\s+box\s+for\s+object')
@@ -46,10 +46,10 @@ def _read_labels(path: Path) -> Labels:
     return labels
 
 
-def _object(line: str) -> Named:
+def _object(line: str) -> NamedBox:
     if not (match := _BOX.match(line)):
         raise ValueError(f"{line[:60]!r} does not give a bounding box as (Xmin, Ymin) - (Xmax, Ymax)")
     if "\ufffd" in match[1]:
         raise ValueError("its class is not UTF-8 text")
     x1, y1, x2, y2 = finite_numbers(match.groups()[1:])
-    return Named(class_name(match[1]), (x1 - 1, y1 - 1, x2, y2))  # pixels count from 1
+    return NamedBox(class_name(match[1]), (x1 - 1, y1 - 1, x2, y2))  # pixels count from 1

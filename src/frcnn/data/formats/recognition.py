@@ -63,13 +63,13 @@ _PARTS_OF_A_DATASET = ("images", "labels", "annotations", "jpegimages")
 def claims_to(folder: Folder) -> dict[str, Claim]:
     """Each format's claim to a folder's files, the surest first."""
     claims = {name: claim for name, module in FORMATS.items() if (claim := module.claim(folder))}
-    return dict(sorted(claims.items(), key=lambda item: -item[1].sureness))
+    return dict(sorted(claims.items(), key=lambda item: -item[1].confidence))
 
 
 def read_folder(folder: Folder, format: str | None) -> Dataset:
     """Read a folder in the given format or in its own, and say what else in it looks like labels."""
     claims = claims_to(folder)
-    is_labelled = any(claim.sureness >= POSSIBLE for name, claim in claims.items() if name != "masks")
+    is_labelled = any(claim.confidence >= POSSIBLE for name, claim in claims.items() if name != "masks")
     # Beside other labels, PNG masks are no rival: they are the outlines of those labels' objects.
     adds_masks = is_labelled and format != "masks" and "masks" in claims
     if adds_masks:
@@ -89,49 +89,49 @@ def read_folder(folder: Folder, format: str | None) -> Dataset:
         if csv.has_confidences(folder, path):
             causes[path] = "a table with confidences is taken for a detector's results, unless you name it"
     for name, claim in claims.items():
-        if claim.sureness >= POSSIBLE:
+        if claim.confidence >= POSSIBLE:
             cause = f"the dataset was read as {dataset.format}, and --format {name} reads such files instead"
             causes |= {path: cause for path in claim.files if path not in used}
     return replace(dataset, warnings=(*dataset.warnings, *unread_warnings(causes)))
 
 
 def _decide(folder: Folder, claims: Mapping[str, Claim]) -> Dataset:
-    top = max((claim.sureness for claim in claims.values()), default=0)
+    top = max((claim.confidence for claim in claims.values()), default=0)
     if top < POSSIBLE:
         known = f"a known layout ({', '.join(FORMATS)})"
         hint = _hint(folder, claims)
         if folder.root.name.lower() in _PARTS_OF_A_DATASET:
             hint += ". Name the folder that holds both the images and the labels"
         raise DatasetError(f"{folder.root} holds no labels in {known}{hint}")
-    rivals = {name: claim for name, claim in claims.items() if claim.sureness == top}
-    readings: dict[str, Dataset | DatasetError] = {}
+    rivals = {name: claim for name, claim in claims.items() if claim.confidence == top}
+    datasets: dict[str, Dataset | DatasetError] = {}
     for name, claim in rivals.items():
         try:
-            readings[name] = _read(folder, name, claim)
+            datasets[name] = _read(folder, name, claim)
         except DatasetError as error:
-            readings[name] = error
-    remaining = _without_strays(readings)
+            datasets[name] = error
+    remaining = _without_strays(datasets)
     if len(remaining) > 1:
         listed = " and ".join(f"{name} ({rivals[name].reason})" for name in remaining)
         raise DatasetError(
             f"{folder.root} holds labels in more than one format: {listed}; choose one with --format"
         )
-    reading = readings[remaining[0]]
-    if isinstance(reading, DatasetError):
-        raise reading
-    return reading
+    dataset = datasets[remaining[0]]
+    if isinstance(dataset, DatasetError):
+        raise dataset
+    return dataset
 
 
-def _without_strays(readings: Mapping[str, Dataset | DatasetError]) -> list[str]:
+def _without_strays(datasets: Mapping[str, Dataset | DatasetError]) -> list[str]:
     """The formats that are left to choose from, going by how many images each gives objects."""
     counts = {
-        name: sum(len(sample.objects) > 0 for sample in reading.samples)
-        for name, reading in readings.items()
-        if isinstance(reading, Dataset)
+        name: sum(len(sample.objects) > 0 for sample in dataset.samples)
+        for name, dataset in datasets.items()
+        if isinstance(dataset, Dataset)
     }
     max_count = max(counts.values(), default=0)
     # Nothing shows that files which cannot be read are few.
-    counts = {name: counts.get(name, max(max_count, 1)) for name in readings}
+    counts = {name: counts.get(name, max(max_count, 1)) for name in datasets}
     max_count = max(counts.values())
     max_stray = max(1, _STRAY_FRACTION * max_count)
     remaining = [name for name, count in counts.items() if count == max_count or count > max_stray]
@@ -153,7 +153,7 @@ def _hint(folder: Folder, claims: Mapping[str, Claim]) -> str:
     suspects = list(look_alikes(folder, folder.files))
     if claims:
         name, claim = next(iter(claims.items()))
-        if claim.sureness >= RESEMBLES or not suspects:
+        if claim.confidence >= RESEMBLES or not suspects:
             return f". Its files most resemble {name}: {claim.reason}"
     elif archives := folder.with_suffix(".zip"):
         return f". If {archives[0]} holds them, name that file"

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from frcnn.data.builder import DatasetBuilder, Labels, NamedBox, class_name, recorded_size
 from frcnn.data.dataset import Dataset
 from frcnn.data.envelopes import box_from_corner
 from frcnn.data.files import convert, decode_json, numbered_lines
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_keys
-from frcnn.data.gathering import Gathering, Labels, Named, class_name, recorded_size
 
 _VERIFICATION = "groundtruth/label-verification"
 # Whoever sets up a verification job chooses the words of its verdicts.
@@ -78,8 +78,8 @@ def claim(folder: Folder) -> Claim | None:
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
-    gathering = Gathering(folder)
-    images = _images(gathering, files)
+    builder = DatasetBuilder(folder)
+    images = _images(builder, files)
     classes_of: dict[str, set[str]] = defaultdict(set)  # a line's class-map has only that image's classes
     for image in images.values():
         for job in image.jobs:
@@ -94,7 +94,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             fault = (
                 f"has boxes that a verification job called {verdict!r}" if jobs else "has not been labelled"
             )
-            gathering.leave_out(None, f"{image.source}, line {image.line}: {address} {fault}")
+            builder.leave_out(None, f"{image.source}, line {image.line}: {address} {fault}")
             continue
         if verdict and not _GOOD.search(verdict):
             unknown_verdicts.add(verdict)
@@ -103,21 +103,21 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
         sought = frozenset().union(*(classes_of[job.name] for job in jobs))
         if sought and sought != all_classes:
             labels.verified = sought
-        gathering.add(labels, image.splits)
+        builder.add(labels, image.splits)
     if passed_over:
-        gathering.warnings.append(
+        builder.warnings.append(
             f"{folder.root} has the boxes of several jobs; each image's latest were taken, and not those of "
             + ", ".join(sorted(passed_over))
         )
-    gathering.warnings += [
+    builder.warnings += [
         f"{folder.root} has boxes that a verification job called {verdict!r}; they were kept, "
         "so remove those lines if that means that they are wrong"
         for verdict in sorted(unknown_verdicts)
     ]
-    return gathering.dataset()
+    return builder.dataset()
 
 
-def _images(gathering: Gathering, files: list[Path]) -> dict[str, _Image]:
+def _images(builder: DatasetBuilder, files: list[Path]) -> dict[str, _Image]:
     images: dict[str, _Image] = {}
     damaged = set()
     for path in files:
@@ -127,10 +127,10 @@ def _images(gathering: Gathering, files: list[Path]) -> dict[str, _Image]:
                 line = decode_json(text, dict[str, Any])
                 address = convert(line.get("source-ref"), str)
                 image = images.setdefault(address, _Image(path, number))
-                image.splits |= gathering.folder.splits_of_file(path)
+                image.splits |= builder.folder.splits_of_file(path)
                 image.add(line)
             except (ValueError, RecursionError) as error:
-                gathering.leave_out(None, f"{path}, line {number}: {error}")
+                builder.leave_out(None, f"{path}, line {number}: {error}")
                 damaged.add(address)
     return {address: image for address, image in images.items() if address not in damaged}
 
@@ -168,9 +168,9 @@ def _labels(address: str, image: _Image, jobs: list[_Job]) -> Labels:
     return labels
 
 
-def _object(names: Mapping[str, str], entry: object) -> Named:
+def _object(names: Mapping[str, str], entry: object) -> NamedBox:
     box = convert(entry, _Object)
     if names and str(box.class_id) not in names:
         raise ValueError(f"the class {box.class_id} is not in the class-map")
     name = class_name(names.get(str(box.class_id), box.class_id))
-    return Named(name, box_from_corner(box.left, box.top, box.width, box.height))
+    return NamedBox(name, box_from_corner(box.left, box.top, box.width, box.height))

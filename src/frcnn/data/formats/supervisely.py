@@ -7,13 +7,13 @@ from pathlib import Path
 import msgspec
 
 from frcnn.data.bitmaps import filled_rings, png_pixels
+from frcnn.data.builder import Labels, NamedBox, class_name, read_each, recorded_size
 from frcnn.data.dataset import Dataset
-from frcnn.data.deferred import Drawn
+from frcnn.data.deferred import LazyShape
 from frcnn.data.envelopes import Box, NoAreaError, envelope, turned_box, with_last_pixel
 from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_json_per_image
-from frcnn.data.gathering import Labels, Named, class_name, read_each, recorded_size
 from frcnn.structures.rle import Patch
 from frcnn.structures.shapes import Bitmap
 
@@ -61,14 +61,14 @@ def _read_labels(path: Path) -> Labels:
     return labels
 
 
-def _object(entry: object) -> Named:
+def _object(entry: object) -> NamedBox:
     parsed = convert(entry, _Object)
     name = class_name(parsed.class_title)
     box, outline = _geometry(parsed)
-    return Named(name, box, outline=outline)
+    return NamedBox(name, box, outline=outline)
 
 
-def _geometry(parsed: _Object) -> tuple[Box, Drawn]:
+def _geometry(parsed: _Object) -> tuple[Box, LazyShape]:
     """Every point is the index of a pixel that belongs to the shape."""
     if parsed.geometry_type in _WITHOUT_AREA:
         raise NoAreaError(f"a {parsed.geometry_type} encloses no area")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from frcnn.data.builder import Labels, NamedBox, read_each
 from frcnn.data.dataset import MAX_FRACTION, Dataset, make_objects
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import (
@@ -15,11 +16,10 @@ from frcnn.data.formats.claims import (
     claim_files,
     claim_rows,
     class_column,
+    most_confident,
     row_shapes,
-    surest,
     text_opening,
 )
-from frcnn.data.gathering import Labels, Named, read_each
 from frcnn.data.images import inspect_image
 from frcnn.data.tables import split_fields
 from frcnn.data.text_rows import (
@@ -46,7 +46,7 @@ def claim(folder: Folder) -> Claim | None:
         "has a number and four values in pixels in each row. They may be a class and corners, "
         "which --format text reads, or YOLO's centre and size, which must be fractions of the image"
     )
-    return surest(
+    return most_confident(
         claim_rows(folder, r"w+[fn]{4}w?|[fn]{4}w+", _ROW, r"w+[fn]{3,6}w?"),
         claim_files(numbered, doubt, RESEMBLES + 0.2),
     )
@@ -84,7 +84,7 @@ def _read_labels(path: Path, *, is_number_last: bool) -> Labels:
     return labels
 
 
-def _object(fields: list[str], *, is_number_last: bool) -> Named:
+def _object(fields: list[str], *, is_number_last: bool) -> NamedBox:
     difficult = len(fields) > 5 and fields[-1].lower() == "difficult"
     if difficult:
         fields = fields[:-1]
@@ -96,4 +96,4 @@ def _object(fields: list[str], *, is_number_last: bool) -> Named:
     box = finite_numbers(numbers)
     if is_number(words[0]) and max(box) <= MAX_FRACTION:
         raise ValueError(f"{' '.join(fields)[:60]!r} is a row of YOLO, not `{_ROW}`")
-    return Named(" ".join(words), box, difficult=difficult)
+    return NamedBox(" ".join(words), box, difficult=difficult)

@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 
 from frcnn.data.attributes import attributes_of, from_text
+from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox
 from frcnn.data.dataset import Dataset
-from frcnn.data.deferred import Drawn
+from frcnn.data.deferred import LazyShape
 from frcnn.data.envelopes import (
     Box,
     NoAreaError,
@@ -21,8 +22,7 @@ from frcnn.data.envelopes import (
 )
 from frcnn.data.files import convert, decode_json, read_json, written_path
 from frcnn.data.folder import Folder
-from frcnn.data.formats.claims import Claim, claim_files, claim_keys, quoted, surest
-from frcnn.data.gathering import UNNAMED, Gathering, Labels, Named
+from frcnn.data.formats.claims import Claim, claim_files, claim_keys, most_confident, quoted
 from frcnn.data.images import is_image
 from frcnn.data.tables import find_header, read_csv
 from frcnn.structures.shapes import Polygons
@@ -71,20 +71,20 @@ def claim(folder: Folder) -> Claim | None:
     usual = ["regions", "region_attributes", "file_attributes", "_via_img_metadata", "fname", "vid", "xy"]
     in_json = claim_keys(folder, ["filename", "shape_attributes"], usual)
     tables = [path for path in folder.with_suffix(".csv", ".tsv") if find_header(path, {*_COLUMNS}.issubset)]
-    return surest(in_json, claim_files(tables, "has the column region_shape_attributes"))
+    return most_confident(in_json, claim_files(tables, "has the column region_shape_attributes"))
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
-    gathering = Gathering(folder)
+    builder = DatasetBuilder(folder)
     for path in files:
         images = _read_json(path) if path.suffix.lower() == ".json" else _read_table(path)
         attributes = _class_attributes(path, [region for _, regions in images for region in regions])
         for name, regions in images:
             if regions or is_image(written_path(name)):
-                gathering.add(_labels(path, name, regions, attributes), folder.splits_of_file(path))
+                builder.add(_labels(path, name, regions, attributes), folder.splits_of_file(path))
             else:
-                gathering.warnings.append(f"{path}: {name!r} is no image; it was left out")
-    return gathering.dataset()
+                builder.warnings.append(f"{path}: {name!r} is no image; it was left out")
+    return builder.dataset()
 
 
 def _read_json(path: Path) -> list[tuple[str, _Regions]]:
@@ -152,18 +152,20 @@ def _class_attributes(path: Path, regions: _Regions) -> list[str]:
 
 
 def _labels(path: Path, name: str, regions: _Regions, attributes: list[str]) -> Labels:
-    def parse(region: dict[str, Any]) -> Named:
+    def parse(region: dict[str, Any]) -> NamedBox:
         box, outline = _geometry(convert(region.get("shape_attributes"), _Shape))
         given = [(key, text) for key, texts in _filled(region).items() if key in attributes for text in texts]
         if not attributes:
-            return Named(UNNAMED, box, outline=outline)
+            return NamedBox(UNNAMED, box, outline=outline)
         if len(given) != 1:
             raise ValueError(f"it has {len(given) or 'no'} values of {quoted(attributes)}")
         key, text = given[0]
         # Some people make an attribute of each class, and tick it.
         is_tick = len(attributes) > 1 and text.lower() in ("1", "true", "yes")
         others = {name: from_text(", ".join(texts)) for name, texts in _filled(region).items() if name != key}
-        return Named(key.strip() if is_tick else text, box, outline=outline, attributes=attributes_of(others))
+        return NamedBox(
+            key.strip() if is_tick else text, box, outline=outline, attributes=attributes_of(others)
+        )
 
     # The tool lists every image that was added to a project, and has no way to mark one as done.
     labels = Labels(path, name, labelled=bool(regions))
@@ -171,7 +173,7 @@ def _labels(path: Path, name: str, regions: _Regions, attributes: list[str]) -> 
     return labels
 
 
-def _geometry(shape: _Shape) -> tuple[Box, Drawn]:
+def _geometry(shape: _Shape) -> tuple[Box, LazyShape]:
     kind = shape.name.strip().lower()
     if kind == "rect":
         return box_from_corner(shape.x, shape.y, shape.width, shape.height), None

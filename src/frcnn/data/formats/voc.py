@@ -11,13 +11,13 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from frcnn.data.attributes import from_text
+from frcnn.data.builder import Labels, NamedBox, read_each
 from frcnn.data.dataset import Dataset, Sample, canonical_split
-from frcnn.data.deferred import Drawn
+from frcnn.data.deferred import LazyShape
 from frcnn.data.envelopes import Box, NoAreaError, box_from_centre, envelope, turned_box
 from frcnn.data.files import SPLITS, read_lines, unescaped, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import LIKELY, Claim, root_tag
-from frcnn.data.gathering import Labels, Named, read_each
 from frcnn.data.images import is_image
 from frcnn.data.markup import is_true, number, optional_number, read_xml
 from frcnn.data.mask_images import as_one_object, read_values
@@ -74,7 +74,7 @@ def _size(root: Element) -> Size | None:
     return None
 
 
-def _object(element: Element, folder: Path) -> Named | None:
+def _object(element: Element, folder: Path) -> NamedBox | None:
     if is_true(element.findtext("deleted")):
         return None
     if not (name := element.findtext("name", "").strip()):
@@ -88,12 +88,12 @@ def _object(element: Element, folder: Path) -> Named | None:
         if (text := element.findtext(tag)) and (tag not in marks or is_true(text)):
             marks[tag] = from_text(text)
     score = optional_number(element.findtext("score"))
-    named = Named(name, _box(element), score=score, outline=_outline(element, folder)).with_marks(marks)
+    named = NamedBox(name, _box(element), score=score, outline=_outline(element, folder)).with_marks(marks)
     # VOC knows no crowds, so they are also written as difficult.
     return named._replace(difficult=named.difficult and not named.crowd)
 
 
-def _outline(element: Element, folder: Path) -> Drawn:
+def _outline(element: Element, folder: Path) -> LazyShape:
     if name := element.findtext("segm/mask", "").strip():
         return partial(_mask, folder / "Masks" / written_path(name).name)
     # LabelMe writes a rectangle as a polygon too.

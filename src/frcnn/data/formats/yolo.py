@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from frcnn.data.builder import DatasetBuilder, Labels, NamedBox
 from frcnn.data.dataset import Dataset
-from frcnn.data.deferred import Drawn
+from frcnn.data.deferred import LazyShape
 from frcnn.data.envelopes import Box, box_from_centre
 from frcnn.data.folder import Folder
 from frcnn.data.formats import yolo_config
@@ -19,7 +20,6 @@ from frcnn.data.formats.unread import holds_predictions, unread_warnings
 from frcnn.data.formats.yolo_config import Config
 from frcnn.data.formats.yolo_paths import folder_for
 from frcnn.data.formats.yolo_scope import NameLists, Scope, is_name_list
-from frcnn.data.gathering import Gathering, Labels, Named
 from frcnn.data.images import inspect_image
 from frcnn.data.text_rows import finite_numbers, is_number, keypoint_shape, numbered_fields
 from frcnn.structures.boxes import Size
@@ -79,7 +79,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             warnings.append(f"{error}; it was not used")
     if any(config.is_darknet for config in configs):  # it comes with the broken configs of other datasets
         warnings.clear()
-    return _read(Gathering(folder, warnings=warnings), files, configs, lists_unread=True)
+    return _read(DatasetBuilder(folder, warnings=warnings), files, configs, lists_unread=True)
 
 
 def read_config(path: Path) -> Dataset:
@@ -92,23 +92,27 @@ def read_config(path: Path) -> Dataset:
         raise DatasetError(
             f"{path} leads to no images with YOLO labels in {places}; check its `path` and splits"
         )
-    return _read(Gathering(folder, warnings=list(folder.warnings)), found.files, [config], lists_unread=False)
+    return _read(
+        DatasetBuilder(folder, warnings=list(folder.warnings)), found.files, [config], lists_unread=False
+    )
 
 
-def _read(gathering: Gathering, paths: list[Path], configs: list[Config], *, lists_unread: bool) -> Dataset:
-    scope = Scope(gathering.folder, configs)
-    warnings = gathering.warnings
-    files = _files(gathering, _without_predictions(gathering, scope, paths, lists_unread=lists_unread))
+def _read(
+    builder: DatasetBuilder, paths: list[Path], configs: list[Config], *, lists_unread: bool
+) -> Dataset:
+    scope = Scope(builder.folder, configs)
+    warnings = builder.warnings
+    files = _files(builder, _without_predictions(builder, scope, paths, lists_unread=lists_unread))
     if scope.is_declared:
         cause = "it belongs to none of the splits that the dataset's YAML or .data file declares"
         outside = {file.path: cause for file in files if scope.config_of(file.image) is None}
         warnings += unread_warnings(outside if lists_unread else {})
         files = [file for file in files if file.path not in outside]
 
-    config_of = _configs(files, scope, NameLists(gathering.folder), warnings)
+    config_of = _configs(files, scope, NameLists(builder.folder), warnings)
     used = list(dict.fromkeys(filter(None, config_of.values())))
     for config in used:
-        gathering.classes += config.names.values()
+        builder.classes += config.names.values()
         warnings += config.warnings
         if config.entries and not scope.lists_images(config):
             warnings.append(
@@ -126,10 +130,10 @@ def _read(gathering: Gathering, paths: list[Path], configs: list[Config], *, lis
             labels = _labels(file, config_of[file.path], declared.get(file.path, guessed))
         except ImageError as error:
             warnings.append(f"{error}; it was left out")
-            gathering.left_out.append(file.image)
+            builder.left_out.append(file.image)
             continue
-        gathering.add(labels, frozenset(), file.image)
-    dataset = gathering.dataset(with_backgrounds=True)
+        builder.add(labels, frozenset(), file.image)
+    dataset = builder.dataset(with_backgrounds=True)
     samples = (replace(sample, splits=scope.splits_of(sample.path)) for sample in dataset.samples)
     numberings = [config.names for config in used] or [{int(name): name for name in dataset.classes}]
     is_one_numbering = all(names == numberings[0] for names in numberings)
@@ -137,10 +141,10 @@ def _read(gathering: Gathering, paths: list[Path], configs: list[Config], *, lis
 
 
 def _without_predictions(
-    gathering: Gathering, scope: Scope, paths: list[Path], *, lists_unread: bool
+    builder: DatasetBuilder, scope: Scope, paths: list[Path], *, lists_unread: bool
 ) -> list[Path]:
     """A project often keeps a model's output beside its labels, in the same form."""
-    folder = gathering.folder
+    folder = builder.folder
     predictions = {}
     for path in paths:
         if not holds_predictions(folder, path):
@@ -151,27 +155,27 @@ def _without_predictions(
     labels = [path for path in paths if path not in predictions]
     if predictions and not any(folder.sniff(row_shapes, path) for path in labels):
         first = next(iter(predictions))
-        gathering.warnings.append(
+        builder.warnings.append(
             f"{first} and its like seem to be a detector's results; they were taken for labels"
         )
         return paths
-    gathering.warnings += unread_warnings(predictions if lists_unread else {})
+    builder.warnings += unread_warnings(predictions if lists_unread else {})
     return labels
 
 
-def _files(gathering: Gathering, paths: list[Path]) -> list[_File]:
+def _files(builder: DatasetBuilder, paths: list[Path]) -> list[_File]:
     files = []
     paired = {}
     for path in paths:
-        if gathering.folder.image_of(path):
+        if builder.folder.image_of(path):
             paired[path] = ""
         else:
-            gathering.warnings.append(f"{path} has no image of the same name; it was left out")
-    for path, image in gathering.pair(paired):
+            builder.warnings.append(f"{path} has no image of the same name; it was left out")
+    for path, image in builder.pair(paired):
         try:
             rows = [fields for _, fields in numbered_fields(path, 5)]
         except DatasetError as error:
-            gathering.leave_out(image, error)
+            builder.leave_out(image, error)
             continue
         indices = frozenset(
             int(fields[0]) for fields in rows if fields[0].isdecimal() and len(fields[0]) < 10
@@ -232,7 +236,7 @@ def _keypoint_values(files: list[_File], warnings: list[str]) -> int:
 def _labels(file: _File, config: Config | None, keypoint_values: int) -> Labels:
     size, _ = inspect_image(file.image)
 
-    def parse(fields: list[str]) -> Named:
+    def parse(fields: list[str]) -> NamedBox:
         index, (x1, y1, x2, y2), points = _parse_row(fields, keypoint_values)
         if config and index not in config.names:
             raise DatasetError(
@@ -240,15 +244,17 @@ def _labels(file: _File, config: Config | None, keypoint_values: int) -> Labels:
                 "counted from 0; add the missing names to it"
             )
         box = x1 * size.width, y1 * size.height, x2 * size.width, y2 * size.height
-        return Named(config.names[index] if config else str(index), box, outline=_UNREAD if points else None)
+        return NamedBox(
+            config.names[index] if config else str(index), box, outline=_UNREAD if points else None
+        )
 
     labels = Labels(file.path, size=size, read_outlines=partial(_outlines, file.path, size, keypoint_values))
     labels.read("line", numbered_fields(file.path, 5), parse)
     return labels
 
 
-def _outlines(path: Path, size: Size, keypoint_values: int) -> list[Drawn]:
-    outlines: list[Drawn] = []
+def _outlines(path: Path, size: Size, keypoint_values: int) -> list[LazyShape]:
+    outlines: list[LazyShape] = []
     for _, fields in numbered_fields(path, 5):
         with suppress(ValueError):  # the row was reported and left out
             points = _parse_row(fields, keypoint_values)[2]

@@ -9,10 +9,10 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 import numpy as np
 
 from frcnn.data.attributes import NO_ATTRIBUTES, Attributes
+from frcnn.data.builder import NamedBox
 from frcnn.data.dataset import Dataset, Sample
-from frcnn.data.deferred import Drawn
+from frcnn.data.deferred import LazyShape
 from frcnn.data.files import as_file_name
-from frcnn.data.gathering import Named
 from frcnn.structures.boxes import Floats, Size
 from frcnn.structures.shapes import Polygons, Shape
 from frcnn.utils.errors import DatasetError
@@ -24,7 +24,7 @@ SCORE_DIGITS = 6
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
-def named_objects(dataset: Dataset, sample: Sample) -> Iterator[Named]:
+def named_objects(dataset: Dataset, sample: Sample) -> Iterator[NamedBox]:
     objects = sample.objects
     crowds = objects["crowd"] & ~objects["brushed"]
     columns = objects["label"], objects["box"].round(DIGITS), crowds, objects["difficult"], objects["score"]
@@ -32,7 +32,7 @@ def named_objects(dataset: Dataset, sample: Sample) -> Iterator[Named]:
         *(column.tolist() for column in columns), shapes_of(sample), attributes_in(sample), strict=True
     )
     for label, box, crowd, difficult, score, shape, attributes in rows:
-        yield Named(
+        yield NamedBox(
             dataset.classes[label],
             box,
             crowd,
@@ -52,7 +52,7 @@ def shapes_of(sample: Sample) -> Sequence[Shape | None]:
     return sample.instances().shapes or [None] * len(sample.objects)
 
 
-def only_polygon(outline: Drawn) -> Floats | None:
+def only_polygon(outline: LazyShape) -> Floats | None:
     """The points of an outline that is one polygon."""
     return outline.parts[0] if isinstance(outline, Polygons) and len(outline.parts) == 1 else None
 

@@ -5,9 +5,9 @@ import json
 import numpy as np
 
 from frcnn.data.attributes import NO_ATTRIBUTES
+from frcnn.data.builder import NamedBox, natural_order
 from frcnn.data.dataset import Dataset
 from frcnn.data.formats.voc import CORNERS
-from frcnn.data.gathering import Named, natural_order
 from frcnn.data.tables import csv_text
 from frcnn.data.writers.common import Places, named_objects
 
@@ -40,7 +40,7 @@ def _header(dataset: Dataset) -> list[str]:
     return header
 
 
-def _cells(named: Named, label: int) -> _Row:
+def _cells(named: NamedBox, label: int) -> _Row:
     return {
         "class": named.name,
         **dict(zip(CORNERS, named.box, strict=True)),

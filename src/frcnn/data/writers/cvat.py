@@ -4,8 +4,8 @@ from xml.etree.ElementTree import Element, SubElement
 
 from frcnn.data.attributes import Value, as_text
 from frcnn.data.bitmaps import cvat_runs
+from frcnn.data.builder import NamedBox
 from frcnn.data.dataset import Dataset, Sample
-from frcnn.data.gathering import Named
 from frcnn.data.outlines import has_outline
 from frcnn.data.writers.common import (
     Places,
@@ -68,13 +68,13 @@ def _add_labels(labels: Element, dataset: Dataset) -> None:
             )
 
 
-def _attributes(named: Named) -> dict[str, Value]:
+def _attributes(named: NamedBox) -> dict[str, Value]:
     """But for the flag `occluded`, which CVAT has for every shape."""
     marks = named.marks() if named.score is None else {"score": named.score} | named.marks()
     return {name: value for name, value in marks.items() if name != "occluded" or value is not True}
 
 
-def _element(named: Named, sample: Sample) -> Element:
+def _element(named: NamedBox, sample: Sample) -> Element:
     tag, geometry = _geometry(named, sample)
     element = Element(tag, label=named.name, source="manual" if named.score is None else "auto")
     element.set("occluded", "1" if named.marks().get("occluded") is True else "0")
@@ -84,7 +84,7 @@ def _element(named: Named, sample: Sample) -> Element:
     return element
 
 
-def _geometry(named: Named, sample: Sample) -> tuple[str, dict[str, str]]:
+def _geometry(named: NamedBox, sample: Sample) -> tuple[str, dict[str, str]]:
     if (points := only_polygon(named.outline)) is not None:
         pairs = (",".join(map(number_text, point)) for point in steadied(points).tolist())
         return "polygon", {"points": ";".join(pairs)}

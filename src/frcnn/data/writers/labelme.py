@@ -4,8 +4,8 @@ import json
 from pathlib import PurePosixPath
 
 from frcnn.data.attributes import as_text
+from frcnn.data.builder import NamedBox
 from frcnn.data.dataset import Dataset, Sample
-from frcnn.data.gathering import Named
 from frcnn.data.writers.common import Places, known_size, named_objects
 from frcnn.structures.shapes import Shape
 from frcnn.structures.tracing import polygons_of
@@ -38,7 +38,7 @@ def _file(dataset: Dataset, sample: Sample, place: PurePosixPath) -> dict[str, o
     }
 
 
-def _shapes(number: int, named: Named, sample: Sample) -> list[dict[str, object]]:
+def _shapes(number: int, named: NamedBox, sample: Sample) -> list[dict[str, object]]:
     """A rectangle, or a polygon for each part of an outline. Several parts form a group."""
     parts = (
         polygons_of(named.outline, known_size(sample, "LabelMe")) if isinstance(named.outline, Shape) else []
@@ -49,7 +49,7 @@ def _shapes(number: int, named: Named, sample: Sample) -> list[dict[str, object]
     return [rectangle | polygon for polygon in polygons] or [rectangle]
 
 
-def _rectangle(named: Named) -> dict[str, object]:
+def _rectangle(named: NamedBox) -> dict[str, object]:
     marks = named.marks()
     description = marks.pop("description", None)
     shape: dict[str, object] = {

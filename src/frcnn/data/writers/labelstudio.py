@@ -8,9 +8,9 @@ from xml.etree.ElementTree import Element, SubElement
 import numpy as np
 
 from frcnn.data.bitmaps import brush_bytes
+from frcnn.data.builder import NamedBox
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.formats.labelstudio import MODEL_VERSION
-from frcnn.data.gathering import Named
 from frcnn.data.outlines import has_outline
 from frcnn.data.writers.common import (
     SCORE_DIGITS,
@@ -74,7 +74,7 @@ def _task(dataset: Dataset, sample: Sample, place: PurePosixPath, is_done: bool)
     return task
 
 
-def _result(number: int, named: Named, size: Size) -> dict[str, object]:
+def _result(number: int, named: NamedBox, size: Size) -> dict[str, object]:
     tool, geometry = _geometry(named, size)
     result: dict[str, object] = {
         "id": f"box{number}",
@@ -93,7 +93,7 @@ def _result(number: int, named: Named, size: Size) -> dict[str, object]:
     return result
 
 
-def _geometry(named: Named, size: Size) -> tuple[str, dict[str, object]]:
+def _geometry(named: NamedBox, size: Size) -> tuple[str, dict[str, object]]:
     if (points := only_polygon(named.outline)) is not None:
         return "PolygonLabels", {"points": (100 * steadied(points) / size).tolist(), "closed": True}
     if isinstance(named.outline, Shape) and (patch := named.outline.patch(size)).pixels.any():

@@ -5,10 +5,10 @@ from pathlib import PurePosixPath
 from xml.etree.ElementTree import Element, SubElement
 
 from frcnn.data.attributes import as_text
+from frcnn.data.builder import NamedBox
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import as_file_name
 from frcnn.data.formats.voc import CORNERS, ONE_BASED
-from frcnn.data.gathering import Named
 from frcnn.data.writers.common import Places, add_texts, named_objects, number_text, xml_text
 
 
@@ -33,7 +33,7 @@ def _annotation(dataset: Dataset, sample: Sample, place: PurePosixPath) -> Eleme
     return root
 
 
-def _object(named: Named) -> Element:
+def _object(named: NamedBox) -> Element:
     element = Element("object")
     marks = named.marks()
     add_texts(element, name=named.name, pose=as_text(marks.pop("pose", "Unspecified")))

@@ -55,7 +55,7 @@ class ErrorAttribution:
         return missed
 
 
-def assign_blame(outcomes: Outcomes, protocol: Protocol) -> ErrorAttribution:
+def attribute_errors(outcomes: Outcomes, protocol: Protocol) -> ErrorAttribution:
     wrong = np.flatnonzero(outcomes.states[0, 0] == FALSE_POSITIVE)
     counted = np.flatnonzero(outcomes.counted[0] & ~outcomes.truth["crowd"])
     found = outcomes.found[wrong]

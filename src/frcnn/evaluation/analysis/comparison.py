@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from frcnn.evaluation.analysis.intervals import ROUNDING, Estimate, difference_interval, estimate
 from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.metric_values import RESAMPLES
-from frcnn.evaluation.outcomes import judge_all
+from frcnn.evaluation.outcomes import match_for_metrics
 from frcnn.evaluation.rules import Metric, Protocol
 from frcnn.evaluation.scores import Scores
 from frcnn.utils.console import track
@@ -75,32 +75,32 @@ def signed(difference: float) -> str:
     return f"{difference:+.3f}" if abs(difference) > ROUNDING else "0.000"
 
 
-def compare_cases(
-    cases: Mapping[str, EvaluationInput],
+def compare_detectors(
+    inputs_by_name: Mapping[str, EvaluationInput],
     scores: Mapping[str, Scores],
     protocol: Protocol,
     incomplete: Collection[str],
 ) -> Comparison:
-    """The cases share their images and their truth. Those that are named as `incomplete` get no verdict."""
-    (baseline, first), *others = cases.items()
+    """The inputs share their images and their truth. Those that are named as `incomplete` get no verdict."""
+    (baseline, first), *others = inputs_by_name.items()
     before = _estimates(first, protocol)
     differences = {}
     per_class = {}
-    for name, case in others:
-        after = _estimates(case, protocol)
+    for name, inputs in others:
+        after = _estimates(inputs, protocol)
         is_fair = baseline not in incomplete and name not in incomplete
         by_figure = {
             figure: compare_estimates(before[figure], after[figure], metric, is_fair=is_fair)
             for figure, metric in protocol.metrics.items()
         }
         differences[name] = {figure: mean for figure, (mean, *_) in by_figure.items() if mean}
-        by_class = zip(case.dataset.classes, by_figure[protocol.headline][1:], strict=True)
+        by_class = zip(inputs.dataset.classes, by_figure[protocol.headline][1:], strict=True)
         per_class[name] = {class_name: difference for class_name, difference in by_class if difference}
     return Comparison(scores, differences, per_class)
 
 
-def _estimates(case: EvaluationInput, protocol: Protocol) -> dict[str, Estimate]:
-    outcomes = judge_all(case, protocol)
+def _estimates(inputs: EvaluationInput, protocol: Protocol) -> dict[str, Estimate]:
+    outcomes = match_for_metrics(inputs, protocol)
     metrics = track(protocol.metrics.items(), "Resampling")
     return {name: estimate(outcomes[name], metric, protocol) for name, metric in metrics}
 

@@ -19,16 +19,16 @@ from frcnn.evaluation.outcomes import DROPPED, TRUE_POSITIVE, Outcomes
 from frcnn.evaluation.rules import Metric, Protocol
 
 
-def error_costs(blame: ErrorAttribution, metric: Metric, protocol: Protocol) -> dict[Kind, float]:
-    """Each kind's share of the gap, for a metric at the IoU threshold that the blame was assigned at."""
-    weights = read_metric(blame.outcomes, metric, protocol).weights
-    mender = _Mender(blame)
+def error_costs(attribution: ErrorAttribution, metric: Metric, protocol: Protocol) -> dict[Kind, float]:
+    """Each kind's share of the gap, for a metric at the IoU threshold that the errors were attributed at."""
+    weights = read_metric(attribution.outcomes, metric, protocol).weights
+    oracle = _Oracle(attribution)
     if not weights.any():
         return dict.fromkeys(KINDS, 0)
 
     @cache
     def gap(mended: frozenset[Kind]) -> float:
-        per_class = read_metric(mender.without(mended), metric, protocol).per_class
+        per_class = read_metric(oracle.without(mended), metric, protocol).per_class
         # A class whose every object is excused has no gap left, and keeps its say in the mean.
         return float(np.average(np.nan_to_num(abs(metric.perfect - per_class)), weights=weights))
 
@@ -39,30 +39,30 @@ def error_costs(blame: ErrorAttribution, metric: Metric, protocol: Protocol) -> 
     return {kind: fmean(gain(kind, order) for order in permutations(KINDS)) for kind in KINDS}
 
 
-class _Mender:
+class _Oracle:
     """Gives the outcomes without some kinds of error, with no need to match again.
 
     Each false positive that aims at an unfound object has a corrected twin, which is ranked in that object's
     class and is dropped until it is needed.
     """
 
-    def __init__(self, blame: ErrorAttribution) -> None:
-        outcomes = blame.outcomes
-        found = blame.outcomes.found
-        tries = np.flatnonzero(blame.targets != NO_MATCH)
-        tries = tries[blame.unfound()[blame.targets[tries]]]
+    def __init__(self, attribution: ErrorAttribution) -> None:
+        outcomes = attribution.outcomes
+        found = attribution.outcomes.found
+        tries = np.flatnonzero(attribution.targets != NO_MATCH)
+        tries = tries[attribution.unfound()[attribution.targets[tries]]]
         tries = tries[np.argsort(-found["score"][tries], kind="stable")]
         originals = np.append(np.arange(len(found)), tries)
-        labels = np.append(found["label"], outcomes.truth["label"][blame.targets[tries]])
+        labels = np.append(found["label"], outcomes.truth["label"][attribution.targets[tries]])
         order = np.lexsort((originals, -found["score"][originals], labels))
         originals = originals[order]
         ranked = found.take(originals)
         ranked["label"] = labels[order]
 
         self._twins = np.argsort(order)[len(found) :]  # best first
-        self._kinds = blame.kinds[originals]
-        self._targets = blame.targets[originals]
-        self._missed = blame.missed()
+        self._kinds = attribution.kinds[originals]
+        self._targets = attribution.targets[originals]
+        self._missed = attribution.missed()
         self._outcomes = replace(
             outcomes,
             found=ranked,

@@ -8,17 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from frcnn.data.dataset import FRACTIONS
-from frcnn.evaluation.analysis.attribution import FALSE_KINDS, KINDS, ErrorAttribution, Kind, assign_blame
+from frcnn.evaluation.analysis.attribution import FALSE_KINDS, KINDS, ErrorAttribution, Kind, attribute_errors
 from frcnn.evaluation.analysis.costs import error_costs
-from frcnn.evaluation.analysis.examples import Example, largest, loosest, surest
+from frcnn.evaluation.analysis.examples import Example, highest_scoring, largest, loosest
 from frcnn.evaluation.analysis.intervals import estimate, interval
-from frcnn.evaluation.curves import Curve, OperatingPoint
+from frcnn.evaluation.curves import Curve, OperatingPoint, best_threshold
 from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.matching import NO_MATCH
 from frcnn.evaluation.metric_values import read_metric
-from frcnn.evaluation.outcomes import DROPPED, TRUE_POSITIVE, Outcomes, judge
+from frcnn.evaluation.outcomes import DROPPED, TRUE_POSITIVE, Outcomes, match_detections
 from frcnn.evaluation.rules import Protocol
-from frcnn.evaluation.thresholds import best_threshold
 from frcnn.structures.boxes import SIZES
 
 
@@ -77,28 +76,29 @@ class Diagnosis:
         return self.examples["missed"]
 
 
-def diagnose(case: EvaluationInput, protocol: Protocol, threshold: float | None = None) -> Diagnosis:
+def diagnose(inputs: EvaluationInput, protocol: Protocol, threshold: float | None = None) -> Diagnosis:
     headline = protocol.metrics[protocol.headline]
-    in_pixels = all(sample.size != FRACTIONS for sample in case.dataset.samples)
+    in_pixels = all(sample.size != FRACTIONS for sample in inputs.dataset.samples)
     sized = {size: replace(headline, areas=areas) for size, areas in SIZES.items() if in_pixels}
-    outcomes = judge(case, protocol, [headline, *sized.values()])
-    readings = {size: read_metric(outcomes, metric, protocol) for size, metric in sized.items()}
-    blame = assign_blame(outcomes, protocol)
+    outcomes = match_detections(inputs, protocol, [headline, *sized.values()])
+    by_size = {size: read_metric(outcomes, metric, protocol) for size, metric in sized.items()}
+    attribution = attribute_errors(outcomes, protocol)
     overall = _overall(outcomes, threshold)
-    kept = blame.kept(overall.threshold)
-    by_class = _by_class(blame, overall.threshold)
+    kept = attribution.kept(overall.threshold)
+    by_class = _by_class(attribution, overall.threshold)
 
     lenient = replace(headline, iou=outcomes.thresholds[0])
     score = read_metric(outcomes, lenient, protocol).mean
-    costs = error_costs(blame, lenient, protocol)
+    costs = error_costs(attribution, lenient, protocol)
     strictness = float(np.nan_to_num(score - read_metric(outcomes, headline, protocol).mean))
     costs["loose box"] += strictness
     low, high = interval(estimate(outcomes, headline, protocol))
     examples = {
-        kind: surest(blame, blame.of_kind(kind) & kept) or surest(blame, blame.of_kind(kind))
+        kind: highest_scoring(attribution, attribution.of_kind(kind) & kept)
+        or highest_scoring(attribution, attribution.of_kind(kind))
         for kind in FALSE_KINDS
     }
-    examples["missed"] = largest(blame, blame.missed(overall.threshold))
+    examples["missed"] = largest(attribution, attribution.missed(overall.threshold))
     return Diagnosis(
         iou=outcomes.thresholds[0],
         score=score,
@@ -109,20 +109,20 @@ def diagnose(case: EvaluationInput, protocol: Protocol, threshold: float | None 
             kind: Errors(by_class[kind].total(), costs[kind])
             for kind in sorted(KINDS, key=lambda kind: -costs[kind])
         },
-        imprecise=Errors(int((blame.imprecise & kept).sum()), strictness),
-        at_any_score={kind: counts.total() for kind, counts in _by_class(blame, -np.inf).items()},
-        found_below=int((blame.missed(overall.threshold) & ~blame.unfound()).sum()),
+        imprecise=Errors(int((attribution.imprecise & kept).sum()), strictness),
+        at_any_score={kind: counts.total() for kind, counts in _by_class(attribution, -np.inf).items()},
+        found_below=int((attribution.missed(overall.threshold) & ~attribution.unfound()).sum()),
         by_class=by_class,
-        confusion=_confusion(blame, overall.threshold),
+        confusion=_confusion(attribution, overall.threshold),
         by_size={
-            size: SizeScore(int(reading.objects.sum()), reading.mean)
-            for size, reading in readings.items()
-            if reading.objects.any()
+            size: SizeScore(int(values.objects.sum()), values.mean)
+            for size, values in by_size.items()
+            if values.objects.any()
         },
         examples=examples,
-        imprecise_examples=loosest(blame, blame.imprecise & kept, protocol.overlap)
-        or loosest(blame, blame.imprecise, protocol.overlap),
-        false_positives=surest(blame, blame.kinds != NO_MATCH),
+        imprecise_examples=loosest(attribution, attribution.imprecise & kept, protocol.overlap)
+        or loosest(attribution, attribution.imprecise, protocol.overlap),
+        false_positives=highest_scoring(attribution, attribution.kinds != NO_MATCH),
     )
 
 
@@ -139,21 +139,21 @@ def _overall(outcomes: Outcomes, threshold: float | None) -> OperatingPoint:
     return pooled.at(float(pooled.scores.min(initial=0)) if threshold is None else threshold)
 
 
-def _by_class(blame: ErrorAttribution, threshold: float) -> dict[Kind, Counter[str]]:
-    outcomes = blame.outcomes
-    kept = blame.kept(threshold)
-    labels = {kind: outcomes.found["label"][kept & blame.of_kind(kind)] for kind in FALSE_KINDS}
-    labels["missed"] = outcomes.truth["label"][blame.missed(threshold)]
+def _by_class(attribution: ErrorAttribution, threshold: float) -> dict[Kind, Counter[str]]:
+    outcomes = attribution.outcomes
+    kept = attribution.kept(threshold)
+    labels = {kind: outcomes.found["label"][kept & attribution.of_kind(kind)] for kind in FALSE_KINDS}
+    labels["missed"] = outcomes.truth["label"][attribution.missed(threshold)]
     return {kind: Counter(map(outcomes.dataset.classes.__getitem__, labels[kind].tolist())) for kind in KINDS}
 
 
-def _confusion(blame: ErrorAttribution, threshold: float) -> dict[tuple[str | None, str | None], int]:
-    outcomes = blame.outcomes
-    mistaken = blame.of_kind("wrong class")
-    true = np.where(blame.hits, outcomes.found["label"], -1)
-    true[mistaken] = outcomes.truth["label"][blame.targets[mistaken]]
-    shown = blame.kept(threshold) & (outcomes.states[0, 0] != DROPPED)
+def _confusion(attribution: ErrorAttribution, threshold: float) -> dict[tuple[str | None, str | None], int]:
+    outcomes = attribution.outcomes
+    mistaken = attribution.of_kind("wrong class")
+    true = np.where(attribution.hits, outcomes.found["label"], -1)
+    true[mistaken] = outcomes.truth["label"][attribution.targets[mistaken]]
+    shown = attribution.kept(threshold) & (outcomes.states[0, 0] != DROPPED)
     cells = Counter(zip(true[shown].tolist(), outcomes.found["label"][shown].tolist(), strict=True))
-    cells.update((label, -1) for label in outcomes.truth["label"][blame.missed(threshold)].tolist())
+    cells.update((label, -1) for label in outcomes.truth["label"][attribution.missed(threshold)].tolist())
     names = (*outcomes.dataset.classes, None)
     return {(names[row], names[column]): count for (row, column), count in cells.items()}

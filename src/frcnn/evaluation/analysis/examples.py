@@ -8,8 +8,7 @@ import numpy as np
 from frcnn.data.dataset import box_areas
 from frcnn.evaluation.analysis.attribution import FALSE_KINDS, ErrorAttribution, Kind
 from frcnn.evaluation.masks import has_masks
-from frcnn.evaluation.matching import NO_MATCH
-from frcnn.evaluation.overlap import Overlap
+from frcnn.evaluation.matching import NO_MATCH, Overlap
 from frcnn.structures.boxes import Flags, Floats, Ints
 from frcnn.structures.shapes import Bitmap, Shape
 
@@ -31,40 +30,43 @@ class Example(NamedTuple):
     true_mask: Shape | None = None
 
 
-def surest(blame: ErrorAttribution, false_positives: Flags) -> tuple[Example, ...]:
+def highest_scoring(attribution: ErrorAttribution, false_positives: Flags) -> tuple[Example, ...]:
     """Those of these false positives that score highest."""
-    found = blame.outcomes.found
+    found = attribution.outcomes.found
     candidates = np.flatnonzero(false_positives)
     chosen = candidates[_worst(found["score"][candidates], found["image"][candidates])]
-    return tuple(_detection(blame, index, FALSE_KINDS[blame.kinds[index]], blame.targets) for index in chosen)
+    return tuple(
+        _detection(attribution, index, FALSE_KINDS[attribution.kinds[index]], attribution.targets)
+        for index in chosen
+    )
 
 
-def loosest(blame: ErrorAttribution, true_positives: Flags, overlap: Overlap) -> tuple[Example, ...]:
+def loosest(attribution: ErrorAttribution, true_positives: Flags, overlap: Overlap) -> tuple[Example, ...]:
     """Those of these true positives that overlap their objects least."""
-    outcomes = blame.outcomes
+    outcomes = attribution.outcomes
     candidates = np.flatnonzero(true_positives)
     overlaps = overlap(outcomes.found, outcomes.truth)(candidates, outcomes.matches[candidates])
     chosen = candidates[_worst(-overlaps, outcomes.found["image"][candidates])]
-    return tuple(_detection(blame, index, "loose box", outcomes.matches) for index in chosen)
+    return tuple(_detection(attribution, index, "loose box", outcomes.matches) for index in chosen)
 
 
-def largest(blame: ErrorAttribution, objects: Flags) -> tuple[Example, ...]:
+def largest(attribution: ErrorAttribution, objects: Flags) -> tuple[Example, ...]:
     """Those of these objects that are hardest to overlook."""
-    classes = blame.outcomes.dataset.classes
-    truth = blame.outcomes.truth[objects]
+    classes = attribution.outcomes.dataset.classes
+    truth = attribution.outcomes.truth[objects]
     return tuple(
         _example("missed", classes[record["label"]], record)
         for record in truth[_worst(box_areas(truth), truth["image"])]
     )
 
 
-def _detection(blame: ErrorAttribution, index: int, kind: Kind, targets: Ints) -> Example:
-    classes = blame.outcomes.dataset.classes
-    record = blame.outcomes.found[index]
+def _detection(attribution: ErrorAttribution, index: int, kind: Kind, targets: Ints) -> Example:
+    classes = attribution.outcomes.dataset.classes
+    record = attribution.outcomes.found[index]
     example = _example(kind, classes[record["label"]], record)._replace(score=float(record["score"]))
     if targets[index] == NO_MATCH:
         return example
-    target = blame.outcomes.truth[targets[index]]
+    target = attribution.outcomes.truth[targets[index]]
     return example._replace(
         true_name=classes[target["label"]], true_box=tuple(target["box"]), true_mask=_mask(target)
     )

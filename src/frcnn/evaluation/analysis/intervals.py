@@ -60,8 +60,8 @@ def estimate(outcomes: Outcomes, metric: Metric, protocol: Protocol) -> Estimate
     )
 
 
-def _shares(reading: MetricValues) -> Floats:
-    return reading.weights / max(reading.weights.sum(), 1)
+def _shares(values: MetricValues) -> Floats:
+    return values.weights / max(values.weights.sum(), 1)
 
 
 def _deviations(whole: MetricValues, first: MetricValues, second: MetricValues, protocol: Protocol) -> Floats:
@@ -75,9 +75,9 @@ def _deviations(whole: MetricValues, first: MetricValues, second: MetricValues, 
 
     # A class in one image cannot be split, so its distance from the mean stands for its error. The same term
     # is the error of the weights themselves, where they count images.
-    is_swaying = protocol.weighs_by_images | (whole.images == 1)
-    sway = is_swaying * (first.images - second.images) / max(whole.weights.sum(), 1)
-    of_mean = _shares(whole) @ by_class + sway @ np.nan_to_num(whole.per_class - whole.mean)
+    has_influence = protocol.weighs_by_images | (whole.images == 1)
+    influence = has_influence * (first.images - second.images) / max(whole.weights.sum(), 1)
+    of_mean = _shares(whole) @ by_class + influence @ np.nan_to_num(whole.per_class - whole.mean)
     return np.append(of_mean, by_class)
 
 

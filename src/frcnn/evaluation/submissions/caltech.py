@@ -8,18 +8,18 @@ import numpy as np
 from frcnn.data.dataset import Dataset
 from frcnn.data.formats.caltech import FRAME_STEP, frame_id
 from frcnn.data.tables import read_rows
-from frcnn.evaluation.results import Naming, Results, make_results
+from frcnn.evaluation.results import NameResolver, Results, make_results
 from frcnn.utils.errors import DatasetError
 
 SUFFIX = ".txt"
 
 
-def read(files: list[Path], naming: Naming) -> list[Results]:
-    image_of = {sample.id: image for image, sample in enumerate(naming.dataset.samples)}
-    return [_read_video(path, naming, image_of) for path in files]
+def read(files: list[Path], resolver: NameResolver) -> list[Results]:
+    image_of = {sample.id: image for image, sample in enumerate(resolver.dataset.samples)}
+    return [_read_video(path, resolver, image_of) for path in files]
 
 
-def _read_video(path: Path, naming: Naming, image_of: dict[int | str, int]) -> Results:
+def _read_video(path: Path, resolver: NameResolver, image_of: dict[int | str, int]) -> Results:
     table = read_rows(path, "frame x y w h score")
     video = f"{path.absolute().parent.name}_{path.stem}"
     values = table.numbers("frame", "x", "y", "w", "h", "score")
@@ -28,7 +28,7 @@ def _read_video(path: Path, naming: Naming, image_of: dict[int | str, int]) -> R
         raise DatasetError(f"{table.where(row)}: the frame {values[row, 0]} is not a whole number")
     rows = np.flatnonzero((values[:, 0] % FRAME_STEP == 0) & (values[:, 0] > 0))
     if len(rows):  # the video must be known, whereas frames past its end are skipped
-        naming.images([frame_id(video, FRAME_STEP)], lambda _: table.where(rows[0]))
+        resolver.images([frame_id(video, FRAME_STEP)], lambda _: table.where(rows[0]))
     images = np.array([image_of.get(frame_id(video, int(frame)), -1) for frame in values[rows, 0]], int)
     values = values[rows[images >= 0]]
     return make_results(images[images >= 0], 0, values[:, 5], values[:, 1:5], xywh=True)

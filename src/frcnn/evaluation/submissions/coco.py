@@ -14,7 +14,7 @@ from frcnn.data.files import json_opening, read_json, read_json_list
 from frcnn.data.formats.coco import Category, Id, Image
 from frcnn.data.formats.coco_outlines import Encoded, Segmentation, as_shape
 from frcnn.evaluation.masks import has_masks, with_masks
-from frcnn.evaluation.results import RESULT, UNKNOWN, Naming, Results, pack_result
+from frcnn.evaluation.results import RESULT, UNKNOWN, NameResolver, Results, pack_result
 from frcnn.evaluation.submissions.numbering import names_by_number, numbers_by_label
 from frcnn.structures import rle
 from frcnn.structures.boxes import sides
@@ -48,9 +48,9 @@ class _File(msgspec.Struct, Generic[_AnyEntry]):
     images: list[Image] = []
 
 
-def read(path: Path, naming: Naming) -> list[Results]:
-    kind: Any = _MaskEntry if naming.wants_masks else _Entry
-    what = f"{_WHAT} with masks" if naming.wants_masks else _WHAT
+def read(path: Path, resolver: NameResolver) -> list[Results]:
+    kind: Any = _MaskEntry if resolver.wants_masks else _Entry
+    what = f"{_WHAT} with masks" if resolver.wants_masks else _WHAT
     file = read_json(path, _File[kind], what) if json_opening(path).startswith(b"{") else None
     names = {str(c.id): str(c.name) for c in (file.categories if file else ()) if c.name is not None}
     file_names = {image.id: image.file_name for image in (file.images if file else ()) if image.file_name}
@@ -60,7 +60,7 @@ def read(path: Path, naming: Naming) -> list[Results]:
     records = bytearray()
     segmentations = []
     for entries in [file.annotations] if file else read_json_list(path, list[kind], what):
-        if naming.wants_masks:
+        if resolver.wants_masks:
             segmentations += [entry.segmentation for entry in entries]
         names |= {str(entry.category_id): entry.category_name for entry in entries if entry.category_name}
         if entries and entries[0].file_name:
@@ -81,16 +81,18 @@ def read(path: Path, naming: Naming) -> list[Results]:
 
     is_named = file_names.keys() >= images.keys()
     # A bare list's names are extras, which count only if the truth knows them.
-    if is_named and (file or all(naming.find(file_names[key]) != UNKNOWN for key in images)):
-        places = np.array([naming.image_at(file_names[key], f"{path}, image {key}") for key in images])
+    if is_named and (file or all(resolver.find(file_names[key]) != UNKNOWN for key in images)):
+        places = np.array([resolver.image_at(file_names[key], f"{path}, image {key}") for key in images])
     else:
-        places = naming.images(list(images), where)
+        places = resolver.images(list(images), where)
     results["image"] = places[results["image"]]
-    names = names or _names_in_truth(path, list(labels), naming, has_file_names=is_named)
-    named = [key if str(key) in naming.class_map else names.get(str(key), key) for key in labels]
-    results["label"] = naming.labels(named)[results["label"]]
+    names = names or _names_in_truth(path, list(labels), resolver, has_file_names=is_named)
+    named = [key if str(key) in resolver.class_map else names.get(str(key), key) for key in labels]
+    results["label"] = resolver.labels(named)[results["label"]]
     return [
-        _with_segmentations(path, results, segmentations, naming.dataset) if naming.wants_masks else results
+        _with_segmentations(path, results, segmentations, resolver.dataset)
+        if resolver.wants_masks
+        else results
     ]
 
 
@@ -120,22 +122,24 @@ def _with_segmentations(
     return results
 
 
-def _names_in_truth(path: Path, ids: list[Id], naming: Naming, *, has_file_names: bool) -> dict[str, str]:
+def _names_in_truth(
+    path: Path, ids: list[Id], resolver: NameResolver, *, has_file_names: bool
+) -> dict[str, str]:
     """The classes by number, for a file that does not name them itself."""
-    if numbering := names_by_number(naming.dataset):
-        if 0 in ids and 0 not in numbering and "0" not in naming.class_map:
+    if numbering := names_by_number(resolver.dataset):
+        if 0 in ids and 0 not in numbering and "0" not in resolver.class_map:
             log.warning(
                 "%s uses the class 0, which the truth lacks; if it counts from 0, as Ultralytics once did, "
                 "give each number's name with --class-map",
                 path,
             )
         return {str(number): name for number, name in numbering.items()}
-    indices = naming.dataset.class_indices
-    unmapped = [key for key in ids if str(key) not in naming.class_map]
+    indices = resolver.dataset.class_indices
+    unmapped = [key for key in ids if str(key) not in resolver.class_map]
     if indices and unmapped and all(str(key).isdecimal() for key in ids):
         first = _first_number(path, set(map(int, ids)), max(indices) + 1, has_file_names=has_file_names)
         return {str(index + first): name for index, name in indices.items()}
-    if not naming.class_map and not all(isinstance(key, str) and not key.isdecimal() for key in ids):
+    if not resolver.class_map and not all(isinstance(key, str) and not key.isdecimal() for key in ids):
         raise DatasetError(
             f"{path} gives classes by number, but the truth has no single numbering; name one COCO file or "
             "a YOLO dataset as the truth, or give each number's name with --class-map"

@@ -9,7 +9,7 @@ import numpy as np
 from frcnn.data.detections import Detections
 from frcnn.data.files import decode_json, numbered_lines
 from frcnn.data.formats.coco_outlines import Encoded
-from frcnn.evaluation.results import Naming, Results, collect
+from frcnn.evaluation.results import NameResolver, Results, collect
 from frcnn.structures import rle
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.errors import DatasetError
@@ -29,10 +29,10 @@ class _Line(msgspec.Struct):
     height: int = 1
 
 
-def read(path: Path, naming: Naming) -> Results:
-    if naming.class_map:  # a line names only the classes that it has
-        naming.expect({name for found in read_detections(path) for name in found.classes})
-    return collect(naming, read_detections(path, naming.wants_masks), str(path))
+def read(path: Path, resolver: NameResolver) -> Results:
+    if resolver.class_map:  # a line names only the classes that it has
+        resolver.expect({name for found in read_detections(path) for name in found.classes})
+    return collect(resolver, read_detections(path, resolver.wants_masks), str(path))
 
 
 def read_detections(path: Path, with_masks: bool = False) -> Iterator[Detections]:

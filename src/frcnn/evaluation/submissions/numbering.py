@@ -5,7 +5,7 @@ from pathlib import Path
 
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import as_file_name
-from frcnn.evaluation.results import Naming
+from frcnn.evaluation.results import NameResolver
 from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
 
@@ -20,12 +20,12 @@ def names_by_number(dataset: Dataset) -> Mapping[int | str, str] | None:
     return numberings[0] if numberings and all(ids == numberings[0] for ids in numberings) else None
 
 
-def names_by_index(naming: Naming, used: set[int], source: Path) -> Mapping[int, str]:
+def names_by_index(resolver: NameResolver, used: set[int], source: Path) -> Mapping[int, str]:
     """The classes that a YOLO model counts from 0. Only a YOLO dataset says which those are."""
-    dataset = naming.dataset
+    dataset = resolver.dataset
     if dataset.class_indices:
         return dataset.class_indices
-    if all(str(index) in naming.class_map or str(index) in dataset.classes for index in used):
+    if all(str(index) in resolver.class_map or str(index) in dataset.classes for index in used):
         return {}
     shown = ", ".join(f"{index} is {name}" for index, name in enumerate(dataset.classes[:_MAX_SHOWN]))
     log.warning(

@@ -7,7 +7,7 @@ import numpy as np
 from frcnn.data.dataset import Dataset
 from frcnn.data.formats.openimages import CORNERS
 from frcnn.data.tables import Table, csv_text, find_header, read_csv, unguarded
-from frcnn.evaluation.results import Naming, Results, image_scales, make_results
+from frcnn.evaluation.results import NameResolver, Results, image_scales, make_results
 from frcnn.evaluation.submissions.numbering import distinct_ids
 from frcnn.utils.errors import DatasetError
 
@@ -23,19 +23,19 @@ def recognises(path: Path) -> bool:
     return find_header(path, _fits) is not None
 
 
-def read(files: list[Path], naming: Naming) -> list[Results]:
-    return [_read_file(path, naming) for path in files]
+def read(files: list[Path], resolver: NameResolver) -> list[Results]:
+    return [_read_file(path, resolver) for path in files]
 
 
-def _read_file(path: Path, naming: Naming) -> Results:
+def _read_file(path: Path, resolver: NameResolver) -> Results:
     if not (header := find_header(path, _fits)):
         raise DatasetError(f"{path} lacks the columns of Open Images' results")
     table = read_csv(path, header, ("imageid", "predictionstring", *_PACKED))
     table = _unpacked(table) if "predictionstring" in table.columns else table
     ids, names = (list(map(unguarded, table.columns[column].tolist())) for column in ("imageid", "labelname"))
-    images = naming.images(ids, table.where)
-    boxes = table.numbers(*CORNERS) * image_scales(naming.dataset)[images]
-    return make_results(images, naming.labels(names), table.numbers("score")[:, 0], boxes)
+    images = resolver.images(ids, table.where)
+    boxes = table.numbers(*CORNERS) * image_scales(resolver.dataset)[images]
+    return make_results(images, resolver.labels(names), table.numbers("score")[:, 0], boxes)
 
 
 def _unpacked(table: Table) -> Table:

@@ -18,7 +18,7 @@ from frcnn.data.text_rows import (
     lie_in_image,
     numbered_fields,
 )
-from frcnn.evaluation.results import Naming, Results, image_scales, make_results
+from frcnn.evaluation.results import NameResolver, Results, image_scales, make_results
 from frcnn.evaluation.submissions.numbering import names_by_index
 from frcnn.structures.boxes import Floats
 from frcnn.utils.console import log
@@ -33,9 +33,9 @@ class _Row(NamedTuple):
     values: list[float]
 
 
-def read(paths: Sequence[Path], naming: Naming) -> list[Results]:
+def read(paths: Sequence[Path], resolver: NameResolver) -> list[Results]:
     files = [path for path in paths if not is_name_list(path)]
-    images = np.array([naming.image_of_file(path) for path in files], int)
+    images = np.array([resolver.image_of_file(path) for path in files], int)
     first_file: dict[int, Path] = {}
     for path, image in zip(files, images.tolist(), strict=True):
         if image >= 0 and first_file.setdefault(image, path) != path:
@@ -50,13 +50,15 @@ def read(paths: Sequence[Path], naming: Naming) -> list[Results]:
     boxes, scores = _boxes_and_scores([row.values for row in rows], source, are_indices)
     row_images = images[[row.file for row in rows]]
     if are_fractions(boxes):
-        boxes = boxes * image_scales(naming.dataset)[row_images]
+        boxes = boxes * image_scales(resolver.dataset)[row_images]
     names = [row.name for row in rows]
     if are_indices:
         lists = [read_lines(path) for path in paths if is_name_list(path)]
-        name_of = dict(enumerate(lists[0])) if lists else names_by_index(naming, set(map(int, names)), source)
-        names = [name if name in naming.class_map else name_of.get(int(name), name) for name in names]
-    return [make_results(row_images, naming.labels(names), scores, boxes)]
+        name_of = (
+            dict(enumerate(lists[0])) if lists else names_by_index(resolver, set(map(int, names)), source)
+        )
+        names = [name if name in resolver.class_map else name_of.get(int(name), name) for name in names]
+    return [make_results(row_images, resolver.labels(names), scores, boxes)]
 
 
 def _rows(file: int, path: Path) -> list[_Row]:

@@ -8,22 +8,22 @@ from frcnn.data.dataset import Dataset
 from frcnn.data.files import as_file_name
 from frcnn.data.formats.visdrone import CLASSES, OPTIONAL, ROW
 from frcnn.data.tables import read_rows
-from frcnn.evaluation.results import Naming, Results, make_results
+from frcnn.evaluation.results import NameResolver, Results, make_results
 from frcnn.evaluation.submissions.numbering import distinct_ids
 from frcnn.utils.errors import DatasetError
 
 SUFFIX = ".txt"
 
 
-def read(files: list[Path], naming: Naming) -> list[Results]:
-    return [_read_file(path, naming) for path in files]
+def read(files: list[Path], resolver: NameResolver) -> list[Results]:
+    return [_read_file(path, resolver) for path in files]
 
 
-def _read_file(path: Path, naming: Naming) -> Results:
+def _read_file(path: Path, resolver: NameResolver) -> Results:
     values = read_rows(path, ROW, optional=OPTIONAL).numbers(*ROW.split())
     names = dict(enumerate(CLASSES, 1))
-    labels = naming.labels([names.get(number, number) for number in values[:, 5].astype(int).tolist()])
-    return make_results(naming.image_of_file(path), labels, values[:, 4], values[:, :4], xywh=True)
+    labels = resolver.labels([names.get(number, number) for number in values[:, 5].astype(int).tolist()])
+    return make_results(resolver.image_of_file(path), labels, values[:, 4], values[:, :4], xywh=True)
 
 
 def write(dataset: Dataset, results: Results) -> dict[str, str]:

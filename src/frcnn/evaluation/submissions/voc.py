@@ -10,7 +10,7 @@ from frcnn.data.dataset import Dataset
 from frcnn.data.files import as_file_name
 from frcnn.data.formats.voc import ONE_BASED
 from frcnn.data.tables import read_rows
-from frcnn.evaluation.results import Naming, Results, make_results
+from frcnn.evaluation.results import NameResolver, Results, make_results
 from frcnn.evaluation.submissions.numbering import distinct_ids
 
 SUFFIX = ".txt"
@@ -22,19 +22,19 @@ def recognises(path: Path) -> bool:
     return _NAME.fullmatch(path.stem) is not None
 
 
-def read(files: list[Path], naming: Naming) -> list[Results]:
-    known = [*naming.dataset.classes, *naming.class_map]
+def read(files: list[Path], resolver: NameResolver) -> list[Results]:
+    known = [*resolver.dataset.classes, *resolver.class_map]
     name_of = {as_file_name(name): name for name in known} | {name: name for name in known}
     name_of |= {stem: name for name, stem in _file_stems(known).items()}
     names = [_class_of(path, name_of) for path in files]
-    naming.expect(names)
+    resolver.expect(names)
     parts = []
     for path, name in zip(files, names, strict=True):
         if len(table := read_rows(path, "image score xmin ymin xmax ymax")):
-            images = naming.images(table.columns["image"], table.where)
+            images = resolver.images(table.columns["image"], table.where)
             scores = table.numbers("score")[:, 0]
             boxes = table.numbers("xmin", "ymin", "xmax", "ymax") - ONE_BASED
-            parts.append(make_results(images, naming.label(name), scores, boxes))
+            parts.append(make_results(images, resolver.label(name), scores, boxes))
     return parts
 
 

@@ -27,7 +27,7 @@ from frcnn.data.outlines import without_outlines
 from frcnn.evaluation.inputs import evaluation_input
 from frcnn.evaluation.protocols import protocol_named
 from frcnn.evaluation.recall import COUNTS, recall_curves
-from frcnn.evaluation.results import Naming, collect
+from frcnn.evaluation.results import NameResolver, collect
 from frcnn.evaluation.scoring import score
 from frcnn.inference.proposers import ProposalFile, proposal_line, proposer_for, ranked
 from frcnn.model.anatomy import time_steps
@@ -110,7 +110,7 @@ class Study:
                     replace(sample, proposals=boxes) for sample, boxes in zip(samples, proposals, strict=True)
                 )
             found, _ = predict(network, self.runtime, self._loader(network, samples), range(len(samples)))
-            case = evaluation_input(self.test, collect(Naming(self.test), found.values()))
+            case = evaluation_input(self.test, collect(NameResolver(self.test), found.values()))
             return 100 * score(case, protocol_named("voc2007")).summary["mAP"]
 
         tested = f" with {row.proposer.name} {dict(row.changes)}" if row.proposer else ""

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.data.dataset import Dataset
+from frcnn.data.fingerprints import have_fingerprints
 from frcnn.data.groups import Groups
-from frcnn.data.looks import have_looks
 from frcnn.evaluation.fairness import FEW_IMAGES
 from frcnn.structures.boxes import Flags
 from frcnn.structures.provenance import Provenance, split_digests
@@ -37,7 +37,7 @@ def separated(
     groups = Groups(samples)
     parts = np.repeat([0, 1, 2], [len(train), len(val), len(test)])
     in_train, in_val, in_test = (parts == part for part in range(3))
-    learned = _are_among(groups, start.trained_on) | have_looks(samples, start.looks)
+    learned = _are_among(groups, start.trained_on) | have_fingerprints(samples, start.fingerprints)
 
     if not keeps_train:
         in_train = _without_twins(groups, in_train, in_val, "validation")

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from frcnn.data.attributes import NO_ATTRIBUTES, Attributes, Value, attributes_of
 from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, make_objects
-from frcnn.data.deferred import DeferredShapes, Drawn
+from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.data.envelopes import NoAreaError
 from frcnn.data.files import written_path
 from frcnn.data.folder import Folder
@@ -27,16 +27,16 @@ UNNAMED = "object"
 _CROWD = ("crowd", "iscrowd", "is_crowd")
 
 
-class Named(NamedTuple):
+class NamedBox(NamedTuple):
     name: str
     box: Sequence[float]
     crowd: bool = False
     difficult: bool = False
     score: float | None = None
-    outline: Drawn = None
+    outline: LazyShape = None
     attributes: Attributes = ()
 
-    def with_marks(self, marks: Mapping[str, object]) -> "Named":
+    def with_marks(self, marks: Mapping[str, object]) -> "NamedBox":
         """For a format that has no other place than its attributes for crowds and difficult objects."""
         flags = {name.lower() for name, value in marks.items() if is_true(str(value))}
         return self._replace(
@@ -57,7 +57,7 @@ def class_name(label: object) -> str:
     return name
 
 
-def as_objects(objects: Sequence[Named], label_of: Mapping[str, int]) -> Objects:
+def as_objects(objects: Sequence[NamedBox], label_of: Mapping[str, int]) -> Objects:
     if not objects:
         return make_objects()
     names, boxes, crowd, difficult, scores, outlines, attributes = zip(*objects, strict=True)
@@ -70,7 +70,7 @@ def as_objects(objects: Sequence[Named], label_of: Mapping[str, int]) -> Objects
     )
 
 
-def _unordered(objects: Sequence[Named]) -> Counter[Named]:
+def _unordered(objects: Sequence[NamedBox]) -> Counter[NamedBox]:
     return Counter(named._replace(box=tuple(named.box), outline=None, attributes=()) for named in objects)
 
 
@@ -81,7 +81,7 @@ class Labels:
     source: Path
     image_name: str = ""
     size: Size | None = None
-    objects: list[Named] = field(default_factory=list)
+    objects: list[NamedBox] = field(default_factory=list)
     regions: list[Sequence[float]] = field(default_factory=list)
     """Boxes of no class, which are to be ignored."""
     warnings: list[str] = field(default_factory=list)
@@ -90,7 +90,7 @@ class Labels:
     labelled: bool = True
     verified: frozenset[str] | None = None
     """The only classes that were looked for, if not all were."""
-    read_outlines: Callable[[], Sequence[Drawn]] | None = None
+    read_outlines: Callable[[], Sequence[LazyShape]] | None = None
     """Gives each object's outline, in a format whose objects only mark that they have one."""
 
     def shapes(self) -> Sequence[Shape | None]:
@@ -99,7 +99,9 @@ class Labels:
             return ()
         return DeferredShapes(self.source, len(outlines), self.read_outlines or partial(list, outlines))
 
-    def read(self, unit: str, entries: Iterable[tuple[int, T]], parse: Callable[[T], Named | None]) -> None:
+    def read(
+        self, unit: str, entries: Iterable[tuple[int, T]], parse: Callable[[T], NamedBox | None]
+    ) -> None:
         """Add an object for each numbered entry. A `ValueError` from `parse` costs only its entry."""
         for number, entry in entries:
             try:
@@ -117,7 +119,7 @@ class Labels:
 
 
 @dataclass
-class Gathering:
+class DatasetBuilder:
     """A dataset while it is being read."""
 
     folder: Folder
@@ -242,9 +244,9 @@ def _agrees(labels: Path, declared: str) -> bool:
 
 def read_each(folder: Folder, files: Iterable[Path], parse: Callable[[Path], Labels]) -> Dataset:
     """The dataset of a format that has a label file for each image."""
-    gathering = Gathering(folder)
-    gathering.add_files(files, parse)
-    return gathering.dataset(with_backgrounds=True)
+    builder = DatasetBuilder(folder)
+    builder.add_files(files, parse)
+    return builder.dataset(with_backgrounds=True)
 
 
 def natural_order(name: str) -> tuple[int, str]:

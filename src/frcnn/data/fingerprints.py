@@ -1,7 +1,7 @@
 """Knowing a photo again after it has been resized or saved anew, which changes its file's digest.
 
-A look is a digest of the file's stem and a perceptual hash of its picture. Both must agree, since the frames
-of a fixed camera all have much the same hash, and unrelated photos often have the same name.
+A fingerprint is a digest of the file's stem and a perceptual hash of its picture. Both must agree, since the
+frames of a fixed camera all have much the same hash, and unrelated photos often have the same name.
 """
 
 import hashlib
@@ -20,21 +20,21 @@ from frcnn.structures.provenance import split_digests
 from frcnn.utils.errors import ImageError
 
 _STEM_BYTES = 4
-_LOOK_BYTES = _STEM_BYTES + 8
+_FINGERPRINT_BYTES = _STEM_BYTES + 8
 _MAX_DIFFERING_BITS = 6  # of 64; unrelated photos differ in about 32
 
 
-def with_looks_of(samples: Iterable[Sample], earlier: bytes) -> bytes:
-    """The `earlier` looks and those of checked samples, end to end."""
-    looks = {_stem_digest(s.path) + _perceptual_hash(s.thumbnail) for s in samples if s.thumbnail}
-    return b"".join(sorted(looks | split_digests(earlier, _LOOK_BYTES)))
+def with_fingerprints_of(samples: Iterable[Sample], earlier: bytes) -> bytes:
+    """The `earlier` fingerprints and those of checked samples, end to end."""
+    fingerprints = {_stem_digest(s.path) + _perceptual_hash(s.thumbnail) for s in samples if s.thumbnail}
+    return b"".join(sorted(fingerprints | split_digests(earlier, _FINGERPRINT_BYTES)))
 
 
-def have_looks(samples: Sequence[Sample], looks: bytes) -> Flags:
-    """Which samples are among the photos that have these looks."""
+def have_fingerprints(samples: Sequence[Sample], fingerprints: bytes) -> Flags:
+    """Which samples are among the photos that have these fingerprints."""
     by_stem = defaultdict(list)
-    for look in split_digests(looks, _LOOK_BYTES):
-        by_stem[look[:_STEM_BYTES]].append(int.from_bytes(look[_STEM_BYTES:]))
+    for fingerprint in split_digests(fingerprints, _FINGERPRINT_BYTES):
+        by_stem[fingerprint[:_STEM_BYTES]].append(int.from_bytes(fingerprint[_STEM_BYTES:]))
 
     def is_known(sample: Sample) -> bool:
         if known := by_stem.get(_stem_digest(sample.path)):
