@@ -65,7 +65,7 @@ def _warn_of_easy_background(head: TwoStageSpec) -> None:
     if not head.roi_sampler.matcher.min_negative_iou or head.nms_iou > paper.nms_iou:
         log.warning(
             "without the paper's RoI sampler and NMS, a head that learns from Selective Search does badly on "
-            "an RPN's proposals; docs/paper-results.md has the settings"
+            "an RPN's proposals; docs/paper.md has the settings"
         )
 
 
