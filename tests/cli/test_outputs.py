@@ -12,7 +12,7 @@ from PIL import Image
 
 import frcnn
 from clips import write_colour_bars
-from frcnn.inference import sources
+from frcnn.inference.sinks.drawings import drawing_paths
 from frcnn.utils import files
 from layouts import write_coco, write_image, write_voc
 from shapes import SMALL_FROZEN_MODEL, as_options
@@ -246,7 +246,7 @@ def test_paths_on_two_windows_drives(monkeypatch):
         absolute = resolve
 
     photos = [OnWindows("C:/shots/a.jpg"), OnWindows("D:/shots/a.jpg")]
-    assert list(sources.picture_paths(photos, Path("out")).values()) == [
+    assert list(drawing_paths(photos, Path("out")).values()) == [
         Path("out/C/shots/a.jpg"),
         Path("out/D/shots/a.jpg"),
     ]

@@ -16,11 +16,11 @@ from blobs import decoded, mask_iou
 from frcnn.config.changes import with_changes
 from frcnn.config.presets import PRESETS
 from frcnn.inference.backend import Selection
+from frcnn.inference.sinks.drawn_video import Keyframe, interpolate
 from frcnn.model.network import Network
 from frcnn.model.two_stage.mask_head import mask_target
 from frcnn.server.app import Limits, create_app
 from frcnn.structures.shapes import Polygons
-from frcnn.tracking.between import Keyframe, between
 from frcnn.weights.model_file import read_header, read_tensors
 from manual import names_from_the_manuals_example
 from networks import noise, target
@@ -148,7 +148,7 @@ def test_tracks_keep_their_masks(segmenter, photo):
 
 def test_a_mask_follows_its_box_through_the_frames_that_are_skipped(segmenter, photo):
     found = segmenter.detect(photo)[:1]
-    moved = between(Keyframe(0, found, np.array([1]), np.array([[1.0, 0]])), None, 2)
+    moved = interpolate(Keyframe(0, found, np.array([1]), np.array([[1.0, 0]])), None, 2)
     assert mask_iou(moved[0].mask[:, 2:], found[0].mask[:, :-2]) > 0.99
 
 

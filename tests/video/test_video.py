@@ -68,8 +68,7 @@ def test_a_broken_video_is_named_and_the_rest_go_on(photo, run, cli, tmp_path):
 
 def test_without_the_extra_the_message_says_how_to_add_it(photo, run, cli, tmp_path, monkeypatch):
     video = write_video(tmp_path / "a.mp4", photo)
-    for module in ("video", "video_files", "live"):
-        monkeypatch.delitem(sys.modules, f"frcnn.inference.{module}", raising=False)
+    monkeypatch.delitem(sys.modules, "frcnn.video.files")
     monkeypatch.setitem(sys.modules, "av", None)
     assert "pip install '.[all]'" in cli("detect", video, "--model", run).err
 

@@ -1,7 +1,8 @@
 """Writing a detector's output as labels, or as a benchmark's submission."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from frcnn.data.writers import WRITERS
 from frcnn.evaluation.results import NameResolver, collect, read_class_map
 from frcnn.evaluation.submissions import SUBMISSIONS
 from frcnn.evaluation.submissions.numbering import distinct_ids
+from frcnn.inference.pipeline import FrameResult, Sink
 from frcnn.structures.boxes import Size
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.console import log
@@ -44,22 +46,56 @@ def write_detections(
     its like give a submission, whose images and classes are named as in `benchmark`. `sources` are the
     files and folders that are being detected in, so that a clash with them is refused before the work.
     """
-    # All that can be refused is refused first, since the detections may be lazy and take hours.
-    format = format.lower()
-    folder = Path(out)
-    if format not in SUFFIXES:
-        raise SettingError(f"there is no format {format!r}; choose from {', '.join(SUFFIXES)}")
-    _guard_folder(folder, format, tuple(map(Path, sources)))
-    if benchmark is None and format in ("coco-results", "ilsvrc-results"):
-        raise SettingError(f"{format} numbers its images and classes; give their list with --benchmark")
-    if benchmark is not None and format in WRITERS:
-        raise SettingError(f"--benchmark is for a submission, such as coco-results, and not for {format}")
-    dataset = None if benchmark is None else as_dataset(benchmark)
-    renaming = read_class_map(class_map)
-    if format in SUBMISSIONS:
-        _check_names([path for path in dict.fromkeys(map(Path, sources)) if path.is_file()], format, dataset)
+    labels = Labels(Path(out), format.lower(), benchmark, class_map, sources)
+    with labels.during_run():
+        for found in detections:
+            labels.add(found)
 
-    found = [compacted(one) if isinstance(one, Detections) else one for one in detections]
+
+@dataclass
+class Labels(Sink):
+    """Gathers the detections of all images, and writes them at the end."""
+
+    folder: Path
+    format: str
+    benchmark: Dataset | PathLike | None
+    class_map: Mapping[str, str] | PathLike | None
+    sources: Sequence[PathLike]
+    _found: list[Detections] = field(default_factory=list)
+
+    @contextmanager
+    def during_run(self) -> Iterator[None]:
+        # All that can be refused is refused first, since the detections may take hours.
+        format = self.format
+        sources = tuple(map(Path, self.sources))
+        if format not in SUFFIXES:
+            raise SettingError(f"there is no format {format!r}; choose from {', '.join(SUFFIXES)}")
+        _guard_folder(self.folder, format, sources)
+        if self.benchmark is None and format in ("coco-results", "ilsvrc-results"):
+            raise SettingError(f"{format} numbers its images and classes; give their list with --benchmark")
+        if self.benchmark is not None and format in WRITERS:
+            raise SettingError(f"--benchmark is for a submission, such as coco-results, and not for {format}")
+        dataset = None if self.benchmark is None else as_dataset(self.benchmark)
+        renaming = read_class_map(self.class_map)
+        if format in SUBMISSIONS:
+            _check_names([path for path in dict.fromkeys(sources) if path.is_file()], format, dataset)
+        yield
+        _save(self._found, self.folder, format, dataset, renaming)
+
+    def write(self, result: FrameResult) -> None:
+        self.add(result.found)
+
+    def add(self, found: Detections) -> None:
+        self._found.append(compacted(found) if isinstance(found, Detections) else found)
+
+
+def _save(
+    found: Sequence[Detections],
+    folder: Path,
+    format: str,
+    dataset: Dataset | None,
+    renaming: Mapping[str, str],
+) -> None:
     if dataset is None:
         renaming = _for_classes(renaming, found[0].classes if found else ())
         dataset = _unlabelled(found, renaming)

@@ -15,8 +15,8 @@ from frcnn.evaluation.windows import evaluate_windows
 from frcnn.inference.detector import Detector
 from frcnn.report.drawing import draw
 from frcnn.report.notebook import attach_displays
-from frcnn.tracking.tracker import Tracker
 from frcnn.utils.errors import FrcnnError
+from frcnn.video.tracking.tracker import Tracker
 
 __all__ = [
     "Comparison",

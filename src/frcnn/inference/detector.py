@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,7 +17,6 @@ from PIL import Image
 from frcnn.config.spec import PixelRange
 from frcnn.data.detections import Detections, known_classes
 from frcnn.data.images import (
-    TIFF_SUFFIXES,
     ImageSource,
     Pixels,
     is_one_image,
@@ -27,21 +26,22 @@ from frcnn.data.images import (
     resampled_without_antialias,
 )
 from frcnn.inference.backend import UNLIMITED, Backend, Selection
-from frcnn.inference.pages import sightings_in_pages
+from frcnn.inference.pipeline import Detect, SourceResults, detect_in_pages, detect_in_video, feed
 from frcnn.inference.proposers import PROPOSAL_CLASSES, Proposer
-from frcnn.inference.sighting import Sighting
+from frcnn.inference.sinks.drawings import drawn_copy
+from frcnn.inference.sources import is_tiff
 from frcnn.inference.thresholds import Threshold, by_class, completed
 from frcnn.structures.boxes import MERGING_IOU, Floats, Size, clip, iou, nms
 from frcnn.structures.instances import ArrayInstances, transformed
 from frcnn.structures.provenance import Provenance
 from frcnn.structures.tiles import Tile, merge, tiles_of
 from frcnn.structures.transform import Transform
-from frcnn.tracking.tracker import Tracker
 from frcnn.utils.console import shortened
-from frcnn.utils.errors import ImageError, SettingError, needing_extra
+from frcnn.utils.errors import ImageError, SettingError
 from frcnn.utils.files import PathLike
 from frcnn.utils.threads import read_ahead
 from frcnn.video.streams import Source, as_source
+from frcnn.video.tracking.tracker import Tracker
 
 _Job = Callable[[Pixels, Sequence[Floats]], list[ArrayInstances]]
 
@@ -215,17 +215,19 @@ class Detector:
         """
         if not isinstance(track, bool | Tracker):
             raise SettingError(f"track must be True, False or a Tracker, not {track!r}")
-        sightings = sightings_in(
-            self,
-            as_source(path, certificate),
-            threshold,
-            every=every,
-            out=None if out is None else Path(out),
-            classes=classes,
+        source = as_source(path, certificate)
+        if every < 1:
+            raise SettingError(f"the step between frames must be 1 or more, not {every}")
+        detect = partial(
+            self.detect_many,
+            threshold=thresholds_of(self, threshold),
+            classes=classes if classes is None or isinstance(classes, str) else list(classes),
             max_detections=max_detections,
-            tracker=Tracker(threshold=0) if track is True else track or None,
         )
-        return _found_in(sightings)
+        tracker = Tracker(threshold=0) if track is True else track or None
+        sinks = [] if out is None else [drawn_copy(source, Path(out))]
+        opening = detect_in_frames(self, source, detect, every, tracker, gives_skipped=bool(sinks))
+        return feed(opening, sinks)
 
     @cached_property
     def _completed_best(self) -> dict[str, float]:
@@ -273,36 +275,18 @@ class Detector:
                         by_tile = []
 
 
-def sightings_in(
+def detect_in_frames(
     detector: Detector,
     source: Source,
-    threshold: Threshold,
-    *,
+    detect: Detect,
     every: int,
-    out: Path | None,
-    classes: Iterable[str] | None,
-    max_detections: int | None,
     tracker: Tracker | None,
-) -> Generator[Sighting, None, None]:
-    """What `detect_video` gives, with the frames themselves and the totals."""
-    if every < 1:
-        raise SettingError(f"the step between frames must be 1 or more, not {every}")
-    names = classes if classes is None or isinstance(classes, str) else list(classes)
-    thresholds = thresholds_of(detector, threshold)
-    detect = partial(detector.detect_many, threshold=thresholds, classes=names, max_detections=max_detections)
-    if isinstance(source, Path) and source.suffix.lower() in TIFF_SUFFIXES:
-        count = tracker.update if tracker else None
-        return sightings_in_pages(source, detect, pixel_range_in(detector), every, out, count)
-    with needing_extra("video"):
-        from frcnn.inference.video import watch
-
-    return watch(source, detect, detector._backend.batch_size, every, out, tracker)
-
-
-def _found_in(sightings: Generator[Sighting, None, None]) -> Iterator[Detections]:
-    with closing(sightings):  # which finishes a live source's copy as soon as the caller stops
-        for sighting in sightings:
-            yield sighting.found
+    gives_skipped: bool,
+) -> AbstractContextManager[SourceResults]:
+    """Opens a source of several frames. `detect` is the detector's `detect_many`, with its options."""
+    if is_tiff(source):
+        return detect_in_pages(source, detect, every, tracker, detector._pixel_range)
+    return detect_in_video(source, detect, every, tracker, detector._backend.batch_size, gives_skipped)
 
 
 def thresholds_of(detector: Detector, threshold: Threshold) -> dict[str, float]:
@@ -327,7 +311,7 @@ def pixel_range_in(detector: Detector) -> PixelRange | None:
     return detector._pixel_range
 
 
-def for_frames(detector: Detector, frames: Sequence[Path]) -> Detector:
+def with_shared_pixel_range(detector: Detector, frames: Sequence[Path]) -> Detector:
     """The same model, to which an object is equally bright in all these images, however deep they are."""
     twin = copy(detector)
     twin._pixel_range = detector._pixel_range or pixel_range_of(frames)

@@ -1,15 +1,15 @@
-"""What a detection run reads, and where its pictures go."""
+"""What a detection run reads."""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
-from pathlib import Path, PurePath
+from itertools import groupby
+from pathlib import Path
+from typing import TypeGuard
 
 from frcnn.data.files import as_file_name, walk
 from frcnn.data.images import TIFF_SUFFIXES, is_image, page_count
-from frcnn.report.saving import PICTURE_SUFFIXES
 from frcnn.utils.console import log, note
 from frcnn.utils.errors import ImageError, SettingError
 from frcnn.utils.outputs import is_ours
@@ -24,13 +24,13 @@ def is_video(source: Source) -> bool:
     return isinstance(source, Stream) or source.suffix.lower() in _VIDEO_SUFFIXES
 
 
+def is_tiff(source: Source) -> TypeGuard[Path]:
+    return isinstance(source, Path) and source.suffix.lower() in TIFF_SUFFIXES
+
+
 def has_frames(source: Source) -> bool:
     """Whether it is a video, a stream, or a TIFF of several pages."""
     return isinstance(source, Stream) or is_video(source) or page_count(source) > 1
-
-
-def images_among(sources: Iterable[Source]) -> list[Path]:
-    return [source for source in sources if isinstance(source, Path) and not has_frames(source)]
 
 
 def find_sources(names: Sequence[str], certificate: Path | None = None) -> Sequence[Source]:
@@ -75,14 +75,15 @@ def _images_under(folder: Path) -> list[Path]:
     return chosen
 
 
-def in_frame_order(images: Iterable[Path]) -> list[Path]:
-    """Folder by folder, and with frame2.jpg before frame10.jpg."""
+def frame_numbers(photos: Iterable[Path]) -> dict[Path, int]:
+    """Each photo's place in its folder, in order: folder by folder, and frame2.jpg before frame10.jpg."""
 
-    def key(image: Path) -> tuple[Path, list[str | int]]:
-        pieces = re.split(r"(\d+)", image.name)
-        return image.parent, [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+    def key(photo: Path) -> tuple[Path, list[str | int]]:
+        pieces = re.split(r"(\d+)", photo.name)
+        return photo.parent, [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
-    return sorted(images, key=key)
+    folders = groupby(sorted(photos, key=key), lambda photo: photo.parent)
+    return {photo: number for _, frames in folders for number, photo in enumerate(frames)}
 
 
 def output_stems(sources: Iterable[Source]) -> dict[Source, str]:
@@ -99,43 +100,3 @@ def output_stems(sources: Iterable[Source]) -> dict[Source, str]:
         taken.add(stem.casefold())
         stems[source] = stem
     return stems
-
-
-def picture_paths(images: Sequence[Source], out: Path) -> dict[Source, Path]:
-    """Where each source is drawn. `out` is a folder, or for one source the file itself."""
-    if (is_image(out) or is_video(out)) and not out.is_dir():
-        if len(images) > 1:
-            raise SettingError(
-                f"{out} can hold one picture, but there are {len(images)} files; name a folder"
-            )
-        if out.suffix.lower() not in (suffixes := _suffixes_for(images[0])):
-            raise SettingError(f"{images[0]} is drawn as {' or '.join(suffixes)}, unlike {out}")
-        return {images[0]: out}
-    if isinstance(images[0], Stream):
-        return {images[0]: out / f"{images[0].stem}.mp4"}
-    # Their folders are kept as far as they differ, so that equal names do not collide. So is a Windows drive.
-    parts = {
-        image: _plain_parts(image.parent.resolve() / image.name)
-        for image in images
-        if not isinstance(image, Stream)
-    }
-    levels = zip(*(names[:-1] for names in parts.values()), strict=False)
-    shared = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
-    pictures = {image: out.joinpath(*names[shared:]) for image, names in parts.items()}
-    return {
-        image: picture
-        if picture.suffix.lower() in _suffixes_for(image)
-        else picture.with_name(picture.name + _suffixes_for(image)[0])
-        for image, picture in pictures.items()
-    }
-
-
-def _suffixes_for(source: Source) -> tuple[str, ...]:
-    if is_video(source):
-        return (".mp4",)
-    return TIFF_SUFFIXES if has_frames(source) else PICTURE_SUFFIXES
-
-
-def _plain_parts(path: PurePath) -> list[str]:
-    """An absolute path's parts, with its drive as an ordinary folder's name."""
-    return [re.sub(r"\W", "", path.anchor), *path.parts[1:]]

@@ -25,11 +25,11 @@ _GENERAL_FIRST = re.compile(r"\s*(best|[\d.]+)\s*,(.*=.*)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class TypedThreshold:
+class ThresholdOption:
     """Every `--threshold` of a command, such as `0.4,car=0.6`: one for all classes, and the exceptions."""
 
     general: Threshold
-    by_name: Mapping[str, float]
+    by_name: dict[str, float]
 
     @classmethod
     def parse(cls, texts: Sequence[str], default: float | None) -> Self:

@@ -8,24 +8,24 @@ from PIL import Image, ImageDraw, ImageFont
 
 from frcnn.report.overlay import font
 from frcnn.structures.boxes import Floats
-from frcnn.tracking.counting import Line, inward
-from frcnn.tracking.tracked import TrackedDetections
 from frcnn.utils.console import shortened
+from frcnn.video.tracking.counting import Line, inward
+from frcnn.video.tracking.tracker import TrackedDetections
 
 _SHADE = (255, 255, 255, 36)
 _PANEL = (0, 0, 0, 170)
 _MAX_CLASSES = 4
 
 
-def listed(counts: Mapping[str, int], limit: int = _MAX_CLASSES) -> str:
+def format_counts(counts: Mapping[str, int], limit: int = _MAX_CLASSES) -> str:
     """Such as `3 car, 1 bus`, commonest first."""
     ordered = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
     return shortened([f"{count} {name}" for name, count in ordered if count], limit) or "none"
 
 
-def crossings(line: Line, limit: int = _MAX_CLASSES) -> str:
+def format_crossings(line: Line, limit: int = _MAX_CLASSES) -> str:
     ways = {way: {name: counts[way] for name, counts in line.counts.items()} for way in ("in", "out")}
-    return "; ".join(f"{way}: {listed(counts, limit)}" for way, counts in ways.items())
+    return "; ".join(f"{way}: {format_counts(counts, limit)}" for way, counts in ways.items())
 
 
 def draw_places(picture: Image.Image, found: TrackedDetections, font_size: int | None = None) -> None:
@@ -58,8 +58,8 @@ def draw_places(picture: Image.Image, found: TrackedDetections, font_size: int |
 
 
 def draw_counts(picture: Image.Image, found: TrackedDetections, font_size: int | None = None) -> None:
-    rows = [f"line {number}   {crossings(line)}" for number, line in enumerate(found.lines, 1)]
-    rows += [f"zone {number}   {listed(zone.counts)}" for number, zone in enumerate(found.zones, 1)]
+    rows = [f"line {number}   {format_crossings(line)}" for number, line in enumerate(found.lines, 1)]
+    rows += [f"zone {number}   {format_counts(zone.counts)}" for number, zone in enumerate(found.zones, 1)]
     if rows:
         text = "\n".join(row.replace("\n", " ") for row in rows)
         _panel(ImageDraw.Draw(picture, "RGBA"), text, _face(picture, font_size))

@@ -14,8 +14,8 @@ from frcnn.report.mask_overlay import draw_masks
 from frcnn.report.overlay import Caption, draw_boxes, font
 from frcnn.report.palette import class_colour
 from frcnn.structures.boxes import Size, rescale
-from frcnn.tracking.tracked import TrackedDetections
 from frcnn.utils.errors import SettingError
+from frcnn.video.tracking.tracker import TrackedDetections
 
 __all__ = ["beside_truth", "class_colour", "draw", "draw_labels", "font"]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple, TypeAlias, cast
+from typing import TypeAlias, cast
 
 import av
 import numpy as np
@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 
 from frcnn.utils.console import log, track
 from frcnn.utils.errors import ImageError
+from frcnn.video.streams import Frame
 
 USUAL_RATE = Fraction(25)
 MAX_RATE = 240  # a stream that states no rate is given that of its clock
@@ -26,14 +27,6 @@ _MAX_GAP_FRACTION = 0.1
 
 
 Packet: TypeAlias = "av.Packet[av.VideoStream]"
-
-
-class Frame(NamedTuple):
-    number: int
-    time: float
-    """Seconds from the start."""
-    picture: Image.Image
-    """As a player shows it: upright, and with square pixels."""
 
 
 class Video:

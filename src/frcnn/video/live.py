@@ -15,10 +15,10 @@ import av
 from frcnn.utils.console import log, note
 from frcnn.utils.errors import FrcnnError, ImageError
 from frcnn.video.connections import Connection
-from frcnn.video.files import MAX_RATE, USUAL_RATE, Frame, Packet, Video, as_fraction, as_shown
+from frcnn.video.files import MAX_RATE, USUAL_RATE, Packet, Video, as_fraction, as_shown
 from frcnn.video.recordings import all_packets, is_recording, states_its_end
 from frcnn.video.stream_errors import StreamError
-from frcnn.video.streams import Stream
+from frcnn.video.streams import Frame, Stream
 
 _FIRST_PAUSE = 0.25
 _MAX_PAUSE = 2.0

@@ -1,9 +1,12 @@
-"""Cameras and network streams as a user names them."""
+"""Cameras and network streams as a user names them, and the frames that any source gives."""
 
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
 
 from frcnn.utils.errors import SettingError
 from frcnn.utils.files import PathLike
@@ -46,6 +49,18 @@ class Stream:
 
 
 Source = Path | Stream
+
+
+class Frame(NamedTuple):
+    number: int
+    time: float
+    """Seconds from the start. The pages of a TIFF are all at 0."""
+    picture: Image.Image
+    """As a player shows it: upright, and with square pixels."""
+
+
+def is_live(source: Source) -> bool:
+    return isinstance(source, Stream) and source.is_live
 
 
 def as_source(given: PathLike | int, certificate: PathLike | None = None) -> Source:

@@ -1,11 +1,12 @@
 """`frcnn detect --crops`: a picture of each object, in a folder for its class."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from frcnn.data.files import as_file_name
-from frcnn.inference.sighting import Sighting
+from frcnn.inference.pipeline import FrameResult, Sink
 from frcnn.inference.sources import output_stems
 from frcnn.report.saving import save_picture
 from frcnn.utils.console import log
@@ -15,7 +16,7 @@ from frcnn.video.streams import Source
 _CROP = re.compile(r"(.+?)(?:-frame\d{6,})?-\d+(?:-id\d+)?\.jpg", re.IGNORECASE)
 
 
-class Crops:
+class Crops(Sink):
     def __init__(self, folder: Path, sources: Sequence[Source]) -> None:
         """Which crops there will be is not known yet, so every file that one could replace is checked."""
         self._folder = folder
@@ -26,23 +27,25 @@ class Crops:
         self._earlier = {path for path, name in names.items() if name and name[1].casefold() in stems}
         guard_outputs(self._earlier, [source for source in sources if isinstance(source, Path)])
 
-    def save(self, sighting: Sighting) -> None:
-        found = sighting.found
+    def write(self, result: FrameResult) -> None:
+        found = result.found
         if not len(found):
             return
-        stem = self._stems[found.image or sighting.source]
+        stem = self._stems[found.image or result.source]
         if found.frame is not None:
             stem += f"-frame{found.frame:06}"
-        for number, (one, crop) in enumerate(zip(found, found.crops(sighting.picture), strict=True), 1):
+        crops = found.crops(result.frame.picture if result.frame else None)
+        for number, (one, crop) in enumerate(zip(found, crops, strict=True), 1):
             track = "" if one.id is None else f"-id{one.id}"
             path = self._folder / (as_file_name(one.name) or "_") / f"{stem}-{number}{track}.jpg"
             guard_outputs([path])
             save_picture(crop, path)
             self._earlier.discard(path)
 
-    def warn_of_leftovers(self) -> None:
-        """They are not deleted, since someone may have sorted them by hand."""
-        if self._earlier:
+    @contextmanager
+    def during_run(self) -> Iterator[None]:
+        yield
+        if self._earlier:  # which are not deleted, since someone may have sorted them by hand
             log.warning(
                 "%d crop(s) of an earlier run, such as %s, lie among the new ones",
                 len(self._earlier),

@@ -4,19 +4,18 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import chain, groupby
 from pathlib import Path
 
 from frcnn.data.tables import guarded
 from frcnn.data.writers.common import SCORE_DIGITS
-from frcnn.inference.sighting import Sighting
+from frcnn.inference.pipeline import FrameResult, Sink
 from frcnn.inference.sources import output_stems
 from frcnn.utils.errors import SettingError
 from frcnn.utils.outputs import is_ours
 from frcnn.video.partial_files import guard_with_partials, partial_file, whole_or_undone
-from frcnn.video.streams import Source, Stream
+from frcnn.video.streams import Source, is_live
 
 _Row = Sequence[str | float | None]
 _DIGITS = 2
@@ -25,30 +24,30 @@ _MAX_ROW_BYTES = 200
 _FILE_SUFFIXES = (".csv", ".txt", ".json", ".jsonl", ".xlsx", ".tsv", ".jpg", ".png", ".tif")
 
 
-def _csv_rows(sighting: Sighting) -> Iterator[_Row]:
-    found = sighting.found
-    image = guarded(str(found.image or sighting.source)), found.width, found.height
+def _csv_rows(result: FrameResult) -> Iterator[_Row]:
+    found = result.found
+    image = guarded(str(found.image or result.source)), found.width, found.height
     for one in found:
         box = (round(number, _DIGITS) for number in one.box)
         score = round(one.score, SCORE_DIGITS)
-        yield *image, guarded(one.name), *box, score, sighting.frame, found.time, one.id
+        yield *image, guarded(one.name), *box, score, result.number, found.time, one.id
 
 
-def _mot_rows(sighting: Sighting) -> Iterator[_Row]:
+def _mot_rows(result: FrameResult) -> Iterator[_Row]:
     """MOTChallenge counts frames and pixels from 1."""
-    assert sighting.frame is not None
-    for one in sighting.found:
+    assert result.number is not None
+    for one in result.found:
         if one.id is not None:
             x1, y1, x2, y2 = one.box
             box = (round(number, _DIGITS) for number in (x1 + 1, y1 + 1, x2 - x1, y2 - y1))
-            yield sighting.frame + 1, one.id, *box, round(one.score, SCORE_DIGITS), -1, -1, -1
+            yield result.number + 1, one.id, *box, round(one.score, SCORE_DIGITS), -1, -1, -1
 
 
 @dataclass(frozen=True)
 class TableFormat:
     suffix: str
     header: str
-    rows: Callable[[Sighting], Iterable[_Row]]
+    rows: Callable[[FrameResult], Iterable[_Row]]
     shared_stem: str | None = None
     """The name of the one file for all sources. Without it each has a file of its own."""
 
@@ -64,7 +63,7 @@ TABLE_FORMATS = {
 }
 
 
-class Tables:
+class Tables(Sink):
     """Without `out`, the rows go to standard output."""
 
     def __init__(
@@ -73,14 +72,23 @@ class Tables:
         self._format = table_format
         self._paths = self._places(out, sources)
         guard_with_partials({path for path in self._paths.values() if path}, inputs, _is_our_table)
+        self._file = ExitStack()
+        self._open_path: Path | None = None
+        self._append: Callable[[str], None] | None = None
 
-    def write(self, sightings: Iterable[Sighting]) -> None:
-        for path, part in groupby(sightings, lambda sighting: self._paths[sighting.source]):
-            first = next(part)
-            with _opened(path, isinstance(first.source, Stream) and first.source.is_live) as append:
-                append(self._format.header)
-                for sighting in chain([first], part):
-                    append(_as_text(self._format.rows(sighting)))
+    def during_run(self) -> ExitStack:
+        return self._file
+
+    def write(self, result: FrameResult) -> None:
+        path = self._paths[result.source]
+        if self._append is None or path != self._open_path:
+            self._file.close()
+            self._append = self._file.enter_context(_opened(path, is_live(result.source)))
+            self._open_path = path
+            self._append(self._format.header)
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(self._format.rows(result))
+        self._append(text.getvalue())
 
     def _places(self, out: Path | None, sources: Sequence[Source]) -> Mapping[Source, Path | None]:
         suffix = self._format.suffix
@@ -98,12 +106,6 @@ class Tables:
         return {
             source: out / f"{shared_stem or stem}{suffix}" for source, stem in output_stems(sources).items()
         }
-
-
-def _as_text(rows: Iterable[_Row]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue()
 
 
 def _is_our_table(path: Path) -> bool:

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,14 +12,21 @@ from numpy.typing import ArrayLike, NDArray
 from frcnn.data.detections import UNCONFIRMED, Detections
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, area, clip, iou, nms, sides
 from frcnn.structures.instances import ArrayInstances, Instances, concatenate
-from frcnn.tracking import motion
-from frcnn.tracking.association import UNMATCHED, Association
-from frcnn.tracking.counting import LineCounter, ZoneCounter, doubt_about, line_points, zone_points
-from frcnn.tracking.foreign import as_detections
-from frcnn.tracking.motion import Tracks
-from frcnn.tracking.tracked import TrackedDetections
 from frcnn.utils.console import log
 from frcnn.utils.errors import SettingError
+from frcnn.video.tracking import motion
+from frcnn.video.tracking.association import UNMATCHED, Association
+from frcnn.video.tracking.counting import (
+    Line,
+    LineCounter,
+    Zone,
+    ZoneCounter,
+    doubt_about,
+    line_points,
+    zone_points,
+)
+from frcnn.video.tracking.foreign import as_detections
+from frcnn.video.tracking.motion import Tracks
 
 _FIELDS = [
     ("serial", np.int64),  # which every track has, whereas only those that are confirmed use up an id
@@ -37,6 +44,30 @@ _CONFIRMING_HITS = 4
 _MIN_MISSES = 3  # which a track outlasts, however many frames lie between two updates
 _THRESHOLD = 0.25
 _DUPLICATE_IOU = 0.8
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class TrackedDetections(Detections):
+    """One frame's detections with the counts so far, which picking some of them leaves as they are."""
+
+    seen: dict[str, int]
+    """How many distinct objects of each class have been tracked so far, commonest first."""
+    lines: tuple[Line, ...] = ()
+    zones: tuple[Zone, ...] = ()
+
+    def of(self, *names: str | Iterable[str]) -> Self:
+        if self.width:
+            return super().of(*names)
+        # Of another detector's classes only this frame's are known, so an absent one is no mistake.
+        wanted = {str(name) for given in names for name in ([given] if np.isscalar(given) else given)}
+        return self[np.array([name in wanted for name in self.names], bool)]
+
+    def to_dict(self) -> dict[str, Any]:
+        if not (self.lines or self.zones):
+            return super().to_dict()
+        lines = [line.counts for line in self.lines]
+        zones = [zone.counts for zone in self.zones]
+        return super().to_dict() | {"counts": {"lines": lines, "zones": zones}}
 
 
 class Tracker:
@@ -93,7 +124,7 @@ class Tracker:
 
         tracks = self._tracks
         names = list(self._labels)
-        ids = latest(self, "id")
+        ids = track_field(self, "id")
         is_present = (ids > 0) & is_strong[: len(given)]
         centres = motion.centres(candidates.boxes[: len(given)][is_present])
         present = tracks["label"][self._rows[is_present]]
@@ -201,7 +232,7 @@ class Tracker:
             tracks["id"][row] = self._last_id = self._last_id + 1
 
 
-def latest(tracker: Tracker, field: str) -> NDArray[Any]:
+def track_field(tracker: Tracker, field: str) -> NDArray[Any]:
     """A field of the track of each detection in the last update, or 0. As a function it is not public."""
     column = tracker._tracks[field]
     rows = tracker._rows

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from frcnn.structures.boxes import Flags, Floats, Ints, iou, sides
-from frcnn.tracking.motion import Tracks, boxes_of, centres, deviations
+from frcnn.video.tracking.motion import Tracks, boxes_of, centres, deviations
 
 UNMATCHED = -1
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, sides
-from frcnn.tracking.motion import Tracks, centres
 from frcnn.utils.errors import SettingError
+from frcnn.video.tracking.motion import Tracks, centres
 
 Points = tuple[tuple[float, float], ...]
 

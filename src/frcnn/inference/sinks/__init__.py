@@ -1,0 +1,1 @@
+"""The outputs of `frcnn detect`. Each is a `pipeline.Sink`."""
