@@ -1,11 +1,30 @@
-"""The cases that each benchmark's official tool scored."""
+"""The cases that each benchmark's official tool scored: our own, and those in ../shared if it is there.
+
+`official_figures.json` has the figures for the files that `benchmark_files` writes with the seeds 0, 1 and 2.
+They come from these tools. The MATLAB ones ran under GNU Octave 10.3.0, with stand-ins for their paths and
+look-up tables, and with their matching and scoring unchanged.
+
+voc2007      VOCevaldet.m of VOCdevkit 2007 (rlan/VOCdevkit at ffe2c5b)
+voc2010      VOCevaldet.m of VOCdevkit 2012 (weiliu89/VOCdevkit at 6c12648)
+coco, inat   COCOeval of pycocotools 2.0.11; iNaturalist has no tool of its own, and applies this one
+openimages   oid_hierarchical_labels_expansion.py and oid_challenge_evaluation.py of TensorFlow's Object
+             Detection API (its copy in bienbharat/can_detection at 166abd9)
+ilsvrc       eval_detection.m of the ILSVRC2014 devkit (wk910930/ILSVRC2014_devkit at 08eff67)
+caltech      dbEval.m 3.2.1 (lihaojia24/caltech_pedestrian_ssd_test at dd36bdb), with bbGt.m
+             (pdollar/toolbox at e873326)
+citypersons  eval_MR_multisetup.py (cvgroup-njust/CityPersons at 839c22f)
+visdrone     calcAccuracy.m (VisDrone/VisDrone2018-DET-toolkit at 0054457), with its percentages as fractions
+"""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import frcnn
+from benchmark_files import WRITERS
+from frcnn.evaluation.protocols import PROTOCOLS
 from frcnn.evaluation.results import NameResolver
 from frcnn.evaluation.submissions import SUBMISSIONS, read_results
 from frcnn.utils.folders import write_folder
@@ -38,6 +57,16 @@ def assert_holds(actual, expected):
 def official(folder, protocol):
     results = json.loads((folder / "expected.json").read_text())["results"]
     return results.get(protocol, results)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_generated_files_get_the_official_figures(protocol, seed, tmp_path):
+    WRITERS[protocol](tmp_path, seed)
+    _, truth, detections, _ = CALLS[protocol]
+    scores = frcnn.evaluate(tmp_path / truth, tmp_path / detections, protocol=protocol)
+    figures = json.loads(Path(__file__).with_name("official_figures.json").read_text())
+    assert_holds(scores.to_dict(), figures[protocol][seed])
 
 
 @every_case
