@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import frcnn
-from frcnn.report.drawing import class_colour
+from frcnn.report.palette import class_colour
 from layouts import write_coco, write_files, write_voc
 
 CAT = ("cat", 10, 10, 50, 50)

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import frcnn
-from frcnn.report.drawing import class_colour
+from frcnn.report.palette import class_colour
 from frcnn.structures.boxes import iou
 
 

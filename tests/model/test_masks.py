@@ -16,7 +16,7 @@ from blobs import decoded, mask_iou
 from frcnn.config.changes import with_changes
 from frcnn.config.presets import PRESETS
 from frcnn.inference.backend import Selection
-from frcnn.inference.sinks.drawn_video import Keyframe, interpolate
+from frcnn.inference.sinks.drawings import Keyframe, interpolate
 from frcnn.model.network import Network
 from frcnn.model.two_stage.mask_head import mask_target
 from frcnn.server.app import Limits, create_app

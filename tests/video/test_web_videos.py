@@ -110,7 +110,7 @@ def tls_of(certificate):
 def serve(monkeypatch, tmp_path):
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr(ModelOptions, "load", lambda _: colour_detector())
-    monkeypatch.setattr("frcnn.video.hls._RETRY_PAUSES", [0])
+    monkeypatch.setattr("frcnn.video.web._RETRY_PAUSES", [0])
     monkeypatch.chdir(tmp_path)
     with ExitStack() as stack:
 
@@ -162,7 +162,7 @@ def test_a_recording_gives_every_frame_however_it_is_sent_and_despite_a_break(fo
 
 
 def test_a_recording_that_states_its_duration_is_whole_however_slowly_it_comes(serve, monkeypatch):
-    monkeypatch.setattr("frcnn.video.recordings._STEADY_SECONDS", 0)
+    monkeypatch.setattr("frcnn.video.connections._STEADY_SECONDS", 0)
     write_clip("a.mp4", with_noise(PICTURES[:5]), movflags="faststart")
     site = serve()
     site.seconds = 0.4
@@ -193,7 +193,7 @@ def test_ctrl_c_does_not_pass_a_part_of_a_recording_off_as_the_whole(serve, cli,
 
 
 def test_what_comes_as_fast_as_it_plays_is_live_and_is_not_replayed_for_ever(serve, monkeypatch):
-    monkeypatch.setattr("frcnn.video.recordings._STEADY_SECONDS", 0.05)
+    monkeypatch.setattr("frcnn.video.connections._STEADY_SECONDS", 0.05)
     monkeypatch.setattr("frcnn.video.connections._OPTIONS", {"analyzeduration": "1"})
     write_clip("a.ts", with_noise(PICTURES[:15]))
     site = serve()

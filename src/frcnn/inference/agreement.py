@@ -16,7 +16,8 @@ from frcnn.inference.detector import Detector, without_masks
 from frcnn.structures.boxes import Flags, Size, iou
 
 TRIAL_SIZES = (Size(640, 480), Size(300, 900), Size(1200, 400), Size(40, 30))
-_COMPARED, _SEARCHED = 15, 500  # of each image's best detections
+_COMPARED = 15  # of each image's best detections
+_SEARCHED = 500
 _NOISE_TRIALS = 2
 _NEGLIGIBLE_GAP = 5e-4  # YOLO's scores are linear, so near 0 their log odds are mere rounding
 

@@ -26,11 +26,11 @@ from frcnn.data.images import (
     resampled_without_antialias,
 )
 from frcnn.inference.backend import UNLIMITED, Backend, Selection
-from frcnn.inference.pipeline import Detect, SourceResults, detect_in_pages, detect_in_video, feed
+from frcnn.inference.pipeline import Detect, SourceResults, detect_in_pages, detect_in_video, run_pipeline
 from frcnn.inference.proposers import PROPOSAL_CLASSES, Proposer
 from frcnn.inference.sinks.drawings import drawn_copy
 from frcnn.inference.sources import is_tiff
-from frcnn.inference.thresholds import Threshold, by_class, completed
+from frcnn.inference.thresholds import Threshold, by_class, with_default
 from frcnn.structures.boxes import MERGING_IOU, Floats, Size, clip, iou, nms
 from frcnn.structures.instances import ArrayInstances, transformed
 from frcnn.structures.provenance import Provenance
@@ -227,12 +227,12 @@ class Detector:
         tracker = Tracker(threshold=0) if track is True else track or None
         sinks = [] if out is None else [drawn_copy(source, Path(out))]
         opening = detect_in_frames(self, source, detect, every, tracker, gives_skipped=bool(sinks))
-        return feed(opening, sinks)
+        return run_pipeline(opening, sinks)
 
     @cached_property
-    def _completed_best(self) -> dict[str, float]:
+    def _best_or_default(self) -> dict[str, float]:
         """Cached, so that its warning is given once."""
-        return completed(self._backend.best_thresholds, self.classes, self.threshold)
+        return with_default(self._backend.best_thresholds, self.classes, self.threshold)
 
     def _inputs(
         self, sources: Iterable[ImageSource], bgr: bool, on_error: Callable[[ImageError], None] | None
@@ -292,7 +292,7 @@ def detect_in_frames(
 def thresholds_of(detector: Detector, threshold: Threshold) -> dict[str, float]:
     """Every class's threshold, however the user gave them."""
     is_best = isinstance(threshold, str) and threshold == "best"
-    return by_class(detector._completed_best if is_best else threshold, detector.classes, detector.threshold)
+    return by_class(detector._best_or_default if is_best else threshold, detector.classes, detector.threshold)
 
 
 def provenance_of(detector: Detector) -> Provenance:

@@ -66,7 +66,9 @@ class Sink:
         pass
 
 
-def feed(opening: AbstractContextManager[SourceResults], sinks: Sequence[Sink]) -> Generator[Detections]:
+def run_pipeline(
+    opening: AbstractContextManager[SourceResults], sinks: Sequence[Sink]
+) -> Generator[Detections]:
     """Open a source, and hand each of its results to every sink before yielding it."""
     with opening as opened, ExitStack() as stack:
         for sink in reversed(sinks):  # so that they end in their order
@@ -132,6 +134,7 @@ def detect_in_video(
 def _detected(
     frames: Iterable[Frame], detect: Detect, batch_size: int, every: int
 ) -> Generator[tuple[Frame, Detections | None]]:
+    """Each frame with its detections, or with None if it is skipped."""
     for batch in _batches(frames, batch_size, every):
         results = iter(detect([frame.picture for frame in batch if frame.number % every == 0]))
         for frame in batch:

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Real
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -24,25 +23,18 @@ _CLASS_THRESHOLD = re.compile(r"([^=]+)=([^,]*),?")  # a name may hold a comma i
 _GENERAL_FIRST = re.compile(r"\s*(best|[\d.]+)\s*,(.*=.*)", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class ThresholdOption:
+def parse_thresholds(texts: Sequence[str], default: float | None) -> tuple[Threshold, dict[str, float]]:
     """Every `--threshold` of a command, such as `0.4,car=0.6`: one for all classes, and the exceptions."""
-
-    general: Threshold
-    by_name: dict[str, float]
-
-    @classmethod
-    def parse(cls, texts: Sequence[str], default: float | None) -> Self:
-        general: Threshold = default
-        by_name: dict[str, float] = {}
-        for text in texts:
-            both = _GENERAL_FIRST.fullmatch(text)
-            for part in map(parse_threshold, both.groups() if both else [text]):
-                if isinstance(part, Mapping):
-                    by_name |= part
-                else:
-                    general = part
-        return cls(general, by_name)
+    general: Threshold = default
+    by_name: dict[str, float] = {}
+    for text in texts:
+        both = _GENERAL_FIRST.fullmatch(text)
+        for part in map(parse_threshold, both.groups() if both else [text]):
+            if isinstance(part, Mapping):
+                by_name |= part
+            else:
+                general = part
+    return general, by_name
 
 
 def parse_threshold(text: str) -> Threshold:
@@ -73,7 +65,7 @@ def by_class(threshold: Threshold, classes: Sequence[str], default: float) -> di
     return dict.fromkeys(classes, _checked(threshold, "the threshold"))
 
 
-def completed(best: BestThresholds, classes: Sequence[str], default: float) -> dict[str, float]:
+def with_default(best: BestThresholds, classes: Sequence[str], default: float) -> dict[str, float]:
     """A model's best thresholds, with the default for each class that validation could not judge."""
     if not best:
         raise SettingError(

@@ -62,7 +62,12 @@ def draw_counts(picture: Image.Image, found: TrackedDetections, font_size: int |
     rows += [f"zone {number}   {format_counts(zone.counts)}" for number, zone in enumerate(found.zones, 1)]
     if rows:
         text = "\n".join(row.replace("\n", " ") for row in rows)
-        _panel(ImageDraw.Draw(picture, "RGBA"), text, _face(picture, font_size))
+        face = _face(picture, font_size)
+        margin = face.size / 2
+        pen = ImageDraw.Draw(picture, "RGBA")
+        *_, right, bottom = pen.multiline_textbbox((margin, margin), text, face)
+        pen.rectangle((0, 0, right + margin, bottom + margin), fill=_PANEL)
+        pen.multiline_text((margin, margin), text, "white", face)
 
 
 def _face(picture: Image.Image, font_size: int | None) -> ImageFont.FreeTypeFont:
@@ -72,10 +77,3 @@ def _face(picture: Image.Image, font_size: int | None) -> ImageFont.FreeTypeFont
 def _stroke(pen: ImageDraw.ImageDraw, points: Floats, width: int) -> None:
     for colour, thickness in (("black", width + 2), ("white", width)):
         pen.line(points.ravel().tolist(), colour, thickness)
-
-
-def _panel(pen: ImageDraw.ImageDraw, text: str, face: ImageFont.FreeTypeFont) -> None:
-    margin = face.size / 2
-    *_, right, bottom = pen.multiline_textbbox((margin, margin), text, face)
-    pen.rectangle((0, 0, right + margin, bottom + margin), fill=_PANEL)
-    pen.multiline_text((margin, margin), text, "white", face)

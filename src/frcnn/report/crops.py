@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from frcnn.data.images import read_image
 from frcnn.evaluation.analysis.examples import Example
 from frcnn.report.inputs import ReportInput
-from frcnn.report.mask_overlay import draw_mask
+from frcnn.report.overlay import draw_mask
 from frcnn.structures.boxes import Size
 from frcnn.structures.transform import Transform
 from frcnn.utils.errors import ImageError

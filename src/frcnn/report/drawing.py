@@ -10,14 +10,10 @@ from frcnn.data.dataset import Sample, is_ordinary
 from frcnn.data.detections import Detection, Detections, boxes_at
 from frcnn.data.images import ImageSource, read_image
 from frcnn.report.counts import draw_counts, draw_places
-from frcnn.report.mask_overlay import draw_masks
-from frcnn.report.overlay import Caption, draw_boxes, font
-from frcnn.report.palette import class_colour
+from frcnn.report.overlay import Caption, draw_boxes, draw_masks, font
 from frcnn.structures.boxes import Size, rescale
 from frcnn.utils.errors import SettingError
 from frcnn.video.tracking.tracker import TrackedDetections
-
-__all__ = ["beside_truth", "class_colour", "draw", "draw_labels", "font"]
 
 _COMPARISON_SIDE = 720
 _LABELS_SIDE = 1000

@@ -1,4 +1,4 @@
-"""Outlines and captions on a picture, placed so that they hide as little as they can."""
+"""Boxes, captions and masks on a picture, placed so that they hide as little as they can."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from frcnn.report.palette import class_colour
-from frcnn.structures.boxes import Floats, Ints, Size, area, intersection, ratio, sides
+from frcnn.structures.boxes import Flags, Floats, Ints, Size, area, intersection, ratio, sides
+from frcnn.structures.shapes import Shape
+from frcnn.structures.transform import Transform
 
 Caption = Sequence[str]
 """The wordings of one caption, longest first. The first that finds a place is drawn."""
@@ -19,6 +21,9 @@ _OBJECTS_PER_VIEW = 16
 _MIN_VIEW = 800
 _MAX_HIDDEN = 0.25  # of any object, by all the captions together
 _LATER_PLACE_COST = 0.02  # so that a caption leaves its usual place only for a reason
+_TINT = 90  # of 255
+_PIXELS_PER_LINE_WIDTH = 500
+_MAX_LINE_WIDTH = 6
 
 
 def draw_boxes(
@@ -67,9 +72,8 @@ class CaptionLayout:
         reach = np.concatenate([places[:, :2].min(axis=0), places[:, 2:].max(axis=0)])
         near = np.flatnonzero(intersection(self._boxes, reach))
         captions = self._captions[intersection(self._captions, reach) > 0]
-        hides = ratio(
-            intersection(places[:, None], self._boxes[near]), area(self._boxes[near])
-        )  # [places, near]
+        boxes = self._boxes[near]
+        hides = ratio(intersection(places[:, None], boxes), area(boxes))  # [places, near]
         is_free = ~intersection(places[:, None], captions).any(axis=1)
         is_free &= (self._hidden[near] + hides <= _MAX_HIDDEN).all(axis=1)
         if not is_free.any():
@@ -95,3 +99,28 @@ def font(size: int) -> ImageFont.FreeTypeFont:
     package = find_spec("matplotlib")  # found, not imported, which takes a while
     assert package and package.origin
     return ImageFont.truetype(Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
+
+
+def draw_masks(picture: Image.Image, shapes: Sequence[Shape | None], labels: Ints, source: Size) -> None:
+    """Draw on the picture itself the shapes of an image of the size `source`. Earlier lie on top."""
+    resize = Transform.resize(source, Size(*picture.size))
+    width = min(-(-max(picture.size) // _PIXELS_PER_LINE_WIDTH), _MAX_LINE_WIDTH)
+    for shape, label in reversed(list(zip(shapes, labels.tolist(), strict=True))):
+        if shape is not None:
+            draw_mask(picture, shape.transformed(resize), class_colour(label), width)
+
+
+def draw_mask(
+    picture: Image.Image, shape: Shape, colour: str | tuple[int, ...], line_width: int, tint: int = _TINT
+) -> None:
+    patch = shape.patch(Size(*picture.size))
+    if patch.pixels.size:
+        opacity = np.where(_eroded(patch.pixels, line_width), np.uint8(tint), patch.pixels * np.uint8(255))
+        picture.paste(colour, patch.box, Image.fromarray(opacity))
+
+
+def _eroded(mask: Flags, steps: int) -> Flags:
+    for _ in range(steps):
+        padded = np.pad(mask, 1)
+        mask = mask & padded[:-2, 1:-1] & padded[2:, 1:-1] & padded[1:-1, :-2] & padded[1:-1, 2:]
+    return mask

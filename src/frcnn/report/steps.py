@@ -4,7 +4,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from frcnn.data.detections import Detections
-from frcnn.report.drawing import draw, font
+from frcnn.report.drawing import draw
+from frcnn.report.overlay import font
 from frcnn.structures.boxes import Floats, Size, rescale
 from frcnn.structures.steps import Steps
 

@@ -16,9 +16,7 @@ from frcnn.inference.detector import Detector, pixel_range_in, thresholds_of, wi
 from frcnn.report.palette import class_colour
 from frcnn.server import schema
 from frcnn.server.preview import picture_url, rings_of
-from frcnn.server.query import check_keys
-from frcnn.server.uploads import Uploads, discard
-from frcnn.server.worker import Worker
+from frcnn.server.uploads import Uploads, Worker, discard
 from frcnn.structures.boxes import Size
 from frcnn.utils.console import log
 from frcnn.utils.errors import FrcnnError, TooLargeError
@@ -83,7 +81,7 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
             return answer
 
         try:
-            warnings = check_keys(request.query_params)
+            warnings = schema.check_keys(request.query_params)
             for warning in warnings:
                 warn_once(warning)
             if masks and not detector.gives_masks:

@@ -1,8 +1,9 @@
-"""One connection to a camera or a stream."""
+"""One connection to a camera or a stream, and whether what it gives is live or a recording."""
 
 import errno
 import ssl
 import sys
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
@@ -13,12 +14,11 @@ from av.container import InputContainer
 
 from frcnn.utils.console import note
 from frcnn.video import stream_errors
-from frcnn.video.files import Packet
-from frcnn.video.hls import Segments
+from frcnn.video.files import MAX_RATE, Packet
 from frcnn.video.stream_errors import FAILURES, StreamError, explained, is_untrusted
 from frcnn.video.streams import TIMEOUT, Stream
 from frcnn.video.tls import Trust
-from frcnn.video.web import Body, Client
+from frcnn.video.web import Body, Client, Segments
 
 _OPTIONS = {"analyzeduration": "1000000"}
 # Some formats list other addresses, which FFmpeg would open without checking their certificates.
@@ -29,6 +29,14 @@ _HLS_OPTIONS = {
     "m3u8_hold_counters": "6",  # the reloads that bring nothing new, after which the stream has stalled
 }
 _PLAYLIST_START = b"#EXTM3U"
+# A live server begins with a burst of what it has stored, of up to this many seconds.
+_MAX_BURST = 30.0
+_MAX_BURST_BYTES = 1 << 28
+# A stream is live if in this many seconds it gets no further ahead of the clock, give or take the jitter.
+_STEADY_SECONDS = 3.0
+_JITTER = 1.0
+_MAX_DURATION = 7 * 24 * 3600  # a longer one stands for "unknown"
+_NO_TIMESTAMPS = 0x80  # FFmpeg's flag for a format whose times it makes up
 
 
 class Connection:
@@ -45,7 +53,7 @@ class Connection:
             self.container = self._closing.enter_context(self._open(stream))
             if not self.container.streams.video:
                 raise StreamError("it has no pictures", stream_errors.REFUSAL_SECONDS)
-        except (*FAILURES, StreamError) as error:
+        except FAILURES as error:
             self.close()
             raise self._cause_of(error) from None
         self.video = self.container.streams.video[0]
@@ -84,7 +92,7 @@ class Connection:
         """An error in fetching reaches FFmpeg only as the end of a file, so it comes first."""
         fetched = self.segments or self.body
         cause = fetched.error if fetched and fetched.error else error
-        if not isinstance(cause, (*FAILURES, StreamError)):
+        if not isinstance(cause, FAILURES):
             raise cause  # such as Ctrl-C
         if fetched and isinstance(cause, av.InvalidDataError):  # such as a login page
             return StreamError("what it sends is no video", stream_errors.REFUSAL_SECONDS)
@@ -155,3 +163,51 @@ def _open_camera(number: int) -> InputContainer:
         driver = "dshow"
         device = f"video={cameras[number].name}"
     return av.open(device, format=driver, options=options, timeout=TIMEOUT)
+
+
+def states_its_end(connection: Connection) -> bool:
+    if connection.body:  # whose duration may be that of a live stream's first fragment
+        return connection.body.is_finite
+    container = connection.container
+    return container.format.name in ("hls", "rtsp") and (container.duration or 0) > 0
+
+
+def is_recording(connection: Connection) -> bool:
+    """An HTTP response of unknown length is a recording if it ends, or comes faster than it plays."""
+    if states_its_end(connection):
+        return True
+    if not connection.body or connection.body.is_multipart:
+        return False
+    stated = (connection.container.duration or 0) / av.time_base
+    if _MAX_BURST < stated < _MAX_DURATION:
+        return True
+    stated_end = stated + _JITTER if 0 < stated <= _MAX_BURST else 0
+    start = steady_since = time.monotonic()
+    best_lead = played = 0.0
+    size = 0
+    for packet, played in _with_times(connection):
+        now = time.monotonic()
+        size += packet.size
+        lead = played - (now - start)
+        if lead > _MAX_BURST or size > _MAX_BURST_BYTES:
+            return True
+        if lead > best_lead + _JITTER:
+            best_lead = lead
+            steady_since = now
+        if now - steady_since > _STEADY_SECONDS and played > stated_end:
+            return False
+    return not connection.error or connection.body.is_finite or played < stated_end
+
+
+def _with_times(connection: Connection) -> Iterator[tuple[Packet, float]]:
+    """Each packet that arrives, with the seconds that it takes to play up to it."""
+    has_times = not connection.container.format.flags & _NO_TIMESTAMPS
+    played = 0.0
+    last = None
+    for packet in connection.look_ahead():
+        if has_times and packet.dts is not None and last is not None:
+            played += min(max(float((packet.dts - last) * packet.time_base), 0), _JITTER)  # clocks may jump
+        else:
+            played += 1 / MAX_RATE
+        last = packet.dts
+        yield packet, played

@@ -36,7 +36,8 @@ class Video:
         self._packets = packets
         self._stream = container.streams.video[0]
         self.rate = as_fraction(self._stream.guessed_rate or self._stream.average_rate) or USUAL_RATE
-        self._damaged_packets = self._damaged_frames = 0
+        self._damaged_packets = 0
+        self._damaged_frames = 0
 
     def frames(self, step: int) -> Iterator[Frame]:
         stream = self._stream

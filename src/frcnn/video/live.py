@@ -14,9 +14,8 @@ import av
 
 from frcnn.utils.console import log, note
 from frcnn.utils.errors import FrcnnError, ImageError
-from frcnn.video.connections import Connection
+from frcnn.video.connections import Connection, is_recording, states_its_end
 from frcnn.video.files import MAX_RATE, USUAL_RATE, Packet, Video, as_fraction, as_shown
-from frcnn.video.recordings import all_packets, is_recording, states_its_end
 from frcnn.video.stream_errors import StreamError
 from frcnn.video.streams import Frame, Stream
 
@@ -27,7 +26,7 @@ _OPENING_PACKETS = 100
 _REMEMBERED_PACKETS = 10_000
 
 
-class _Arrival(NamedTuple):
+class _DecodedFrame(NamedTuple):
     number: int
     time: float
     frame: av.VideoFrame
@@ -41,9 +40,10 @@ class LiveVideo:
         rate = as_fraction(connection.video.guessed_rate)
         self.rate = rate if rate and 1 <= rate <= MAX_RATE else USUAL_RATE
         self._stream = stream
-        self._newest: _Arrival | None = None
+        self._newest: _DecodedFrame | None = None
         self._start = 0.0
-        self._received = self._used = 0
+        self._received = 0
+        self._used = 0
         self._is_broken = False
         self._has_ended = False  # as a recording would
         self._opening: list[int] = []
@@ -63,7 +63,7 @@ class LiveVideo:
                 raise self._error
             if (newest := self._newest) and newest.number >= wanted:
                 wanted = newest.number + step
-                self._used = self._used + 1
+                self._used += 1
                 yield Frame(newest.number, newest.time, as_shown(newest.frame, newest.pixel_aspect))
             else:
                 self._arrived.wait(_POLL)
@@ -164,7 +164,7 @@ class LiveVideo:
             gap = seconds - last.time if last else 0
             log.warning("reconnected to %s after %.1f seconds", self._stream, gap)
             number += int(gap * self.rate)  # by which a tracker knows how far objects have moved
-        self._newest = _Arrival(number, seconds, frame, pixel_aspect)
+        self._newest = _DecodedFrame(number, seconds, frame, pixel_aspect)
         self._is_broken = False
         self._received += 1
         self._arrived.set()
@@ -183,7 +183,15 @@ def open_stream(stream: Stream) -> Iterator[Video | LiveVideo]:
             yield video
     else:
         with closing(connection):
-            yield Video(stream.name, connection.container, all_packets(stream, connection))
+            yield Video(stream.name, connection.container, _all_packets(stream, connection))
+
+
+def _all_packets(stream: Stream, connection: Connection) -> Iterator[Packet]:
+    """Every packet of a recording, or else an error that ends the command and leaves its files partial."""
+    try:
+        yield from connection.packets()
+    except StreamError as error:
+        raise FrcnnError(f"{stream} cannot be read to its end: {error}") from None
 
 
 def _fingerprint(packet: Packet) -> int:

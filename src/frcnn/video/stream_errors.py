@@ -14,8 +14,6 @@ from frcnn.video.streams import TIMEOUT
 DENIAL_SECONDS = 5.0
 REFUSAL_SECONDS = 30.0
 
-FAILURES = (av.FFmpegError, OSError, HTTPException, ValueError)  # the last for a malformed address
-
 _DENIALS = (av.HTTPUnauthorizedError, av.HTTPForbiddenError, av.error.PermissionError)
 # An RTMP server's refusal reaches us as an unknown error.
 _REFUSALS = (av.HTTPBadRequestError, av.HTTPNotFoundError, av.HTTPOtherClientError, av.error.UnknownError)
@@ -26,6 +24,9 @@ class StreamError(ImageError):
         super().__init__(cause)
         self.patience = patience
         """The seconds for which it may last. An outage may end at any time, unlike a refusal."""
+
+
+FAILURES = (StreamError, av.FFmpegError, OSError, HTTPException, ValueError)  # the last for a bad address
 
 
 def explained(error: BaseException) -> StreamError:

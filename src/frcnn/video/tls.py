@@ -1,4 +1,7 @@
-"""Which servers a stream may come from. FFmpeg by itself checks no certificate."""
+"""Which servers a stream may come from.
+
+FFmpeg checks a certificate, but cannot say what is wrong with it, nor accept a camera's own at any address.
+"""
 
 import socket
 import ssl

@@ -1,23 +1,36 @@
-"""HTTP for videos. FFmpeg's own checks no certificate of an HLS segment, and takes a break for an end."""
+"""HTTP for videos, and for the playlists, keys and segments of HLS.
 
+FFmpeg's own client loses frames in silence: it takes a break in a chunked answer for the end, and skips a
+missing segment. It resumes only where the server takes ranges, and does not hand the certificates to trust
+on to the segments. httpx would log each address, whose path may hold a key.
+"""
+
+import re
 import ssl
 import tempfile
+import time
 import urllib.request
 import zlib
 from base64 import b64encode
+from contextlib import suppress
 from email.message import Message
 from http.client import HTTPResponse, IncompleteRead
-from io import SEEK_CUR, SEEK_END, SEEK_SET
+from io import SEEK_CUR, SEEK_END, SEEK_SET, BytesIO
+from pathlib import Path
 from string import punctuation
 from typing import IO
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from frcnn.video.stream_errors import FAILURES, StreamError, explained
+import av
+
+from frcnn.video.stream_errors import FAILURES, StreamError
 from frcnn.video.streams import TIMEOUT
 
 _BLOCK_BYTES = 1 << 16
 _BOX_HEADER_BYTES = 8
 _MAX_HEAD_BYTES = 1 << 22
+_RETRY_PAUSES = (0.1, 0.5)
+_LINK = re.compile(r'^[^#\s].*|(?<=URI=")[^"]+', re.MULTILINE)
 
 
 class Client:
@@ -46,10 +59,8 @@ class _Login(urllib.request.BaseHandler):
         parts = urlsplit(request.full_url)
         if parts.username is not None:
             request.full_url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-            self._logins[urlsplit(request.full_url)[:2]] = (
-                unquote(parts.username),
-                unquote(parts.password or ""),
-            )
+            server = urlsplit(request.full_url)[:2]
+            self._logins[server] = unquote(parts.username), unquote(parts.password or "")
         return request
 
     https_request = http_request
@@ -125,7 +136,7 @@ class Body:
         try:
             data = b"" if self.error else self._head[self._position :][:size] or self._read_on(size)
         except BaseException as error:  # such as Ctrl-C
-            self.error = explained(error) if isinstance(error, FAILURES) else error
+            self.error = error
             return b""
         self._position += len(data)
         return data
@@ -183,10 +194,61 @@ class Body:
             self._received = self._position
             return
         expected = self._checksum
-        self._received = self._checksum = 0
+        self._received = 0
+        self._checksum = 0
         while self._received < self._position:
             if not self._receive(min(self._position - self._received, _BLOCK_BYTES)):
                 break
         if self._checksum != expected:
             raise StreamError("the connection broke")
         self.is_finite = True  # a live stream does not begin again
+
+
+class Segments:
+    """Fetches the parts of HLS for FFmpeg. Like `Body`, it keeps an error, and gives an empty file."""
+
+    def __init__(self, client: Client) -> None:
+        self.error: BaseException | None = None
+        self.is_broken = False
+        """A segment is missing. FFmpeg would go on to the next in silence."""
+        self._client = client
+
+    def fetch(self, url: str, _flags: int, options: dict[str, str]) -> BytesIO:
+        try:
+            if not self.is_broken:
+                return BytesIO(self._content(url, options))
+        except BaseException as error:  # such as Ctrl-C
+            self.error = error
+            # A stream plays without one of its variants.
+            self.is_broken = not (isinstance(error, FAILURES) and ".m3u" in url)
+        return BytesIO()
+
+    def _content(self, url: str, options: dict[str, str]) -> bytes:
+        if url.startswith(("crypto+", "crypto:")):
+            return _decrypted(self._content(url[len("crypto+") :], options), options["key"], options["iv"])
+        for pause in _RETRY_PAUSES:
+            with suppress(*FAILURES):
+                return self._download(url, options)
+            time.sleep(pause)
+        return self._download(url, options)
+
+    def _download(self, url: str, options: dict[str, str]) -> bytes:
+        start = int(options.get("offset", 0))
+        end = int(options.get("end_offset", 0))
+        with self._client.get(url, f"{start}-{end - 1}" if end else None) as response:
+            content = response.read()
+        if end and response.status != 206:  # the server has sent the whole file
+            return content[start:end]
+        if not content.startswith(b"#EXTM3U"):
+            return content
+        # FFmpeg does not learn of a redirect, and would take the links to start from the first address.
+        playlist = content.decode(errors="replace")
+        return _LINK.sub(lambda link: urljoin(response.url, link[0].strip()), playlist).encode()
+
+
+def _decrypted(segment: bytes, key: str, iv: str) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "segment")
+        path.write_bytes(segment)
+        with av.open(f"crypto:{path}", format="data", options={"key": key, "iv": iv}) as container:
+            return b"".join(map(bytes, container.demux()))

@@ -1,26 +1,32 @@
-"""Photos and the pages of a TIFF with what was found drawn on them, and where each drawing goes."""
+"""Copies of photos, TIFFs and videos with what was found drawn on them, and where each copy goes."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
 import numpy as np
 
-from frcnn.data.detections import photo_of
+from frcnn.data.detections import Detections, photo_of
 from frcnn.data.images import TIFF_SUFFIXES, inspect_image, is_image, page_count
 from frcnn.inference.pipeline import FrameResult, Sink, SourceResults
-from frcnn.inference.sinks.drawn_video import DrawnVideo
 from frcnn.inference.sources import has_frames, is_tiff, is_video
 from frcnn.report.drawing import draw
 from frcnn.report.saving import PICTURE_SUFFIXES, save_picture
-from frcnn.utils.errors import SettingError
+from frcnn.structures.boxes import Floats, Ints, Size, area, clip
+from frcnn.structures.shapes import SoftMask
+from frcnn.utils.errors import ImageError, SettingError
 from frcnn.utils.files import replacing
 from frcnn.utils.outputs import SIGNATURE, guard_outputs
-from frcnn.video.streams import Source, Stream
+from frcnn.video.partial_files import guard_with_partials
+from frcnn.video.streams import Frame, Source, Stream, is_live
+from frcnn.video.tracking.tracker import track_field
 
 _MAX_PLAIN_BYTES = 4e9  # beyond which a file must be a BigTIFF, which fewer programs open
+_MAX_WAITING_FRAMES = 32
 
 
 class DrawnPhotos(Sink):
@@ -53,6 +59,90 @@ class DrawnPages(Sink):
         assert result.frame
         page = np.asarray(draw(result.frame.picture, result.found))
         self._file.write(page, photometric="rgb", compression="zlib", software=SIGNATURE, metadata=None)
+
+
+class Keyframe(NamedTuple):
+    """A frame that the detector looked at."""
+
+    number: int
+    found: Detections
+    serials: Ints
+    """Of each detection's track, or 0."""
+    velocities: Floats
+
+
+class DrawnVideo(Sink):
+    """A skipped frame waits for the next keyframe, so that its boxes can lie between those of the two."""
+
+    def __init__(self, source: Source, path: Path) -> None:
+        guard_with_partials([path], [source] if isinstance(source, Path) else [])
+        self._path = path
+        self._has_failed = False
+        self._waiting: list[Frame] = []
+        self._last: Keyframe | None = None
+
+    @contextmanager
+    def during_source(self, opened: SourceResults) -> Iterator[None]:
+        self._opened = opened
+        with ExitStack() as self._file:
+            try:
+                yield
+            except (GeneratorExit, KeyboardInterrupt, ImageError, SettingError, OSError):
+                # A live source has no other end than to be left or lost, so its copy is whole.
+                if is_live(opened.source) and not self._has_failed:
+                    self._file.close()
+                raise
+
+    def write(self, result: FrameResult) -> None:
+        from frcnn.video.writer import video_writer  # which needs PyAV, as photos do not
+
+        source, _, rate, tracker = self._opened
+        frame = result.frame
+        assert rate and tracker and frame
+        if self._last is None:  # only a frame tells the size, as it is shown
+            writing = video_writer(self._path, rate, frame.picture.size, is_live(source))
+            self._writer = self._file.enter_context(writing)
+            self._file.callback(self._draw_waiting, None)
+        serials = track_field(tracker, "serial")
+        keyframe = Keyframe(frame.number, result.found, serials, track_field(tracker, "velocity"))
+        self._draw_waiting(keyframe)
+        self._draw(frame, result.found)
+        self._last = keyframe
+
+    def write_skipped(self, frame: Frame) -> None:
+        self._waiting.append(frame)
+        self._draw_waiting(None, keep=_MAX_WAITING_FRAMES)
+
+    def _draw_waiting(self, following: Keyframe | None, keep: int = 0) -> None:
+        while len(self._waiting) > keep:
+            frame = self._waiting.pop(0)
+            assert self._last, "the first frame is a keyframe"
+            self._draw(frame, interpolate(self._last, following, frame.number))
+
+    def _draw(self, frame: Frame, found: Detections) -> None:
+        try:
+            self._writer.add(draw(frame.picture, found), frame.time)
+        except (OSError, SettingError):
+            self._has_failed = True
+            raise
+
+
+def interpolate(before: Keyframe, after: Keyframe | None, number: int) -> Detections:
+    """A box and its mask move straight to where its track is next seen, or else go on at its speed."""
+    found = before.found
+    elapsed = number - before.number
+    boxes = found.boxes + elapsed * np.tile(before.velocities, 2)
+    if after:
+        serials = before.serials[:, None]
+        rows, next_rows = np.nonzero((serials == after.serials) & (serials > 0))
+        fraction = elapsed / (after.number - before.number)
+        boxes[rows] = (1 - fraction) * found.boxes[rows] + fraction * after.found.boxes[next_rows]
+    shapes = found.shapes and [
+        replace(shape, window=tuple(box)) if isinstance(shape, SoftMask) else None
+        for shape, box in zip(found.shapes, boxes.tolist(), strict=True)
+    ]
+    boxes = clip(boxes, Size(found.width, found.height))
+    return replace(found, boxes=boxes, shapes=shapes)[area(boxes) > 0]
 
 
 def drawn_copy(source: Source, path: Path) -> Sink:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, sides
+from frcnn.utils.console import log
 from frcnn.utils.errors import SettingError
 from frcnn.video.tracking.motion import Tracks, centres
 
@@ -58,16 +59,14 @@ def _points(given: ArrayLike | str) -> Points:
     return tuple((x, y) for x, y in pairs.tolist()) if (abs(pairs) < _MAX_COORDINATE).all() else ()
 
 
-def doubt_about(points: Points, size: Size) -> str | None:
-    """Why a line or a zone is likely to count nothing in frames of this size."""
-    low, high = np.min(points, axis=0), np.max(points, axis=0)
+def warn_if_misplaced(points: Points, size: Size) -> None:
+    """Of a line or a zone that is likely to count nothing in frames of this size."""
     place = ",".join(f"{number:g}" for point in points for number in point)
     frame = f"the {size.width}x{size.height} frame"
-    if (high <= 0).any() or (low >= size).any():
-        return f"{place} lies outside {frame} or on its edge, and will count nothing"
-    if (high <= 1).all():
-        return f"{place} looks like fractions, but lines and zones are in pixels of {frame}"
-    return None
+    if (np.max(points, axis=0) <= 0).any() or (np.min(points, axis=0) >= size).any():
+        log.warning("%s lies outside %s or on its edge, and will count nothing", place, frame)
+    elif np.max(points) <= 1:
+        log.warning("%s looks like fractions, but lines and zones are in pixels of %s", place, frame)
 
 
 def inward(points: ArrayLike) -> Floats:
@@ -106,9 +105,9 @@ class LineCounter:
             return
         before = tracks["last_centre"]
         now = centres(boxes)
-        depth_before, depth = self._depths(before), self._depths(now)  # [tracks, lines]
+        depth = self._depths(now)  # [tracks, lines]
         is_inside = depth > 0
-        for row, line in zip(*np.nonzero(is_inside != (depth_before > 0)), strict=True):
+        for row, line in zip(*np.nonzero(is_inside != (self._depths(before) > 0)), strict=True):
             tracks["passed_between_ends"][row, line] = _separates(before[row], now[row], self._lines[line])
         tracks["last_centre"] = now
 
@@ -137,24 +136,18 @@ class LineCounter:
 
 def _separates(start: Floats, end: Floats, points: Points) -> bool:
     """Whether two points lie on either side of the straight line from `start` to `end`."""
-    (x1, y1) = start.tolist()
-    (x2, y2) = end.tolist()
+    x1, y1 = start.tolist()
+    x2, y2 = end.tolist()
     first, second = ((x2 - x1) * (y - y1) - (y2 - y1) * (x - x1) for x, y in points)
     return first * second <= 0
 
 
-class ZoneCounter:
-    def __init__(self, corners: Points) -> None:
-        self.corners = corners
-        self._starts = np.array(corners).T
-        self._ends = np.roll(corners, -1, axis=0).T
-
-    def count(self, points: Floats, labels: Ints, names: Sequence[str]) -> Zone:
-        """A point is inside if a ray from it to the right meets an odd number of edges."""
-        (x1, y1) = self._starts
-        (x2, y2) = self._ends
-        x, y = points.T[..., None]
-        is_level_with = (y1 > y) != (y2 > y)
-        is_left_of = ((x2 - x1) * (y - y1) > (x - x1) * (y2 - y1)) == (y2 > y1)
-        is_inside = np.logical_xor.reduce(is_level_with & is_left_of, axis=1)
-        return Zone(self.corners, dict(Counter(names[label] for label in labels[is_inside].tolist())))
+def count_inside(corners: Points, points: Floats, labels: Ints, names: Sequence[str]) -> Zone:
+    """A point is inside if a ray from it to the right meets an odd number of edges."""
+    x1, y1 = np.array(corners).T
+    x2, y2 = np.array([*corners[1:], corners[0]]).T
+    x, y = points.T[..., None]
+    is_level_with = (y1 > y) != (y2 > y)
+    is_left_of = ((x2 - x1) * (y - y1) > (x - x1) * (y2 - y1)) == (y2 > y1)
+    is_inside = np.logical_xor.reduce(is_level_with & is_left_of, axis=1)
+    return Zone(corners, dict(Counter(names[label] for label in labels[is_inside].tolist())))

@@ -14,17 +14,9 @@ from frcnn.structures.boxes import Flags, Floats, Ints, Size, area, clip, iou, n
 from frcnn.structures.instances import ArrayInstances, Instances, concatenate
 from frcnn.utils.console import log
 from frcnn.utils.errors import SettingError
-from frcnn.video.tracking import motion
+from frcnn.video.tracking import counting, motion
 from frcnn.video.tracking.association import UNMATCHED, Association
-from frcnn.video.tracking.counting import (
-    Line,
-    LineCounter,
-    Zone,
-    ZoneCounter,
-    doubt_about,
-    line_points,
-    zone_points,
-)
+from frcnn.video.tracking.counting import Line, LineCounter, Zone
 from frcnn.video.tracking.foreign import as_detections
 from frcnn.video.tracking.motion import Tracks
 
@@ -92,14 +84,15 @@ class Tracker:
             raise SettingError(f"the tracker's patience must be a whole number of frames, not {patience!r}")
         self._threshold = threshold
         self._patience = patience
-        self._counter = LineCounter([line_points(line) for line in (() if lines is None else lines)])
-        self._zones = [ZoneCounter(zone_points(zone)) for zone in (() if zones is None else zones)]
-        self._tracks: Tracks = np.zeros(
-            0, np.dtype([*_FIELDS, *motion.MOTION, *self._counter.fields], align=True)
-        )
+        self._counter = LineCounter([counting.line_points(line) for line in (() if lines is None else lines)])
+        self._zones = [counting.zone_points(zone) for zone in (() if zones is None else zones)]
+        row = np.dtype([*_FIELDS, *motion.MOTION, *self._counter.fields], align=True)
+        self._tracks: Tracks = np.zeros(0, row)
         self._labels: dict[str, int] = {}  # our own, since another detector's may differ from frame to frame
         self._ended: Counter[int] = Counter()
-        self._updates = self._last_serial = self._last_id = 0
+        self._is_first_frame = True
+        self._last_serial = 0
+        self._last_id = 0
         self._frame: int | None = None
         self._sizes: list[Size] = []
         self._rows: Ints = np.zeros(0, int)
@@ -120,7 +113,7 @@ class Tracker:
         threshold = min(_THRESHOLD, given.model_threshold) if self._threshold is None else self._threshold
         is_strong = (np.arange(len(candidates)) < len(given)) & (candidates.scores >= threshold)
         self._rows = self._match(candidates, is_strong)[: len(given)]
-        self._updates += 1
+        self._is_first_frame = False
 
         tracks = self._tracks
         names = list(self._labels)
@@ -135,7 +128,7 @@ class Tracker:
             **columns,
             seen={names[label]: count for label, count in seen.most_common()},
             lines=self._counter.lines(),
-            zones=tuple(zone.count(centres, present, names) for zone in self._zones),
+            zones=tuple(counting.count_inside(zone, centres, present, names) for zone in self._zones),
         )
 
     def __repr__(self) -> str:
@@ -146,15 +139,15 @@ class Tracker:
         if not min(size) or size in self._sizes or len(self._sizes) > 1:
             return
         self._sizes.append(size)
-        places = [*(line.points for line in self._counter.lines()), *(zone.corners for zone in self._zones)]
+        places = [*(line.points for line in self._counter.lines()), *self._zones]
         if places and len(self._sizes) > 1:
             log.warning(
                 "the frames went from %dx%d to %dx%d; lines and zones, which are in pixels, may be misplaced",
                 *self._sizes[0],
                 *size,
             )
-        for doubt in filter(None, (doubt_about(points, size) for points in places)):
-            log.warning("%s", doubt)
+        for points in places:
+            counting.warn_if_misplaced(points, size)
 
     def _predict(self, found: Detections) -> None:
         """Move the tracks on to this frame, and end those that can no longer be expected back."""
@@ -193,9 +186,8 @@ class Tracker:
             matched = self._tracks.take(rows[is_matched])  # which copies whole rows, and so beats indexing
             self._continue(matched, found[is_matched], association.overlaps[is_matched])
             self._tracks.put(rows[is_matched], matched)
-        if len(
-            new := _without_duplicates(found, np.flatnonzero(is_strong & ~is_matched), is_matched & is_strong)
-        ):
+        new = _without_duplicates(found, np.flatnonzero(is_strong & ~is_matched), is_matched & is_strong)
+        if len(new):
             rows[new] = len(self._tracks) + np.arange(len(new))
             self._tracks = np.concatenate([self._tracks, self._start(found[new])], dtype=self._tracks.dtype)
         return rows
@@ -224,7 +216,7 @@ class Tracker:
         tracks["evidence"] = _evidence(found.scores)
         motion.start(tracks, found.boxes)
         self._counter.start(tracks, found.boxes)
-        self._confirm(tracks, np.full(len(found), not self._updates))  # as ByteTrack does in the first frame
+        self._confirm(tracks, np.full(len(found), self._is_first_frame))  # as ByteTrack does
         return tracks
 
     def _confirm(self, tracks: Tracks, is_sure: Flags) -> None:
