@@ -229,7 +229,7 @@ class _Run:
             table_format = TABLE_FORMATS[self._format]
             sinks.append(Tables(table_format, None if prints_table else out, self._sequences(), self._files))
         elif out and is_labels:
-            sources = [*args.sources, *self._files]
+            sources = [*map(Path, args.sources), *self._files]
             sinks.append(Labels(out, self._format, args.benchmark, args.class_map, sources))
         if args.crops:
             sinks.insert(0, Crops(args.crops, self.sources))

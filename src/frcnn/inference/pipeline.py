@@ -93,7 +93,8 @@ def detect_in_pages(
             (found,) = detect([picture])
             found = replace(found, image=path, frame=number)
             tracked = tracker.update(found) if tracker else None
-            yield FrameResult(path, tracked if tracker else found, tracked, number, Frame(number, 0, picture))
+            shown = found if tracked is None else tracked
+            yield FrameResult(path, shown, tracked, number, Frame(number, 0, picture))
 
     return nullcontext(SourceResults(path, results()))
 

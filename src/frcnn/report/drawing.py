@@ -1,23 +1,26 @@
-"""Boxes, masks and their labels, drawn on images."""
+"""Detections, labels, and a tracker's lines and zones, drawn on images."""
 
+import math
 from collections.abc import Sequence
 from numbers import Integral
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from frcnn.data.dataset import Sample, is_ordinary
 from frcnn.data.detections import Detection, Detections, boxes_at
 from frcnn.data.images import ImageSource, read_image
-from frcnn.report.counts import draw_counts, draw_places
 from frcnn.report.overlay import Caption, draw_boxes, draw_masks, font
-from frcnn.structures.boxes import Size, rescale
+from frcnn.structures.boxes import Floats, Size, rescale
 from frcnn.utils.errors import SettingError
+from frcnn.video.tracking.counting import format_counts, format_crossings, inward
 from frcnn.video.tracking.tracker import TrackedDetections
 
 _COMPARISON_SIDE = 720
 _LABELS_SIDE = 1000
-_MAX_LETTERING = 2000
+_MAX_PIXELS = 2000
+_SHADE = (255, 255, 255, 36)
+_PANEL = (0, 0, 0, 170)
 
 
 def draw(
@@ -43,8 +46,8 @@ def draw(
             "to draw one of them, pick it with a slice, as in found[:1]"
         )
     for name, pixels in (("line_width", line_width), ("font_size", font_size)):
-        if pixels is not None and not (isinstance(pixels, Integral) and 1 <= pixels <= _MAX_LETTERING):
-            raise SettingError(f"{name} must be a whole number from 1 to {_MAX_LETTERING}, not {pixels!r}")
+        if pixels is not None and not (isinstance(pixels, Integral) and 1 <= pixels <= _MAX_PIXELS):
+            raise SettingError(f"{name} must be a whole number from 1 to {_MAX_PIXELS}, not {pixels!r}")
     picture = read_image(image, bgr=bgr, pixel_range=found.pixel_range)
     if picture is image:
         picture = picture.copy()
@@ -53,10 +56,10 @@ def draw(
         draw_masks(picture, found.shapes, found.labels, Size(found.width, found.height))
     texts = [_caption(one, scores) if captions else () for one in found]
     if isinstance(found, TrackedDetections):  # first, so that no line strikes through a caption
-        draw_places(picture, found, font_size)
+        _draw_lines_and_zones(picture, found, font_size)
     draw_boxes(picture, boxes, found.labels, texts, line_width=line_width, font_size=font_size)
     if isinstance(found, TrackedDetections):
-        draw_counts(picture, found, font_size)
+        _draw_counts(picture, found, font_size)
     return picture
 
 
@@ -97,3 +100,54 @@ def beside_truth(sample: Sample, found: Detections, threshold: float) -> Image.I
         sheet.paste(picture, (left, banner))
         ImageDraw.Draw(sheet).text((left + gap, banner / 2), title, "black", font(18), anchor="lm")
     return sheet
+
+
+def _draw_lines_and_zones(picture: Image.Image, found: TrackedDetections, font_size: int | None) -> None:
+    """Draw on the picture itself, in white with a black edge, which no class has and any background shows."""
+    size = np.array(picture.size)
+    scale = size / (found.width, found.height) if found.width else 1
+    face = _counts_font(picture, font_size)
+    pen = ImageDraw.Draw(picture, "RGBA")
+    width = math.ceil(face.size / 8)
+
+    def mark(text: str, point: Floats) -> None:
+        margin = np.array([face.getlength(text) / 2 + width, face.size])
+        x, y = np.minimum(point, size - margin).clip(margin)
+        pen.text((x, y), text, "white", face, anchor="mm", stroke_width=width, stroke_fill="black")
+
+    for number, zone in enumerate(found.zones, 1):
+        corners = np.array(zone.points) * scale
+        pen.polygon(corners.ravel().tolist(), fill=_SHADE)
+        _stroke(pen, np.vstack([corners, corners[:1]]), width)
+        mark(f"zone {number}", corners[corners[:, 1].argmin()] - (0, face.size))
+    for number, line in enumerate(found.lines, 1):
+        ends = np.array(line.points) * scale
+        middle = ends.clip(0, size).mean(axis=0)
+        step = inward(ends) * face.size
+        tip = middle + 1.5 * step
+        across = step[::-1] * (0.4, -0.4)
+        _stroke(pen, ends, width)
+        _stroke(pen, np.array([middle, tip, tip - step / 2 + across, tip, tip - step / 2 - across]), width)
+        mark("in" if len(found.lines) == 1 else f"in {number}", tip + 1.3 * step)
+
+
+def _draw_counts(picture: Image.Image, found: TrackedDetections, font_size: int | None) -> None:
+    rows = [f"line {number}   {format_crossings(line)}" for number, line in enumerate(found.lines, 1)]
+    rows += [f"zone {number}   {format_counts(zone.counts)}" for number, zone in enumerate(found.zones, 1)]
+    if rows:
+        text = "\n".join(row.replace("\n", " ") for row in rows)
+        face = _counts_font(picture, font_size)
+        margin = face.size / 2
+        pen = ImageDraw.Draw(picture, "RGBA")
+        *_, right, bottom = pen.multiline_textbbox((margin, margin), text, face)
+        pen.rectangle((0, 0, right + margin, bottom + margin), fill=_PANEL)
+        pen.multiline_text((margin, margin), text, "white", face)
+
+
+def _counts_font(picture: Image.Image, font_size: int | None) -> ImageFont.FreeTypeFont:
+    return font(font_size or max(round(max(picture.size) / 50), 11))
+
+
+def _stroke(pen: ImageDraw.ImageDraw, points: Floats, width: int) -> None:
+    for colour, thickness in (("black", width + 2), ("white", width)):
+        pen.line(points.ravel().tolist(), colour, thickness)

@@ -1,28 +1,36 @@
 """The routes."""
 
 import asyncio
+from base64 import b64encode
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from importlib.metadata import version
 from importlib.resources import files
+from io import BytesIO
 from typing import Annotated, Any
 
 from fastapi import FastAPI, HTTPException, Query, Request
 from fastapi.responses import HTMLResponse, Response
+from PIL import Image
 
-from frcnn.data.images import decode_image
+from frcnn.data.images import decode_image, resized_pixels
 from frcnn.inference.backend import UNLIMITED
 from frcnn.inference.detector import Detector, pixel_range_in, thresholds_of, without_masks
 from frcnn.report.palette import class_colour
 from frcnn.server import schema
-from frcnn.server.preview import picture_url, rings_of
 from frcnn.server.uploads import Uploads, Worker, discard
 from frcnn.structures.boxes import Size
+from frcnn.structures.shapes import Shape
+from frcnn.structures.tracing import contours
+from frcnn.structures.transform import Transform
 from frcnn.utils.console import log
 from frcnn.utils.errors import FrcnnError, TooLargeError
 
 _POLICY = "default-src 'self'; style-src 'unsafe-inline'; img-src data:"
 _SCRIPTS = ("page", "boxes", "captions", "elements", "outlines", "requests")
+_PREVIEW_SIDE = 2000
+_TRACED_SIDE = 1000
+_RING_UNITS = 10_000
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
     uploads = Uploads(limits.max_bytes, room=limits.queue * limits.max_bytes)
     worker = Worker(limits.queue)
     box_detector = without_masks(detector)
+    pixel_range = pixel_range_in(detector)
     warn_once = lru_cache(maxsize=256)(log.warning)
 
     @app.post(
@@ -63,9 +72,7 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
         def work(name: str | None, content: bytes) -> dict[str, Any]:
             chosen = box_detector if masks is False else detector
             try:
-                image = decode_image(
-                    content, name or "the upload", limits.max_pixels, pixel_range_in(detector)
-                )
+                image = decode_image(content, name or "the upload", limits.max_pixels, pixel_range)
                 found = chosen.detect(image, threshold, classes=classes, max_detections=max_detections)
             except TooLargeError as error:
                 raise HTTPException(413, f"{error}; frcnn serve --max-megapixels raises it") from None
@@ -73,11 +80,10 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
                 raise HTTPException(400, str(error)) from None
             answer: dict[str, Any] = found.to_dict() | {"image": name}
             if preview:
-                answer["preview"] = schema.Preview(
-                    picture=picture_url(image), capped=len(found) == max_detections
-                )
+                is_capped = len(found) == max_detections
+                answer["preview"] = schema.Preview(picture=_preview_url(image), capped=is_capped)
                 for entry, shape in zip(answer["detections"], found.shapes or (), strict=False):
-                    entry["rings"] = rings_of(shape, Size(*image.size)) if shape else []
+                    entry["rings"] = _rings(shape, Size(*image.size)) if shape else []
             return answer
 
         try:
@@ -127,3 +133,24 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
         return Response((files("frcnn.server") / f"{name}.js").read_bytes(), media_type="text/javascript")
 
     return app
+
+
+def _preview_url(image: Image.Image) -> str:
+    """A JPEG of the bare pixels. A browser would decode some uploads differently, and others not at all."""
+    size = _shrunk(Size(*image.size), _PREVIEW_SIDE)
+    Image.fromarray(resized_pixels(image, size)).save(content := BytesIO(), "JPEG", quality=90)
+    return "data:image/jpeg;base64," + b64encode(content.getvalue()).decode()
+
+
+def _rings(shape: Shape, size: Size) -> list[list[int]]:
+    """A mask's contours, as finely as a screen shows them."""
+    shown = _shrunk(size, _TRACED_SIDE)
+    parts = contours(shape.transformed(Transform.resize(size, shown)).patch(shown))
+    return [
+        (ring / shown * _RING_UNITS).round().astype(int).ravel().tolist() for rings in parts for ring in rings
+    ]
+
+
+def _shrunk(size: Size, long_side: int) -> Size:
+    scale = min(long_side / max(size), 1)
+    return Size(*(max(round(side * scale), 1) for side in size))

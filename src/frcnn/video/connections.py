@@ -1,12 +1,11 @@
 """One connection to a camera or a stream, and whether what it gives is live or a recording."""
 
 import errno
-import ssl
 import sys
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from typing import Any
 
 import av
@@ -130,18 +129,13 @@ def _open_with_ffmpeg(stream: Stream, trust: Trust) -> InputContainer:
         return _open_input(stream.address, options, timeout=TIMEOUT)
     except av.FFmpegError as error:
         # This is all that FFmpeg says of a bad certificate. Python says what is wrong with it.
-        if error.errno == errno.EIO and (refusal := _refusal_of_certificate(trust)):
-            raise refusal from None
+        if error.errno == errno.EIO:
+            try:
+                trust.handshake(trust.context()).close()
+            except FAILURES as refusal:
+                if is_untrusted(refusal):
+                    raise refusal from None
         raise
-
-
-def _refusal_of_certificate(trust: Trust) -> ssl.SSLCertVerificationError | None:
-    with suppress(*FAILURES):
-        try:
-            trust.handshake(trust.context()).close()
-        except ssl.SSLCertVerificationError as error:
-            return error
-    return None
 
 
 def _open_input(source: Any, options: dict[str, str], **more: Any) -> InputContainer:
@@ -182,8 +176,10 @@ def is_recording(connection: Connection) -> bool:
     if _MAX_BURST < stated < _MAX_DURATION:
         return True
     stated_end = stated + _JITTER if 0 < stated <= _MAX_BURST else 0
-    start = steady_since = time.monotonic()
-    best_lead = played = 0.0
+    start = time.monotonic()
+    steady_since = start
+    best_lead = 0.0
+    played = 0.0
     size = 0
     for packet, played in _with_times(connection):
         now = time.monotonic()

@@ -42,9 +42,10 @@ def explained(error: BaseException) -> StreamError:
     if isinstance(error, _REFUSALS):
         return StreamError(str(error.strerror), REFUSAL_SECONDS)
     if isinstance(error, HTTPError):
-        return StreamError(
-            f"Server returned {error.code} {responses.get(error.code, '')}", _patience_with(error.code)
-        )
+        cause = f"Server returned {error.code} {responses.get(error.code, '')}"
+        if error.code == 429 or error.code >= 500:
+            return StreamError(cause)
+        return StreamError(cause, DENIAL_SECONDS if error.code in (401, 403) else REFUSAL_SECONDS)
     if isinstance(error, URLError) and isinstance(error.reason, BaseException):
         return explained(error.reason)
     if isinstance(error, ssl.SSLCertVerificationError):
@@ -56,12 +57,6 @@ def explained(error: BaseException) -> StreamError:
     return StreamError(getattr(error, "strerror", None) or "the address or the answer is malformed")
 
 
-def is_untrusted(error: OSError) -> bool:
+def is_untrusted(error: Exception) -> bool:
     cause = error.reason if isinstance(error, URLError) else error
     return isinstance(cause, ssl.SSLCertVerificationError)
-
-
-def _patience_with(status: int) -> float:
-    if status in (401, 403):
-        return DENIAL_SECONDS
-    return math.inf if status == 429 or status >= 500 else REFUSAL_SECONDS

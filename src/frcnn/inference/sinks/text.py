@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager, contextmanager
 
 from frcnn.data.detections import Detections
 from frcnn.inference.pipeline import FrameResult, Sink, SourceResults
-from frcnn.report.counts import format_counts, format_crossings
 from frcnn.utils.console import log, note, progress_bar
 from frcnn.utils.errors import ImageError
 from frcnn.video.streams import Source
+from frcnn.video.tracking.counting import format_counts, format_crossings
 from frcnn.video.tracking.tracker import TrackedDetections
 
 _FEW_BOXES = 5  # which may lack an id only because their objects have just appeared

@@ -1,7 +1,7 @@
 """Lines and zones, and what crosses or occupies them. An object is where the centre of its box is."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, sides
-from frcnn.utils.console import log
+from frcnn.utils.console import log, shortened
 from frcnn.utils.errors import SettingError
 from frcnn.video.tracking.motion import Tracks, centres
 
@@ -17,6 +17,7 @@ Points = tuple[tuple[float, float], ...]
 
 _CLEARANCE = 0.4  # of a box's extent across the line
 _MAX_COORDINATE = 1e9
+_MAX_CLASSES = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,17 @@ class Zone:
     points: Points
     counts: dict[str, int]
     """By class, how many are inside now."""
+
+
+def format_counts(counts: Mapping[str, int], limit: int = _MAX_CLASSES) -> str:
+    """Such as `3 car, 1 bus`, commonest first."""
+    ordered = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+    return shortened([f"{count} {name}" for name, count in ordered if count], limit) or "none"
+
+
+def format_crossings(line: Line, limit: int = _MAX_CLASSES) -> str:
+    ways = {way: {name: counts[way] for name, counts in line.counts.items()} for way in ("in", "out")}
+    return "; ".join(f"{way}: {format_counts(counts, limit)}" for way, counts in ways.items())
 
 
 def line_points(given: ArrayLike | str) -> Points:

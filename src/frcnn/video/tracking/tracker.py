@@ -1,7 +1,7 @@
 """Giving each object an id that lasts from frame to frame, after ByteTrack."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, Self
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from frcnn.data.detections import UNCONFIRMED, Detections
+from frcnn.data.pixels import is_tensor
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, area, clip, iou, nms, sides
 from frcnn.structures.instances import ArrayInstances, Instances, concatenate
 from frcnn.utils.console import log
@@ -17,7 +18,6 @@ from frcnn.utils.errors import SettingError
 from frcnn.video.tracking import counting, motion
 from frcnn.video.tracking.association import UNMATCHED, Association
 from frcnn.video.tracking.counting import Line, LineCounter, Zone
-from frcnn.video.tracking.foreign import as_detections
 from frcnn.video.tracking.motion import Tracks
 
 _FIELDS = [
@@ -36,6 +36,7 @@ _CONFIRMING_HITS = 4
 _MIN_MISSES = 3  # which a track outlasts, however many frames lie between two updates
 _THRESHOLD = 0.25
 _DUPLICATE_IOU = 0.8
+_MAX_LABEL = 100_000
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -106,8 +107,8 @@ class Tracker:
         `found` is a `Detections`, supervision's or torchvision's result, or [N, 4] boxes as x1, y1, x2, y2,
         which may have `scores`, and `labels` that are numbers or names.
         """
-        given = as_detections(found, scores, labels)
-        self._check_places(Size(given.width, given.height))
+        given = _as_detections(found, scores, labels)
+        self._check_lines_and_zones(Size(given.width, given.height))
         self._predict(given)
         candidates = self._candidates(given)
         threshold = min(_THRESHOLD, given.model_threshold) if self._threshold is None else self._threshold
@@ -134,7 +135,7 @@ class Tracker:
     def __repr__(self) -> str:
         return f"<Tracker that has seen {self._last_id} object(s)>"
 
-    def _check_places(self, size: Size) -> None:
+    def _check_lines_and_zones(self, size: Size) -> None:
         """Warn of a line or a zone that cannot count, and of the first change of the frames' size."""
         if not min(size) or size in self._sizes or len(self._sizes) > 1:
             return
@@ -244,3 +245,46 @@ def _without_duplicates(found: ArrayInstances, new: Ints, is_tracked: Flags) -> 
         return new
     new = new[~(iou(found.boxes[new], found.boxes[is_tracked]) > _DUPLICATE_IOU).any(axis=1)]
     return new[nms(found.boxes[new], found.scores[new], _DUPLICATE_IOU)]
+
+
+def _as_detections(given: Any, scores: Any, labels: Any) -> Detections:
+    """Any detector's boxes. Unless `given` is ours, the image's size is unknown, and is given as 0 by 0."""
+    if isinstance(given, Detections):
+        return given
+    if isinstance(given, Mapping) and "boxes" in given:  # torchvision's
+        return _as_detections(given["boxes"], given.get("scores"), given.get("labels"))
+    if hasattr(given, "xyxy") and hasattr(given, "confidence"):  # supervision's
+        return _as_detections(given.xyxy, given.confidence, given.data.get("class_name", given.class_id))
+    try:
+        boxes = _array(given).astype(float)
+        scores = np.ones(len(boxes)) if scores is None else _array(scores).astype(float)
+        labels = np.full(len(boxes), "object") if labels is None else _array(labels)
+    except (TypeError, ValueError) as error:
+        raise SettingError(
+            "the tracker takes one frame's Detections, or its boxes, scores and labels as arrays or lists, "
+            f"and this {type(given).__name__} is neither"
+        ) from error
+    if not len(boxes):
+        boxes = boxes.reshape(0, 4)
+    if boxes.shape[1:] != (4,) or not scores.shape == labels.shape == (len(boxes),):
+        raise SettingError(
+            "the tracker takes boxes of shape [N, 4], each with a score and a label, but the shapes are "
+            f"{list(boxes.shape)}, {list(scores.shape)} and {list(labels.shape)}"
+        )
+    if not (np.isfinite(boxes) & np.tile(boxes[:, 2:] >= boxes[:, :2], 2)).all():
+        raise SettingError("the tracker takes finite x1, y1, x2, y2, with x1 <= x2 and y1 <= y2")
+    if not ((scores >= 0) & (scores <= 1)).all():
+        raise SettingError("the tracker takes boxes, then scores from 0 to 1, and then labels")
+    return Detections(boxes, scores, *_numbered(labels), 0, 0)
+
+
+def _array(values: Any) -> NDArray[Any]:
+    return np.array(values.tolist()) if is_tensor(values) else np.asarray(values)
+
+
+def _numbered(labels: NDArray[Any]) -> tuple[NDArray[Any], tuple[str, ...]]:
+    """Labels and classes. Class numbers stay what they are, and are their own names."""
+    if labels.dtype.kind in "iuf" and ((labels >= 0) & (labels < _MAX_LABEL) & (labels % 1 == 0)).all():
+        return labels.astype(int), tuple(map(str, range(int(labels.max(initial=0)) + 1)))
+    classes, numbers = np.unique(labels.astype(str), return_inverse=True)
+    return numbers, tuple(classes.tolist())
