@@ -17,10 +17,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import frcnn
 from frcnn.config.recipe import Recipe
 from frcnn.data.images import resized_pixels
-from frcnn.model.anatomy import time_steps
 from frcnn.model.batch import Batch, Target
 from frcnn.model.runtime import Runtime
 from frcnn.model.torch_backend import TorchBackend
+from frcnn.paper.anatomy import time_steps
 from frcnn.structures.boxes import Size, rescale
 from frcnn.structures.instances import Instances
 from frcnn.training.optimiser import OptimizerStep

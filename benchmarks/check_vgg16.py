@@ -10,15 +10,15 @@ import timm
 import torch
 from PIL import Image
 
-from frcnn.config.presets import PRESETS
 from frcnn.model.network import Network
+from frcnn.paper.presets import PAPER_PRESETS
 from frcnn.weights.hub import fetch
 from frcnn.weights.pretrained import load_pretrained
 
 
 @torch.no_grad()
 def main():
-    spec, theirs = PRESETS["vgg16"].model, timm.create_model("vgg16.tv_in1k", pretrained=True).eval()
+    spec, theirs = PAPER_PRESETS["vgg16"].model, timm.create_model("vgg16.tv_in1k", pretrained=True).eval()
     ours = Network(spec, ["object"])
     load_pretrained(ours, fetch(spec.backbone.weights))
     mean, std = (torch.tensor(theirs.pretrained_cfg[name])[:, None, None] for name in ("mean", "std"))

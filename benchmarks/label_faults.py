@@ -27,7 +27,7 @@ from frcnn.labelling.suspects import Kind
 from frcnn.labelling.table import HEADER, undecided_row
 from frcnn.structures.boxes import clip, iou, sides
 from frcnn.structures.instances import Instances
-from frcnn.training.schedule import Budget
+from frcnn.training.budget import Budget
 
 SUSPECTS_PER_FAULT = 2
 RIGHT_KINDS = {
@@ -153,7 +153,7 @@ def held_out(faulty, options):
     path = options.out / f"detections-{options.seed}-{options.fraction}-{options.minutes}.pickle"
     if not path.exists():
         settings = {"cache.folder": str(options.out / "features"), **options.size}
-        budget, started = Budget(minutes=options.minutes), time.monotonic()
+        budget, started = Budget.of(minutes=options.minutes), time.monotonic()
         found = cross_validate(faulty.shuffled(0), options.out, budget, settings, "auto", "auto")
         print(f"Cross-validation took {time.monotonic() - started:.0f} seconds.")
         path.write_bytes(pickle.dumps({s.path: (d.boxes, d.scores, d.labels) for s, d in found.items()}))

@@ -16,8 +16,8 @@ from msgspec import inspect as types
 
 from frcnn.config.changes import groups_in
 from frcnn.config.presets import DEFAULT_PRESET, PRESETS
-from frcnn.config.renamed import RENAMED, RENAMED_VALUES
 from frcnn.config.settings import TAG
+from frcnn.paper.specs import EXTENDED
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
 _INTRODUCTION = f"""# Settings
@@ -46,17 +46,20 @@ def page() -> str:
     preset = PRESETS[DEFAULT_PRESET]
     sections = [_INTRODUCTION]
     for title, settings in (("Training", preset.recipe), ("The model", preset.model)):
-        sections += [f"## {title}\n", *_sections(types.type_info(type(settings)), settings, "")]
-    return "\n".join([*sections, _earlier_names()])
+        sections += [f"## {title}\n", *_sections(types.type_info(EXTENDED[type(settings)]), settings, "")]
+    return "\n".join(sections)
 
 
 def _sections(kind: types.Type, values: object, prefix: str) -> Iterator[str]:
     """A table of a group's own fields, and then the sections of the groups inside it."""
     if prefix:
         yield f"### `{prefix[:-1]}`\n"
-    inner, groups = {}, groups_in(kind)
+    inner = {}
+    groups = groups_in(kind)
     for group in groups:
-        rows, docs = [], _docstrings(group.cls)
+        rows = []
+        docs = _docstrings(group.cls)
+        is_default = len(groups) == 1 or group.tag == msgspec.to_builtins(values).get(TAG)
         inherited = {
             name
             for other in groups
@@ -64,9 +67,7 @@ def _sections(kind: types.Type, values: object, prefix: str) -> Iterator[str]:
             for name in other.cls.__struct_fields__
         }
         for field in group.fields:
-            value = (
-                getattr(values, field.name, field.default) if isinstance(values, group.cls) else field.default
-            )
+            value = getattr(values, field.name, field.default) if is_default else field.default
             if groups_in(field.type):
                 inner[field.name] = inner.get(field.name) or list(
                     _sections(field.type, value, f"{prefix}{field.name}.")
@@ -77,8 +78,8 @@ def _sections(kind: types.Type, values: object, prefix: str) -> Iterator[str]:
                     f"| `{prefix}{field.name}` | `{shown}` | {_range(field.type)} | {docs[field.name]} |\n"
                 )
         if prefix and (summary := inspect.cleandoc(group.cls.__doc__ or "")):
-            is_default = " (the default)" if len(groups) > 1 and type(values) is group.cls else ""
-            yield f"With the `{TAG}` `{group.tag}`{is_default}: {summary}\n" if group.tag else f"{summary}\n"
+            remark = " (the default)" if len(groups) > 1 and is_default else ""
+            yield f"With the `{TAG}` `{group.tag}`{remark}: {summary}\n" if group.tag else f"{summary}\n"
         if rows:
             yield "| Key | Value | Range | Meaning |\n| --- | --- | --- | --- |\n" + "".join(rows)
     for sections in inner.values():  # two types may share a group
@@ -109,21 +110,6 @@ def _range(kind: Any) -> str:
         return f"{low} to {kind.le:,.10g}" if kind.lt is None else f"{low} to below {kind.lt:,.10g}"
     names = {types.BoolType: "`true`, `false`", types.StrType: "text", types.NoneType: "`null`"}
     return names.get(type(kind), "a list")
-
-
-def _earlier_names() -> str:
-    rows = [f"| `{old}` | `{new}` |\n" for old, new in RENAMED.items()]
-    rows += [
-        f"| The value `{old}` | `{name}={new}` |\n"
-        for name in RENAMED_VALUES
-        for old, new in RENAMED_VALUES[name].items()
-    ]
-    return (
-        "## Earlier names\n\nThese names keep working, in `--set` and in stored files.\n"
-        "The fields of a renamed group are reached "
-        "under either name of the group, so `rpn.nms_iou` is short for `head.rpn.nms_iou`.\n\n"
-        "| Earlier | Today |\n| --- | --- |\n" + "".join(rows)
-    )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Faster R-CNN. The names here are the public interface; the modules beneath them may change."""
 
+import importlib
 import os
 from typing import TYPE_CHECKING
 
@@ -7,14 +8,14 @@ from typing import TYPE_CHECKING
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
-    from frcnn.api.public import *  # noqa: F403
+    from frcnn.public import *  # noqa: F403
 else:
     # The names are imported on first use, so that the command can take charge of Ctrl-C before that.
     def __getattr__(name: str) -> object:
         import random
 
         state = random.getstate()
-        from frcnn.api import public
+        public = importlib.import_module("frcnn.public")
 
         random.setstate(state)  # Rich draws from the caller's generator as it is imported
         globals().update({key: getattr(public, key) for key in ("__all__", *public.__all__)})

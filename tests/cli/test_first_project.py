@@ -134,7 +134,7 @@ def test_the_data_check_of_a_vast_dataset_takes_only_its_part_of_the_time(tmp_pa
     )
     monkeypatch.setattr(time, "monotonic", lambda: start + len(decoded) / 2)
     monkeypatch.setattr(splits, "_MIN_CHECKED", 10, raising=False)
-    monkeypatch.setattr("frcnn.training.schedule._MAX_TIMED_EPOCHS", 1, raising=False)
+    monkeypatch.setattr("frcnn.training.budget._MAX_TIMED_EPOCHS", 1, raising=False)
     frcnn.train(tmp_path / "data", tmp_path / "run", minutes=5, settings=SMALL_FROZEN_MODEL)
     assert len(decoded) < 120  # of the 600 that five minutes hold
     assert re.search(r"time to check only \d+ of 600 images", caplog.text)

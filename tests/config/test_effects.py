@@ -7,10 +7,12 @@ import pytest
 
 import frcnn
 from frcnn.config.changes import fields_of, with_changes
-from frcnn.config.presets import PRESETS
+from frcnn.config.presets import PRESETS, preset_named
 from frcnn.config.recipe import Recipe
 from frcnn.config.spec import ModelSpec
 from frcnn.model import effects
+from frcnn.paper import effects as paper_effects
+from frcnn.paper.presets import PAPER_PRESETS
 
 MODEL = Path(__file__).parents[1] / "stored/format-2.safetensors"
 
@@ -44,15 +46,16 @@ def test_a_setting_of_training_is_refused_when_a_model_is_loaded(name):
         frcnn.load(MODEL, settings={name: 0.65})
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", PRESETS | PAPER_PRESETS)
 def test_no_preset_contradicts_itself(name):
     changes = {"learning_rate": 1e-4, "head.nms_iou": 0.4}
-    effects.check_for_training(with_changes(PRESETS[name], changes), changes, has_teacher=False)
+    effects.check_for_training(with_changes(preset_named(name), changes), changes, has_teacher=False)
 
 
 def test_every_rule_names_settings_that_exist():
     names = [*fields_of(ModelSpec), *fields_of(Recipe)]
-    needs = (*effects._NEEDS, effects._IN_TRAINING, effects._WITH_TEACHER)
+    needs = (*effects._NEEDS, *paper_effects.NEEDS, effects._WITH_TEACHER)
     patterns = [pattern for need in needs for pattern in need.names.split()]
+    patterns += f"{effects._ONLY_IN_TRAINING} {paper_effects.ONLY_IN_TRAINING}".split()
     patterns += [name for pair in effects._LOWER_AND_UPPER for name in pair]
     assert [pattern for pattern in patterns if not matching(names, pattern)] == []

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 
 import frcnn
 from frcnn.config.changes import with_changes
-from frcnn.config.presets import PRESETS
+from frcnn.config.presets import preset_named
 from frcnn.config.recipe import Augmentation, Recipe
 from frcnn.data.cleaning import clean
 from frcnn.model.network import Network
@@ -186,7 +186,7 @@ def batch_of_cat(joined, spec):
 )
 @pytest.mark.parametrize("has_label", [True, False])
 def test_another_datasets_class_is_punished_only_on_a_labelled_object(has_label, preset, settings, joined):
-    network = Network(with_changes(PRESETS[preset], settings).model, joined.classes)
+    network = Network(with_changes(preset_named(preset), settings).model, joined.classes)
     batch = batch_of_cat(joined, network.spec)
     if not has_label:
         batch = replace(batch, targets=[replace(one, objects=one.objects[:0]) for one in batch.targets])
@@ -196,7 +196,7 @@ def test_another_datasets_class_is_punished_only_on_a_labelled_object(has_label,
 
 @pytest.mark.parametrize("preset", ["resnet18-fpn", "vgg16"])
 def test_the_rpn_does_not_punish_what_may_be_another_datasets_object(preset, joined):
-    spec = with_changes(PRESETS[preset], {"input.long_side": 128}).model
+    spec = with_changes(preset_named(preset), {"input.long_side": 128}).model
     batch = batch_of_cat(joined, spec)
     anchors = torch.tensor([[80.0, 30, 110, 70]] + [[0.0, 0, 8, 8]] * 20)
 

@@ -23,8 +23,8 @@ from frcnn.model.runtime import Runtime
 from frcnn.structures.boxes import Size
 from frcnn.structures.instances import Instances
 from frcnn.structures.provenance import Provenance
+from frcnn.training.budget import Budget
 from frcnn.training.data.loading import Loader
-from frcnn.training.schedule import Budget
 from label_faults import FAULTS, found_by, plant, pointers_of
 from layouts import write_image, write_voc
 from painted import CAT, CLASSES, FORMULA, MARKUP, PAINTED, SOUND, labels_of, perfect_detector, write_painted
@@ -249,10 +249,10 @@ def test_no_head_detects_in_an_image_that_it_has_learned_from(few_shapes, tmp_pa
 
 
 def test_detections_in_tiles_are_carried_back_to_the_image(tmp_path, monkeypatch):
-    def labels_as_detections(network, runtime, loader, numbers):
+    def labels_as_detections(loader, numbers):
         tiles = [loader.views.samples[number] for number in numbers]
         return {
-            t: Detections.from_instances(t.instances(), network.classes, t.size, t.path) for t in tiles
+            t: Detections.from_instances(t.instances(), loader.network.classes, t.size, t.path) for t in tiles
         }, 0
 
     write_voc(tmp_path / "data", {stem: [("cat", 70, 60, 80, 72)] for stem in "ab"})

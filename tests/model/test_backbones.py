@@ -18,10 +18,13 @@ from frcnn.model.backbones.dinov2 import WIDTHS_AND_DEPTHS
 from frcnn.model.backbones.timm_models import IsotropicBackbone
 from frcnn.model.network import Network
 from frcnn.model.tuning import bake_norms
-from frcnn.training.design import Request, asked_preset, first_network
+from frcnn.paper.presets import PAPER_PRESETS
+from frcnn.training.plan.planner import trained_stages
+from frcnn.training.procedure import Procedure
 from frcnn.utils.errors import ModelError, SettingError
 from frcnn.weights.model_file import load_model, read_header
 from frcnn.weights.pretrained import load_pretrained, pretrained_file
+from networks import plan_for
 from shapes import as_options, write_shapes
 
 # The smallest network of each family, by the module that timm keeps it in.
@@ -149,7 +152,10 @@ def test_info_and_bench_take_a_backbone(cli):
 
 def test_a_named_preset_keeps_its_recipe_and_its_single_level():
     preset = preset_around("test_convnext", "vgg16")
-    assert (preset.recipe, preset.model.head) == (PRESETS["vgg16"].recipe, PRESETS["vgg16"].model.head)
+    assert (preset.recipe, preset.model.head) == (
+        PAPER_PRESETS["vgg16"].recipe,
+        PAPER_PRESETS["vgg16"].model.head,
+    )
     assert Network(with_changes(preset, {"head.box_head.width": 8}).model, "a").neck.strides == [16]
 
 
@@ -242,13 +248,14 @@ def test_training_names_a_licence_that_is_not_permissive(few_shapes, tmp_path, m
     dataset = frcnn.read_dataset(few_shapes)
     for name in ("convnext_atto.d2_in1k", "convnextv2_atto.fcmae"):
         save_file(timm.create_model(name).state_dict(), tmp_path / f"{name}.safetensors")
-        first_network(preset_around(name, None).model, dataset, Request(None))
+        Procedure().first_network(plan_for(dataset, backbone=name))
     [warning] = caplog.messages
     assert "convnextv2_atto.fcmae as cc-by-nc-4.0" in warning
 
 
-def test_a_backbone_without_weights_learns_in_every_layer():
-    preset = asked_preset(Request(None, {"backbone.weights": ""}, backbone="test_vit"))
+def test_a_backbone_without_weights_learns_in_every_layer(few_shapes):
+    plan = plan_for(frcnn.read_dataset(few_shapes), changes={"backbone.weights": ""}, backbone="test_vit")
+    preset = plan.after(trained_stages).preset
     network = Network(preset.model, ["cat"])
     network.set_trainable_stages(preset.recipe.trained_stages)
     assert all(weight.requires_grad for weight in network.backbone.parameters())

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import frcnn
 from frcnn.config.changes import with_changes
-from frcnn.config.dense_spec import AssignerSpec
 from frcnn.config.presets import PRESETS
 from frcnn.inference.backend import Selection
 from frcnn.model import suppression
@@ -31,7 +30,7 @@ def batch_matches(boxes, objects):
     """Both hold an entry for each image."""
     truth = Rois.of([target(of_image).objects.boxes for of_image in objects])
     logits, labels = torch.zeros(len(boxes), 10, 1), torch.zeros_like(truth.images)
-    return assign(ROW, torch.stack(list(map(torch.as_tensor, boxes))), logits, truth, labels, AssignerSpec())
+    return assign(ROW, torch.stack(list(map(torch.as_tensor, boxes))), logits, truth, labels)
 
 
 def matches(boxes, objects):

@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 import frcnn
 from blobs import decoded, mask_iou
 from frcnn.config.changes import with_changes
-from frcnn.config.presets import PRESETS
+from frcnn.config.presets import preset_named
 from frcnn.inference.backend import Selection
 from frcnn.inference.sinks.drawings import Keyframe, interpolate
 from frcnn.model.network import Network
@@ -64,7 +64,7 @@ def test_every_mask_head_learns_from_outlines_alone(preset, kind, side, class_sp
     design = {"enabled": True, "kind": kind, "class_specific": class_specific}
     small = SMALL_FROZEN_MODEL if "dino" in preset else SMALL_MODEL
     changes = small | SMALL_MASK_HEAD | {f"head.mask_head.{name}": value for name, value in design.items()}
-    network = Network(with_changes(PRESETS[preset], changes).model, ["a", "b"])
+    network = Network(with_changes(preset_named(preset), changes).model, ["a", "b"])
     # A probability of a half everywhere has a cross-entropy of log 2, and on a wedge a Dice loss of a half.
     undecided = np.log(2) + 0.5 * (kind == "refining")
     bare, wedge = target([[8, 8, 56, 56]]), target([[8, 8, 56, 56]])

@@ -11,7 +11,7 @@ from torchvision.ops import box_iou
 import frcnn
 from frcnn.config.anchors import anchor_shapes, fit_anchors
 from frcnn.config.changes import with_changes
-from frcnn.config.presets import PRESETS
+from frcnn.config.presets import PRESETS, preset_named
 from frcnn.config.recipe import Augmentation
 from frcnn.config.two_stage_spec import AnchorSpec, MatcherSpec, RpnSpec, SamplerSpec
 from frcnn.data.cleaning import clean
@@ -23,6 +23,7 @@ from frcnn.model.matcher import BACKGROUND, IGNORED, match, sample
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.model.two_stage.rpn_losses import RpnOutputs, rpn_losses
+from frcnn.paper.presets import PAPER_PRESETS
 from frcnn.structures.boxes import Size
 from frcnn.training.data.collation import collate
 from frcnn.training.data.views import ViewKey, Views
@@ -30,13 +31,13 @@ from layouts import write_image
 from networks import noise, target
 
 VARIANTS = {
-    **{name: PRESETS[name] for name in ("dinov2-small", "resnet18-fpn", "resnet50-fpn", "resnet18")},
+    **{name: preset_named(name) for name in ("dinov2-small", "resnet18-fpn", "resnet50-fpn", "resnet18")},
     "the built-in design": with_changes(PRESETS["dinov2-multiscale"], {"backbone.layers": [1, 2]}),
     "the dense head": PRESETS["fast"],
     "masks": with_changes(PRESETS["resnet18-fpn"], {"head.mask_head.enabled": True}),
     "an edge head on an FPN": with_changes(PRESETS["resnet18-fpn"], {"head.edge_head.enabled": True}),
     "the last stage as the head": with_changes(
-        PRESETS["resnet101"],
+        PAPER_PRESETS["resnet101"],
         {
             "backbone.architecture": "test_resnet",
             "head.roi_sampler.sampler.count": 8,

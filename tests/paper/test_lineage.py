@@ -18,14 +18,14 @@ from torchvision.models.detection import ssd300_vgg16
 
 import frcnn
 from frcnn.config.changes import with_changes
-from frcnn.config.presets import PRESETS
+from frcnn.config.presets import preset_named
 from frcnn.inference.backend import Selection
 from frcnn.model.batch import Batch
 from frcnn.model.head import FeatureMaps
 from frcnn.model.network import Network
 from frcnn.model.pooler import Rois
 from frcnn.paper.models.multibox import bipartite_matching
-from frcnn.paper.specs.regions import SvmSpec
+from frcnn.paper.specs import SvmSpec
 from frcnn.paper.training import svms
 from frcnn.paper.training.multibox import clustered
 from frcnn.structures.boxes import Size
@@ -53,7 +53,7 @@ EPOCHS = {"rcnn": 1, "sppnet": 2, "multibox": 7, "ssd300": 8, "yolo": 18}
 
 def narrow(preset, **changes):
     torch.manual_seed(0)
-    return Network(with_changes(PRESETS[preset], NARROWED[preset] | changes).model, ["a", "b"])
+    return Network(with_changes(preset_named(preset), NARROWED[preset] | changes).model, ["a", "b"])
 
 
 def facts(cli, preset, *options):
@@ -63,7 +63,7 @@ def facts(cli, preset, *options):
 def test_multibox_has_6_million_output_weights_where_the_rpn_has_27_648():
     with torch.device("meta"):
         multibox, rpn = (
-            Network(PRESETS[name].model, "a").head.proposal_source for name in ("multibox", "vgg16")
+            Network(preset_named(name).model, "a").head.proposal_source for name in ("multibox", "vgg16")
         )
     assert multibox.output.weight.numel() == 1536 * (4 + 1) * 800 == 6_144_000
     assert rpn.objectness.weight.numel() + rpn.regressor.weight.numel() == 27_648
@@ -233,7 +233,7 @@ def near_misses(shapes, made_once):
 @pytest.mark.parametrize("preset", NARROWED)
 def test_each_learns_shapes_and_runs_through_every_command(preset, shapes, near_misses, cli, tmp_path):
     settings, searching = NARROWED[preset], []
-    if PRESETS[preset].model.outside_proposals:
+    if preset_named(preset).model.outside_proposals:
         settings = settings | {"head.proposals": {"method": "file", "path": str(near_misses)}}
         searching = ["--set", "head.proposals.method=selective-search"]
     options = [

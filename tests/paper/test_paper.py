@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import frcnn
 from frcnn.config.anchors import anchor_shapes
 from frcnn.config.changes import with_changes
-from frcnn.config.presets import PRESETS
+from frcnn.config.presets import preset_named
 from frcnn.config.two_stage_spec import BoxLossSpec, MatcherSpec, PoolerSpec
 from frcnn.inference.backend import Selection
 from frcnn.model.anchors import AnchorGenerator
@@ -31,16 +31,15 @@ from frcnn.model.runtime import Runtime
 from frcnn.model.two_stage.box_head import BoxHead
 from frcnn.model.two_stage.rpn import Rpn
 from frcnn.model.two_stage.rpn_losses import RpnOutputs, match_anchors, rpn_losses
-from frcnn.paper.training.schemes import FullJoint
+from frcnn.paper.presets import PAPER_PRESETS
+from frcnn.paper.training.schemes import FullJoint, Phase, SchemeTrainer
 from frcnn.structures.boxes import Size
-from frcnn.training.loop import Loop
 from frcnn.training.optimiser import OptimizerStep, rate_at
-from frcnn.training.phases import Phase
 from frcnn.weights.pretrained import load_pretrained, suited_to_file
 from networks import noise, target
 from shapes import NARROW
 
-VGG16 = PRESETS["vgg16"].model.head
+VGG16 = PAPER_PRESETS["vgg16"].model.head
 INPUT = Size(1000, 600)
 # 300 by 200 about the pixel (430, 280), whose centre is half a pixel further in our coordinates.
 DOG = torch.tensor([[280.5, 180.5, 580.5, 380.5]])
@@ -48,7 +47,7 @@ DOG = torch.tensor([[280.5, 180.5, 580.5, 380.5]])
 
 def narrow(preset="zf", **changes):
     torch.manual_seed(0)
-    return Network(with_changes(PRESETS[preset], NARROW | changes).model, ["a", "b"])
+    return Network(with_changes(preset_named(preset), NARROW | changes).model, ["a", "b"])
 
 
 def anchors_of_vgg16(columns):
@@ -160,19 +159,21 @@ def test_the_norm_of_zf_stays_within_a_channel():
 
 
 def test_the_schedule_drops_to_a_tenth_and_biases_learn_twice_as_fast():
-    assert [rate_at(done / 80, 0, PRESETS["vgg16"].recipe.step_decay_at) for done in (0, 59, 60, 80)] == [
+    assert [
+        rate_at(done / 80, 0, PAPER_PRESETS["vgg16"].recipe.step_decay_at) for done in (0, 59, 60, 80)
+    ] == [
         1,
         1,
         0.1,
         0.1,
     ]
     network = narrow("vgg16")
-    network.set_trainable_stages(PRESETS["vgg16"].recipe.trained_stages)
+    network.set_trainable_stages(PAPER_PRESETS["vgg16"].recipe.trained_stages)
     frozen = {name.split(".")[3] for name, weight in network.named_parameters() if not weight.requires_grad}
     assert frozen == {"conv1_1", "conv1_2", "conv2_1", "conv2_2"}
     weight, bias = network.head.box_head.classifier.parameters()
     expected = weight.detach() - 1e-3 * (1 + 5e-4 * weight.detach())
-    OptimizerStep(network, PRESETS["vgg16"].recipe, Runtime.choose("cpu", "float32")).step(
+    OptimizerStep(network, PAPER_PRESETS["vgg16"].recipe, Runtime.choose("cpu", "float32")).step(
         {"sum": weight.sum() + bias.sum()}, 0
     )
     torch.testing.assert_close((weight.detach(), bias.detach()), (expected, torch.full_like(bias, -2e-3)))
@@ -182,11 +183,11 @@ def test_the_schedule_drops_to_a_tenth_and_biases_learn_twice_as_fast():
 def test_the_whole_network_takes_a_step_and_detects(preset):
     torch.manual_seed(0)
     fewer = {"head.roi_sampler.sampler.count": 8, "head.rpn.post_nms_top_k": 8}  # which changes no layer
-    network = Network(with_changes(PRESETS[preset], fewer).model, "ab")
-    network.set_trainable_stages(PRESETS[preset].recipe.trained_stages)
+    network = Network(with_changes(preset_named(preset), fewer).model, "ab")
+    network.set_trainable_stages(preset_named(preset).recipe.trained_stages)
     before, batch = network.backbone.body[-1][-2].weight.clone(), noise(192, 144, target(DOG / 4))
     assert len(network.predict(batch, Selection(0))[0])
-    updater = OptimizerStep(network, PRESETS[preset].recipe, Runtime.choose("cpu", "float32"))
+    updater = OptimizerStep(network, preset_named(preset).recipe, Runtime.choose("cpu", "float32"))
     assert updater.step(network.losses(batch, torch.Generator()), 0)
     assert not torch.equal(before, network.backbone.body[-1][-2].weight)
 
@@ -263,12 +264,12 @@ def test_a_narrow_network_learns_the_shapes(preset, scheme, shapes, tmp_path):
 
 
 def test_each_of_the_four_steps_changes_only_its_own_layers(few_shapes, tmp_path, monkeypatch):
-    starts, ends, begin = [], [], Loop._begin_phase
+    starts, ends, begin = [], [], SchemeTrainer.choose_weights
 
-    def watched(loop, index):
-        ends.append({name: tensor.clone() for name, tensor in loop.network.state_dict().items()})
-        begin(loop, index)
-        starts.append({name: tensor.clone() for name, tensor in loop.network.state_dict().items()})
+    def watched(trainer):
+        ends.append({name: tensor.clone() for name, tensor in trainer.network.state_dict().items()})
+        begin(trainer)
+        starts.append({name: tensor.clone() for name, tensor in trainer.network.state_dict().items()})
 
     def changed(before, after):
         return {
@@ -277,7 +278,7 @@ def test_each_of_the_four_steps_changes_only_its_own_layers(few_shapes, tmp_path
             if name in after and not torch.equal(before[name].cpu(), after[name].cpu())
         }
 
-    monkeypatch.setattr(Loop, "_begin_phase", watched)
+    monkeypatch.setattr(SchemeTrainer, "choose_weights", watched)
     frcnn.train(few_shapes, tmp_path, preset="zf", settings=NARROW, epochs=4)
     ends = [*ends[1:], load_file(tmp_path / "model.safetensors")]
     rpn = "proposal_source"
@@ -328,7 +329,9 @@ def test_a_run_that_is_stopped_in_each_step_ends_with_the_same_weights(few_shape
 def test_the_top_of_a_resnet_becomes_the_head(tmp_path):
     original = timm.create_model("resnet18", zero_init_last=False).eval()
     save_file(original.state_dict(), tmp_path / "w.safetensors")
-    network = Network(with_changes(PRESETS["resnet101"], {"backbone.architecture": "resnet18"}).model, "a")
+    network = Network(
+        with_changes(PAPER_PRESETS["resnet101"], {"backbone.architecture": "resnet18"}).model, "a"
+    )
     load_pretrained(network, tmp_path / "w.safetensors")
     x = torch.randn(1, 3, 64, 64)
     torch.testing.assert_close(
@@ -378,7 +381,7 @@ def test_caffes_zf_keeps_its_pixels_and_its_halved_outputs(tmp_path):
         x = F.linear(x, top[f"{layer}.weight"], top[f"{layer}.bias"]).relu() / 2
     network = narrow(
         backbone=suited_to_file(
-            with_changes(PRESETS["zf"], NARROW).model.backbone, tmp_path / "zf.safetensors"
+            with_changes(PAPER_PRESETS["zf"], NARROW).model.backbone, tmp_path / "zf.safetensors"
         )
     )
     load_pretrained(network, tmp_path / "zf.safetensors")

@@ -15,7 +15,7 @@ from frcnn.config.presets import PRESETS
 from frcnn.model.anchors import AnchorGenerator
 from frcnn.model.batch import Batch
 from frcnn.model.head import FeatureMaps
-from frcnn.paper.models.ablations import AblatedRpn
+from frcnn.paper.models.proposal_sources import AblatedRpn
 from frcnn.paper.tables.rows import tables_for
 from frcnn.structures.boxes import Size, iou
 from layouts import write_voc

@@ -3,8 +3,8 @@
 import time
 from itertools import count
 from pathlib import Path
-from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -13,15 +13,24 @@ from safetensors.torch import load_file
 import frcnn
 from frcnn.config.changes import with_changes
 from frcnn.config.presets import PRESETS
+from frcnn.config.settings import leaves
 from frcnn.config.spec import InputSpec
 from frcnn.model.network import Network
-from frcnn.training import design, loop, pacing, run, scaling
+from frcnn.model.runtime import Runtime
+from frcnn.training import validation
+from frcnn.training.budget import Budget, Clock
 from frcnn.training.data.selection import most_instructive_first
-from frcnn.training.plateau import Cooldown, has_plateaued
+from frcnn.training.hooks import has_plateaued
+from frcnn.training.plan import input_size
+from frcnn.training.plan.options import TrainOptions
+from frcnn.training.plan.planner import plan_training
+from frcnn.training.plan.train_plan import TrainPlan
 from frcnn.training.validation import Validation, validate
 from frcnn.utils.errors import ModelError
 from layouts import write_voc
 from shapes import SMALL_FROZEN_MODEL
+
+CPU = Runtime.choose("cpu", "float32")
 
 
 def validated(*scores, every=1):
@@ -47,10 +56,17 @@ def test_what_counts_as_a_plateau(records, patience, expected):
 
 
 def test_a_cooldown_finishes_the_schedule_in_a_quarter_of_the_time_so_far():
-    cooldown = Cooldown(seconds=100, progress=0.2)
-    assert [cooldown.progress_at(seconds) for seconds in (100, 112.5, 125, 999)] == pytest.approx(
-        [0.2, 0.6, 1, 1]
-    )
+    progress = [
+        Clock(Budget(), seconds).progress(0, cooldown=(100, 0.2)) for seconds in (100, 112.5, 125, 999)
+    ]
+    assert progress == pytest.approx([0.2, 0.6, 1, 1], abs=0.01)
+
+
+def test_a_share_is_of_the_time_that_is_left_and_ends_with_the_whole():
+    budget = Budget.of(minutes=10).with_elapsed(200)
+    assert budget.share(0.25).seconds_left() == pytest.approx(100, abs=1)
+    assert budget.with_elapsed(601).share(0.25).is_spent
+    assert not Budget.of(epochs=1).share(0.01).timed
 
 
 def score_as(monkeypatch, scores):
@@ -58,9 +74,9 @@ def score_as(monkeypatch, scores):
     scores = iter(scores)
 
     def validated_as(*arguments):
-        return Validation({"val_loss": 1, "AP50": 1, "AP": next(scores)}, validate(*arguments).case)
+        return Validation({"val_loss": 1, "AP50": 1, "AP": next(scores)}, validate(*arguments).held_out)
 
-    monkeypatch.setattr(loop, "validate", validated_as)
+    monkeypatch.setattr(validation, "validate", validated_as)
 
 
 @pytest.mark.parametrize("is_improving", [False, True])
@@ -114,6 +130,23 @@ def test_images_are_drawn_by_their_share_of_each_class(tmp_path):
     assert most_instructive_first(samples[3:], rng) == [0]
 
 
+def planned(data, **options):
+    options = TrainOptions(**options)
+    return plan_training(frcnn.read_dataset(data), options, Budget.of(options.epochs), CPU)
+
+
+def time_views_as(monkeypatch, views_of):
+    """Have the trials say that there is time for `views_of(spec, size)` views."""
+    monkeypatch.setattr(input_size, "_network", lambda plan, spec: spec)
+    monkeypatch.setattr(input_size, "_affordable_views", lambda plan, spec, size: views_of(spec, size))
+
+
+def plan_of(images, side, changes=None):
+    """A timed plan of the default preset, whose input has been fitted."""
+    preset = with_changes(PRESETS["dinov2-small"], {"input.long_side": side, **(changes or {})})
+    return TrainPlan(TrainOptions(changes=changes or {}), Budget.of(), CPU, preset, range(images), ())
+
+
 @pytest.mark.parametrize(
     ("images", "seconds", "side"),
     [(800, 288, 600), (200, 72, 600), (5, 72, 600), (5, 1, 400), (5, 9999, 900)],
@@ -122,21 +155,20 @@ def test_the_input_is_as_large_as_the_time_allows_and_no_larger_for_a_few_photos
     images, seconds, side, monkeypatch
 ):
     # A view of 600 pixels takes 0.36 seconds, so that 200 take 72.
-    monkeypatch.setattr(pacing, "_seconds_for_a_view", lambda size, *_: (size.long_side / 1000) ** 2)
-    network = SimpleNamespace(spec=SimpleNamespace(input=InputSpec(500)))
-    chosen = pacing.affordable_input(InputSpec(900, size_divisor=10), network, None, range(images), seconds)
+    time_views_as(monkeypatch, lambda spec, size: seconds / (size.long_side / 1000) ** 2)
+    chosen = input_size._affordable_input(plan_of(images, 500), InputSpec(900, size_divisor=10))
     assert chosen.long_side == side
 
 
-def scaled_preset(usual_views, images, side, changes=None):
+def scaled_preset(monkeypatch, usual_views, images, side, changes=None):
     """The choice on a machine where a view's time grows with the arithmetic and as the side's 2.5th power."""
 
-    def affordable_views(spec):
+    def affordable_views(spec, size):
         cost = max(spec.backbone.layers) / 9 * (3 if "base" in spec.backbone.weights else 1)
-        return usual_views / cost / (spec.input.long_side / 518) ** 2.5
+        return usual_views / cost / (size.long_side / 518) ** 2.5
 
-    preset = with_changes(PRESETS["dinov2-small"], {"input.long_side": side, **(changes or {})})
-    return scaling.with_strongest_backbone(preset, changes or {}, images, affordable_views)
+    time_views_as(monkeypatch, affordable_views)
+    return plan_of(images, side, changes).after(input_size.stronger_backbone)
 
 
 @pytest.mark.parametrize(
@@ -156,17 +188,22 @@ def scaled_preset(usual_views, images, side, changes=None):
 def test_the_backbone_grows_with_the_views_that_there_is_time_for(
     views, images, wanted_side, weights, blocks, side, monkeypatch
 ):
-    monkeypatch.setattr(scaling, "fetch", Path)
-    spec = scaled_preset(views, images, wanted_side).model
+    monkeypatch.setattr(input_size, "fetch", Path)
+    spec = scaled_preset(monkeypatch, views, images, wanted_side).model
     assert (spec.backbone.weights, max(spec.backbone.layers)) == (f"facebook/dinov2-{weights}", blocks)
     assert spec.input.long_side == side
 
 
 def test_scaling_up_leaves_the_users_settings_alone(monkeypatch):
-    monkeypatch.setattr(scaling, "fetch", Path)
-    assert scaled_preset(8000, 500, 812, {"input.long_side": 812}).model.input.long_side == 812
-    assert scaled_preset(8000, 500, 812).recipe.cache.time_fraction == 0.7
-    assert scaled_preset(8000, 500, 812, {"cache": {"time_fraction": 0.4}}).recipe.cache.time_fraction == 0.4
+    monkeypatch.setattr(input_size, "fetch", Path)
+    assert scaled_preset(monkeypatch, 8000, 500, 812, {"input.long_side": 812}).model.input.long_side == 812
+    assert scaled_preset(monkeypatch, 8000, 500, 812).recipe.cache.time_fraction == 0.7
+    assert (
+        scaled_preset(
+            monkeypatch, 8000, 500, 812, {"cache": {"time_fraction": 0.4}}
+        ).recipe.cache.time_fraction
+        == 0.4
+    )
 
 
 def test_a_backbone_that_cannot_be_downloaded_gives_way_to_the_next(monkeypatch, caplog):
@@ -174,8 +211,8 @@ def test_a_backbone_that_cannot_be_downloaded_gives_way_to_the_next(monkeypatch,
         if "base" in weights:
             raise ModelError(f"{weights} could not be downloaded")
 
-    monkeypatch.setattr(scaling, "fetch", only_the_small_one)
-    assert scaled_preset(1e6, 20, 518).model.backbone.weights == "facebook/dinov2-small"
+    monkeypatch.setattr(input_size, "fetch", only_the_small_one)
+    assert scaled_preset(monkeypatch, 1e6, 20, 518).model.backbone.weights == "facebook/dinov2-small"
     assert "DINOv2-B, but facebook/dinov2-base could not be downloaded" in caplog.text
 
 
@@ -185,21 +222,13 @@ def test_a_backbone_that_cannot_be_downloaded_gives_way_to_the_next(monkeypatch,
         ({}, 12),
         ({"preset": "dinov2-small"}, 9),
         ({"epochs": 1}, 9),
-        ({"settings": {"backbone.layers": [2]}}, 2),
-        ({"settings": {"backbone.layers": [3, 6, 9]}}, 9),
+        ({"changes": {"backbone.layers": [2]}}, 2),
+        ({"changes": {"backbone.layers": [3, 6, 9]}}, 9),
     ],
 )
-def test_a_run_scales_up_only_what_the_user_left_to_it(
-    options, blocks, few_shapes, tmp_path, monkeypatch, capsys
-):
-    def stop_with_the_design(spec, *_):
-        raise InterruptedError(spec)
-
-    monkeypatch.setattr(design, "affordable_views", lambda *_: 5000)
-    monkeypatch.setattr(run, "first_network", stop_with_the_design)
-    with pytest.raises(InterruptedError) as stopped:
-        frcnn.train(few_shapes, tmp_path, **options)
-    assert max(stopped.value.args[0].backbone.layers) == blocks
+def test_a_run_scales_up_only_what_the_user_left_to_it(options, blocks, few_shapes, monkeypatch, capsys):
+    time_views_as(monkeypatch, lambda *_: 5000)
+    assert max(planned(few_shapes, **options).model.backbone.layers) == blocks
     messages = capsys.readouterr().err
     assert ("time for all twelve blocks of DINOv2-S" in messages) == (blocks == 12)
     assert ("--weights builtin" in messages) == ("preset" not in options)
@@ -209,20 +238,27 @@ def test_a_run_scales_up_only_what_the_user_left_to_it(
     ("options", "views", "zoom"),
     [
         ({}, 16, 3),
-        ({"settings": {"augmentation.zoom": 1}}, 4, 1),
+        ({"changes": {"augmentation.zoom": 1}}, 4, 1),
         ({"epochs": 1}, 4, 1.35),
         ({"val_split": "none"}, 4, 1.35),  # which makes eleven images of the eight
     ],
 )
-def test_a_handful_of_photos_gets_more_and_stronger_views(
-    options, views, zoom, few_shapes, tmp_path, monkeypatch
-):
-    def stop_with_the_recipe(network, runtime, recipe, *_):
-        raise InterruptedError(recipe)
-
-    monkeypatch.setattr(run, "Feed", stop_with_the_recipe)
-    options = options | {"settings": SMALL_FROZEN_MODEL | options.get("settings", {})}
-    with pytest.raises(InterruptedError) as stopped:
-        frcnn.train(few_shapes, tmp_path, **options)
-    recipe = stopped.value.args[0]
+def test_a_handful_of_photos_gets_more_and_stronger_views(options, views, zoom, few_shapes):
+    recipe = planned(
+        few_shapes, **options | {"changes": SMALL_FROZEN_MODEL | options.get("changes", {})}
+    ).recipe
     assert (recipe.cache.views, recipe.augmentation.zoom) == (views, zoom)
+
+
+def test_a_plan_says_why_it_changed_each_setting_and_leaves_the_users_alone(few_shapes):
+    def values(preset):
+        return leaves(msgspec.to_builtins(preset.model) | msgspec.to_builtins(preset.recipe))
+
+    plan = planned(few_shapes, epochs=1, changes={"head.anchors.ratios": [1]})
+    asked = values(plan.options.asked_preset())
+    assert plan.reasons.keys() == {
+        name for name, value in values(plan.preset).items() if value != asked[name]
+    }
+    # Twice the images' own 160 pixels, to the nearest multiple of 14.
+    assert plan.reasons["input.long_side"] == "The objects call for a long side of 322 pixels."
+    assert plan.model.head.anchors.ratios == (1,)

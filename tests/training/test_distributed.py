@@ -17,12 +17,12 @@ from frcnn.model.network import Network
 from networks import noise, target
 from shapes import SMALL_FROZEN_MODEL, SMALL_MASK_HEAD, SMALL_MODEL, as_options
 
-# Trains, and then evaluates and detects. Each process keeps its own weights from the end of its loop,
+# Trains, and then evaluates and detects. Each process keeps its own weights from the end of its trainer,
 # and notes whether gloo has worker threads then, and at the last moment before Python shuts down.
 MEMBER = """
 import atexit, contextlib, json, os, pathlib, sys, time, torch
 from frcnn.cli import main
-from frcnn.training.loop import Loop
+from frcnn.training.trainer import Trainer
 
 def gloo_has_workers():
     for thread in os.listdir("/proc/self/task") if sys.platform == "linux" else ():
@@ -41,13 +41,13 @@ def at_last():
         time.sleep(0.01)
     note_workers("exit")
 
-run = Loop.run
-def keeping(loop, *given):
-    run(loop, *given)
-    loop.garbage_cycle = loop  # so that only the garbage collector frees it
+run = Trainer.run
+def keeping(trainer, *given):
+    run(trainer, *given)
+    trainer.garbage_cycle = loop  # so that only the garbage collector frees it
     note_workers("training")
-    torch.save(loop.network.state_dict(), f"weights{os.environ['RANK']}.pt")
-Loop.run = keeping
+    torch.save(trainer.network.state_dict(), f"weights{os.environ['RANK']}.pt")
+Trainer.run = keeping
 for number, command in enumerate(json.loads(sys.argv[1])):
     sys.argv[1:] = command
     with open(f"out{number}.txt", "a") as file, contextlib.redirect_stdout(file):

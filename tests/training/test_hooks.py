@@ -9,8 +9,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import frcnn
-from frcnn.training import loop
-from frcnn.training.hooks import Hooks
+from frcnn.training import validation
+from frcnn.training.hooks import OnEpoch
 from shapes import CLASSES, SMALL_FROZEN_MODEL
 
 
@@ -48,7 +48,7 @@ def test_hooks_see_every_record_across_a_resume_and_can_end_the_run(few_shapes, 
 
 
 def test_a_run_that_is_ended_between_validations_scores_its_last_weights(few_shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "_VALIDATION_FRACTION", 1e-9)  # only the first epoch has time for it
+    monkeypatch.setattr(validation, "FOR_VALIDATION", 1e-9)  # only the first epoch has time for it
     detector = train(few_shapes, tmp_path, minutes=60, on_epoch=lambda record: "AP" not in record)
     logged = [(record["epoch"], "AP" in record) for record in log_of(tmp_path)]
     assert logged == [(1, True), (2, False), (2, True)]
@@ -60,11 +60,11 @@ def test_a_run_that_is_ended_between_validations_scores_its_last_weights(few_sha
     ("answer", "stops"), [(True, True), (np.True_, True), (None, False), (False, False), (120, False)]
 )
 def test_only_true_stops_a_run(answer, stops):
-    assert Hooks(lambda record: answer).asks_to_stop({"loss": 1}) is stops
+    assert OnEpoch(lambda record: answer).asks_to_stop({"loss": 1}) is stops
 
 
 def test_stop_iteration_stops_a_run_too():
-    assert Hooks(lambda record: next(iter([]))).asks_to_stop({"loss": 1})
+    assert OnEpoch(lambda record: next(iter([]))).asks_to_stop({"loss": 1})
 
 
 def test_a_hook_that_cannot_work_is_refused_before_the_run(few_shapes, tmp_path, cli, monkeypatch):

@@ -10,7 +10,7 @@ from PIL import Image
 import frcnn
 from frcnn.config.changes import with_changes
 from frcnn.config.presets import PRESETS
-from frcnn.config.recipe import Augmentation, Caching
+from frcnn.config.recipe import Augmentation, Caching, Recipe
 from frcnn.data.cleaning import clean
 from frcnn.data.dataset import Sample, make_objects
 from frcnn.model.backbones.base import Backbone
@@ -19,7 +19,7 @@ from frcnn.model.runtime import Runtime
 from frcnn.structures.boxes import Size
 from frcnn.training.data.cache import FeatureCache
 from frcnn.training.data.cached_views import CachedViews
-from frcnn.training.data.loading import Loader, default_workers
+from frcnn.training.data.loading import Loader, workers_for
 from frcnn.training.data.views import ViewKey, Views
 from frcnn.training.data.warming import CacheWarmer
 from shapes import SMALL_FROZEN_MODEL, SMALL_MODEL
@@ -119,4 +119,4 @@ def test_workers_give_the_same_batches_in_the_same_order(few_shapes, tmp_path):
 def test_workers_are_started_where_they_pay(platform, device, cores, workers, monkeypatch):
     monkeypatch.setattr("sys.platform", platform)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
-    assert default_workers(Runtime(torch.device(device), torch.float32)) == workers
+    assert workers_for(Recipe(), Runtime(torch.device(device), torch.float32)) == workers

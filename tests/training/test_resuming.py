@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 import frcnn
 from frcnn.model.backbones.base import Backbone
 from frcnn.structures.provenance import file_digests, split_digests
-from frcnn.training import loop
+from frcnn.training import checkpoint as checkpoints
 from frcnn.training.optimiser import OptimizerStep
 from frcnn.weights.model_file import read_header
 from layouts import write_voc, write_yolo
@@ -99,8 +99,10 @@ def test_a_multi_scale_run_with_masks_goes_on_bit_for_bit(few_outlined, tmp_path
 
 
 def test_checkpoints_go_by_the_clock_and_not_by_the_epoch(few_shapes, tmp_path, monkeypatch):
-    written, write = [], loop.write_checkpoint
-    monkeypatch.setattr(loop, "write_checkpoint", lambda *given: (written.append(given), write(*given)))
+    written, write = [], checkpoints.write_checkpoint
+    monkeypatch.setattr(
+        checkpoints, "write_checkpoint", lambda *given: (written.append(given), write(*given))
+    )
     for seconds, wanted in ((1000, 1), (0, 4 * 2 - 1)):  # after the first step, or after each but the last
         written.clear()
         changes = {"checkpoint_seconds": seconds, "repeat_factor_threshold": 0}
@@ -191,12 +193,12 @@ def test_a_finished_run_says_that_it_has_not_learned_from_changed_data(stopped, 
 KILLED_IN_ITS_FIRST_STEP = """
 import multiprocessing, signal
 from frcnn.cli import main
-from frcnn.training.optimiser import Updater
+from frcnn.training.optimiser import OptimizerStep
 
 def die(*_):
     assert len(multiprocessing.active_children()) >= 2
     signal.raise_signal(signal.SIGKILL)
-Updater.step = die
+OptimizerStep.step = die
 main()
 """
 

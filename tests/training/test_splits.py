@@ -16,7 +16,7 @@ from frcnn.data.cleaning import check_images
 from frcnn.structures.provenance import Provenance
 from frcnn.training.optimiser import OptimizerStep
 from frcnn.training.plan.splits import choose_splits
-from frcnn.training.resumed_splits import resumed_splits
+from frcnn.training.upgrade import _split_by_earlier_rules
 from frcnn.weights.model_file import read_header
 from shapes import SMALL_FROZEN_MODEL
 
@@ -267,8 +267,8 @@ def test_a_run_without_a_record_still_leaves_out_what_a_conversion_marked_as_unl
             "<annotation><labelled>0</labelled></annotation>"
         )
     dataset = frcnn.read_dataset(tmp_path / "out")
-    splits = resumed_splits(None, dataset, None, "none", Recipe(), None, outlines=False)
-    assert {sample.path.stem for sample in splits.train.samples} == photos(range(2)).keys()
+    split = _split_by_earlier_rules(dataset, {"recipe": {}, "train_split": None, "val_split": "none"})
+    assert {Path(name).stem for name in split.train} == photos(range(2)).keys()
 
 
 def test_photos_that_were_learned_are_known_once_resized_and_new_ones_are_scored(tmp_path, cli):

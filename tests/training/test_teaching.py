@@ -1,24 +1,19 @@
-"""Learning from a teacher, and from images that nobody has labelled."""
+"""Learning from images that a teacher has labelled."""
 
 import json
 import math
 from dataclasses import replace
 
 import av
-import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 import frcnn
-from frcnn.config.recipe import Augmentation, Distillation
-from frcnn.model.runtime import Runtime
-from frcnn.model.torch_backend import TorchBackend
+from frcnn.config.recipe import Distillation
 from frcnn.structures.provenance import file_digests, split_digests
-from frcnn.training.data.views import ViewKey, Views
-from frcnn.training.distill.imitation import Imitation
-from frcnn.training.distill.pseudo_labels import pseudo_labelled, taught_classes, unlabelled_files
-from frcnn.weights.model_file import load_model, read_header
+from frcnn.training.budget import Budget
+from frcnn.training.teacher import pseudo_labelled, taught_classes, unlabelled_files
+from frcnn.weights.model_file import read_header
 from shapes import CLASSES, SMALL_DENSE_MODEL, as_options
 
 STUDENT = {"preset": "fast", "settings": SMALL_DENSE_MODEL, "precision": "float32"}
@@ -26,7 +21,9 @@ STUDENT = {"preset": "fast", "settings": SMALL_DENSE_MODEL, "precision": "float3
 
 def labelled_by(teacher, source, known, folder, seconds=math.inf):
     taught = taught_classes(teacher.classes, known.classes, "it")
-    return pseudo_labelled(unlabelled_files(source), teacher, taught, known, Distillation(), folder, seconds)
+    return pseudo_labelled(
+        unlabelled_files(source), teacher, taught, known, Distillation(), folder, Budget(seconds=seconds)
+    )
 
 
 def test_unlabelled_photos_teach_what_eight_labelled_ones_cannot(few_shapes, shapes, student_run):
@@ -35,26 +32,6 @@ def test_unlabelled_photos_teach_what_eight_labelled_ones_cannot(few_shapes, sha
     seen = split_digests(read_header(student_run).provenance.trained_on)
     assert 60 < len(seen) <= 96 - 2  # the teacher finds nothing in the empty ones
     assert seen.isdisjoint(file_digests((few_shapes / "test").glob("*.png")))
-
-
-def test_a_map_is_imitated_best_by_the_same_network_on_the_same_view(shapes, run):
-    teacher = TorchBackend(load_model(run), Runtime.choose("cpu", "float32"))
-    samples = dict(enumerate(frcnn.read_dataset(shapes).split("test").samples))
-    views = Views(samples, CLASSES, teacher.input, Augmentation(zoom=1.5, colour=0))
-
-    def loss(number, spoil=lambda level: level):
-        imitation, errors = Imitation(teacher, views, 1), []
-        for key in (ViewKey(image, number) for image in samples):
-            with torch.no_grad():
-                levels = teacher.network.feature_maps(teacher.batch(views[key].pixels[None])).levels
-            errors.append(
-                imitation.loss(list(map(spoil, levels)), teacher.network.neck.strides, [key]).item()
-            )
-        return np.mean(errors[8:])  # the first fits have too few cells to be wrong
-
-    assert loss(0) < 0.1  # the teacher's maps have a mean square of 1
-    for zoomed in (1, 2):  # of which the first is mirrored too
-        assert loss(zoomed) < 0.7 * loss(zoomed, lambda level: level.flip(-1))
 
 
 def test_frames_of_videos_are_labelled_and_damaged_files_are_skipped(shapes, detector, tmp_path, caplog):
@@ -105,7 +82,9 @@ def test_images_that_the_teacher_doubts_are_left_out_aloud(few_shapes, tmp_path,
         for name, s in scores.items()
     ]
     (tmp_path / "labels.json").write_text(json.dumps(stored))
-    (kept,) = pseudo_labelled([], None, {}, frcnn.read_dataset(few_shapes), Distillation(), tmp_path, 0)
+    (kept,) = pseudo_labelled(
+        [], None, {}, frcnn.read_dataset(few_shapes), Distillation(), tmp_path, Budget()
+    )
     assert (kept.path.name, len(kept.objects), len(kept.regions)) == ("sure", 2, 1)
     assert "leaving out 2 of the 3" in caplog.text
 
@@ -135,7 +114,8 @@ def test_mistakes_are_refused_in_words(few_shapes, run, tmp_path, cli):
     (tmp_path / "empty").mkdir()
     for arguments, words in (
         (("--unlabelled", few_shapes), "give one with --teacher"),
-        (("--teacher", tmp_path / "absent"), "does not exist"),
+        (("--teacher", run), "give them with --unlabelled"),
+        (("--teacher", tmp_path / "absent", "--unlabelled", few_shapes), "does not exist"),
         (("--teacher", run, "--unlabelled", tmp_path / "empty"), "holds no images or videos"),
         (("--teacher", run, "--unlabelled", few_shapes), "in the labelled data as well"),
     ):

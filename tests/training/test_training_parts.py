@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from PIL import Image
 
 import frcnn
 from frcnn.config.changes import with_changes
-from frcnn.config.presets import PRESETS
+from frcnn.config.presets import PRESETS, preset_named
 from frcnn.config.recipe import Augmentation, Caching, Recipe
 from frcnn.config.spec import InputSpec
 from frcnn.data.cleaning import clean
@@ -19,10 +20,11 @@ from frcnn.structures.boxes import Size
 from frcnn.training.data.cache import FeatureCache
 from frcnn.training.data.epochs import epoch_order, repeat_factors
 from frcnn.training.data.views import ViewKey, Views
-from frcnn.training.design import with_mirror_choice
 from frcnn.training.optimiser import orthogonalise, rate_at
+from frcnn.training.plan.planner import mirroring
 from frcnn.training.plan.splits import choose_splits
 from layouts import write_image, write_voc
+from networks import plan_for
 
 CAT, DOG = ("cat", 10, 10, 50, 50), ("dog", 10, 10, 50, 50)
 
@@ -150,7 +152,7 @@ def test_the_fast_preset_fits_its_input_to_a_rare_class_of_small_objects(preset,
     boxes, labels = [(0, 0, 200, 200)] * 400 + [(0, 0, 32, 32)] * platelets, [0] * 400 + [1] * platelets
     sample = Sample("smear", tmp_path, tmp_path, make_objects(boxes, labels), Size(640, 480))
     dataset = Dataset(tmp_path, ("cell", "platelet"), (sample,))
-    preset = with_changes(PRESETS[preset], {"input.long_side": 352})
+    preset = with_changes(preset_named(preset), {"input.long_side": 352})
     assert audited_input(preset, dataset).long_side == side
 
 
@@ -193,4 +195,5 @@ def test_proposals_follow_the_objects_through_augmentation(white_box):
     ],
 )
 def test_classes_that_differ_in_left_and_right_are_not_mirrored(classes, changes, mirrors):
-    assert with_mirror_choice(PRESETS["dinov2-small"], changes, classes).recipe.augmentation.mirror == mirrors
+    plan = plan_for(Dataset(Path(), tuple(classes), ()), changes=changes)
+    assert plan.after(mirroring).recipe.augmentation.mirror == mirrors

@@ -13,7 +13,7 @@ import frcnn
 from frcnn.api.conversion import SAMPLE_PHOTO
 from frcnn.config.changes import with_changes
 from frcnn.config.presets import PRESETS
-from frcnn.training.design import Request, asked_preset
+from frcnn.training.plan.options import TrainOptions
 from frcnn.weights import hub, model_file
 from frcnn.weights.model_file import read_header
 from frcnn.weights.sources import BUILT_IN_FAST_PATH, BUILT_IN_PATH
@@ -54,14 +54,14 @@ def test_the_fast_one_needs_no_download_and_fits_the_wheel(builtin, monkeypatch)
 @pytest.mark.parametrize(
     ("asked", "first_model"),
     [
-        (Request("fast"), "builtin-fast"),
-        (Request("fast", {"head.convolutions": 2}), "builtin-fast"),
-        (Request("fast", {"backbone_learning_rate": 1e-4}), "builtin-fast"),
-        (Request("fast", weights="mine"), "mine"),
-        (Request("fast", {"backbone": {"architecture": "resnet18"}}), None),
-        (Request("fast", {"backbone.weights": ""}), None),
-        (Request("fast", backbone="resnet18"), None),
-        (Request("fast-voc"), None),
+        (TrainOptions("fast"), "builtin-fast"),
+        (TrainOptions("fast", {"head.convolutions": 2}), "builtin-fast"),
+        (TrainOptions("fast", {"backbone_learning_rate": 1e-4}), "builtin-fast"),
+        (TrainOptions("fast", weights="mine"), "mine"),
+        (TrainOptions("fast", {"backbone": {"architecture": "resnet18"}}), None),
+        (TrainOptions("fast", {"backbone.weights": ""}), None),
+        (TrainOptions("fast", backbone="resnet18"), None),
+        (TrainOptions("fast-voc"), None),
     ],
 )
 def test_the_fast_preset_starts_from_the_fast_model_unless_its_backbone_is_changed(asked, first_model):
@@ -69,8 +69,8 @@ def test_the_fast_preset_starts_from_the_fast_model_unless_its_backbone_is_chang
 
 
 def test_a_fast_model_is_not_chosen_by_a_handful_of_validation_images():
-    for asked in (Request("fast"), Request(None, weights="builtin-fast")):
-        assert asked_preset(asked).recipe.min_validation_images == 10
+    for asked in (TrainOptions("fast"), TrainOptions(None, weights="builtin-fast")):
+        assert asked.asked_preset().recipe.min_validation_images == 10
 
 
 def test_detect_needs_no_model_and_none_of_the_slow_imports():

@@ -18,12 +18,12 @@ import frcnn
 from frcnn.api import conversion
 from frcnn.api.conversion import SAMPLE_PHOTO
 from frcnn.config.changes import with_changes
-from frcnn.config.presets import PRESETS
 from frcnn.config.spec import InputSpec
 from frcnn.data.images import resized_pixels
 from frcnn.inference.onnx_backend import OnnxBackend
 from frcnn.model.backbones.dinov2 import VisionTransformer
 from frcnn.model.network import Network
+from frcnn.paper.presets import PAPER_PRESETS
 from frcnn.structures.boxes import Size, iou
 from frcnn.weights.model_file import save_model
 from frcnn.weights.onnx import export as onnx_export
@@ -155,7 +155,7 @@ def test_the_file_names_its_classes_and_no_path(exported):
 
 def test_the_papers_design_exports_too(tmp_path):
     torch.manual_seed(0)
-    network = Network(with_changes(PRESETS["zf"], NARROW).model, CLASSES)
+    network = Network(with_changes(PAPER_PRESETS["zf"], NARROW).model, CLASSES)
     rpn = network.head.proposal_source
     for layer in (*rpn.convolutions, *rpn.output_layers(), *network.head.class_layers()):
         torch.nn.init.normal_(layer.weight, std=0.1)

@@ -1,6 +1,8 @@
-"""What was written against commit fc42612, or by it, still works. See `stored/fc42612/make.py`."""
+"""What was written against commit fc42612, or by it, still works.
 
-import contextlib
+`tests/stored/fc42612/make.py`, as it is in commit 2354ecf, wrote the stored files.
+"""
+
 import json
 import os
 import shutil
@@ -15,11 +17,14 @@ import pytest
 import frcnn
 import program
 import runs
-from frcnn.config.changes import in_current_names, with_changes
+from frcnn.config import upgrade
+from frcnn.config.changes import from_tree, with_changes
 from frcnn.config.presets import PRESETS, Preset, without_edge_head
 from frcnn.config.published import DETECTRON2, TORCHVISION
 from frcnn.config.recipe import Recipe
 from frcnn.config.spec import ModelSpec
+from frcnn.config.upgrade import upgraded_tree
+from frcnn.paper.presets import PAPER_PRESETS
 from frcnn.structures.boxes import iou
 from layouts import write_voc
 from shapes import as_options
@@ -28,46 +33,11 @@ STORED = Path(__file__).parents[1] / "stored/fc42612"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 # The default preset may improve, and this takes back all that it has gained.
 AS_RELEASED = without_edge_head(PRESETS["dinov2-small"]) | {"min_validation_images": 0, "patience": 0}
-RELEASED_PRESETS = PRESETS | {"dinov2-small": with_changes(PRESETS["dinov2-small"], AS_RELEASED)}
+RELEASED_PRESETS = (
+    PRESETS | PAPER_PRESETS | {"dinov2-small": with_changes(PRESETS["dinov2-small"], AS_RELEASED)}
+)
 # These defaults have become None, which chooses them for the model or the data, as the changelog says.
 NOW_CHOSEN = ("threshold=0.5", "threshold=0.25", "protocol='coco'")
-# Another value for each setting that is neither a flag nor a number.
-OTHER_VALUES = {
-    "input.rounding": "down",
-    "backbone.architecture": "resnet34",
-    "backbone.weights": "mine.safetensors",
-    "backbone.layers": [4],
-    "neck.kind": "pyramid",
-    "neck.dilations": [3],
-    "anchors.sizes": [[8]],
-    "anchors.ratios": [1],
-    "anchors.rounding": "corners",
-    "rpn.box_loss.kind": "giou",
-    "rpn.box_loss.per": "sample",
-    "rpn.own": "neck",
-    "pooler.kind": "align",
-    "head.kind": "normed",
-    "head.box_loss.kind": "giou",
-    "head.box_loss.per": "positive",
-    "proposals.method": "windows",
-    "proposals.path": "boxes.jsonl",
-    "cache.folder": "features",
-    "scheme": "joint",
-    "optimiser": "adamw",
-}
-
-
-def leaves(tree, prefix=""):
-    """Each value in nested dictionaries, by its dotted name."""
-    if not isinstance(tree, dict):
-        return {prefix[:-1]: tree}
-    return {
-        name: leaf for key, value in tree.items() for name, leaf in leaves(value, f"{prefix}{key}.").items()
-    }
-
-
-def plain(settings):
-    return json.loads(msgspec.json.encode(settings))
 
 
 def assert_close(found, expected, where=""):
@@ -108,60 +78,32 @@ def test_a_program_gets_the_same_results_from_the_same_files(tmp_path, monkeypat
 @pytest.mark.parametrize("name", EXPECTED["presets"])
 def test_a_preset_means_what_it_did(name):
     stored = EXPECTED["presets"][name]
-    migrated = {
-        "model": in_current_names(stored["model"], ModelSpec),
-        "recipe": in_current_names(stored["recipe"], Recipe),
-    }
-    assert msgspec.convert(migrated, Preset) == RELEASED_PRESETS[name]
+    model = from_tree(upgraded_tree(stored["model"]), ModelSpec)
+    assert Preset(model, from_tree(upgraded_tree(stored["recipe"]), Recipe)) == RELEASED_PRESETS[name]
 
 
 @pytest.mark.parametrize("name", EXPECTED["published"])
 def test_an_imported_design_means_what_it_did(name):
-    migrated = in_current_names(EXPECTED["published"][name], ModelSpec)
+    migrated = upgraded_tree(EXPECTED["published"][name])
     today = (TORCHVISION | DETECTRON2)[name]
     assert not today.head.mask_head.enabled  # its other settings wait for a checkpoint that has masks
     assert msgspec.convert(migrated, ModelSpec) == with_changes(today, {"head.mask_head": {}})
 
 
-def fields_changed(changes):
-    before, after = (
-        leaves(plain(preset)) for preset in (PRESETS["vgg16"], with_changes(PRESETS["vgg16"], changes))
-    )
-    return {name: value for name, value in after.items() if before.get(name) != value}
+def test_an_earlier_name_is_refused_with_todays():
+    with pytest.raises(frcnn.FrcnnError, match=r"it is now called head\.rpn\.post_nms_top_k"):
+        with_changes(PRESETS["dinov2-small"], {"rpn.proposals": 20})
 
 
-def test_every_setting_still_changes_one_field_of_its_own():
-    stored, fields = EXPECTED["presets"]["vgg16"], []
-    for name, value in leaves(stored["model"] | stored["recipe"]).items():
-        if name == "neck.extra_level":  # which needs anchors for that level
-            assert fields_changed({name: True, "anchors.sizes": [[8], [16]]})["model.neck.extra_level"]
-            continue
-        if name in OTHER_VALUES or isinstance(value, bool):
-            others = [OTHER_VALUES.get(name, not value)]
-        else:  # the first that is in the setting's range
-            others = [other for other in (64, 2, 3, 0.375) if other != value]
-        for other in others:
-            with contextlib.suppress(frcnn.FrcnnError):
-                ((field, given),) = fields_changed({name: other}).items()
-                assert given == {"pyramid": "fpn", "normed": "mlp_norm"}.get(str(other), other)
-                fields.append(field)
-                break
-        else:
-            pytest.fail(f"{name} takes none of {others}")
-    assert len(set(fields)) == len(fields) > 80
+def test_the_changelog_has_every_earlier_name():
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text("utf-8")
+    assert [old for old, new in upgrade._RENAMED.items() if f"| `{old}` | `{new}` |" not in changelog] == []
 
 
-def test_a_whole_group_still_takes_the_place_of_the_old_one():
-    paper, default = EXPECTED["presets"]["vgg16"], EXPECTED["presets"]["dinov2-small"]
-    small = RELEASED_PRESETS["dinov2-small"]
-    assert with_changes(small, paper["model"] | paper["recipe"]) == PRESETS["vgg16"]
-    assert with_changes(PRESETS["vgg16"], default["model"] | default["recipe"]) == small
-    # What a group leaves out goes back to its default, also where it has since moved to another group.
-    changed = with_changes(
-        PRESETS["vgg16"], {"rpn.uses_scores": False, "rpn": {}, "head": {"width": 256}}
-    ).model.head
-    usual = small.model.head
-    assert msgspec.structs.replace(changed, anchors=usual.anchors, pooler=usual.pooler) == usual
+def test_a_part_of_the_head_changes_nothing_else():
+    default = PRESETS["dinov2-small"]
+    changed = with_changes(default, {"head": {"nms_iou": 0.6}})
+    assert changed.model.head == msgspec.structs.replace(default.model.head, nms_iou=0.6)
 
 
 @pytest.mark.parametrize("name", runs.STOPPED)

@@ -22,7 +22,6 @@ from frcnn.data.outlines import are_mostly_outlined
 from frcnn.data.problems import Fault, summarise
 from frcnn.evaluation.results import NameResolver
 from frcnn.inference.detector import Detector
-from frcnn.paper.specs.single_shot import SsdSpec
 from frcnn.utils.console import count_of_classes, log, note, shortened
 from frcnn.utils.errors import DatasetError, ModelError, SettingError, needing_extra
 from frcnn.utils.files import PathLike, replacing
@@ -61,7 +60,7 @@ def import_model(
     save_model(network, path)
     spec = network.spec
     shown = shorten(", ".join(network.classes), 200, placeholder=" ...")
-    kind = "an SSD" if isinstance(spec.head, SsdSpec) else "a detector"
+    kind = "an SSD" if spec.head.type_name == "ssd" else "a detector"
     of_classes = count_of_classes(len(network.classes))
     note(f"Imported {kind} on {spec.backbone.architecture}, of {of_classes}: {shown}")
     if pixel_mean is None or pixel_std is None:

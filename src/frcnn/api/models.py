@@ -1,18 +1,17 @@
 """Loading and training a detector."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from frcnn.api.datasets import as_dataset
 from frcnn.api.distributed import join_process_group
-from frcnn.config.presets import DEFAULT_PRESET, with_masks
+from frcnn.config.presets import with_masks
+from frcnn.config.settings import from_paper
 from frcnn.config.spec import MAX_SIDE, MIN_SIDE, MIN_TILE
 from frcnn.data.dataset import Dataset
 from frcnn.inference.detector import Detector, Origin, without_masks
-from frcnn.inference.proposers import proposer_of
-from frcnn.training.hooks import Hooks, OnEpoch
-from frcnn.training.schedule import Budget
+from frcnn.training.budget import Budget
 from frcnn.utils.console import log, note
 from frcnn.utils.errors import ModelError, SettingError, needing_extra
 from frcnn.utils.files import PathLike
@@ -20,6 +19,7 @@ from frcnn.utils.files import PathLike
 if TYPE_CHECKING:
     from frcnn.model.network import Network
     from frcnn.model.runtime import Runtime
+    from frcnn.training.trainer import Hook
 
 
 def load(
@@ -99,9 +99,12 @@ def as_detector(
     origin: Origin | None = None,
     agnostic_nms: bool = False,
 ) -> Detector:
+    from frcnn.model.network import HEADS
     from frcnn.model.torch_backend import TorchBackend
 
-    return Detector(TorchBackend(network, runtime), tile, proposer_of(network.spec), origin, agnostic_nms)
+    is_everyday = type(network.spec.head) in HEADS
+    proposer = None if is_everyday else from_paper("proposers:proposer_of")(network.spec)
+    return Detector(TorchBackend(network, runtime), tile, proposer, origin, agnostic_nms)
 
 
 def train(
@@ -124,7 +127,7 @@ def train(
     format: str | None = None,
     device: str = "auto",
     precision: str = "auto",
-    on_epoch: OnEpoch | None = None,
+    on_epoch: Callable[[dict[str, float]], object] | None = None,
     log: str | None = None,
 ) -> Detector:
     """Train a detector into the folder `out`, and return it with its best weights.
@@ -133,43 +136,40 @@ def train(
     Without that or a `preset`, a run that has time to spare takes a stronger backbone than the default's.
     `weights` is a model to start from, whose design is kept unless a `preset` or a `backbone` is named.
     `masks` says whether to learn masks too, which by default it does if most objects have outlines.
-    `teacher` is a model to learn from too, which also labels the photos and videos in `unlabelled`.
+    `teacher` is a model that labels the photos and videos in `unlabelled`, to be learned from too.
     `val_split="none"` trains on all but the test split and keeps the last weights. `settings` changes fields
     of the model or the recipe by their dotted names. `resume` goes on from what an interrupted call saved.
 
     `on_epoch` is called with each line of `metrics.jsonl`, as a dict, and ends the run by returning True.
     `log="tensorboard"` also writes those figures as event files.
     """
-    budget = Budget(epochs, minutes)
-    hooks = Hooks(on_epoch, log)
-    if not 0 <= seed < 2**63:
-        raise SettingError(f"the seed must be 0 or more and below 2**63, not {seed}")
-    if unlabelled is not None and teacher is None:
-        raise SettingError("unlabelled images need a model that labels them; give one with --teacher")
+    budget = Budget.of(epochs, minutes)
+    if log is not None and str(log).lower() != "tensorboard":
+        raise SettingError(
+            f"the log must be tensorboard, not {log!r}; for other tools, use on_epoch in Python"
+        )
     group = join_process_group(device)
     dataset = as_dataset(data, format)
     from frcnn.model.runtime import Runtime
-    from frcnn.training.design import Request
+    from frcnn.training.hooks import OnEpoch, WriteTensorBoard
+    from frcnn.training.plan.options import TrainOptions
     from frcnn.training.run import run_training
 
-    runtime = Runtime.choose(device, precision, group)
-    start = None if weights is None else str(weights)
-    changes = {**(settings or {}), **with_masks(masks)}
-    is_default = not (preset or start or backbone)
-    preset = DEFAULT_PRESET if is_default else preset or None
-    request = Request(
-        preset,
-        changes,
-        train_split,
-        val_split,
-        seed,
-        start,
-        backbone,
-        scales_up=is_default,
-        chooses_masks=True,
-        checks_changes=True,
+    options = TrainOptions(
+        preset=preset or None,
+        changes={**(settings or {}), **with_masks(masks)},
+        train_split=train_split,
+        val_split=val_split,
+        seed=seed,
+        weights=None if weights is None else str(weights),
+        backbone=backbone,
         teacher=None if teacher is None else str(teacher),
         unlabelled=None if unlabelled is None else str(unlabelled),
+        epochs=epochs,
+        minutes=minutes,
     )
-    network = run_training(dataset, Path(out), request, budget, runtime, resume, hooks)
+    hooks: list[Hook] = [WriteTensorBoard(Path(out) / "tensorboard")] if log else []
+    hooks += [] if on_epoch is None else [OnEpoch(on_epoch)]
+    runtime = Runtime.choose(device, precision, group)
+    network = run_training(dataset, Path(out), options, budget, runtime, resume, hooks)
     return as_detector(network, runtime, origin=Origin(str(out)))

@@ -1,10 +1,7 @@
 """Finding the wrong labels of a dataset, and mending them."""
 
-import math
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,7 +16,7 @@ from frcnn.labelling.scope import reviewable
 from frcnn.labelling.suspects import Suspect
 from frcnn.labelling.table import is_table, table_text
 from frcnn.structures.instances import ArrayInstances
-from frcnn.training.schedule import DEFAULT_MINUTES, Budget
+from frcnn.training.budget import Budget
 from frcnn.utils.console import log, recorded_warnings
 from frcnn.utils.errors import SettingError
 from frcnn.utils.files import DRAFT_PREFIX, PathLike, write_with_backup
@@ -49,9 +46,8 @@ def review_dataset(
     trained, there is no limit unless `minutes` is given, and `class_map` renames its classes. `settings` are
     as in `train`, or with a model as in `load`.
     """
-    whole = Budget(minutes=minutes)
-    finding = replace(whole, minutes=(1 - _CLOSING_FRACTION) * (minutes or DEFAULT_MINUTES))
-    is_timed = model is None or minutes is not None
+    whole = Budget() if model is not None and minutes is None else Budget.of(minutes=minutes)
+    finding = whole.share(1 - _CLOSING_FRACTION)
     if class_map is not None and model is None:
         raise SettingError("a class map renames the classes of a model; give --model too")
     everything = as_dataset(data)
@@ -61,16 +57,15 @@ def review_dataset(
     if model is not None and not isinstance(model, Detector):
         model = load(model, settings=settings, device=device, precision=precision)
     renaming = read_class_map(class_map)
-    seconds = whole.seconds_left() if is_timed else math.inf
     warnings: list[str] = []
     with recorded_warnings(warnings):
-        dataset, unchecked = reviewable(everything, _CHECKING_FRACTION * seconds)
+        dataset, unchecked = reviewable(everything, whole.share(_CHECKING_FRACTION))
         if model is None:
             found = cross_validate(dataset, folder, finding, settings or {}, device, precision)
             is_known = None
             source = "heads that were trained on the other images"
         else:
-            found, is_known = model_detections(dataset, model, renaming, finding if is_timed else None)
+            found, is_known = model_detections(dataset, model, renaming, finding)
         if uncovered := unchecked + len(dataset) - len(found):
             log.warning(
                 "only %d of the %d images were compared with detections; more --minutes would cover more",
@@ -84,8 +79,7 @@ def review_dataset(
     write_with_backup(folder / TABLE_NAME, table_text(suspects, dataset))
     labels = sum(len(sample.objects) for sample in found)
     method = f"The {labels:,} labels of {len(found):,} images were compared with the detections of {source}."
-    deadline = time.monotonic() + whole.seconds_left() if is_timed else math.inf
-    write_page(folder / PAGE_NAME, suspects, dataset, method, warnings, deadline)
+    write_page(folder / PAGE_NAME, suspects, dataset, method, warnings, whole)
     return suspects
 
 

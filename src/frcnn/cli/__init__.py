@@ -13,9 +13,8 @@ from frcnn.cli import data
 from frcnn.cli.anatomy import bench, info, steps
 from frcnn.cli.detect import detect
 from frcnn.cli.evaluate import evaluate
-from frcnn.cli.experiments import tables
 from frcnn.cli.models import export, import_
-from frcnn.cli.proposals import propose, recall
+from frcnn.cli.paper import propose, recall, tables
 from frcnn.cli.serve import serve
 from frcnn.cli.stopping import unwinding_on_signals
 from frcnn.cli.train import train
@@ -31,7 +30,7 @@ app = typer.Typer(
 for command in (detect, train, evaluate, serve, import_, export):
     app.command(command.__name__.rstrip("_"))(command)
 for study in (info, bench, steps, propose, recall, tables):
-    app.command(rich_help_panel="Studying the detector")(study)
+    app.command(rich_help_panel="The paper")(study)
 app.add_typer(data.app, name="data")
 
 

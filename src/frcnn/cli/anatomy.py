@@ -7,19 +7,25 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from frcnn.api.anatomy import VOC_CLASSES, describe_model, picture_steps, time_model
-from frcnn.cli.options import AsJson, Backbone, Device, Model, ModelSettings, Precision, parse_settings
+from frcnn.cli.options import (
+    PRESET_NAMES,
+    AsJson,
+    Backbone,
+    Device,
+    Model,
+    ModelSettings,
+    Precision,
+    parse_settings,
+)
 from frcnn.cli.tables import print_table
-from frcnn.config.presets import PRESETS
+from frcnn.paper.inspecting import VOC_CLASSES, describe_model, picture_steps, time_model
 from frcnn.report.saving import PICTURE_SUFFIXES, save_picture
 from frcnn.structures.boxes import Size
 from frcnn.utils.console import count_of_classes
 from frcnn.utils.errors import SettingError
 from frcnn.utils.outputs import guard_outputs
 
-_Preset = Annotated[
-    str | None, Option(help=f"In place of a model: {', '.join(PRESETS)}.", show_default=False)
-]
+_Preset = Annotated[str | None, Option(help=f"In place of a model: {PRESET_NAMES}", show_default=False)]
 _Input = Annotated[
     str | None, Option(metavar="HxW", help="The network's input.", show_default="that of a 600x1000 photo")
 ]

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from frcnn.api.conversion import export_model, import_model
 from frcnn.cli.options import InputSide, Masks, Model, ModelSettings, parse_settings
 from frcnn.config.published import DETECTRON2, TORCHVISION
-from frcnn.paper.specs.published import TORCHVISION_SSD
+from frcnn.paper.presets import TORCHVISION_SSD
 from frcnn.utils.errors import SettingError
 
 _Statistic = Annotated[

@@ -14,6 +14,7 @@ from frcnn.api.models import load
 from frcnn.config.presets import PRESETS
 from frcnn.data.formats import FORMATS
 from frcnn.inference.detector import Detector
+from frcnn.paper.presets import PAPER_PRESETS
 from frcnn.utils.errors import SettingError
 
 Model = Annotated[
@@ -23,7 +24,8 @@ Model = Annotated[
         show_default="builtin",
     ),
 ]
-Preset = Annotated[str, Option(help=f"{', '.join(PRESETS)}.")]
+PRESET_NAMES = f"{', '.join(PRESETS)}.\n\nThe paper's: {', '.join(PAPER_PRESETS)}."
+Preset = Annotated[str, Option(help=PRESET_NAMES)]
 Backbone = Annotated[
     str | None,
     Option(metavar="NAME", help="Any timm network, such as convnext_tiny.", show_default="the preset's"),

@@ -7,8 +7,8 @@ from typer import Argument, Option
 
 from frcnn.api import models
 from frcnn.api.distributed import joined_process_group
-from frcnn.cli.options import Backbone, DataFormat, Device, Precision, Settings, parse_settings
-from frcnn.config.presets import DEFAULT_PRESET, PRESETS
+from frcnn.cli.options import PRESET_NAMES, Backbone, DataFormat, Device, Precision, Settings, parse_settings
+from frcnn.config.presets import DEFAULT_PRESET
 
 
 def train(
@@ -19,7 +19,7 @@ def train(
     preset: Annotated[
         str | None,
         Option(
-            help=f"{', '.join(PRESETS)}.",
+            help=PRESET_NAMES,
             show_default=f"{DEFAULT_PRESET}, scaled to the time, or the design of --weights",
         ),
     ] = None,
@@ -35,7 +35,7 @@ def train(
         Option("--masks/--no-masks", help="Learn masks too.", show_default="if most objects have outlines"),
     ] = None,
     teacher: Annotated[
-        Path | None, Option(help="A slower, better model to learn from too.", show_default=False)
+        Path | None, Option(help="A slower, better model that labels --unlabelled.", show_default=False)
     ] = None,
     unlabelled: Annotated[
         Path | None, Option(help="Photos or videos for the teacher to label.", show_default=False)

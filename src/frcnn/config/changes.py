@@ -4,21 +4,21 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import inspect
 
 from frcnn.config.presets import Preset
 from frcnn.config.recipe import Recipe
-from frcnn.config.renamed import DEFAULT, RENAMED, current_changes, current_name
-from frcnn.config.settings import TAG, Settings
+from frcnn.config.settings import TAG, Settings, Tree, from_paper, leaves
 from frcnn.config.spec import ModelSpec
+from frcnn.config.upgrade import current_name
 from frcnn.utils.errors import SettingError
 
 S = TypeVar("S", Preset, ModelSpec)
+G = TypeVar("G", bound=Settings)
 Changes = Mapping[str, object]
-Tree = dict[str, Any]
 
 
 def with_changes(settings: S, changes: Changes) -> S:
@@ -26,43 +26,54 @@ def with_changes(settings: S, changes: Changes) -> S:
 
     A preset's fields are named without the `model.` or `recipe.` that would come first.
     """
-    tree = msgspec.to_builtins(settings)
+    parts: dict[type, Settings] = {ModelSpec: settings}
     if isinstance(settings, Preset):
-        _apply(changes, {ModelSpec: tree["model"], Recipe: tree["recipe"]})
-    else:
-        _apply(changes, {ModelSpec: tree})
+        parts = {ModelSpec: settings.model, Recipe: settings.recipe}
+    trees = {kind: msgspec.to_builtins(part) for kind, part in parts.items()}
+    owners = {name: kind for kind in trees for name in fields_of(kind)}
+    for name, value in plain_changes(changes).items():
+        if name not in owners:
+            raise SettingError(f"there is no setting {name!r}; {_hint(name, list(owners))}")
+        _set(trees[owners[name]], fields_of(owners[name]), name, value)
     try:
-        return msgspec.convert(tree, type(settings), strict=False)
+        changed: list[Any] = [from_tree(tree, kind) for kind, tree in trees.items()]
     except msgspec.ValidationError as error:
-        reason = re.sub(r"\$\.(model\.|recipe\.)?", "", str(error).replace(" - at `$.model`", ""))
+        reason = str(error).replace("$.", "")
         if other := re.fullmatch(r"Object contains unknown field `(\w+)` - at `head`", reason):
-            head = tree.get("model", tree)["head"][TAG]
-            reason = f"the {head} head has no {other[1]}"
+            reason = f"the {trees[ModelSpec]['head'][TAG]} head has no {other[1]}"
         raise SettingError(f"a setting cannot be used: {reason}") from error
+    return cast(S, Preset(*changed) if isinstance(settings, Preset) else changed[0])
+
+
+def from_tree(tree: Tree, kind: type[G]) -> G:
+    """A `ModelSpec` or a `Recipe` from plain values. The paper's have more fields, and more kinds of head."""
+    try:
+        return msgspec.convert(tree, kind, strict=False)
+    except msgspec.ValidationError:
+        return from_paper("specs:from_tree")(tree, kind)
 
 
 def is_set(name: str, changes: Changes) -> bool:
-    """Whether the changes set a field, by its own name or by replacing a group that holds it."""
-    return any(f"{name}.".startswith(f"{changed}.") for changed in changes)
-
-
-def in_current_names(stored: Tree, settings: type[Settings]) -> Tree:
-    """A specification or a recipe that was stored under the earlier names, as it is stored today."""
-    tree: Tree = {}
-    _apply(stored, {settings: tree})
-    if isinstance(tree.get("head"), dict):
-        tree["head"][TAG] = "two_stage"  # the only kind that there was
-    return tree
+    """Whether the changes set a field, by its own name or by giving a whole group that holds it."""
+    return any(
+        name == changed or (name.startswith(f"{changed}.") and isinstance(value, dict))
+        for changed, value in plain_changes(changes).items()
+    )
 
 
 def plain_changes(changes: Changes) -> Tree:
     """The changes with only such values as JSON has, so that a path becomes text."""
-    return msgspec.to_builtins(dict(changes), enc_hook=str)
+    plain: Tree = {}
+    for name, value in msgspec.to_builtins(dict(changes), enc_hook=str).items():
+        # A head that is given without its type stays the one it is, and only the named fields change.
+        is_partial = name == "head" and isinstance(value, dict) and TAG not in value
+        plain |= leaves({name: value}) if is_partial else {name: value}
+    return plain
 
 
 @cache
-def fields_of(settings: type[Settings]) -> dict[str, inspect.Field]:
-    """Every field under a class of settings, at any depth, by its dotted name."""
+def fields_of(kind: type) -> dict[str, inspect.Field]:
+    """Every field of a `ModelSpec` or a `Recipe`, at any depth, by its dotted name. The paper's count too."""
 
     def walk(kind: inspect.Type, prefix: str) -> Iterator[tuple[str, inspect.Field]]:
         for group in groups_in(kind):
@@ -70,7 +81,7 @@ def fields_of(settings: type[Settings]) -> dict[str, inspect.Field]:
                 yield prefix + field.name, field
                 yield from walk(field.type, f"{prefix}{field.name}.")
 
-    return dict(walk(inspect.type_info(settings), ""))
+    return dict(walk(inspect.type_info(from_paper("specs:EXTENDED")[kind]), ""))
 
 
 def groups_in(kind: inspect.Type) -> list[inspect.StructType]:
@@ -79,35 +90,22 @@ def groups_in(kind: inspect.Type) -> list[inspect.StructType]:
     return [member for member in members if isinstance(member, inspect.StructType)]
 
 
-def _apply(changes: Changes, trees: Mapping[type[Settings], Tree]) -> None:
-    owners = {name: settings for settings in trees for name in fields_of(settings)}
-    for name, value in current_changes(plain_changes(changes)):
-        if name not in owners:
-            raise SettingError(f"there is no setting {name!r}; {_hint(name, list(owners))}")
-        _set(trees[owners[name]], fields_of(owners[name]), name, value)
-
-
 def _set(tree: Tree, fields: Mapping[str, inspect.Field], name: str, value: object) -> None:
     *groups, last = name.split(".")
     for depth, group in enumerate(groups, 1):
         path = ".".join(groups[:depth])
-        if group not in tree:  # an earlier change replaced its parent and left it out
+        if group not in tree:  # it is one of the paper's, or an earlier change left it out
             tree[group] = {} if fields[path].required else msgspec.to_builtins(fields[path].default)
         if not isinstance(tree := tree[group], dict):
             raise SettingError(f"{path} is a group of settings, so it cannot be {tree!r}")
-    if value is DEFAULT:
-        tree.pop(last, None)
-    elif isinstance(value, str) and any(group.tag for group in groups_in(fields[name].type)):
-        tree[last] = {TAG: value}  # a member of a tagged union, with its defaults
-    else:
-        tree[last] = value
+    is_type_name = isinstance(value, str) and any(group.tag for group in groups_in(fields[name].type))
+    tree[last] = {TAG: value} if is_type_name else value
 
 
 def _hint(wrong: str, names: list[str]) -> str:
-    known = names + [old for old in RENAMED if current_name(old) in names]
-    close = [name for name in known if name.endswith(f".{wrong}")] or difflib.get_close_matches(
-        wrong, known, 1
+    if current_name(wrong) in names:
+        return f"it is now called {current_name(wrong)}"
+    close = [name for name in names if name.endswith(f".{wrong}")] or difflib.get_close_matches(
+        wrong, names, 1
     )
-    if close:
-        return f"did you mean {' or '.join(dict.fromkeys(map(current_name, close)))}?"
-    return "docs/settings.md lists them all"
+    return f"did you mean {' or '.join(close)}?" if close else "docs/settings.md lists them all"

@@ -2,10 +2,9 @@
 
 from msgspec.structs import replace
 
-from frcnn.config import published
-from frcnn.config.dense_spec import DenseSpec
+from frcnn.config.head_spec import DenseSpec
 from frcnn.config.recipe import Augmentation, Caching, Recipe
-from frcnn.config.settings import Settings
+from frcnn.config.settings import Settings, from_paper
 from frcnn.config.spec import BackboneSpec, InputSpec, ModelSpec, NeckSpec
 from frcnn.config.two_stage_spec import (
     AnchorSpec,
@@ -16,13 +15,17 @@ from frcnn.config.two_stage_spec import (
     SamplerSpec,
     TwoStageSpec,
 )
-from frcnn.paper.specs import published as lineage
 from frcnn.utils.errors import SettingError
 
 
 class Preset(Settings, frozen=True):
     model: ModelSpec
     recipe: Recipe
+
+    @property
+    def needs_paper(self) -> bool:
+        """Whether it has settings that only `frcnn.paper` knows."""
+        return type(self.recipe) is not Recipe or type(self.model.head) not in (TwoStageSpec, DenseSpec)
 
 
 _RESNET18 = ModelSpec(
@@ -93,31 +96,6 @@ _FAST = Preset(
     ),
 )
 
-_PAPER = Recipe(
-    scheme="alternating",
-    optimiser="sgd",
-    batch_size=2,
-    learning_rate=1e-3,
-    weight_decay=5e-4,
-    warmup_fraction=0,
-    step_decay_at=0.75,
-    max_grad_norm=0,
-    trained_stages=3,
-    repeat_factor_threshold=0,
-    augmentation=Augmentation(zoom=1, colour=0),
-    fits_data=False,
-)
-_PAPER_COCO = replace(_PAPER, batch_size=16, learning_rate=3e-3)
-_AT_ONCE = replace(_PAPER, scheme="joint")
-# Their authors' batches, of 32 and 64, need more memory than many machines have.
-_SINGLE_SHOT = replace(
-    _AT_ONCE,
-    batch_size=8,
-    warmup_fraction=0.03,
-    max_grad_norm=10,
-    augmentation=Augmentation(zoom=1.5, colour=0.4),
-)
-
 PRESETS = {
     "dinov2-small": Preset(_DINOV2_SMALL, _ON_FEATURES),
     "dinov2-base": Preset(replace(_DINOV2_SMALL, backbone=_DINOV2_BASE), _ON_FEATURES),
@@ -137,26 +115,15 @@ PRESETS = {
     ),
     "resnet18-fpn": Preset(_RESNET18, _FINE_TUNING),
     "resnet50-fpn": Preset(_RESNET50, _FINE_TUNING),
-    "vgg16": Preset(published.VGG16, _PAPER),
-    "zf": Preset(published.ZF, replace(_PAPER, trained_stages=5)),
-    "resnet101": Preset(published.RESNET101, replace(_PAPER, trained_stages=2)),
-    "resnet18": Preset(published.RESNET18, replace(_PAPER, trained_stages=2)),
-    "vgg16-coco": Preset(published.for_coco(published.VGG16), _PAPER_COCO),
-    "resnet101-coco": Preset(published.for_coco(published.RESNET101), replace(_PAPER_COCO, trained_stages=2)),
-    "rcnn": Preset(lineage.RCNN, _AT_ONCE),
-    "sppnet": Preset(lineage.SPPNET, replace(_AT_ONCE, trained_stages=0, cache=Caching(views=2))),
-    "fast-rcnn": Preset(lineage.FAST_RCNN, _AT_ONCE),
-    "multibox": Preset(lineage.MULTIBOX, replace(_AT_ONCE, warmup_fraction=0.03, max_grad_norm=10)),
-    "ssd300": Preset(lineage.SSD300, _SINGLE_SHOT),
-    "yolo": Preset(lineage.YOLO, _SINGLE_SHOT),
 }
 DEFAULT_PRESET = "dinov2-small"
 
 
 def preset_named(name: str) -> Preset:
-    if name not in PRESETS:
-        raise SettingError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
-    return PRESETS[name]
+    presets = PRESETS if name in PRESETS else PRESETS | from_paper("presets:PAPER_PRESETS")
+    if name not in presets:
+        raise SettingError(f"there is no preset {name!r}; choose from {', '.join(presets)}")
+    return presets[name]
 
 
 def recipe_for(spec: ModelSpec) -> Recipe:
@@ -183,11 +150,6 @@ def has_edge_head(spec: ModelSpec) -> bool:
 def without_edge_head(preset: Preset) -> dict[str, object]:
     """The changes that leave a preset with the paper's two stages. The box head then runs twice instead."""
     return {"head.edge_head.enabled": False, "head.passes": 2} if has_edge_head(preset.model) else {}
-
-
-def proposing(count: int) -> dict[str, object]:
-    """The changes that make an RPN give `count` proposals, which needs far more boxes before NMS."""
-    return {"head.rpn.post_nms_top_k": count, "head.rpn.pre_nms_top_k": max(3 * count, 6000)}
 
 
 MASKS = "head.mask_head.enabled"

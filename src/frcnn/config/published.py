@@ -1,16 +1,14 @@
-"""The specifications of detectors that others have published: the paper's, torchvision's and Detectron2's."""
-
-from typing import Any, TypeVar
+"""The specifications of torchvision's and Detectron2's detectors."""
 
 from msgspec.structs import replace
 
-from frcnn.config.settings import Settings
+from frcnn.config.head_spec import MaskHeadSpec
+from frcnn.config.settings import variant
 from frcnn.config.spec import BackboneSpec, InputSpec, ModelSpec, NeckSpec
 from frcnn.config.two_stage_spec import (
     AnchorSpec,
     BoxHeadSpec,
     BoxLossSpec,
-    MaskHeadSpec,
     MatcherSpec,
     PoolerSpec,
     RoiSamplerSpec,
@@ -19,77 +17,6 @@ from frcnn.config.two_stage_spec import (
     SamplerSpec,
     TwoStageSpec,
 )
-
-S = TypeVar("S", bound=Settings)
-
-
-def variant(settings: S, **changes: Any) -> S:
-    """Like `replace`, but a dictionary changes some fields of a group and keeps the others."""
-    fields = {
-        name: variant(getattr(settings, name), **value) if isinstance(value, dict) else value
-        for name, value in changes.items()
-    }
-    return replace(settings, **fields)
-
-
-_PAPER_HEAD = TwoStageSpec(
-    anchors=AnchorSpec(((128, 256, 512),), rounding="window"),
-    rpn=RpnSpec(
-        matcher=MatcherSpec(0.7, 0.3, best_per_object=1),
-        objectness_loss=SampledCrossEntropy(256),
-        box_loss=BoxLossSpec("smooth_l1", weight=10, per="position"),
-        pre_nms_top_k=6000,
-        post_nms_top_k=300,
-        pre_nms_top_k_train=12000,
-        post_nms_top_k_train=2000,
-        min_size=16,
-        softmax_objectness=True,
-        ignore_border_anchors=True,
-    ),
-    roi_sampler=RoiSamplerSpec(
-        MatcherSpec(0.5, 0.5, min_negative_iou=0.1), SamplerSpec(128, 0.25), jittered_copies=0
-    ),
-    pooler=PoolerSpec(7, context=1, kind="max"),
-    box_head=BoxHeadSpec(
-        kind="mlp",
-        width=4096,
-        reads_backbone=False,
-        dropout=0.5,
-        class_specific_boxes=True,
-        box_loss=BoxLossSpec("smooth_l1", per="sample"),
-    ),
-    passes=1,
-    objectness_weight=0,
-    nms_iou=0.3,
-)
-VGG16 = ModelSpec(
-    input=InputSpec(1000, size_divisor=1, short_side=600),
-    backbone=BackboneSpec("vgg16", "timm/vgg16.tv_in1k", layers=(5,)),
-    neck=NeckSpec("none"),
-    head=_PAPER_HEAD,
-)
-ZF = variant(VGG16, backbone=BackboneSpec("zf", "", layers=(5,)), head={"pooler": {"output_size": 6}})
-RESNET101 = variant(
-    VGG16,
-    backbone=BackboneSpec("resnet101", "timm/resnet101.tv_in1k", layers=(3,)),
-    head={
-        "rpn": {"width": 512},
-        "pooler": {"output_size": 14},
-        "box_head": {"kind": "residual", "dropout": 0},
-    },
-)
-RESNET18 = variant(
-    VGG16,
-    backbone=BackboneSpec("resnet18", "timm/resnet18.a1_in1k", layers=(3,)),
-    head={"box_head": {"width": 1024, "dropout": 0}},
-)
-
-
-def for_coco(spec: ModelSpec) -> ModelSpec:
-    """The paper's changes for COCO: a fourth anchor scale, and background from an IoU of 0."""
-    head = {"anchors": {"sizes": ((64, 128, 256, 512),)}, "roi_sampler": {"matcher": MatcherSpec(0.5, 0.5)}}
-    return variant(spec, head=head)
-
 
 _SIZES = (32, 64, 128, 256, 512)
 _SHARP_L1 = BoxLossSpec("smooth_l1", beta=1 / 9, per="sample")
@@ -105,7 +32,7 @@ _FPN = ModelSpec(
     head=TwoStageSpec(
         anchors=AnchorSpec(tuple((size,) for size in _SIZES), rounding="corners", offset=0, spans_input=True),
         rpn=RpnSpec(
-            matcher=_PAPER_HEAD.rpn.matcher,
+            matcher=MatcherSpec(0.7, 0.3, best_per_object=1),
             objectness_loss=SampledCrossEntropy(256),
             box_loss=_SHARP_L1,
             post_nms_top_k=1000,
@@ -116,7 +43,9 @@ _FPN = ModelSpec(
         ),
         roi_sampler=RoiSamplerSpec(sampler=SamplerSpec(512, 0.25), jittered_copies=0),
         pooler=PoolerSpec(context=1, aligned=False),
-        box_head=replace(_PAPER_HEAD.box_head, width=1024, dropout=0, box_loss=_SHARP_L1),
+        box_head=BoxHeadSpec(
+            "mlp", 1024, reads_backbone=False, class_specific_boxes=True, box_loss=_SHARP_L1
+        ),
         mask_head=replace(MASK_HEAD, snaps_to_pixels=True),
         passes=1,
         objectness_weight=0,

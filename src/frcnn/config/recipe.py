@@ -41,18 +41,14 @@ class Caching(Settings, frozen=True):
 
 
 class Distillation(Settings, frozen=True):
-    """How a student learns from `--teacher`."""
+    """How `--teacher` labels the images of `--unlabelled`."""
 
-    feature_weight: NonNegative = 2
-    """The weight of the loss by which the student imitates the teacher's features. 0 turns it off."""
     threshold: Fraction = 0.45
     """In an unlabelled image, a detection with this score counts as an object."""
     ignored_threshold: Fraction = 0.3
     """One that scores less, but at least this, is neither an object nor background."""
     frame_seconds: Positive = 1
     """The time between the frames that are taken from an unlabelled video."""
-    time_fraction: Annotated[float, Meta(gt=0, le=0.7)] = 0.3
-    """The fraction of a timed run that may go to labelling."""
 
 
 class Recipe(Settings, frozen=True):
@@ -74,9 +70,6 @@ class Recipe(Settings, frozen=True):
     """The norm that gradients are clipped to. 0 turns clipping off."""
     trained_stages: Annotated[int, Meta(ge=0)] = 0
     """How many of the backbone's last stages or blocks learn. With 0 it is frozen, and its output cached."""
-    scheme: Literal["joint", "full-joint", "alternating", "unshared", "masks"] = "joint"
-    """How the RPN and the box head take turns. `joint` is the paper's approximate joint training.
-    With `masks`, only the mask head learns."""
     repeat_factor_threshold: Fraction = 0.25
     """Repeat-factor sampling repeats images of a class that is in a smaller fraction of them. 0 is off."""
     held_out_fraction: Annotated[float, Meta(gt=0, lt=1)] = 0.15

@@ -7,11 +7,9 @@ from typing import Annotated, Literal, Self
 from msgspec import Meta
 from msgspec.structs import replace
 
-from frcnn.config.dense_spec import DenseSpec
+from frcnn.config.head_spec import DenseSpec
 from frcnn.config.settings import Channels, NonNegative, Positive, Settings
-from frcnn.config.two_stage_spec import LEARNED_PROPOSALS, ProposalSpec, TwoStageSpec
-from frcnn.paper.specs.regions import RcnnSpec, SppSpec
-from frcnn.paper.specs.single_shot import SsdSpec, YoloSpec
+from frcnn.config.two_stage_spec import TwoStageSpec
 from frcnn.structures.boxes import Size
 from frcnn.utils.errors import SettingError
 
@@ -115,13 +113,9 @@ class NeckSpec(Settings, frozen=True):
     """Whether to add a coarser level by subsampling the last. It has anchors, but no RoI is pooled there."""
 
 
-HeadSpec = TwoStageSpec | DenseSpec | RcnnSpec | SppSpec | SsdSpec | YoloSpec
-"""The kinds of head, as a union that is tagged by `type`."""
-
-
 class ModelSpec(Settings, frozen=True):
     backbone: BackboneSpec
-    head: HeadSpec
+    head: TwoStageSpec | DenseSpec  # or one of the heads of `frcnn.paper`
     input: InputSpec = InputSpec()
     neck: NeckSpec = NeckSpec()
 
@@ -146,17 +140,5 @@ class ModelSpec(Settings, frozen=True):
         return self.head
 
     @property
-    def learned_proposals(self) -> str | None:
-        """The method of proposals that has weights in this model, if there is one."""
-        method = self.head.proposals.method if isinstance(self.head, TwoStageSpec) else None
-        return method if method in LEARNED_PROPOSALS else None
-
-    @property
     def has_rpn(self) -> bool:
-        return self.learned_proposals == "rpn"
-
-    @property
-    def outside_proposals(self) -> ProposalSpec | None:
-        """Where the proposals come from, if each image must bring its own."""
-        is_outside = isinstance(self.head, TwoStageSpec) and self.head.proposals.is_external
-        return self.two_stage.proposals if is_outside else None
+        return self.head.learned_proposals == "rpn"

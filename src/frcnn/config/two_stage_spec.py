@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from frcnn.config.head_spec import HeadSpec
 from frcnn.config.settings import (
     TAG,
     BoxCount,
@@ -14,9 +15,7 @@ from frcnn.config.settings import (
     Positive,
     Settings,
 )
-from frcnn.paper.specs.multibox import MultiBoxSpec
 
-LEARNED_PROPOSALS = ("rpn", "multibox")
 PROPOSALS_PER_OBJECT = 3
 
 Lengths = Annotated[tuple[Positive, ...], Meta(min_length=1, max_length=32)]
@@ -122,19 +121,6 @@ class RpnSpec(Settings, frozen=True):
         return self.crowd_score < 1 and isinstance(self.objectness_loss, QualityFocalLoss)
 
 
-class ProposalSpec(Settings, frozen=True):
-    """Where the box head's proposals come from."""
-
-    method: Literal["rpn", "multibox", "windows", "selective-search", "edge-boxes", "file"] = "rpn"
-    """`windows` proposes every anchor. A classical method or a file makes the model a Fast R-CNN."""
-    path: str = ""
-    """The file of proposals, or the edge model that EdgeBoxes needs."""
-
-    @property
-    def is_external(self) -> bool:
-        return self.method not in (*LEARNED_PROPOSALS, "windows")
-
-
 class RoiSamplerSpec(Settings, frozen=True):
     """Which proposals the box head learns from."""
 
@@ -157,9 +143,6 @@ class PoolerSpec(Settings, frozen=True):
     """`align` is RoIAlign, and `max` is the paper's RoI max pooling."""
     aligned: bool = True
     """Whether RoIAlign takes a cell's value to lie at its centre, or at its corner."""
-    image_scales: Annotated[tuple[Annotated[float, Meta(ge=0.1, le=4)], ...], Meta(max_length=16)] = ()
-    """An image pyramid. An RoI is pooled from the input at that one of these scales which brings it nearest
-    to 224 pixels."""
 
 
 class BoxHeadSpec(Settings, frozen=True):
@@ -202,54 +185,15 @@ class EdgeHeadSpec(Settings, frozen=True):
     """A score becomes its geometric mean with the box's quality, which has this weight. 0 is off."""
 
 
-class MaskHeadSpec(Settings, frozen=True):
-    """The branch that gives each detection a mask, as in Mask R-CNN."""
-
-    enabled: bool = False
-    """Whether there is a mask head. Unless it is set, training turns it on if most objects have outlines."""
-    kind: Literal["refining", "deconvolution"] = "refining"
-    """`refining` enlarges the pooled grid eight times with the help of the pixels. `deconvolution` is the
-    published head, which doubles it."""
-    output_size: Annotated[int, Meta(ge=2, le=32)] = 14
-    """The number of bins along each side of the grid that is pooled."""
-    sampling_ratio: Annotated[int, Meta(ge=0, le=16)] = 2
-    """RoIAlign's samples in a bin, along each axis. 0 takes one for each cell that the bin spans."""
-    channels: Annotated[int, Meta(ge=4, le=1024)] = 64
-    """The channels of the convolutions on that grid."""
-    convolutions: Depth = 3
-    """How many of them there are."""
-    class_specific: bool = False
-    """Whether there is a mask for each class, or one class-agnostic mask."""
-    count: BoxCount = 6
-    """How many positives of each image are drawn for the loss, on average."""
-    snaps_to_pixels: bool = False
-    """Whether a box is rounded to whole pixels before its mask is pasted, as in torchvision."""
-
-
-class AblationSpec(Settings, frozen=True):
-    """The paper's ablations of the RPN."""
-
-    use_scores: bool = True
-    """Without its scores, the RPN gives a random sample of its boxes in detection, and does no NMS."""
-    use_deltas: bool = True
-    """Without box regression, the RPN gives its anchors as they are in detection."""
-    unshared: Literal["nothing", "neck", "backbone"] = "nothing"
-    """How much of the network below it the RPN has its own copy of. The scheme `unshared` sets this."""
-
-
-class TwoStageSpec(Settings, frozen=True, tag_field=TAG, tag="two_stage"):
+class TwoStageSpec(HeadSpec, frozen=True, tag="two_stage"):
     """Faster R-CNN's head, in which a box head classifies and refines proposals."""
 
     anchors: AnchorSpec
     rpn: RpnSpec = RpnSpec()
-    proposals: ProposalSpec = ProposalSpec()
     roi_sampler: RoiSamplerSpec = RoiSamplerSpec()
     pooler: PoolerSpec = PoolerSpec()
     box_head: BoxHeadSpec = BoxHeadSpec()
     edge_head: EdgeHeadSpec = EdgeHeadSpec()
-    mask_head: MaskHeadSpec = MaskHeadSpec()
-    ablation: AblationSpec = AblationSpec()
-    multibox: MultiBoxSpec = MultiBoxSpec()
     passes: Depth = 2
     """How often detection runs the box head, each time on the boxes that it last gave."""
     objectness_weight: Fraction = 0.3
@@ -259,10 +203,17 @@ class TwoStageSpec(Settings, frozen=True, tag_field=TAG, tag="two_stage"):
     voting_iou: Fraction = 1
     """Box voting makes a final box the weighted mean of those that overlap it this much. 1 turns it off."""
 
+    @property
+    def learned_proposals(self) -> str | None:
+        return "rpn"
+
+    @property
+    def not_inherited(self) -> dict[str, object]:
+        return {"head.box_head.spare_logits": 0}
+
     def check_levels(self, levels: int) -> None:
         sizes = self.anchors.sizes
-        has_anchors = self.proposals.method in ("rpn", "windows")
-        if has_anchors and (len(sizes) != levels or len(set(map(len, sizes))) != 1):
+        if len(sizes) != levels or len(set(map(len, sizes))) != 1:
             raise ValueError(
                 f"head.anchors.sizes must hold {levels} lists of equal length, one for each level"
             )

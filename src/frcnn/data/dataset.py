@@ -141,8 +141,6 @@ class Sample:
     """False for an image that nobody has labelled yet. It is no background: it may hold anything."""
     origin: Path | None = None
     """The dataset that it came from, where several were joined."""
-    is_pseudo: bool = False
-    """Whether its objects are a teacher's detections."""
     thumbnail: bytes = b""
     """A tiny copy of the image, once that has been checked."""
 

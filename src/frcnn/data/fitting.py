@@ -4,7 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from frcnn.config.anchors import fit_anchors
-from frcnn.config.dense_spec import DenseSpec
+from frcnn.config.head_spec import DenseSpec
 from frcnn.config.presets import Preset
 from frcnn.config.spec import MIN_TILE, InputSpec, ModelSpec
 from frcnn.config.two_stage_spec import PROPOSALS_PER_OBJECT, TwoStageSpec

@@ -27,7 +27,6 @@ from frcnn.data.images import (
 )
 from frcnn.inference.backend import UNLIMITED, Backend, Selection
 from frcnn.inference.pipeline import Detect, SourceResults, detect_in_pages, detect_in_video, run_pipeline
-from frcnn.inference.proposers import PROPOSAL_CLASSES, Proposer
 from frcnn.inference.sinks.drawings import drawn_copy
 from frcnn.inference.sources import is_tiff
 from frcnn.inference.thresholds import Threshold, by_class, with_default
@@ -44,6 +43,11 @@ from frcnn.video.streams import Source, as_source
 from frcnn.video.tracking.tracker import Tracker
 
 _Job = Callable[[Pixels, Sequence[Floats]], list[ArrayInstances]]
+
+Proposer = Callable[[Image.Image, Path | None], Floats]
+"""Gives an image's [R, 4] proposals in its own pixels, best first. The path is that of its file."""
+
+PROPOSAL_CLASSES = ("object",)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,9 @@
 """Detections for every image from a head that never saw it. All heads share one cache of features."""
 
-import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+import math
+from collections import defaultdict
+from collections.abc import Sequence
 from copy import deepcopy
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -24,20 +22,24 @@ from frcnn.structures.boxes import Size
 from frcnn.structures.instances import ArrayInstances, Instances
 from frcnn.structures.tiles import merge
 from frcnn.structures.transform import Transform
+from frcnn.training.budget import Budget, seconds_for
 from frcnn.training.checkpoint import stopping
 from frcnn.training.data.cache import FeatureCache
 from frcnn.training.data.cached_views import CachedViews
-from frcnn.training.data.epochs import epoch_order, repeat_factors
-from frcnn.training.data.loading import Loader, default_workers
+from frcnn.training.data.loading import Loader
 from frcnn.training.data.tiling import Tiler
-from frcnn.training.data.views import ViewKey, Views
-from frcnn.training.data.warming import CacheWarmer
-from frcnn.training.design import Request, announcement, first_network, fitted_spec
-from frcnn.training.optimiser import OptimizerStep
-from frcnn.training.schedule import Budget, Clock
+from frcnn.training.data.views import Views
+from frcnn.training.data.warming import warming
+from frcnn.training.hooks import ProgressBar
+from frcnn.training.plan.input_size import input_size
+from frcnn.training.plan.options import TrainOptions
+from frcnn.training.plan.planner import head, pixel_range
+from frcnn.training.plan.train_plan import TrainPlan
+from frcnn.training.procedure import Procedure
+from frcnn.training.trainer import State, Trainer
 from frcnn.training.validation import predict
-from frcnn.utils.console import log, note, progress_bar
-from frcnn.utils.errors import DatasetError, SettingError, TrainingError
+from frcnn.utils.console import log, note
+from frcnn.utils.errors import DatasetError, SettingError
 
 # Covering every image matters more here than detail does, so the input may shrink further than in training.
 # The ranking's odds were fitted to the scores of a head that does not weigh in how sharp a box's edges are.
@@ -55,18 +57,19 @@ def held_out_detections(
 ) -> dict[Sample, ArrayInstances]:
     """Cross-validate on as many of a cleaned dataset's images as there is time for, from the first on."""
     preset = with_changes(_PRESET, changes)
-    request = Request(DEFAULT_PRESET, changes)
-    if preset.recipe.trained_stages or preset.recipe.scheme != "joint" or preset.model.outside_proposals:
+    if preset.recipe.trained_stages or preset.needs_paper:
         raise SettingError(
-            "a review trains a whole head at once on a frozen backbone; "
+            "a review trains an everyday head on a frozen backbone; "
             "for another design, train a model and give it with --model"
         )
+    options = TrainOptions(DEFAULT_PRESET, changes)
+    plan = TrainPlan(options, budget, runtime, preset, dataset, val=dataset.with_samples(()))
     # The caller's random state and gradient mode are its own.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), stopping():
-        spec = fitted_spec(preset, changes, dataset, budget, runtime)
-        network = first_network(spec, dataset, request).to(runtime.device)
-        note(announcement(network.spec, 0, request, runtime))
-        return _CrossValidation(dataset, network, preset.recipe, runtime, scratch).run(budget)
+        plan = plan.after(pixel_range, input_size, head)
+        return _CrossValidation(dataset, Procedure().first_network(plan), plan.recipe, runtime, scratch).run(
+            budget
+        )
 
 
 class _CrossValidation:
@@ -90,10 +93,11 @@ class _CrossValidation:
         cache = FeatureCache(recipe.cache, Path(recipe.cache.folder or scratch / "features"))
         self._cached = CachedViews(views, cache, network, runtime)
         self._loader = Loader(self._cached, network, runtime)
+        self._first_weights = {part: deepcopy(part.state_dict()) for part in (network.neck, network.head)}
 
     def run(self, budget: Budget) -> dict[Sample, ArrayInstances]:
-        caching_ends = time.monotonic() + self._recipe.cache.time_fraction * budget.seconds_left()
-        covered = self._cache_plain_views(budget, caching_ends)
+        caching = budget.share(self._recipe.cache.time_fraction)
+        covered = self._cache_plain_views(budget, caching)
         if sum(is_ordinary(sample.objects).any() for sample in covered) < MIN_FOLDS:
             raise DatasetError(
                 f"cross-validation needs at least {MIN_FOLDS} images with objects, and there are fewer among "
@@ -109,35 +113,32 @@ class _CrossValidation:
 
         for view in range(1, self._recipe.cache.views):
             if passes() > (MAX_FOLDS - 1) * EPOCHS_PER_HEAD:
-                self._cache(self._learnable(covered), view, caching_ends)
+                self._cache(self._learnable(covered), view, caching)
         folds = deal(covered, fold_count(passes(), len(covered)))
         found: dict[Sample, ArrayInstances] = {}
-        for index, (fold, untrained) in enumerate(zip(folds, self._fresh_heads(), strict=False)):
+        for index, fold in enumerate(folds):
             held_out = set(fold)
-            name = f"Head {index + 1} of {len(folds)}"
             seconds = budget.seconds_left() / (len(folds) - index) - predicting / len(folds)
-            share = Budget(budget.epochs) if budget.epochs else Budget(minutes=max(seconds / 60, 1e-9))
-            self._train(untrained, self._learnable([s for s in covered if s not in held_out]), share, name)
+            learned = self._learnable([sample for sample in covered if sample not in held_out])
+            self._train(learned, Budget(budget.epochs, seconds), f"Head {index + 1} of {len(folds)}")
             for sample in fold:
                 if (detections := self._detect(sample)) is not None:
                     found[sample] = detections
         return found
 
-    def _cache_plain_views(self, budget: Budget, deadline: float) -> list[Sample]:
+    def _cache_plain_views(self, budget: Budget, caching: Budget) -> list[Sample]:
         """The images whose every input is now cached."""
         numbers = list(self._inputs)
         if self._tiler:
-            cutting_ends = time.monotonic() + _CUTTING_FRACTION * budget.seconds_left()
-            cut = self._tiler.cut(self._tiler.all_tiles, cutting_ends)
+            cut = self._tiler.cut(self._tiler.all_tiles, budget.share(_CUTTING_FRACTION))
             numbers = [number for number in numbers if self._inputs[number] in cut]
-        if self._cache(numbers, 0, deadline) == "out of room":
+        if self._cache(numbers, 0, caching) == "out of room":
             log.warning("the cache of features is full; free some disk space, or raise --set cache.disk_gb")
         return [s for s, own in self._numbers.items() if all(map(self._cached.counts.get, own))]
 
-    def _cache(self, numbers: list[int], view: int, deadline: float) -> str:
-        workers = default_workers(self._runtime) if self._recipe.workers is None else self._recipe.workers
-        with closing(Loader(self._cached.views, self._network, self._runtime, workers)) as loader:
-            return CacheWarmer(self._cached, loader).cache(numbers, view, deadline, "Features")
+    def _cache(self, numbers: list[int], view: int, budget: Budget) -> str:
+        with warming(self._cached, self._network, self._runtime, self._recipe) as warmer:
+            return warmer.cache(numbers, view, budget, "Features")
 
     def _inputs_of(self, samples: Sequence[Sample]) -> list[int]:
         return [number for sample in samples for number in self._numbers[sample]]
@@ -146,46 +147,16 @@ class _CrossValidation:
         return [number for number in self._inputs_of(samples) if self._inputs[number] in self._learned]
 
     def _seconds_to_predict(self, numbers: list[int]) -> float:
-        def seconds(number: int) -> float:
-            started = time.monotonic()
-            predict(self._network, self._runtime, self._loader, [number])
-            return time.monotonic() - started
+        return float(np.median([seconds_for(predict, self._loader, [number]) for number in numbers]))
 
-        return max(float(np.median([seconds(number) for number in numbers])), 1e-6)
-
-    def _fresh_heads(self) -> Iterator[Network]:
-        network = self._network
-        first_weights = {part: deepcopy(part.state_dict()) for part in (network.neck, network.head)}
-        network.set_trainable_stages(0)
-        while True:
-            for part, weights in first_weights.items():
-                part.load_state_dict(weights)
-            yield network
-
-    def _train(self, network: Network, numbers: list[int], budget: Budget, name: str) -> None:
-        updater = OptimizerStep(network, self._recipe, self._runtime)
-        clock = Clock(budget, 0)
-        generator = torch.Generator().manual_seed(0)
-        progress = 0.0
-        steps = 0
-        good_steps = 0
-        with progress_bar() as bar:
-            task = bar.add_task(name, total=1)
-            for epoch, keys in self._steps(numbers):
-                batch = next(self._loader.batches([keys]))
-                with self._runtime.autocast():
-                    losses = network.losses(batch, generator)
-                steps = steps + 1
-                good_steps = good_steps + (updater.step(losses, progress) is not None)
-                bar.update(task, completed=(progress := clock.progress(epoch, reserve=0)))
-                if progress == 1:
-                    break
-        if 2 * good_steps < steps:
-            raise TrainingError(
-                f"the loss was not finite in most steps; try a learning_rate under "
-                f"{self._recipe.learning_rate:g}, or --precision float32"
-            )
-        note(f"{name} learned for {epoch:.1f} epochs.")
+    def _train(self, numbers: list[int], budget: Budget, name: str) -> None:
+        """Train a fresh head on these inputs."""
+        for part, weights in self._first_weights.items():
+            part.load_state_dict(weights)
+        trainer = Trainer(self._loader, self._recipe, State(numbers), budget, [ProgressBar(name)])
+        trainer.run()
+        note(f"{name} learned for {trainer.epoch:.1f} epochs.")
+        steps = math.ceil(sum(trainer.state.visits.values()) / self._recipe.batch_size)
         if steps < _FEW_STEPS and budget.timed:
             log.warning(
                 "%s learned for only %d steps, so its suspects mean little; give more --minutes",
@@ -193,22 +164,10 @@ class _CrossValidation:
                 steps,
             )
 
-    def _steps(self, numbers: list[int]) -> Iterator[tuple[float, list[ViewKey]]]:
-        """For each step, how many epochs are done after it, and the keys of its views."""
-        inputs = {number: self._inputs[number] for number in numbers}
-        rng = np.random.default_rng(0)
-        repeats = repeat_factors(list(inputs.values()), self._recipe.repeat_factor_threshold)
-        visits: Counter[int] = Counter()
-        for epochs in count():
-            order = epoch_order(inputs, repeats, self._recipe.batch_size, rng)
-            for step, batch in enumerate(order, 1):
-                yield epochs + step / len(order), [self._loader.key(n, visits[n]) for n in batch]
-                visits.update(batch)
-
     def _detect(self, sample: Sample) -> ArrayInstances | None:
         """None if the image can no longer be read."""
         numbers = self._numbers[sample]
-        by_input = predict(self._network, self._runtime, self._loader, numbers)[0]
+        by_input = predict(self._loader, numbers)[0]
         if len(by_input) < len(numbers):
             return None
         parts = [

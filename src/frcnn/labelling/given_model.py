@@ -11,7 +11,7 @@ from frcnn.labelling.suspects import MIN_DETECTION_SCORE
 from frcnn.structures.boxes import MERGING_IOU, Flags, nms
 from frcnn.structures.instances import ArrayInstances, Instances
 from frcnn.structures.provenance import file_digests, split_digests
-from frcnn.training.schedule import Budget
+from frcnn.training.budget import Budget
 from frcnn.utils.console import log, shortened, track
 from frcnn.utils.errors import DatasetError
 
@@ -20,7 +20,7 @@ def model_detections(
     dataset: Dataset,
     detector: Detector,
     class_map: Mapping[str, str],
-    budget: Budget | None,
+    budget: Budget,
 ) -> tuple[dict[Sample, ArrayInstances], Flags]:
     """What the model finds in as many images as there is time for, and which of the classes it knows."""
     labels = NameResolver(dataset, class_map).labels(detector.classes)
@@ -53,7 +53,7 @@ def model_detections(
         if class_map:  # which may have merged the classes that one object was given
             renamed = renamed[nms(renamed.boxes, renamed.scores, MERGING_IOU, groups=renamed.labels)]
         found[by_path[detections.image]] = renamed
-        if budget and budget.seconds_left() <= 0:
+        if budget.is_spent:
             break
     _warn_of_seen_labels(detector, list(found))
     return found, is_known

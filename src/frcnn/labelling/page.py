@@ -4,7 +4,6 @@ import base64
 import hashlib
 import io
 import shlex
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from frcnn.data.writers import WRITERS
 from frcnn.labelling.suspects import Kind, Suspect, image_name
 from frcnn.labelling.table import HEADER, undecided_row
 from frcnn.structures.boxes import Floats, intersection, sides
+from frcnn.training.budget import Budget
 from frcnn.utils.console import log, recorded_warnings, track
 from frcnn.utils.errors import ImageError
 from frcnn.utils.files import relative_path, write_text
@@ -39,11 +39,11 @@ def write_page(
     dataset: Dataset,
     method: str,
     warnings: list[str],
-    deadline: float,
+    budget: Budget,
 ) -> None:
-    """`method` says where the detections came from. No further image is opened after the `deadline`."""
+    """`method` says where the detections came from. No further image is opened once the budget is spent."""
     with recorded_warnings(warnings):
-        cards = _cards(suspects[:MAX_CARDS], dataset, path.parent, deadline)
+        cards = _cards(suspects[:MAX_CARDS], dataset, path.parent, budget)
         if len(cards) < len(suspects):
             log.warning(
                 "the page had %s for the likeliest %d of the %d suspects; suspects.csv lists them all",
@@ -73,7 +73,7 @@ def write_page(
 
 
 def _cards(
-    suspects: Sequence[Suspect], dataset: Dataset, folder: Path, deadline: float
+    suspects: Sequence[Suspect], dataset: Dataset, folder: Path, budget: Budget
 ) -> list[dict[str, object]]:
     """Each image is decoded once, and those of the likeliest suspects come first."""
     samples = {sample.path: sample for sample in dataset.samples}
@@ -82,7 +82,7 @@ def _cards(
         ranks_by_image[suspect.image].append(rank)
     cards: dict[int, dict[str, object]] = {}
     for path, ranks in track(ranks_by_image.items(), "Cropping"):
-        if ranks[0] >= _MIN_CARDS and time.monotonic() > deadline:
+        if ranks[0] >= _MIN_CARDS and budget.is_spent:
             return [cards[rank] for rank in range(ranks[0])]
         try:
             image = read_image(path)

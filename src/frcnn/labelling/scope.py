@@ -3,12 +3,13 @@
 from frcnn.data.cleaning import clean
 from frcnn.data.dataset import Dataset, is_ordinary
 from frcnn.data.problems import summarise
+from frcnn.training.budget import Budget
 from frcnn.training.plan.splits import checkable_images
 from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
 
 
-def reviewable(dataset: Dataset, seconds: float) -> tuple[Dataset, int]:
+def reviewable(dataset: Dataset, budget: Budget) -> tuple[Dataset, int]:
     """The cleaned images that can be checked in this time, and how many there was no time for.
 
     They are shuffled, so that a review that runs out of time has still seen some of every split.
@@ -18,7 +19,7 @@ def reviewable(dataset: Dataset, seconds: float) -> tuple[Dataset, int]:
     labelled = dataset.with_samples(
         sample for sample in dataset.samples if sample not in unlabelled
     ).shuffled(0)
-    chosen = labelled.with_samples(labelled.samples[: checkable_images(labelled, seconds)])
+    chosen = labelled.with_samples(labelled.samples[: checkable_images(labelled, budget)])
     cleaned, problems = clean(chosen)
     summarise(problems)
     if not is_ordinary(cleaned.all_objects()).any():

@@ -1,21 +1,21 @@
 """Refusing settings that would do nothing, or that contradict each other."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from fnmatch import fnmatch
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from frcnn.config.changes import Changes, fields_of, plain_changes
 from frcnn.config.presets import Preset, has_edge_head
 from frcnn.config.recipe import Recipe
-from frcnn.config.renamed import DEFAULT, current_changes
+from frcnn.config.settings import from_paper, leaves
 from frcnn.config.spec import ModelSpec
 from frcnn.config.two_stage_spec import QualityFocalLoss
 from frcnn.utils.errors import SettingError
 
 
-class _Need(NamedTuple):
+class Need(NamedTuple):
     names: str
     """Patterns for the settings that take effect only if the need is met."""
     what: str
@@ -28,85 +28,61 @@ def _is_resnet(preset: Preset) -> bool:
     return is_resnet(preset.model.backbone.architecture)
 
 
-def _proposes_by(*methods: str) -> Callable[[Preset], bool]:
-    return lambda preset: preset.model.two_stage.proposals.method in methods
-
-
 _NEEDS = (
-    _Need(
+    Need(
         "backbone.width",
         "the backbone vgg16 or zf",
         lambda p: p.model.backbone.architecture in ("vgg16", "zf"),
     ),
-    _Need("backbone.stride_in_1x1", "a ResNet", _is_resnet),
-    _Need(
+    Need("backbone.stride_in_1x1", "a ResNet", _is_resnet),
+    Need(
         "backbone.norm_epsilon",
         "a ResNet or mobilenet_v3_large",
         lambda p: p.model.backbone.architecture == "mobilenet_v3_large" or _is_resnet(p),
     ),
-    _Need("neck.channels", "another neck.kind than none", lambda p: p.model.neck.kind != "none"),
-    _Need("neck.layer_norm", "neck.kind=fpn", lambda p: p.model.neck.kind == "fpn"),
-    _Need(
+    Need("neck.channels", "another neck.kind than none", lambda p: p.model.neck.kind != "none"),
+    Need("neck.layer_norm", "neck.kind=fpn", lambda p: p.model.neck.kind == "fpn"),
+    Need(
         "neck.inner_channels neck.dilations",
         "neck.kind=simple_pyramid",
         lambda p: p.model.neck.kind == "simple_pyramid",
     ),
-    _Need("head.multibox.*", "head.proposals.method=multibox", _proposes_by("multibox")),
-    _Need(
-        "head.proposals.path", "head.proposals.method=file or edge-boxes", _proposes_by("file", "edge-boxes")
-    ),
-    _Need("head.anchors.*", "head.proposals.method=rpn or windows", _proposes_by("rpn", "windows")),
-    _Need(
-        "head.ablation.* head.rpn.*.* head.rpn.width head.rpn.convolutions head.rpn.softmax_objectness "
-        "head.rpn.ignore_border_anchors head.rpn.nms_by_level head.rpn.crowd_score "
-        "head.rpn.pre_nms_* head.rpn.min_score",
-        "head.proposals.method=rpn",
-        _proposes_by("rpn"),
-    ),
-    _Need(
-        "head.rpn.nms_iou head.rpn.min_size",
-        "head.proposals.method=rpn or multibox",
-        _proposes_by("rpn", "multibox"),
-    ),
-    _Need(
+    Need(
         "head.rpn.crowd_score",
         "head.rpn.objectness_loss=quality_focal",
         lambda p: isinstance(p.model.two_stage.rpn.objectness_loss, QualityFocalLoss),
     ),
-    _Need(
+    Need(
         "head.rpn.box_loss.beta",
         "the kind smooth_l1",
         lambda p: p.model.two_stage.rpn.box_loss.kind == "smooth_l1",
     ),
-    _Need(
+    Need(
         "head.box_head.box_loss.beta",
         "the kind smooth_l1",
         lambda p: p.model.two_stage.box_head.box_loss.kind == "smooth_l1",
     ),
-    _Need(
+    Need(
         "head.pooler.sampling_ratio",
         "head.pooler.kind=align",
-        lambda p: p.model.two_stage.pooler.kind == "align" or p.recipe.scheme == "full-joint",
+        lambda p: p.model.two_stage.pooler.kind == "align",
     ),
-    _Need("head.edge_head.*", "head.edge_head.enabled=true", lambda p: has_edge_head(p.model)),
-    _Need("head.mask_head.*", "--masks", lambda p: p.model.head.mask_head.enabled),
-    _Need("backbone_learning_rate", "trained_stages of 1 or more", lambda p: p.recipe.trained_stages),
-    _Need("backbone_learning_rate", "another optimiser than sgd", lambda p: p.recipe.optimiser != "sgd"),
-    _Need(
+    Need("head.edge_head.*", "head.edge_head.enabled=true", lambda p: has_edge_head(p.model)),
+    Need("head.mask_head.*", "--masks", lambda p: p.model.head.mask_head.enabled),
+    Need("backbone_learning_rate", "trained_stages of 1 or more", lambda p: p.recipe.trained_stages),
+    Need("backbone_learning_rate", "another optimiser than sgd", lambda p: p.recipe.optimiser != "sgd"),
+    Need(
         "cache.* augmentation.mirror_features",
         "a frozen backbone, with trained_stages=0",
         lambda p: not p.recipe.trained_stages,
     ),
-    _Need("fits_rare_classes", "fits_data=true", lambda p: p.recipe.fits_data),
+    Need("fits_rare_classes", "fits_data=true", lambda p: p.recipe.fits_data),
 )
-_IN_TRAINING = _Need(
-    "backbone.weights head.roi_sampler.* head.assigner.* head.svm.* head.rpn.*.* *.ignore_border_anchors "
-    "head.positive_iou head.negatives_per_positive head.background_weight *.box_loss.* *.box_weight *.count "
-    "*dropout *_train",
-    "`frcnn train`",
-    lambda _: False,
+_ONLY_IN_TRAINING = (
+    "backbone.weights head.roi_sampler.* head.rpn.*.* *.ignore_border_anchors *.box_loss.* *.box_weight "
+    "*.count *dropout *_train"
 )
-_WITH_TEACHER = _Need("distillation.*", "--teacher", lambda _: False)
+_WITH_TEACHER = Need("distillation.*", "--teacher", lambda _: False)
 _LOWER_AND_UPPER = (
     ("head.rpn.matcher.negative_iou", "head.rpn.matcher.positive_iou"),
     ("head.rpn.matcher.min_negative_iou", "head.rpn.matcher.negative_iou"),
@@ -118,8 +94,8 @@ _LOWER_AND_UPPER = (
 
 def check_for_training(preset: Preset, changes: Changes, *, has_teacher: bool) -> None:
     """`preset` is the one to which the user's changes have been applied."""
-    _check_needs(preset, changes, _NEEDS if has_teacher else (*_NEEDS, _WITH_TEACHER))
-    values = dict(_leaves(msgspec.to_builtins(preset.model) | msgspec.to_builtins(preset.recipe)))
+    _check_needs(preset, changes, () if has_teacher else (_WITH_TEACHER,))
+    values = leaves(msgspec.to_builtins(preset.model) | msgspec.to_builtins(preset.recipe))
     for lower, upper in _LOWER_AND_UPPER:
         if lower in values and values[lower] > values[upper]:
             raise SettingError(
@@ -128,24 +104,18 @@ def check_for_training(preset: Preset, changes: Changes, *, has_teacher: bool) -
 
 
 def check_for_detection(spec: ModelSpec, changes: Changes) -> None:
-    _check_needs(Preset(spec, Recipe()), changes, (_IN_TRAINING, *_NEEDS))
+    names = f"{_ONLY_IN_TRAINING} {from_paper('effects:ONLY_IN_TRAINING')}"
+    _check_needs(Preset(spec, Recipe()), changes, (Need(names, "`frcnn train`", lambda _: False),))
 
 
-def _check_needs(preset: Preset, changes: Changes, needs: tuple[_Need, ...]) -> None:
+def _check_needs(preset: Preset, changes: Changes, first_needs: tuple[Need, ...]) -> None:
     fields = fields_of(ModelSpec) | fields_of(Recipe)
-    for name, value in _leaves(dict(current_changes(plain_changes(changes)))):
-        if value is DEFAULT or name not in fields or name.endswith(".enabled"):
+    for name, value in leaves(plain_changes(changes)).items():
+        if name not in fields or name.endswith(".enabled"):
             continue
         # A group that is given whole has fields that nobody meant to change.
-        if (tuple(value) if isinstance(value, list) else value) == fields[name].default:
+        if (tuple(value) if isinstance(value, list) else value) in (fields[name].default, {}):
             continue
-        for need in needs:
+        for need in (*first_needs, *from_paper("effects:NEEDS"), *_NEEDS):
             if any(fnmatch(name, pattern) for pattern in need.names.split()) and not need.is_met(preset):
                 raise SettingError(f"{name} would do nothing here; it takes effect only with {need.what}")
-
-
-def _leaves(tree: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        yield from (
-            _leaves(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(prefix + key, value)]
-        )

@@ -76,6 +76,9 @@ class Head(nn.Module):
     def parameter_groups(self) -> ParameterGroups:
         raise NotImplementedError
 
+    def start_from_classifier(self, weights: Mapping[str, Tensor]) -> None:
+        """Take over what fits of the top layers of the classifier that the backbone comes from."""
+
     def class_layers(self) -> list[nn.Module]:
         """The layers whose outputs depend on the list of classes."""
         raise NotImplementedError

@@ -10,7 +10,8 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from frcnn.config.dense_spec import DenseSpec
+from frcnn.config.head_spec import DenseSpec
+from frcnn.config.settings import from_paper
 from frcnn.config.spec import ModelSpec
 from frcnn.config.two_stage_spec import TwoStageSpec
 from frcnn.inference.backend import Selection
@@ -20,14 +21,13 @@ from frcnn.model.dense.head import DenseHead
 from frcnn.model.head import FeatureMaps, Head, Losses, ParameterGroups, learning
 from frcnn.model.neck import build_neck
 from frcnn.model.two_stage.head import TwoStageHead
-from frcnn.paper.models.heads import lineage_head
 from frcnn.structures.boxes import Size
 from frcnn.structures.calibration import Calibration
 from frcnn.structures.instances import Instances
 from frcnn.structures.provenance import Provenance
 
 HEADS: dict[type, type[Head]] = {TwoStageSpec: TwoStageHead, DenseSpec: DenseHead}
-"""The head that each member of the specification's union stands for, but for those in `lineage`."""
+"""The head that each kind of specification stands for."""
 
 
 class Network(nn.Module):
@@ -43,7 +43,7 @@ class Network(nn.Module):
         if spec.input.square:
             self.backbone.pad_to_square(spec.input.size_for(Size(1, 1)).width)
         self.neck = build_neck(spec.neck, self.backbone.channels, self.backbone.strides)
-        head_type = lineage_head(spec.head) or HEADS[type(spec.head)]
+        head_type = HEADS.get(type(spec.head)) or from_paper("models.heads:HEADS")[type(spec.head)]
         self.head: Head = head_type(spec, self.backbone, self.neck, len(classes))
         self.to(memory_format=torch.channels_last)
         self.eval()  # for good: batch norms stay frozen, and dropout goes by whether there is a generator

@@ -6,46 +6,20 @@ import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from frcnn.training.budget import Budget
+from frcnn.training.trainer import Hook, State, Trainer
 from frcnn.utils.errors import TrainingError
 from frcnn.utils.files import write_durably
+from frcnn.weights.model_file import backbone_tensors
 
 _CRC_BYTES = 4
-
-
-@dataclass
-class State:
-    """One process's place in a run. Images are numbered as in its `Views`."""
-
-    train: list[int]
-    val: list[int]
-    view_counts: dict[int, int]
-    reserve: float = 0
-    """Seconds to leave for the work after the last step."""
-    epochs: int = 0
-    steps: int = 0
-    """Of the epoch that is under way."""
-    progress: float = 0
-    order_state: dict[str, Any] | None = None
-    """The random state from which that epoch's order was drawn."""
-    visits: dict[int, int] = field(default_factory=dict)
-    losses: dict[str, list[float]] = field(default_factory=dict)
-    """Since the last record."""
-    records: list[dict[str, float]] = field(default_factory=list)
-    best: float | None = None
-    seconds: float = 0
-    """Of the whole run. The two that follow count from the first step."""
-    training_seconds: float = 0
-    next_check: float = 0
-    phase: int = 0
-    cooldown: tuple[float, float] | None = None
-    """The fields of the `Cooldown`, once the run has stopped improving."""
 
 
 @dataclass(frozen=True)
@@ -53,10 +27,19 @@ class Checkpoint:
     weights: dict[str, Tensor]
     """The parameters, but for those of a frozen backbone."""
     updater: Any
+    """The state of the `OptimizerStep`."""
     states: Sequence[State]
     """For each process, as are the states of the generators."""
     generators: Sequence[Tensor]
     format_version: int = 2
+
+    def restore(self, trainer: Trainer) -> None:
+        """The trainer must have been made with this process's state."""
+        trainer.network.load_state_dict(self.weights, strict=False)
+        trainer.optimiser.load_state(self.updater)
+        trainer.generator.set_state(self.generators[trainer.group.rank])
+        if trainer.state.order_state:
+            trainer.order_rng.bit_generator.state = trainer.state.order_state
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
@@ -108,3 +91,36 @@ def stopping() -> Iterator[Stop]:
             signal.signal(number, handler)
     if stop.asked:  # after the last step, and the caller may have more runs to start
         raise KeyboardInterrupt
+
+
+class SaveCheckpoints(Hook):
+    """Saves every `checkpoint_seconds`, and before a signal stops the run."""
+
+    def __init__(self, path: Path, stop: Stop) -> None:
+        self._path = path
+        self.stop = stop
+        self._pause = Budget(
+            seconds=0
+        )  # the first is written at once, to keep the work that went into the cache
+
+    def after_step(self, trainer: Trainer) -> None:
+        if trainer.is_finished:
+            return
+        votes = trainer.group.all_gather((self._pause.is_spent, self.stop.asked))
+        is_due, must_stop = map(any, zip(*votes, strict=True))
+        if is_due or must_stop:
+            trainer.state.training_seconds = trainer.clock.seconds()
+            self.save(trainer)
+        if must_stop:
+            raise KeyboardInterrupt
+
+    def save(self, trainer: Trainer) -> None:
+        trainer.state.seconds = trainer.budget.elapsed()
+        states = trainer.group.all_gather(trainer.state)
+        generators = trainer.group.all_gather(trainer.generator.get_state())
+        if trainer.group.is_rank_zero:
+            frozen = {} if trainer.recipe.trained_stages else backbone_tensors(trainer.network)
+            parameters = trainer.network.named_parameters()
+            weights = {name: weight.detach() for name, weight in parameters if name not in frozen}
+            write_checkpoint(self._path, Checkpoint(weights, trainer.optimiser.state(), states, generators))
+        self._pause = Budget(seconds=trainer.recipe.checkpoint_seconds)

@@ -1,14 +1,17 @@
 """Scoring the network while it trains."""
 
-import time
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.detections import Detections, compacted
+from frcnn.evaluation.calibrating import fitted_calibration, match_at_iou50
+from frcnn.evaluation.curves import best_threshold, class_curves
 from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
 from frcnn.evaluation.masks import is_outlined
 from frcnn.evaluation.protocols import COCO
@@ -19,16 +22,20 @@ from frcnn.evaluation.scoring import score, with_room_for_truth
 from frcnn.inference.backend import UNLIMITED, Selection
 from frcnn.inference.detector import in_original
 from frcnn.model.network import Network
-from frcnn.model.runtime import Runtime
 from frcnn.model.torch_backend import to_arrays
 from frcnn.structures.calibration import SCORING_THRESHOLD
 from frcnn.structures.instances import ArrayInstances
+from frcnn.training.budget import CLOSING_SECONDS, FOR_VALIDATION, MIN_IMAGES, Budget, seconds_for
 from frcnn.training.data.collation import collate
 from frcnn.training.data.loading import Loader
 from frcnn.training.data.views import ViewKey, Views
-from frcnn.training.schedule import MIN_IMAGES, Budget
+from frcnn.training.trainer import Hook, Trainer
+from frcnn.utils.console import note
+from frcnn.utils.errors import TrainingError
+from frcnn.weights.model_file import save_model
 
-_MAX_TIME_FRACTION = 0.05  # of a timed run, for one evaluation
+MIN_HELD_OUT = 10
+"""With fewer validation images, some training images stand in for unseen ones to calibrate the scores."""
 _TRIALS = 3  # the first pays for warming up
 _DETECTIONS_PER_OBJECT = 2
 _SPARE_MASKS = 6
@@ -37,7 +44,7 @@ _SPARE_MASKS = 6
 @dataclass(frozen=True)
 class Validation:
     figures: dict[str, float]
-    case: EvaluationInput
+    held_out: EvaluationInput
 
 
 def selection_metric(figures: Mapping[str, float]) -> float:
@@ -47,9 +54,11 @@ def selection_metric(figures: Mapping[str, float]) -> float:
 
 @torch.no_grad()
 def predict(
-    network: Network, runtime: Runtime, loader: Loader, images: Sequence[int], *, with_loss: bool = False
+    loader: Loader, images: Sequence[int], *, with_loss: bool = False
 ) -> tuple[dict[Sample, Detections], float]:
     """The uncalibrated detections of each readable image, in their order, and the sum of their losses."""
+    network = loader.network
+    runtime = loader.runtime
     generator = torch.Generator().manual_seed(0)  # the same RoIs each time, so that losses compare
     loss = 0.0
     detections = {}
@@ -84,23 +93,23 @@ def as_evaluation_input(detections: Mapping[Sample, Detections], classes: tuple[
     return evaluation_input(dataset, collect(NameResolver(dataset), detections.values()))
 
 
-def validate(network: Network, runtime: Runtime, loader: Loader, images: Sequence[int]) -> Validation | None:
+def validate(loader: Loader, images: Sequence[int]) -> Validation | None:
     """The result over every process's images together, or None if there are no images."""
-    parts = runtime.group.all_gather(predict(network, runtime, loader, images, with_loss=True))
+    parts = loader.runtime.group.all_gather(predict(loader, images, with_loss=True))
     detections = {sample: found for part, _ in parts for sample, found in part.items()}
     if not detections:
         return None
-    case = as_evaluation_input(detections, network.classes)
-    protocol = with_room_for_truth(COCO, case)
-    scores = score(case, protocol)
+    held_out = as_evaluation_input(detections, loader.network.classes)
+    protocol = with_room_for_truth(COCO, held_out)
+    scores = score(held_out, protocol)
     figures = {
         "val_loss": sum(loss for _, loss in parts) / len(detections),
         "AP50": scores.summary["AP50"],
         "AP": scores.summary["AP"],
     }
-    if network.spec.head.mask_head.enabled:
-        figures |= _mask_figures(case.dataset, detections, protocol)
-    return Validation(figures, case)
+    if loader.network.spec.head.mask_head.enabled:
+        figures |= _mask_figures(held_out.dataset, detections, protocol)
+    return Validation(figures, held_out)
 
 
 def _mask_figures(
@@ -110,26 +119,84 @@ def _mask_figures(
     masked = (
         found[: sum(map(bool, found.shapes or ()))] for found in map(detections.__getitem__, outlined.samples)
     )
-    case = evaluation_input(outlined, collect(NameResolver(outlined, wants_masks=True), masked))
-    summary = score(case, protocol.for_iou_type("segm")).summary if len(outlined) else {}
+    held_out = evaluation_input(outlined, collect(NameResolver(outlined, wants_masks=True), masked))
+    summary = score(held_out, protocol.for_iou_type("segm")).summary if len(outlined) else {}
     return {
         f"mask_{name}": summary[name] for name in ("AP50", "AP") if summary.get(name, UNDEFINED) != UNDEFINED
     }
 
 
-def affordable_validation(
-    network: Network, runtime: Runtime, loader: Loader, images: list[int], budget: Budget
-) -> tuple[list[int], float]:
+def affordable_validation(loader: Loader, images: list[int], budget: Budget) -> tuple[list[int], float]:
     """The first of the images that a run has time to validate on, and the seconds that they take."""
     if not budget.timed or not images:
         return images, 0
-    trial = images[: runtime.inference_batch_size]
-
-    def seconds_an_image() -> float:
-        started = time.monotonic()
-        predict(network, runtime, loader, trial, with_loss=True)
-        return (time.monotonic() - started) / len(trial)
-
-    each = max(min(seconds_an_image() for _ in range(_TRIALS)), 1e-6)
-    count = max(int(_MAX_TIME_FRACTION * budget.seconds_left() / each), MIN_IMAGES)
+    trial = images[: loader.runtime.inference_batch_size]
+    each = min(seconds_for(lambda: predict(loader, trial, with_loss=True)) for _ in range(_TRIALS)) / len(
+        trial
+    )
+    count = max(int(FOR_VALIDATION * budget.seconds_left() / each), MIN_IMAGES)
     return images[:count], each * min(count, len(images))
+
+
+def find_best_thresholds(network: Network, held_out: EvaluationInput) -> None:
+    """Each class's calibrated score of highest F1."""
+    curves = class_curves(match_at_iou50(held_out))
+    network.best_thresholds = {
+        name: best_threshold(replace(curve, scores=network.calibration(curve.scores.astype(np.float32))))
+        for name, curve in curves.items()
+    }
+
+
+@dataclass
+class Validate(Hook):
+    """Scores the weights after each epoch that there is time for, and saves the best so far."""
+
+    model_path: Path
+    keeps_best: bool
+    """Otherwise validation only reports, and the last weights are kept."""
+    calibrates: bool
+    _is_behind: bool = False
+
+    def after_epoch(self, trainer: Trainer) -> None:
+        state = trainer.state
+        has_time = trainer.is_finished or any(
+            trainer.group.all_gather(trainer.clock.seconds() >= state.next_check)
+        )
+        self._is_behind = not (has_time and trainer.has_detector)
+        if self._is_behind:
+            return
+        seconds = seconds_for(self._score_and_save, trainer)
+        if trainer.budget.timed and not trainer.is_finished:
+            state.reserve = seconds + CLOSING_SECONDS
+            state.next_check = trainer.clock.seconds() + seconds / FOR_VALIDATION
+
+    def after_training(self, trainer: Trainer) -> None:
+        if self._is_behind:  # since another hook has ended the run
+            trainer.record()
+        if trainer.group.is_rank_zero and not self.model_path.exists():
+            raise TrainingError("the validation loss was never finite; lower the learning_rate")
+
+    def _score_and_save(self, trainer: Trainer) -> None:
+        state = trainer.state
+        network = trainer.network
+        record = state.records[-1]
+        minutes, seconds = divmod(round(record["seconds"]), 60)
+        line = f"{minutes:3}:{seconds:02}  epoch {record['epoch']:5.1f}  loss {record['loss']:.3f}"
+        keeps = True
+        if validation := validate(trainer.loader, state.val):
+            record |= validation.figures
+            is_best = state.best is None or selection_metric(record) >= state.best
+            keeps = math.isfinite(record["val_loss"]) and (is_best or not self.keeps_best)
+            state.best = selection_metric(record) if keeps else state.best
+            line += "  val loss {val_loss:.3f}  AP50 {AP50:.3f}  AP {AP:.3f}".format_map(record)
+            if "mask_AP" in record:
+                line += "  mask AP50 {mask_AP50:.3f}  mask AP {mask_AP:.3f}".format_map(record)
+            if not self.keeps_best:
+                line += " (on too few images to trust)"
+        if keeps and trainer.group.is_rank_zero:
+            if validation:
+                if self.calibrates and len(validation.held_out.dataset) >= MIN_HELD_OUT:
+                    network.calibration = fitted_calibration(validation.held_out)
+                find_best_thresholds(network, validation.held_out)
+            save_model(network, self.model_path)
+        note(line + ("  saved" if keeps else ""))

@@ -1,13 +1,15 @@
 """Bringing the specification and the tensors of earlier model formats up to date."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from torch import Tensor
 
-from frcnn.config.changes import with_changes
+from frcnn.config.changes import from_tree, with_changes
+from frcnn.config.settings import Tree
 from frcnn.config.spec import ModelSpec
 from frcnn.config.two_stage_spec import RpnSpec
+from frcnn.config.upgrade import upgraded_tree
 
 _RPN = "head.proposal_source."
 _BOX_HEAD = "head.box_head."
@@ -17,14 +19,18 @@ _PREFIXES = {
     "rpn.": _RPN,
     "head.": _BOX_HEAD,
 }
-PIXEL_STATISTICS = {"pixel_mean": "pixel_mean", "pixel_deviation": "pixel_std"}
+_PIXEL_STATISTICS = {"pixel_mean": "pixel_mean", "pixel_deviation": "pixel_std"}
 """These were tensors, and are now fields of the backbone's specification."""
 
 
-def with_chosen_cap(spec: ModelSpec) -> ModelSpec:
-    """Before format 4, fewer proposals than the default were the user's own choice, which stays a cap."""
-    is_chosen = spec.has_rpn and spec.two_stage.rpn.post_nms_top_k < RpnSpec().post_nms_top_k
-    return with_changes(spec, {"head.rpn.crowd_score": 1}) if is_chosen else spec
+def migrated_spec(stored: Tree, version: int, tensor_named: Callable[[str], Tensor]) -> ModelSpec:
+    if version < 3:
+        stored |= {f"backbone.{new}": tensor_named(old).tolist() for old, new in _PIXEL_STATISTICS.items()}
+    spec = from_tree(upgraded_tree(stored), ModelSpec)
+    if version < 4 and spec.has_rpn and spec.two_stage.rpn.post_nms_top_k < RpnSpec().post_nms_top_k:
+        # Fewer proposals than the default were the user's own choice, which stays a cap.
+        return with_changes(spec, {"head.rpn.crowd_score": 1})
+    return spec
 
 
 def migrated_tensors(tensors: Mapping[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
@@ -40,7 +46,7 @@ def migrated_tensor(
 ) -> Iterator[tuple[str, Tensor]]:
     """What has become of one tensor: nothing, the same under a new name, or the two halves of a layer."""
     layer, _, kind = name.rpartition(".")
-    if name in PIXEL_STATISTICS or (name.startswith("rpn") and not spec.has_rpn):
+    if name in _PIXEL_STATISTICS or (name.startswith("rpn") and not spec.has_rpn):
         return
     if layer == "rpn.output":
         # Each anchor had its logit, its four deltas, and then any logit of background.

@@ -11,10 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
-from frcnn.config.changes import Changes, in_current_names, with_changes
+from frcnn.config.changes import Changes, from_tree, plain_changes, with_changes
 from frcnn.config.presets import has_edge_head
 from frcnn.config.published import RELEASED
-from frcnn.config.renamed import current_name
 from frcnn.config.spec import ModelSpec
 from frcnn.inference.thresholds import BestThresholds
 from frcnn.model.network import Network
@@ -23,10 +22,10 @@ from frcnn.structures.provenance import Provenance
 from frcnn.utils.errors import ModelError, SettingError
 from frcnn.utils.files import write_durably
 from frcnn.weights.hub import fetch_checked
-from frcnn.weights.migrations import PIXEL_STATISTICS, migrated_tensors, with_chosen_cap
+from frcnn.weights.migrations import migrated_spec, migrated_tensors
 from frcnn.weights.pretrained import Weights, load_pretrained
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MODEL_NAME = "model.safetensors"
 MASK_HEAD = "head.mask_head."
 _KEY = "frcnn"
@@ -74,17 +73,10 @@ def read_header(path: Path) -> Header:
         if (version := msgspec.json.decode(text, type=_Version).format_version) > FORMAT_VERSION:
             raise ModelError(f"{path} has format {version}, which needs a newer frcnn; upgrade it")
         header = msgspec.json.decode(text, type=dict[str, Any])
-        if version < 3:
-            statistics = {
-                f"backbone.{new}": file.get_tensor(old).tolist() for old, new in PIXEL_STATISTICS.items()
-            }
-            header["spec"] = in_current_names(
-                msgspec.convert(header.get("spec"), dict[str, Any]) | statistics, ModelSpec
-            )
-        current = msgspec.convert(header, Header)
-        if version < 4:
-            current.spec = with_chosen_cap(current.spec)
-        return current
+        stored = msgspec.convert(header.get("spec"), dict[str, Any])
+        is_current = version == FORMAT_VERSION
+        spec = from_tree(stored, ModelSpec) if is_current else migrated_spec(stored, version, file.get_tensor)
+        return msgspec.convert(header | {"spec": spec}, Header)
 
 
 def is_model_file(path: Path) -> bool:
@@ -105,18 +97,16 @@ def load_model(path: Path, changes: Changes | None = None) -> Network:
     """Load a model file, or the one in a run's folder, with changes to settings that need no training."""
     header = read_header(path)
     changes = changes or {}
-    if "head.rpn.post_nms_top_k" in map(current_name, changes):  # a cap that is asked for is meant
+    if "head.rpn.post_nms_top_k" in plain_changes(changes):  # a cap that is asked for is meant
         changes = {"head.rpn.crowd_score": 1, **changes}
     spec = with_changes(header.spec, changes)
-    if type(spec.head) is not type(header.spec.head):
+    if spec.head.type_name != header.spec.head.type_name:
         raise ModelError(f"the settings change the head of {path}, which only training can do")
-    learned = header.spec.learned_proposals
-    wanted = spec.learned_proposals
+    learned = header.spec.head.learned_proposals
+    wanted = spec.head.learned_proposals
     if wanted and wanted != learned:
-        name = "RPN" if wanted == "rpn" else "MultiBox"
-        method = header.spec.two_stage.proposals.method
         raise ModelError(
-            f"{path} learned from proposals of the method {method}, so any {name} would be untrained"
+            f"{path} has no layers for proposals by the method {wanted}, so they would be untrained"
         )
     if spec.head.mask_head.enabled and not has_mask_head(path):
         raise ModelError(f"{path} has no mask head; train a model on labels that have outlines")

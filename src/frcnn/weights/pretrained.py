@@ -16,7 +16,6 @@ from frcnn.config.spec import BackboneSpec
 from frcnn.model.network import Network
 from frcnn.model.two_stage.box_head import BoxHead
 from frcnn.model.two_stage.head import TwoStageHead
-from frcnn.paper.models.ssd import SsdHead
 from frcnn.utils.errors import ModelError
 from frcnn.utils.files import home, write_durably
 from frcnn.weights.hub import fetch, retried
@@ -96,8 +95,7 @@ def load_pretrained(network: Network, path: Path) -> None:
             _fill(stage, published, path)
         if box_head:
             _fill_fully_connected(box_head, network, published, path)
-        if isinstance(network.head, SsdHead):
-            network.head.start_from_classifier(published)
+        network.head.start_from_classifier(published)
         return
     if "embeddings.cls_token" in published:
         published = _with_fused_attention(_renamed(published, _TRANSFORMERS_TO_TIMM))

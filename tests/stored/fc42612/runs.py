@@ -1,4 +1,4 @@
-"""The commands of the stored runs, in the words of commit fc42612, and ways to look at any release."""
+"""The commands of the stored runs, with today's names for their settings, and ways to look at a release."""
 
 import inspect
 import signal
@@ -12,37 +12,37 @@ from frcnn.cli import app
 from frcnn.training.optimiser import OptimizerStep
 
 _SMALL = {
-    "rpn.candidates": 100,
-    "rpn.proposals": 20,
-    "rpn.training_proposals": 20,
-    "pooler.bins": 3,
-    "head.width": 24,
+    "head.rpn.pre_nms_top_k": 100,
+    "head.rpn.post_nms_top_k": 20,
+    "head.rpn.post_nms_top_k_train": 20,
+    "head.pooler.output_size": 3,
+    "head.box_head.width": 24,
 }
 FROZEN = _SMALL | {
     "backbone": {"architecture": "test_vit", "weights": "", "layers": [1, 2]},
-    "input": {"long_side": 128, "step": 16},
+    "input": {"long_side": 128, "size_divisor": 16},
     "neck.channels": 8,
     "neck.inner_channels": 16,
 }
 RESNET = _SMALL | {
     "backbone": {"architecture": "test_resnet", "weights": "", "layers": [1]},
-    "anchors.sizes": [[12, 24]],
+    "head.anchors.sizes": [[12, 24]],
     "neck.kind": "none",
     "input.long_side": 128,
     "trained_stages": 1,
-    "rpn.width": 8,
+    "head.rpn.width": 8,
     "optimiser": "adamw",
-    "head.boxes_per_class": True,
+    "head.box_head.class_specific_boxes": True,
 }
 ZF = _SMALL | {
     "backbone.width": 1 / 16,
-    "input": {"long_side": 200, "short_side": 200, "step": 1},
-    "anchors.sizes": [[24, 40]],
-    "rpn.least_side": 4,
-    "rpn.sampling": {"count": 32},
-    "head.dropout": 0,
-    "head.sampling.count": 32,
-    "most_gradient": 5,
+    "input": {"long_side": 200, "short_side": 200, "size_divisor": 1},
+    "head.anchors.sizes": [[24, 40]],
+    "head.rpn.min_size": 4,
+    "head.rpn.objectness_loss": {"type": "sampled_cross_entropy", "count": 32},
+    "head.box_head.dropout": 0,
+    "head.roi_sampler.sampler.count": 32,
+    "max_grad_norm": 5,
 }
 STOPPED = {
     # The folder, with its preset, its settings, and the update at which it was stopped.

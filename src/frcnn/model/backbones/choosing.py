@@ -10,7 +10,6 @@ from frcnn.config.spec import BackboneSpec
 from frcnn.config.two_stage_spec import AnchorSpec, TwoStageSpec
 from frcnn.model.backbones import build_backbone
 from frcnn.model.backbones.timm_models import FIRST_STAGE_STRIDE, map_strides, timm_config
-from frcnn.paper.specs.single_shot import SsdSpec
 from frcnn.utils.errors import SettingError
 
 # These repositories hold networks that timm can build, under the names of the transformers library.
@@ -45,8 +44,8 @@ def preset_around(name: str, preset_name: str | None) -> Preset:
         if neck == "none" or len(layers) < 2:
             layers = [last_at[min(last_at, key=lambda stride: abs(stride - _SINGLE_LEVEL_STRIDE))]]
         neck = "none" if len(layers) == 1 else "fpn"
-        if isinstance(spec.head, SsdSpec) and neck == "none":  # which also reads the stage before
-            layers = [layer for layer in last_at.values() if layer <= layers[0]][-2:]
+        if spec.neck.kind == "none":  # a head without a neck may read the stages before too
+            layers = [layer for layer in last_at.values() if layer <= layers[0]][-len(spec.backbone.layers) :]
 
     backbone = BackboneSpec(architecture, weights, tuple(layers))
     divisor = stage_strides[layers[-1] - 1]

@@ -6,10 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from frcnn.config.dense_spec import AssignerSpec
 from frcnn.model.boxes import centres_and_sides, iou
 from frcnn.model.matcher import BACKGROUND
 from frcnn.model.pooler import Rois
+
+# These are RTMDet's values.
+_TOP_K = 13  # an object gets as many cells as the IoUs of this many of its best boxes add up to
+_IOU_WEIGHT = 3  # of a box's overlap in a cell's cost, beside its class score
+_CENTRE_RADIUS = 3  # strides from an object's centre, beyond which a cell's cost soon becomes too high
 
 _PAIRS_AT_ONCE = 1 << 21
 _MAX_CENTRE_EXPONENT = 30  # beyond which float32 would overflow
@@ -22,12 +26,10 @@ class Cells(NamedTuple):
     strides: Tensor  # [A]
 
 
-def assign(
-    cells: Cells, boxes: Tensor, logits: Tensor, objects: Rois, labels: Tensor, spec: AssignerSpec
-) -> Tensor:
+def assign(cells: Cells, boxes: Tensor, logits: Tensor, objects: Rois, labels: Tensor) -> Tensor:
     """For each of [N, A] cells, given its box and its K logits, the index of its object or `BACKGROUND`."""
     image_count, cell_count = boxes.shape[:2]
-    top_k = min(spec.top_k, cell_count)
+    top_k = min(_TOP_K, cell_count)
     step = max(_PAIRS_AT_ONCE // cell_count, 1)
     offers = []
     wanted_cells = []
@@ -35,7 +37,7 @@ def assign(
     for start in range(0, max(len(labels), 1), step):
         part = objects[start : start + step]
         class_logits = logits[part.images, :, labels[start : start + step]]
-        costs, ious = _costs(cells, boxes[part.images], class_logits, part.boxes, spec)  # [G, A]
+        costs, ious = _costs(cells, boxes[part.images], class_logits, part.boxes)  # [G, A]
         counts = ious.topk(top_k).values.sum(dim=1, keepdim=True).floor().clamp(min=1)
         cheapest = costs.topk(top_k, largest=False)
         offers.append(cheapest.values.where(torch.arange(top_k, device=costs.device) < counts, torch.inf))
@@ -55,9 +57,7 @@ def _cheapest_objects(costs: Tensor, wanted_cells: Tensor, cell_count: int) -> T
     return matches.where(matches < nobody, BACKGROUND)
 
 
-def _costs(
-    cells: Cells, boxes: Tensor, logits: Tensor, true_boxes: Tensor, spec: AssignerSpec
-) -> tuple[Tensor, Tensor]:
+def _costs(cells: Cells, boxes: Tensor, logits: Tensor, true_boxes: Tensor) -> tuple[Tensor, Tensor]:
     """The cost and the IoU of every pair of an object and a cell of its image, with its class's `logits`."""
     centres, sides = centres_and_sides(true_boxes[:, None])
     offsets = (cells.centres - centres).abs()
@@ -66,7 +66,7 @@ def _costs(
     ious = iou(true_boxes[:, None], boxes) * is_inside
     class_cost = F.binary_cross_entropy_with_logits(logits, ious, reduction="none")
     class_cost *= (logits.sigmoid() - ious).square()
-    beyond_radius = offsets.norm(dim=-1) / cells.strides - spec.centre_radius
+    beyond_radius = offsets.norm(dim=-1) / cells.strides - _CENTRE_RADIUS
     centre_cost = 10 ** beyond_radius.clamp(max=_MAX_CENTRE_EXPONENT)
-    costs = class_cost - spec.iou_weight * (ious + 1e-7).log() + centre_cost
+    costs = class_cost - _IOU_WEIGHT * (ious + 1e-7).log() + centre_cost
     return costs.where(is_inside, torch.inf), ious

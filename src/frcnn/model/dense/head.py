@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from frcnn.config.dense_spec import DenseSpec
+from frcnn.config.head_spec import DenseSpec
 from frcnn.config.spec import ModelSpec
 from frcnn.inference.backend import Selection
 from frcnn.model.anchors import anchor_grid
@@ -65,7 +65,7 @@ class DenseHead(Head):
         truth = Rois.of([target.objects.boxes for target in targets])
         true_labels = torch.cat([target.objects.labels for target in targets])
         with torch.no_grad():
-            matched = assign(cells, boxes, logits, truth, true_labels, self.spec.assigner)  # [N, A]
+            matched = assign(cells, boxes, logits, truth, true_labels)  # [N, A]
         images, positives = (matched >= 0).nonzero().unbind(dim=1)
         objects = matched[images, positives]
         predicted = boxes[images, positives]

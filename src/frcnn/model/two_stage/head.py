@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from frcnn.config.spec import ModelSpec
-from frcnn.config.two_stage_spec import AblationSpec, PoolerSpec
+from frcnn.config.two_stage_spec import PoolerSpec
 from frcnn.inference.backend import Selection
 from frcnn.model.anchors import AnchorGenerator
 from frcnn.model.backbones.base import Backbone
@@ -19,11 +19,9 @@ from frcnn.model.suppression import select_detections
 from frcnn.model.two_stage.box_head import BoxHead, BoxOutputs
 from frcnn.model.two_stage.edge_head import EdgeHead, Edges
 from frcnn.model.two_stage.mask_networks import build_mask_head
-from frcnn.model.two_stage.proposals import GivenProposals, Proposals, ProposalSource
+from frcnn.model.two_stage.proposals import Proposals, ProposalSource
 from frcnn.model.two_stage.roi_sampler import SampledRois, sample_rois
 from frcnn.model.two_stage.rpn import Rpn
-from frcnn.paper.models.ablations import AblatedRpn, SlidingWindows
-from frcnn.paper.models.multibox import MultiBox
 from frcnn.structures.boxes import Size
 from frcnn.structures.instances import Instances
 
@@ -45,7 +43,7 @@ class TwoStageHead(Head):
     def __init__(self, model: ModelSpec, backbone: Backbone, neck: Neck, class_count: int) -> None:
         super().__init__()
         self.spec = model.two_stage
-        self.proposal_source = build_proposal_source(model, backbone, neck)
+        self.proposal_source = self.build_proposal_source(model, backbone, neck)
         self.pooler = Pooler(self.spec.pooler, neck.pooled_strides)
         self._backbone_pooler = Pooler(_MEAN_OVER_BOX, backbone.strides[-1:])
         self.values_per_roi = neck.channels * self.spec.pooler.output_size**2
@@ -58,6 +56,11 @@ class TwoStageHead(Head):
             self.spec.mask_head, backbone, neck, class_count, aligned=self.spec.pooler.aligned
         )
         self.reads_pixels |= bool(self.mask_head and self.mask_head.reads_pixels)
+
+    @staticmethod
+    def build_proposal_source(model: ModelSpec, backbone: Backbone, neck: Neck) -> ProposalSource:
+        spec = model.two_stage
+        return Rpn(spec.rpn, AnchorGenerator(spec.anchors, neck.strides), neck.channels)
 
     def losses(self, maps: FeatureMaps, generator: torch.Generator) -> Losses:
         proposals, losses = self.proposal_source.proposals_and_losses(maps, generator)
@@ -175,17 +178,3 @@ def _geometric_mean(scores: Tensor, evidence: Tensor, weight: float) -> Tensor:
 def _clipped(boxes: Tensor, counts: list[int], sizes: Sequence[Size]) -> Tensor:
     """The boxes of a batch, of which each image has so many, each clipped to its own image."""
     return torch.cat([clip(part, size) for part, size in zip(boxes.split(counts), sizes, strict=True)])
-
-
-def build_proposal_source(model: ModelSpec, backbone: Backbone, neck: Neck) -> ProposalSource:
-    spec = model.two_stage
-    if spec.proposals.is_external:
-        return GivenProposals(spec.rpn)
-    if spec.proposals.method == "multibox":
-        return MultiBox(spec, neck)
-    anchors = AnchorGenerator(spec.anchors, neck.strides)
-    if spec.proposals.method == "windows":
-        return SlidingWindows(anchors)
-    if spec.ablation != AblationSpec():
-        return AblatedRpn(spec.rpn, spec.ablation, anchors, backbone, neck)
-    return Rpn(spec.rpn, anchors, neck.channels)

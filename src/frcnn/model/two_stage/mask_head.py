@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from frcnn.config.two_stage_spec import MaskHeadSpec
+from frcnn.config.head_spec import MaskHeadSpec
 from frcnn.inference.backend import Selection
 from frcnn.model.head import FeatureMaps, Losses, MaskedInstances
 from frcnn.model.pooler import Rois

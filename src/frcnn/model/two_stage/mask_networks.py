@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from frcnn.config.two_stage_spec import MaskHeadSpec, PoolerSpec
+from frcnn.config.head_spec import MaskHeadSpec
+from frcnn.config.two_stage_spec import PoolerSpec
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.head import FeatureMaps
 from frcnn.model.layers import ChannelNorm, Conv3x3, init_normal

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from frcnn.config.two_stage_spec import RpnSpec
 from frcnn.model.head import FeatureMaps, Losses
 from frcnn.structures.instances import Instances
 
@@ -26,20 +25,6 @@ class ProposalSource(nn.Module):
 
     def output_layers(self) -> list[nn.Module]:
         return []
-
-
-class GivenProposals(ProposalSource):
-    """Proposals that come with the batch, from Selective Search or a file, as in Fast R-CNN."""
-
-    def __init__(self, spec: RpnSpec) -> None:
-        super().__init__()
-        self.spec = spec
-
-    def forward(self, maps: FeatureMaps) -> Proposals:
-        return [as_proposals(boxes[: self.spec.post_nms_top_k]) for boxes in maps.batch.proposals]
-
-    def training_proposals(self, maps: FeatureMaps) -> Proposals:
-        return [as_proposals(boxes[: self.spec.post_nms_top_k_train]) for boxes in maps.batch.proposals]
 
 
 def as_proposals(boxes: Tensor, scores: Tensor | None = None) -> Instances[Tensor]:

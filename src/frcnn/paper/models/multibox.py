@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from frcnn.config.two_stage_spec import MatcherSpec, PoolerSpec, TwoStageSpec
+from frcnn.config.two_stage_spec import MatcherSpec, PoolerSpec
 from frcnn.model.batch import Target
 from frcnn.model.boxes import from_centres
 from frcnn.model.head import FeatureMaps, Losses
@@ -16,6 +16,7 @@ from frcnn.model.neck import Neck
 from frcnn.model.pooler import Pooler, Rois
 from frcnn.model.suppression import nms_in_each_image
 from frcnn.model.two_stage.proposals import Proposals, ProposalSource, as_proposals
+from frcnn.paper.specs import PaperHeadSpec
 
 _GRID = PoolerSpec(output_size=7, sampling_ratio=4, context=1)
 _ONLY_IGNORED_REGIONS = MatcherSpec(1, 1)
@@ -24,7 +25,7 @@ _ONLY_IGNORED_REGIONS = MatcherSpec(1, 1)
 class MultiBox(ProposalSource):
     """Boxes are in fractions of the image's sides. Each prior has five outputs that no other shares."""
 
-    def __init__(self, spec: TwoStageSpec, neck: Neck) -> None:
+    def __init__(self, spec: PaperHeadSpec, neck: Neck) -> None:
         super().__init__()
         self.spec = spec.multibox
         self.selection = spec.rpn

@@ -20,8 +20,8 @@ from frcnn.model.two_stage.box_head import BoxHead, BoxOutputs
 from frcnn.model.two_stage.head import Pooled
 from frcnn.model.two_stage.pixel_crops import crop_pixels
 from frcnn.model.two_stage.roi_sampler import SampledRois
-from frcnn.paper.models.image_pyramid import ImagePyramidHead
-from frcnn.paper.specs.regions import RcnnSpec, SppSpec, SvmHeadSpec
+from frcnn.paper.models.two_stage import PaperHead
+from frcnn.paper.specs import RcnnSpec, SppSpec, SvmHeadSpec
 
 _CROP_VALUES_PER_PIXEL = 8  # so that a CPU takes ten crops of 224 pixels at a time
 
@@ -59,7 +59,7 @@ class SvmBoxHead(BoxHead):
         return outputs.logits.sigmoid() if self.has_svms else super().scores(outputs)
 
 
-class SvmHead(ImagePyramidHead):
+class SvmHead(PaperHead):
     box_head_type = SvmBoxHead
     box_head: SvmBoxHead
     spec: SvmHeadSpec

@@ -14,7 +14,6 @@ from frcnn.model.neck import Neck
 from frcnn.model.pooler import Rois
 from frcnn.model.suppression import select_detections
 from frcnn.model.two_stage.mask_networks import build_mask_head
-from frcnn.paper.specs.single_shot import SingleShotSpec
 from frcnn.structures.instances import Instances
 from frcnn.utils.errors import SettingError
 
@@ -33,7 +32,6 @@ class SingleShotHead(Head):
 
     def __init__(self, model: ModelSpec, backbone: Backbone, neck: Neck, class_count: int) -> None:
         super().__init__()
-        assert isinstance(model.head, SingleShotSpec)
         if not model.input.square:
             raise SettingError("SSD and YOLO take a square input; add --set input.square=true")
         self.side = backbone.pad_size_divisor

@@ -20,7 +20,7 @@ from frcnn.model.matcher import BACKGROUND, index_in_batch, match
 from frcnn.model.neck import Neck
 from frcnn.model.pooler import Rois
 from frcnn.paper.models.single_shot import Positives, SingleShotHead, copy_rows
-from frcnn.paper.specs.single_shot import SsdSpec
+from frcnn.paper.specs import SsdSpec
 from frcnn.structures.boxes import Size
 
 _DELTA_WEIGHTS = (10, 5)  # which SSD writes as variances of 0.1 and 0.2

@@ -17,7 +17,7 @@ from frcnn.model.matcher import index_in_batch
 from frcnn.model.neck import Neck
 from frcnn.model.pooler import Rois
 from frcnn.paper.models.single_shot import Positives, SingleShotHead, copy_rows
-from frcnn.paper.specs.single_shot import YoloSpec
+from frcnn.paper.specs import YoloSpec
 
 _LEAK = 0.1
 _FIRST_CODE = 0.5  # a box starts in the middle of its cell, with a quarter of the input's side

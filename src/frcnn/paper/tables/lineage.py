@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from frcnn.config.changes import Changes
-from frcnn.config.published import VGG16, variant
-from frcnn.config.renamed import current_name
+from frcnn.config.settings import variant
 from frcnn.config.spec import InputSpec, ModelSpec
-from frcnn.paper.specs import published
-from frcnn.paper.specs.regions import RcnnSpec, SppSpec
-from frcnn.paper.specs.single_shot import SsdSpec, YoloSpec
+from frcnn.paper import presets as published
+from frcnn.paper.presets import VGG16
+from frcnn.paper.specs import RcnnSpec, SppSpec, SsdSpec, YoloSpec, as_head, paper_head
 from frcnn.paper.tables.rows import SELECTIVE_SEARCH, Row, Training
 
 _PROPOSAL_COUNT = "head.rpn.post_nms_top_k"
@@ -33,7 +32,7 @@ def lineage_of(spec: ModelSpec, asked: Changes) -> list[Relative]:
 
     They have its backbone and its neck, and those with a second stage have its box head.
     """
-    base = spec.two_stage
+    base = paper_head(spec)
     size = spec.input
     shrink = size.long_side / VGG16.input.long_side
     narrowing = min(base.box_head.width / VGG16.two_stage.box_head.width, 1)
@@ -45,11 +44,12 @@ def lineage_of(spec: ModelSpec, asked: Changes) -> list[Relative]:
         shrunk = max(shrink * design.input.long_side, min(_SMALLEST_SQUARE, size.long_side))
         return replace(size, short_side=0, tile=0, square=True).with_side(spec.backbone.fixed_size or shrunk)
 
-    count = base.rpn.post_nms_top_k if _PROPOSAL_COUNT in map(current_name, asked) else 2000
+    count = base.rpn.post_nms_top_k if _PROPOSAL_COUNT in asked else 2000
     fast = variant(base, rpn={"post_nms_top_k": count, "post_nms_top_k_train": 2000})
     with_svms = variant(fast, box_head={"class_specific_boxes": True})
-    rcnn = variant(
-        RcnnSpec(**asdict(variant(with_svms, pooler={"image_scales": ()}))),
+    rcnn = as_head(
+        RcnnSpec,
+        variant(with_svms, pooler={"image_scales": ()}),
         crop_size=max(size.with_side(shrink * RcnnSpec().crop_size).long_side, 16),
         pooler={"context": published.RCNN_CONTEXT},
         roi_sampler={"matcher": published.RCNN.two_stage.roi_sampler.matcher},
@@ -71,7 +71,7 @@ def lineage_of(spec: ModelSpec, asked: Changes) -> list[Relative]:
         training = Training(name, {"scheme": "joint", **changes}, proposals, epoch_factor=factor)
         return Row(label, score, training)
 
-    frozen = {"head": SppSpec(**asdict(with_svms)), "trained_stages": 0}
+    frozen = {"head": as_head(SppSpec, with_svms), "trained_stages": 0}
     return [
         Relative(row("R-CNN", 66.0, "rcnn", {"head": rcnn}, SELECTIVE_SEARCH), 47_000, _K40),
         Relative(row("SPPnet", 63.1, "sppnet", frozen, SELECTIVE_SEARCH), 2300, _K40),

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from frcnn.config.published import VGG16
 from frcnn.config.two_stage_spec import TwoStageSpec
+from frcnn.paper.presets import VGG16
+from frcnn.paper.recall_plot import plot_recall
 from frcnn.paper.tables.lineage import lineage_of
 from frcnn.paper.tables.plot import plot_lineage
 from frcnn.paper.tables.rows import EDGE_BOXES, SELECTIVE_SEARCH, TIMES, tables_for
 from frcnn.paper.tables.study import Study
-from frcnn.report.recall import plot_recall
 from frcnn.utils.console import log
 
 PLOT_NAME = "recall.png"

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 
 from frcnn.config.changes import Changes
-from frcnn.config.presets import proposing
 from frcnn.config.spec import ModelSpec
-from frcnn.paper.specs.published import five_scales
+from frcnn.paper.presets import five_scales, proposing
 
 SELECTIVE_SEARCH = "selective-search"
 EDGE_BOXES = "edge-boxes"

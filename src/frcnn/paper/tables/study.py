@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import re
 import statistics
 import time
@@ -17,36 +16,38 @@ import msgspec
 import torch
 
 from frcnn.config.changes import Changes, plain_changes, with_changes
-from frcnn.config.presets import Preset, preset_named, proposing, without_edge_head
-from frcnn.config.renamed import current_name
-from frcnn.config.two_stage_spec import ProposalSpec
+from frcnn.config.presets import MASKS, Preset, preset_named, without_edge_head
+from frcnn.config.settings import leaves
+from frcnn.config.upgrade import current_name, upgraded_changes
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import read_json
 from frcnn.data.images import read_image, resized_pixels
 from frcnn.data.outlines import without_outlines
 from frcnn.evaluation.inputs import evaluation_input
 from frcnn.evaluation.protocols import protocol_named
-from frcnn.evaluation.recall import COUNTS, recall_curves
 from frcnn.evaluation.results import NameResolver, collect
 from frcnn.evaluation.scoring import score
-from frcnn.inference.proposers import ProposalFile, proposal_line, proposer_for, ranked
-from frcnn.model.anatomy import time_steps
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.model.torch_backend import TorchBackend, two_stage_head
+from frcnn.paper.anatomy import time_steps
+from frcnn.paper.presets import proposing
+from frcnn.paper.proposers import ProposalFile, proposal_line, proposer_for, ranked
+from frcnn.paper.recall import COUNTS, recall_curves
+from frcnn.paper.specs import ProposalSpec, paper_head
 from frcnn.paper.tables.rows import BASE, EDGE_BOXES, RIVAL, SELECTIVE_SEARCH, Row, Training
 from frcnn.paper.training.schemes import phase_count
 from frcnn.structures.boxes import Floats, Size, rescale
+from frcnn.training.budget import Budget
 from frcnn.training.data.cache import FeatureCache
 from frcnn.training.data.cached_views import CachedViews
 from frcnn.training.data.loading import Loader
 from frcnn.training.data.views import ViewKey, Views
 from frcnn.training.data.warming import CacheWarmer
-from frcnn.training.design import Request
+from frcnn.training.plan.options import TrainOptions
 from frcnn.training.plan.splits import NO_VALIDATION
 from frcnn.training.run import run_training
 from frcnn.training.run_folder import fingerprints, holds_keys
-from frcnn.training.schedule import Budget
 from frcnn.training.validation import predict
 from frcnn.utils.console import note, track
 from frcnn.utils.errors import TrainingError
@@ -54,7 +55,7 @@ from frcnn.utils.files import replacing, write_text
 from frcnn.weights.hub import sha256_of
 from frcnn.weights.model_file import MODEL_NAME, load_model, read_header
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RESULTS_NAME = "study.json"
 _REPEATS = 5
 
@@ -109,7 +110,7 @@ class Study:
                 samples = tuple(
                     replace(sample, proposals=boxes) for sample, boxes in zip(samples, proposals, strict=True)
                 )
-            found, _ = predict(network, self.runtime, self._loader(network, samples), range(len(samples)))
+            found, _ = predict(self._loader(network, samples), range(len(samples)))
             case = evaluation_input(self.test, collect(NameResolver(self.test), found.values()))
             return 100 * score(case, protocol_named("voc2007")).summary["mAP"]
 
@@ -186,7 +187,7 @@ class Study:
     @property
     def _implied_changes(self) -> dict[str, object]:
         # An edge head would make up for poor proposals, whose effect is what the tables measure.
-        return without_edge_head(preset_named(self.preset_name))
+        return without_edge_head(preset_named(self.preset_name)) | {MASKS: False}
 
     @property
     def _shared_changes(self) -> dict[str, object]:
@@ -215,11 +216,17 @@ class Study:
                     "head.proposals.path": str(self._file(training.proposals)),
                 }
             preset = with_changes(self.preset, trained)
-            budget = Budget(self.epochs * training.epoch_factor * phase_count(preset.model, preset.recipe))
-            request = Request(
-                self.preset_name, trained, None, NO_VALIDATION, training.seed, implied=self._implied_changes
+            epochs = self.epochs * training.epoch_factor * phase_count(preset.model, preset.recipe)
+            options = TrainOptions(
+                self.preset_name,
+                trained,
+                val_split=NO_VALIDATION,
+                seed=training.seed,
+                epochs=epochs,
+                implied=self._implied_changes,
+                checks_changes=False,
             )
-            run_training(self.train, path, request, budget, self.runtime, resume=True)
+            run_training(self.train, path, options, Budget(epochs), self.runtime, resume=True)
         return load_model(path, changes).to(self.runtime.device)
 
     def _loader(self, network: Network, samples: tuple[Sample, ...]) -> Loader:
@@ -231,13 +238,13 @@ class Study:
             recipe.augmentation,
         )
         of_pixels = Loader(views, network, self.runtime)
-        has_two_backbones = network.spec.has_rpn and network.spec.two_stage.ablation.unshared == "backbone"
+        has_two_backbones = network.spec.has_rpn and paper_head(network.spec).ablation.unshared == "backbone"
         if recipe.trained_stages or has_two_backbones:
             return of_pixels
         cached = CachedViews(
             views, FeatureCache(recipe.cache, Path(recipe.cache.folder)), network, self.runtime
         )
-        CacheWarmer(cached, of_pixels).cache(range(len(samples)), 0, math.inf, "Test features")
+        CacheWarmer(cached, of_pixels).cache(range(len(samples)), 0, Budget(), "Test features")
         return Loader(cached, network, self.runtime)
 
     def _proposals(self, training: Training, changes: Changes) -> list[Floats]:
@@ -276,7 +283,7 @@ class Study:
         asked = {
             "format_version": FORMAT_VERSION,
             "preset": self.preset_name,
-            "changes": json.loads(json.dumps(plain_changes(self.changes))),  # as they are read back
+            "changes": json.loads(json.dumps(leaves(plain_changes(self.changes)))),  # as they are read back
             "epochs": self.epochs,
             "training_images": len(self.train),
             "test_images": len(self.test),
@@ -285,8 +292,8 @@ class Study:
         kept: dict[str, Any] = (
             read_json(path, dict[str, Any], "a study's results") if path.exists() else asked | {"results": {}}
         )
-        if kept.get("format_version") == 1:
-            kept |= {"format_version": FORMAT_VERSION, "results": _under_current_names(kept["results"])}
+        if kept.get("format_version") in (1, 2):
+            kept = _upgraded(kept)
         for key, value in asked.items():
             if kept.get(key) != value:
                 then = "other images or labels" if key == "data" else f"{key} = {kept.get(key)}"
@@ -299,9 +306,14 @@ class Study:
         return kept["results"][name]
 
 
-def _under_current_names(results: dict[str, Any]) -> dict[str, Any]:
-    """A result's name spells out the row's changes, and format 1 had the settings' earlier names."""
-    return {
+def _upgraded(kept: dict[str, Any]) -> dict[str, Any]:
+    """Earlier formats have the settings' earlier names, also where a result's name spells out its changes."""
+    results = {
         re.sub(r"(?<=')[\w.]+(?=':)", lambda setting: current_name(setting[0]), name): result
-        for name, result in results.items()
+        for name, result in kept["results"].items()
+    }
+    return kept | {
+        "format_version": FORMAT_VERSION,
+        "changes": upgraded_changes(kept["changes"]),
+        "results": results,
     }

@@ -5,14 +5,12 @@ import warnings
 import numpy as np
 import torch
 
-from frcnn.config.changes import Changes, with_changes
-from frcnn.config.presets import Preset
 from frcnn.data.dataset import Dataset
 from frcnn.model.network import Network
 from frcnn.paper.models.multibox import MultiBox
-from frcnn.paper.specs.multibox import MultiBoxSpec
+from frcnn.paper.specs import MultiBoxSpec, paper_head
 from frcnn.structures.boxes import Floats
-from frcnn.utils.console import note
+from frcnn.training.plan.train_plan import Choice, TrainPlan
 
 _BOXES_PER_PRIOR = 25
 _JITTER = 0.1  # of a box's sides
@@ -20,16 +18,14 @@ _BOX_WEIGHT = "head.multibox.box_weight"
 _ADAPTIVE_BOX_WEIGHT = 30
 
 
-def with_box_weight_choice(preset: Preset, changes: Changes) -> Preset:
+def box_weight(plan: TrainPlan) -> Choice | None:
     """AdamW and Muon move the hidden layer so fast that, at the paper's weight, the boxes never settle."""
-    spec = preset.model
-    is_asked = _BOX_WEIGHT in changes
-    if spec.learned_proposals != "multibox" or preset.recipe.optimiser == "sgd" or is_asked:
-        return preset
-    if spec.two_stage.multibox.box_weight != MultiBoxSpec().box_weight:
-        return preset
-    note(f"The optimiser is not SGD, so {_BOX_WEIGHT} is raised to {_ADAPTIVE_BOX_WEIGHT}.")
-    return with_changes(preset, {_BOX_WEIGHT: _ADAPTIVE_BOX_WEIGHT})
+    if plan.model.head.learned_proposals != "multibox" or plan.recipe.optimiser == "sgd":
+        return None
+    if paper_head(plan.model).multibox.box_weight != MultiBoxSpec().box_weight:
+        return None
+    reason = f"The optimiser is not SGD, so {_BOX_WEIGHT} is raised to {_ADAPTIVE_BOX_WEIGHT}."
+    return Choice({_BOX_WEIGHT: _ADAPTIVE_BOX_WEIGHT}, reason)
 
 
 def fit_priors(network: Network, train: Dataset, seed: int) -> None:

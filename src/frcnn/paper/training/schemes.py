@@ -1,6 +1,6 @@
 """Other ways to train a two-stage detector, each as a list of phases."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 
@@ -17,14 +17,75 @@ from frcnn.model.head import FeatureMaps, Losses
 from frcnn.model.network import Network
 from frcnn.model.pooler import Rois
 from frcnn.model.torch_backend import two_stage_head
-from frcnn.model.two_stage.head import build_proposal_source
 from frcnn.model.two_stage.mask_head import MaskHead
 from frcnn.model.two_stage.roi_sampler import sample_rois
 from frcnn.model.two_stage.rpn import Rpn
 from frcnn.model.two_stage.rpn_losses import rpn_losses
-from frcnn.training.phases import Phase
+from frcnn.paper.models.proposal_sources import build_proposal_source
+from frcnn.paper.specs import scheme_of
+from frcnn.training.budget import Budget
+from frcnn.training.data.loading import Loader
+from frcnn.training.data.views import ViewKey
+from frcnn.training.trainer import Hook, State, Trainer
+from frcnn.utils.console import note
 
 _COPIES, _JITTER = 2, 0.07  # of each true box, and the standard deviation of their deltas
+
+
+@dataclass
+class Phase:
+    """By itself it is joint training, in which everything learns together."""
+
+    name: str = "joint"
+
+    def begin(self, network: Network, trained_stages: int) -> None:
+        """Choose the parts that learn."""
+        network.set_trainable_stages(trained_stages)
+
+    def updates(self, batch: Batch) -> list[Batch]:
+        """The parts of a batch, each of which makes one update of the weights."""
+        return [batch]
+
+    def losses(self, network: Network, maps: FeatureMaps, generator: torch.Generator) -> Losses:
+        return network.head.losses(maps, generator)
+
+
+class SchemeTrainer(Trainer):
+    """Its phases have equal parts of the run, and each has a learning rate schedule of its own."""
+
+    def __init__(
+        self, loader: Loader, recipe: Recipe, state: State, budget: Budget, hooks: Sequence[Hook] = ()
+    ) -> None:
+        self._phases = phases_of(loader.network, recipe)
+        for phase in self._phases[: state.phase]:  # a resumed run's network goes through the same changes
+            phase.begin(loader.network, recipe.trained_stages)
+        super().__init__(loader, recipe, state, budget, [_NextPhase(), *hooks])
+
+    def choose_weights(self) -> None:
+        index = self.state.phase
+        self._phases[index].begin(self.network, self.recipe.trained_stages)
+        self.has_detector = index == len(self._phases) - 1
+        if len(self._phases) > 1:
+            note(f"Step {index + 1} of {len(self._phases)}: {self._phases[index].name}.")
+
+    def step(self, keys: Sequence[ViewKey], batch: Batch) -> None:
+        for part in self._phases[self.state.phase].updates(batch) if self.recipe.batch_size > 1 else [batch]:
+            super().step(keys, part)
+
+    def losses(self, batch: Batch) -> Losses:
+        maps = self.network.feature_maps(self.with_features(batch))
+        return self._phases[self.state.phase].losses(self.network, maps, self.generator)
+
+    def schedule_progress(self) -> float:
+        return self.state.progress * len(self._phases) - self.state.phase
+
+
+class _NextPhase(Hook):
+    def after_step(self, trainer: Trainer) -> None:
+        if not trainer.has_detector and trainer.schedule_progress() >= 1:
+            trainer.state.phase += 1
+            trainer.choose_weights()
+            trainer.start_optimiser()
 
 
 class FullJoint(Phase):
@@ -101,18 +162,18 @@ class MaskHeadAlone(Phase):
 def phase_count(spec: ModelSpec, recipe: Recipe) -> int:
     if not spec.has_rpn:
         return 1
-    return {"alternating": 4, "unshared": 2}.get(recipe.scheme, 1)
+    return {"alternating": 4, "unshared": 2}.get(scheme_of(recipe), 1)
 
 
 def phases_of(network: Network, recipe: Recipe) -> list[Phase]:
     """The network must still have its first weights, to which the second of the four steps goes back."""
-    if recipe.scheme == "masks":
+    if scheme_of(recipe) == "masks":
         return [MaskHeadAlone("the mask head")]
-    if isinstance(network.spec.head, TwoStageSpec) and not network.spec.learned_proposals:
+    if isinstance(network.spec.head, TwoStageSpec) and not network.spec.head.learned_proposals:
         return [BoxHeadAlone("Fast R-CNN")]
-    if recipe.scheme == "joint":
+    if scheme_of(recipe) == "joint":
         return [Phase()]
-    if recipe.scheme == "full-joint":
+    if scheme_of(recipe) == "full-joint":
         return [FullJoint("full joint")]
     first_backbone = deepcopy(network.backbone.state_dict())
     first_neck = deepcopy(network.neck.state_dict())

@@ -1,6 +1,5 @@
 """R-CNN's last two stages: an SVM for each class, with hard negative mining, and box regression."""
 
-import time
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,25 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from frcnn.config.spec import ModelSpec
 from frcnn.config.two_stage_spec import MatcherSpec
 from frcnn.model.batch import Target
 from frcnn.model.boxes import encode
 from frcnn.model.head import FeatureMaps
 from frcnn.model.matcher import BACKGROUND, match
-from frcnn.model.network import Network
 from frcnn.model.pooler import Rois
-from frcnn.model.runtime import Runtime
 from frcnn.model.two_stage.box_head import DELTA_WEIGHTS
 from frcnn.model.two_stage.head import in_parts
 from frcnn.paper.models.regions import SvmHead
-from frcnn.paper.specs.regions import SvmHeadSpec, SvmSpec
+from frcnn.paper.specs import SvmSpec
+from frcnn.paper.training.schemes import SchemeTrainer
 from frcnn.structures.boxes import Floats
+from frcnn.training.budget import Budget, Clock
+from frcnn.training.checkpoint import SaveCheckpoints
 from frcnn.training.data.loading import Loader
 from frcnn.training.data.views import ViewKey
-from frcnn.training.schedule import Budget
 from frcnn.utils.console import log, note, shortened, track
-from frcnn.utils.errors import needing_extra
 
 # These are the constants of R-CNN's released code.
 _MEAN_NORM = 20
@@ -44,23 +41,27 @@ _PLATT_C = 10  # which keeps the slope finite where the classes do not overlap
 _NO_OBJECT = -10  # the margin of a class that has no example
 
 
-def has_svms(spec: ModelSpec) -> bool:
-    return isinstance(spec.head, SvmHeadSpec)
+class SvmTrainer(SchemeTrainer):
+    """Fine-tunes the network, and then fits its SVMs and its box regression."""
 
-
-def check_solver(spec: ModelSpec) -> None:
-    """A missing library should not wait for the end of fine-tuning to be noticed."""
-    if has_svms(spec):
-        with needing_extra("an SVM"):
-            import sklearn  # noqa: F401
-
-
-def for_fine_tuning(spec: ModelSpec, budget: Budget) -> Budget:
-    """The part of a run that is left for gradient steps."""
-    if not (has_svms(spec) and budget.timed):
-        return budget
-    seconds = budget.elapsed() + (1 - _TIME_FRACTION) * max(budget.seconds_left(), 0)
-    return replace(budget, minutes=seconds / 60)
+    def train(self, budget: Budget) -> None:
+        state = self.state
+        if state.progress < 1:
+            super().train(budget.share(1 - _TIME_FRACTION))
+        else:  # the run was stopped while it fitted them
+            self.clock = Clock(budget, state.training_seconds)
+            self.epoch = state.records[-1]["epoch"]
+            self.is_finished = True
+        # With all that was learned saved, the rest may be stopped at any moment.
+        (checkpoints,) = (hook for hook in self.hooks if isinstance(hook, SaveCheckpoints))
+        checkpoints.save(self)
+        checkpoints.stop.patient = False
+        if checkpoints.stop.asked:
+            raise KeyboardInterrupt
+        images = [image for part in self.group.all_gather(state.train) for image in part]
+        _SvmFitter(self.loader).fit(images, replace(budget, seconds=budget.seconds - state.reserve))
+        state.best = None  # these weights are kept, whatever they score
+        self.record()
 
 
 class MinedSvm:
@@ -156,26 +157,23 @@ class _BoxExamples:
 
 
 @dataclass(frozen=True)
-class SvmTrainer:
-    network: Network
-    runtime: Runtime
+class _SvmFitter:
     loader: Loader
 
     @property
     def _head(self) -> SvmHead:
-        assert isinstance(self.network.head, SvmHead)
-        return self.network.head
+        assert isinstance(self.loader.network.head, SvmHead)
+        return self.loader.network.head
 
     @torch.no_grad()
-    def fit(self, images: Sequence[int], seconds: float) -> None:
+    def fit(self, images: Sequence[int], budget: Budget) -> None:
         """Fit the SVMs and the box regression to these images, or to as many as there is time for."""
         note("Fitting an SVM and a box regression for each class.")
-        started = time.monotonic()
         box_head = self._head.box_head
         spec = self._head.spec.svm
         features = []
         labels = []
-        for maps in self._maps(images, "True boxes", started + _POSITIVES_FRACTION * seconds):
+        for maps in self._maps(images, "True boxes", budget.share(_POSITIVES_FRACTION)):
             objects = maps.batch.targets[0].objects
             features.append(self._features(maps, objects.boxes).fc7)
             labels.append(objects.labels.cpu())
@@ -184,13 +182,15 @@ class SvmTrainer:
         scale = _scale_of(positives)
         svms = [MinedSvm(scale * positives[torch.cat(labels) == label].numpy(), spec) for label in classes]
         if unseen := [
-            name for name, svm in zip(self.network.classes, svms, strict=True) if not len(svm.positives)
+            name
+            for name, svm in zip(self.loader.network.classes, svms, strict=True)
+            if not len(svm.positives)
         ]:
             log.warning("the SVMs saw no example of %s, which will not be detected", shortened(unseen))
 
         room = _MAX_REGRESSION_VALUES // (box_head.regressor.in_features * len(classes))
         examples = [_BoxExamples(room) for _ in classes]
-        for maps in self._maps(images[: len(features)], "Hard negatives", started + seconds):
+        for maps in self._maps(images[: len(features)], "Hard negatives", budget):
             self._mine(maps, scale, svms, examples)
         if left_out := sum(kept.left_out for kept in examples):
             note(f"To save memory, box regression leaves out {left_out:,} of its examples.")
@@ -227,10 +227,10 @@ class SvmTrainer:
             deltas = encode(objects.boxes[nearest[near]], boxes[near], DELTA_WEIGHTS)
             kept.add(features.pool5[near.cpu()], deltas.cpu())
 
-    def _maps(self, images: Sequence[int], description: str, deadline: float) -> Iterator[FeatureMaps]:
+    def _maps(self, images: Sequence[int], description: str, budget: Budget) -> Iterator[FeatureMaps]:
         batches = self.loader.batches([[ViewKey(image)] for image in images])
         for done, _ in enumerate(track(images, description)):
-            if done and time.monotonic() > deadline:
+            if done and budget.is_spent:
                 log.warning(
                     "the SVMs have time for the %s of only %d of %d images; give more minutes to use all",
                     description.lower(),
@@ -239,8 +239,8 @@ class SvmTrainer:
                 )
                 return
             batch = next(batches)
-            with self.runtime.autocast():
-                maps = self.network.feature_maps(batch)
+            with self.loader.runtime.autocast():
+                maps = self.loader.network.feature_maps(batch)
             yield self._head.pyramid(maps)
 
     def _features(self, maps: FeatureMaps, boxes: Tensor) -> _Features:
@@ -248,7 +248,7 @@ class SvmTrainer:
         pool5 = []
         fc7 = []
         for part in in_parts(Rois.of([boxes]), head.values_per_roi):
-            with self.runtime.autocast():
+            with self.loader.runtime.autocast():
                 pooled = head.pooled(maps, part)
                 fc7.append(head.box_head.features(*pooled).float().cpu())
             pool5.append(pooled.grids.flatten(1).float().cpu())

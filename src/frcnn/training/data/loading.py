@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from frcnn.config.recipe import Recipe
 from frcnn.model.batch import Batch
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
@@ -29,8 +30,10 @@ _CORES_PER_CPU_WORKER = 4
 _PREFETCHED_BATCHES = 2
 
 
-def default_workers(runtime: Runtime) -> int:
-    """A GPU gets all the cores but one to feed it. A CPU needs most of them for the network."""
+def workers_for(recipe: Recipe, runtime: Runtime) -> int:
+    """By default a GPU gets all the cores but one to feed it. A CPU needs most of them for the network."""
+    if recipe.workers is not None:
+        return recipe.workers
     # Elsewhere a worker starts by running the user's script again, which breaks one without a main guard.
     if sys.platform != "linux" or multiprocessing.current_process().daemon:
         return 0
@@ -58,8 +61,8 @@ class Loader:
         self.key = views.key
         self.unreadable: set[int] = set()
         """The images that could not be read when they were last needed."""
-        self._network = network
-        self._runtime = runtime
+        self.network = network
+        self.runtime = runtime
         self._plan = _CurrentPlan()
         self._loader = DataLoader(
             views,
@@ -84,7 +87,7 @@ class Loader:
             yield self._with_features(views, self.cached) if self.cached else views
 
     def batches(self, plan: Plan) -> Iterator[Batch]:
-        return (collate(views, self._runtime.device) for views in self.load(plan))
+        return (collate(views, self.runtime.device) for views in self.load(plan))
 
     def plan_by_size(self, keys: Iterable[ViewKey]) -> Plan:
         """Batches for inference. Only views of one size share one, so that no padding changes a result."""
@@ -95,16 +98,16 @@ class Loader:
             if not batch:
                 plan.append(batch)
             batch.append(key)
-            if len(batch) == self._runtime.inference_batch_size:
+            if len(batch) == self.runtime.inference_batch_size:
                 del open_batches[size]
         return plan
 
     def computed(self, views: Sequence[View]) -> list[View]:
         """Views of one size, with the backbone's features, and without their pixels if nothing reads them."""
-        with torch.no_grad(), self._runtime.autocast():
-            maps = self._network.features(collate(views, self._runtime.device))
+        with torch.no_grad(), self.runtime.autocast():
+            maps = self.network.features(collate(views, self.runtime.device))
         levels = [level.permute(0, 2, 3, 1).half().contiguous().cpu().numpy() for level in maps]
-        keeps_pixels = self._network.head.reads_pixels
+        keeps_pixels = self.network.head.reads_pixels
         return [
             replace(
                 view, pixels=view.pixels if keeps_pixels else None, features=[level[n] for level in levels]
@@ -114,7 +117,7 @@ class Loader:
 
     def _decoded(self, plan: Plan) -> Iterator[list[View]]:
         self._plan.batches = plan
-        if self._loader.num_workers or self._runtime.on_cpu:
+        if self._loader.num_workers or self.runtime.on_cpu:
             return iter(self._loader)
         return read_ahead(iter(self._loader), _PREFETCHED_BATCHES)
 

@@ -1,7 +1,6 @@
 """Training on tiles: they are cut into files once, and from then on are images like any others."""
 
 import hashlib
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,9 +16,9 @@ from frcnn.data.outlines import with_shapes
 from frcnn.structures.boxes import Size, area, clip, ratio, sides
 from frcnn.structures.tiles import Tile, tiles_of
 from frcnn.structures.transform import Transform
+from frcnn.training.budget import MIN_IMAGES, Budget
 from frcnn.training.data.views import MIN_VISIBLE
 from frcnn.training.run_folder import image_name, root_of
-from frcnn.training.schedule import MIN_IMAGES
 from frcnn.utils.console import log, track
 from frcnn.utils.errors import ImageError
 
@@ -58,14 +57,14 @@ class Tiler:
         background = dataset.with_samples(empty).shuffled(0).samples[: round(_EMPTY_PER_FULL * len(full))]
         return dataset.with_samples([*full, *background]).shuffled(0)
 
-    def cut(self, tiles: Sequence[Sample], deadline: float) -> set[Sample]:
+    def cut(self, tiles: Sequence[Sample], budget: Budget) -> set[Sample]:
         """Write the tiles' files, and return those for which there was time."""
         by_image = defaultdict(list)
         for tile in tiles:
             by_image[self.source_of(tile)].append(tile)
         done: set[Sample] = set()
         for path, parts in track(by_image.items(), "Cutting tiles"):
-            if time.monotonic() > deadline and len(done) >= MIN_IMAGES:
+            if budget.is_spent and len(done) >= MIN_IMAGES:
                 break
             try:
                 self._write(path, [part for part in parts if not part.path.exists()])

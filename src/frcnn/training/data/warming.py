@@ -1,19 +1,20 @@
 """Filling the feature cache before training, as far as its room and the run's time allow."""
 
-import math
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from frcnn.config.recipe import Caching
+from frcnn.config.recipe import Caching, Recipe
+from frcnn.model.network import Network
+from frcnn.model.runtime import Runtime
+from frcnn.training.budget import MIN_IMAGES, Budget, Clock
 from frcnn.training.data.cached_views import CachedViews
-from frcnn.training.data.loading import Loader
+from frcnn.training.data.loading import Loader, workers_for
 from frcnn.training.data.selection import most_instructive_first
 from frcnn.training.data.views import ViewKey
-from frcnn.training.schedule import MIN_IMAGES, Budget
 from frcnn.utils.console import log, note, progress_bar
 
 VALIDATION_FRACTION = 0.14
@@ -32,21 +33,19 @@ class CacheWarmer:
     """Gives the pixels of the views that `cached` wraps."""
 
     def warm(
-        self, train: list[int], val: list[int], rule: Caching, budget: Budget, seed: int
+        self, train: list[int], val: list[int], rule: Caching, budget: Budget
     ) -> tuple[list[int], list[int]]:
         """Cache views, and return the training and validation images that there is time to use."""
-        seconds = rule.time_fraction * budget.seconds_left()
-        started = time.monotonic()
-        if (
-            self.cache(val, 0, started + VALIDATION_FRACTION * seconds, "Validation features")
-            == "out of time"
-        ):
+        caching = budget.share(rule.time_fraction)
+        # Whatever the estimate was, a little extra time is better spent than an image left out.
+        overrun = budget.share(_OVERRUN * rule.time_fraction)
+        if self.cache(val, 0, caching.share(VALIDATION_FRACTION), "Validation features") == "out of time":
             val = self._kept(val)
 
         samples = [self.cached.views.samples[image] for image in train]
-        shuffled = [train[index] for index in most_instructive_first(samples, np.random.default_rng(seed))]
-        # Whatever the estimate was, a little extra time is better spent than an image left out.
-        outcome = self.cache(shuffled, 0, started + _OVERRUN * seconds, "Features")
+        rng = np.random.default_rng(self.cached.views.seed)
+        shuffled = [train[index] for index in most_instructive_first(samples, rng)]
+        outcome = self.cache(shuffled, 0, overrun, "Features")
         kept = self._kept(shuffled)
         if outcome == "out of time":
             log.warning(
@@ -64,8 +63,8 @@ class CacheWarmer:
             min(rule.views, max(budget.epochs // _MIN_EPOCHS_PER_VIEW, 1)) if budget.epochs else rule.views
         )
         for number in range(1, views):
-            if outcome == "done" and time.monotonic() < started + seconds:
-                outcome = self.cache(kept, number, started + seconds, "Features of augmented views")
+            if outcome == "done" and not caching.is_spent:
+                outcome = self.cache(kept, number, caching, "Features of augmented views")
         total = sum(self.cached.counts[image] for image in kept)
         note(f"Cached {total} views of {len(kept)} training images{rest}.")
         return train, val
@@ -73,13 +72,13 @@ class CacheWarmer:
     def refill(self, counts: Mapping[int, int]) -> None:
         """Have as many views of each image as a stopped run had, computing those that the cache has lost."""
         for number in range(max(counts.values(), default=0)):
-            self.cache([image for image in counts if counts[image] > number], number, math.inf, "Features")
+            self.cache([image for image in counts if counts[image] > number], number, Budget(), "Features")
         self.cached.counts = dict(counts)  # also where there is no room now, since they decide the views
 
-    def cache(self, images: Sequence[int], number: int, deadline: float, description: str) -> Outcome:
+    def cache(self, images: Sequence[int], number: int, budget: Budget, description: str) -> Outcome:
         """Cache one more view of each image, until the room or the time runs out."""
         cached = self.cached
-        started = time.monotonic()
+        clock = Clock(budget)
         done = 0
         keys = [ViewKey(image, number) for image in images if cached.counts.get(image, 0) == number]
         with progress_bar() as bar:
@@ -91,8 +90,7 @@ class CacheWarmer:
                 cached.counts |= {key.image: number + 1 for key in set(part) - set(missing)}
                 done += len(part) - len(missing)
                 for views in self.loader.load(self.loader.plan_by_size(missing)):
-                    now = time.monotonic()
-                    if now > deadline and done >= MIN_IMAGES:
+                    if budget.is_spent and done >= MIN_IMAGES:
                         return "out of time"
                     for view in self.loader.computed(views):
                         if view.error:
@@ -101,10 +99,14 @@ class CacheWarmer:
                             return "out of room"
                         cached.counts[view.key.image] = number + 1
                     done += len(views)
-                    bar.update(
-                        task, completed=max(done / len(keys), (now - started) / max(deadline - started, 1))
-                    )
+                    bar.update(task, completed=max(done / len(keys), clock.progress(0)))
         return "done"
 
     def _kept(self, images: Sequence[int]) -> list[int]:
         return [image for image in images if self.cached.counts.get(image)]
+
+
+@contextmanager
+def warming(cached: CachedViews, network: Network, runtime: Runtime, recipe: Recipe) -> Iterator[CacheWarmer]:
+    with closing(Loader(cached.views, network, runtime, workers_for(recipe, runtime))) as loader:
+        yield CacheWarmer(cached, loader)

@@ -1,7 +1,6 @@
 """Choosing the images to learn from and those to validate on."""
 
 import hashlib
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from frcnn.data.dataset import Dataset, Sample, is_ordinary
 from frcnn.data.outlines import has_outline
 from frcnn.data.problems import summarise
 from frcnn.structures.provenance import Provenance, file_digests
+from frcnn.training.budget import Budget, seconds_for
 from frcnn.training.plan.leaks import separated
 from frcnn.utils.console import log, note
 from frcnn.utils.errors import DatasetError
@@ -46,7 +46,7 @@ def choose_splits(
     """Of each split, at most `max_images` are looked at. `start` is what the starting weights have seen."""
     train, val = as_named(dataset, train_split, val_split)
     train, val = _without_unlabelled(train, val, recipe)
-    cleaned = cleaned_splits(train, val, recipe, max_images, outlines=outlines)
+    cleaned = cleaned_splits(train, val, max_images, outlines=outlines)
     used = {sample.path for sample in train.samples + val.samples}
     tests = [s for s in dataset.samples if "test" in s.splits and s.labelled and s.path not in used]
     test, _ = check_images(dataset.with_samples(_first_ranked(tests, max_images)))
@@ -66,11 +66,9 @@ def choose_splits(
     return Splits(train, val.shuffled(0), cleaned.problems, leaked)
 
 
-def cleaned_splits(
-    train: Dataset, val: Dataset, recipe: Recipe, max_images: int | None, *, outlines: bool
-) -> Splits:
-    train = _at_most(_for_scheme(train, recipe), max_images)
-    val = _at_most(_for_scheme(val, recipe), max_images)
+def cleaned_splits(train: Dataset, val: Dataset, max_images: int | None, *, outlines: bool) -> Splits:
+    train = _at_most(train, max_images)
+    val = _at_most(val, max_images)
     # Together, since a small split alone may not show that the recorded sizes are out of date.
     both, problems = clean(train.with_samples(dict.fromkeys(train.samples + val.samples)), outlines=outlines)
     summarise(problems)
@@ -85,28 +83,20 @@ def cleaned_splits(
     return Splits(train, val, len(problems))
 
 
-def _for_scheme(part: Dataset, recipe: Recipe) -> Dataset:
-    """A mask head by itself learns nothing from images without outlines."""
-    if recipe.scheme != "masks":
-        return part
-    return part.with_samples(sample for sample in part.samples if has_outline(sample.objects).any())
-
-
 def _counterparts(part: Dataset, cleaned: Dataset) -> Dataset:
     by_key = {(sample.id, sample.path): sample for sample in cleaned.samples}
     keys = ((sample.id, sample.path) for sample in part.samples)
     return cleaned.with_samples(by_key[key] for key in keys if key in by_key)
 
 
-def checkable_images(dataset: Dataset, seconds: float) -> int | None:
+def checkable_images(dataset: Dataset, budget: Budget) -> int | None:
     """How many images can be checked in this time, going by a few of them, or None if all can."""
     if len(dataset) <= _MIN_CHECKED:
         return None
     trial = dataset.with_samples(dataset.samples[:: len(dataset) // _TIMED_IMAGES])
-    started = time.monotonic()
-    check_images(trial)
-    file_digests(sample.path for sample in trial.samples)
-    count = seconds * len(trial) / max(time.monotonic() - started, 1e-6)
+    seconds = budget.seconds_left()
+    needed = seconds_for(check_images, trial) + seconds_for(file_digests, [s.path for s in trial.samples])
+    count = len(trial) * seconds / needed
     return None if count >= len(dataset) else max(int(count), _MIN_CHECKED)
 
 

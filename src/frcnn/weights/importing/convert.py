@@ -13,6 +13,7 @@ from torchvision.models import get_model_weights
 
 from frcnn.config.changes import Changes, with_changes
 from frcnn.config.presets import MASKS
+from frcnn.config.settings import from_paper
 from frcnn.config.spec import ModelSpec
 from frcnn.model.network import Network
 from frcnn.utils.console import log
@@ -21,7 +22,6 @@ from frcnn.weights.hub import retried, sha256_of
 from frcnn.weights.importing.foreign import read_tensors
 from frcnn.weights.importing.layouts import Detectron2, FasterRcnnLayout, Layout, Torchvision
 from frcnn.weights.importing.pixel_format import PixelFormat
-from frcnn.weights.importing.ssd import TorchvisionSsd
 from frcnn.weights.model_file import is_model_file
 from frcnn.weights.pretrained import BATCH_COUNTER, Weights
 
@@ -119,8 +119,9 @@ def _check_fit(layout: Layout, source: str) -> None:
 
 def _layout(tensors: Weights, source: str) -> Layout:
     """The detector's own tensors, out of whatever a training script has wrapped them in."""
-    is_ssd = any(key.endswith(TorchvisionSsd.mark) for key in tensors)
-    mark, axes = (TorchvisionSsd.mark, 1) if is_ssd else (FasterRcnnLayout.mark, 2)
+    ssd = from_paper("torchvision_ssd:TorchvisionSsd")
+    is_ssd = any(key.endswith(ssd.mark) for key in tensors)
+    mark, axes = (ssd.mark, 1) if is_ssd else (FasterRcnnLayout.mark, 2)
     prefixes = [
         key.removesuffix(mark)
         for key, tensor in tensors.items()
@@ -142,7 +143,7 @@ def _layout(tensors: Weights, source: str) -> Layout:
         if key.startswith(tuple(prefix + part for part in parts))
     }
     if is_ssd:
-        return TorchvisionSsd(detector)
+        return ssd(detector)
     is_detectron2 = any(key.startswith("proposal_generator.") for key in detector)
     return Detectron2(detector) if is_detectron2 else Torchvision(detector)
 

@@ -18,7 +18,6 @@ from onnxscript import FLOAT, opset18
 from torch import Tensor, nn
 
 from frcnn.config.spec import InputSpec
-from frcnn.config.two_stage_spec import TwoStageSpec
 from frcnn.inference.backend import Selection
 from frcnn.inference.onnx_backend import (
     FORMAT_VERSION,
@@ -30,9 +29,7 @@ from frcnn.model.batch import Batch
 from frcnn.model.boxes import clip
 from frcnn.model.network import Network
 from frcnn.model.tuning import bake_norms
-from frcnn.paper.models.heads import lineage_head
 from frcnn.structures.boxes import Size
-from frcnn.utils.errors import SettingError
 from frcnn.utils.outputs import SIGNATURE
 from frcnn.weights.onnx.blocks import rearrange_blocks
 
@@ -136,10 +133,7 @@ def _resizing(spec: InputSpec, ir_version: int) -> onnx.ModelProto:
 
 def write_onnx(network: Network, path: Path) -> None:
     spec = network.spec
-    if isinstance(spec.head, TwoStageSpec) and not (spec.has_rpn and spec.head.ablation.use_scores):
-        raise SettingError("a two-stage model can be exported only if it ranks an RPN's proposals")
-    if isinstance(spec.head, TwoStageSpec) and lineage_head(spec.head):
-        raise SettingError("R-CNN, SPPnet and an image pyramid cannot be exported")
+    spec.head.check_exportable()
     network = deepcopy(network)  # the file is then checked against a network that was not rewritten
     bake_norms(network)
     rearrange_blocks(network)

@@ -1,0 +1,75 @@
+"""The settings that every kind of head has, and those of the dense head."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from frcnn.config.settings import TAG, BoxCount, Depth, Fraction, NonNegative, Settings
+
+
+class MaskHeadSpec(Settings, frozen=True):
+    """The branch that gives each detection a mask, as in Mask R-CNN."""
+
+    enabled: bool = False
+    """Whether there is a mask head. Unless it is set, training turns it on if most objects have outlines."""
+    kind: Literal["refining", "deconvolution"] = "refining"
+    """`refining` enlarges the pooled grid eight times with the help of the pixels. `deconvolution` is the
+    published head, which doubles it."""
+    output_size: Annotated[int, Meta(ge=2, le=32)] = 14
+    """The number of bins along each side of the grid that is pooled."""
+    sampling_ratio: Annotated[int, Meta(ge=0, le=16)] = 2
+    """RoIAlign's samples in a bin, along each axis. 0 takes one for each cell that the bin spans."""
+    channels: Annotated[int, Meta(ge=4, le=1024)] = 64
+    """The channels of the convolutions on that grid."""
+    convolutions: Depth = 3
+    """How many of them there are."""
+    class_specific: bool = False
+    """Whether there is a mask for each class, or one class-agnostic mask."""
+    count: BoxCount = 6
+    """How many positives of each image are drawn for the loss, on average."""
+    snaps_to_pixels: bool = False
+    """Whether a box is rounded to whole pixels before its mask is pasted, as in torchvision."""
+
+
+class HeadSpec(Settings, frozen=True, kw_only=True, tag_field=TAG):
+    mask_head: MaskHeadSpec = MaskHeadSpec()
+
+    @property
+    def type_name(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    @property
+    def learned_proposals(self) -> str | None:
+        """The method of proposals that has weights in this head, if there is one."""
+        return None
+
+    @property
+    def needs_proposals(self) -> bool:
+        """Whether each image must bring its own proposals."""
+        return False
+
+    @property
+    def not_inherited(self) -> dict[str, object]:
+        """The changes that take out of a trained head's design what belongs to its own data or run."""
+        return {}
+
+    def check_levels(self, levels: int) -> None:
+        """Raise a `ValueError` if the head cannot read so many feature levels."""
+
+    def check_exportable(self) -> None:
+        """Raise a `SettingError` if the head cannot become an ONNX graph."""
+
+
+class DenseSpec(HeadSpec, frozen=True, tag="dense"):
+    """A one-stage, anchor-free head, in which every cell gives a box and its class scores."""
+
+    convolutions: Depth = 1
+    """How many 3 by 3 convolutions the branch for classes and the one for boxes each have."""
+    box_weight: NonNegative = 2
+    """The weight of the boxes' generalised IoU loss, beside the scores' quality focal loss."""
+    pre_nms_top_k: BoxCount = 1000
+    """How many of an image's best pairs of a cell and a class go into NMS. In a crowd, more do."""
+    nms_iou: Fraction = 0.6
+    """The IoU above which a detection suppresses a worse one of its class."""
+    voting_iou: Fraction = 0.75
+    """Box voting makes a final box the weighted mean of those that overlap it this much. 1 turns it off."""

@@ -1,0 +1,156 @@
+"""Proposals from outside the network: Selective Search, EdgeBoxes, or a file."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from frcnn.config.spec import ModelSpec
+from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.detections import Detections
+from frcnn.data.images import Pixels, resized_pixels
+from frcnn.evaluation.results import NameResolver
+from frcnn.evaluation.submissions.detect_lines import read_detections
+from frcnn.inference.detector import PROPOSAL_CLASSES, Proposer
+from frcnn.paper.specs import PaperHeadSpec, ProposalSpec
+from frcnn.structures.boxes import Floats, Size, area, clip, rescale
+from frcnn.utils.errors import DatasetError, FrcnnError, ModelError, SettingError
+
+CLASSICAL = ("selective-search", "edge-boxes")
+_LONG_SIDE = 500  # that of VOC's photos, on which both methods were tuned
+_MIN_SIDE = 16  # the edge detector's own patch
+_MAX_EDGE_BOXES = 10_000
+
+
+def proposer_of(model: ModelSpec) -> Proposer | None:
+    return proposer_for(model.head.proposals) if isinstance(model.head, PaperHeadSpec) else None
+
+
+def proposer_for(spec: ProposalSpec) -> Proposer | None:
+    """None, where the network makes its own proposals."""
+    if not spec.is_external:
+        if spec.path:
+            raise SettingError(f"to take the proposals in {spec.path}, add --set head.proposals.method=file")
+        return None
+    if spec.method == "file":
+        if not Path(spec.path).is_file():
+            fault = f"{spec.path} is no file; " if spec.path else ""
+            raise SettingError(f"{fault}give the file of proposals with --set head.proposals.path=FILE")
+        return ProposalFile(Path(spec.path))
+    _require_opencv_contrib(spec.method)
+    find = _selective_search() if spec.method == "selective-search" else _edge_boxes(spec.path)
+
+    def propose(image: Image.Image, _: Path | None) -> Floats:
+        size = Size(*(max(round(side * _LONG_SIDE / max(image.size)), _MIN_SIDE) for side in image.size))
+        boxes = np.array(find(resized_pixels(image, size)), np.float32).reshape(-1, 4)
+        boxes[:, 2:] += boxes[:, :2]
+        return rescale(clip(boxes, size), size, Size(*image.size))
+
+    return propose
+
+
+def ranked(proposer: Proposer, image: Image.Image, path: Path | None, count: int) -> Detections:
+    """An image's best proposals, with scores that only give their order."""
+    boxes = proposer(image, path)[:count]
+    ranks = np.arange(len(boxes))
+    return Detections(boxes, 1 - ranks / count, np.zeros_like(ranks), PROPOSAL_CLASSES, *image.size, path)
+
+
+def proposal_line(found: Detections) -> str:
+    """A line of a file of proposals: that of `detect --json`, rounded, since there are thousands of boxes."""
+    return json.dumps(
+        replace(
+            found, boxes=found.boxes.astype(float).round(1), scores=found.scores.astype(float).round(6)
+        ).to_dict()
+    )
+
+
+def _require_opencv_contrib(method: str) -> None:
+    """All of OpenCV's packages install as cv2, so another program's plain one can take the place of ours."""
+    try:
+        import cv2
+    except ModuleNotFoundError as error:
+        raise FrcnnError(
+            f"{method} needs OpenCV, which comes with frcnn's extra `opencv`; "
+            "run `pip install '.[opencv]'` in frcnn's folder"
+        ) from error
+    if not hasattr(getattr(cv2, "ximgproc", None), "createEdgeBoxes"):
+        raise FrcnnError(
+            f"{method} needs OpenCV's contrib modules, which the installed OpenCV lacks; "
+            "uninstall every opencv package, and run `pip install opencv-contrib-python-headless`"
+        )
+
+
+def _selective_search() -> Callable[[Pixels], object]:
+    from cv2 import ximgproc
+
+    def find(pixels: Pixels) -> object:
+        search = ximgproc.segmentation.createSelectiveSearchSegmentation()
+        search.setBaseImage(np.ascontiguousarray(pixels[..., ::-1]))
+        search.switchToSelectiveSearchFast()
+        return search.process()
+
+    return find
+
+
+def _edge_boxes(model: str) -> Callable[[Pixels], object]:
+    import cv2
+
+    if not model or not Path(model).is_file():
+        raise ModelError(
+            f"{f'{model} does not exist; ' if model else ''}EdgeBoxes needs the path of its edge model, "
+            "which is testdata/cv/ximgproc/model.yml.gz in the repository opencv/opencv_extra"
+        )
+    try:
+        detector = cv2.ximgproc.createStructuredEdgeDetection(model)
+    except (cv2.error, SystemError) as error:
+        raise ModelError(f"{model} is not an edge model of OpenCV") from error
+
+    def find(pixels: Pixels) -> object:
+        edges = detector.detectEdges(pixels.astype(np.float32) / 255)
+        angles = detector.computeOrientation(edges)
+        # Its defaults are the setting for an IoU of 0.7, which the paper used.
+        boxes = cv2.ximgproc.createEdgeBoxes(maxBoxes=_MAX_EDGE_BOXES)
+        return boxes.getBoundingBoxes(detector.edgesNms(edges, angles), angles)[0]
+
+    return find
+
+
+class ProposalFile:
+    """The lines that `frcnn propose` prints. They are read when the first image is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @cached_property
+    def _content(self) -> tuple[NameResolver, list[tuple[Floats, Size]]]:
+        samples = []
+        lines = []
+        for found in read_detections(self._path):
+            assert found.image is not None
+            samples.append(Sample(found.image.stem, found.image, self._path))
+            boxes = found.boxes.reshape(-1, 4)[np.argsort(-found.scores, kind="stable")]
+            lines.append((boxes.astype(np.float32), Size(found.width, found.height)))
+        return NameResolver(Dataset(self._path, (), tuple(samples))), lines
+
+    def __call__(self, image: Image.Image, path: Path | None) -> Floats:
+        if path is None:
+            raise SettingError(f"{self._path} holds the proposals of files, and this image is none")
+        return self.boxes_of(path, Size(*image.size))
+
+    def boxes_of(self, path: Path, size: Size) -> Floats:
+        naming, lines = self._content
+        try:
+            boxes, stated = lines[naming.image_at(str(path.absolute()), "")]
+        except DatasetError:
+            raise DatasetError(
+                f"{self._path} must have exactly one line for {path}; make it with `frcnn propose`, "
+                "or --set head.proposals.method=selective-search"
+            ) from None
+        # They may have been found in a resized copy. A line without a size has sides of 1.
+        boxes = clip(rescale(boxes, stated, size) if min(stated) > 1 else boxes, size)
+        return boxes[area(boxes) > 0]

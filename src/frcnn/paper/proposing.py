@@ -1,0 +1,108 @@
+"""Proposals, and how many of the objects they cover."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+
+from frcnn.api.datasets import as_dataset
+from frcnn.api.evaluation import chosen_split
+from frcnn.api.models import load
+from frcnn.config.changes import Changes
+from frcnn.data.cleaning import check_images
+from frcnn.data.dataset import Dataset
+from frcnn.data.detections import Detections
+from frcnn.data.images import ImageSource, read_image
+from frcnn.inference.detector import Detector
+from frcnn.paper.presets import proposing
+from frcnn.paper.proposers import CLASSICAL, ProposalFile, proposer_for, ranked
+from frcnn.paper.recall import Recalls, recall_curves
+from frcnn.paper.specs import LEARNED_PROPOSALS, ProposalSpec
+from frcnn.report.saving import PLOT_SUFFIXES
+from frcnn.structures.boxes import Size
+from frcnn.utils.errors import DatasetError, SettingError
+from frcnn.utils.files import PathLike
+from frcnn.utils.outputs import guard_outputs
+
+
+def propose(
+    images: Iterable[ImageSource],
+    method: str = "selective-search",
+    *,
+    count: int = 2000,
+    edge_model: PathLike = "",
+) -> Iterator[Detections]:
+    """Lazily, each image's best proposals by `selective-search` or `edge-boxes`. Scores only give their rank.
+
+    For a model's own proposals, use `Detector.propose`.
+    """
+    if isinstance(images, str | os.PathLike):
+        raise SettingError(f"propose takes several images; put {images} in a list")
+    if method not in CLASSICAL:
+        raise SettingError(
+            f"there is no method {method!r}; choose from {', '.join(CLASSICAL)}, "
+            f"or a model's {' or '.join(LEARNED_PROPOSALS)}"
+        )
+    if count < 1:
+        raise SettingError(f"the count of proposals must be 1 or more, not {count}")
+    proposer = proposer_for(msgspec.convert({"method": method, "path": str(edge_model)}, ProposalSpec))
+    assert proposer
+
+    def of(source: ImageSource) -> Detections:
+        return ranked(
+            proposer, read_image(source), Path(source) if isinstance(source, str | Path) else None, count
+        )
+
+    return map(of, images)
+
+
+def load_proposer(
+    model: PathLike | None, method: str | None, count: int, settings: Changes, device: str, precision: str
+) -> Detector:
+    """A model that is set to give `count` proposals by a learned method, which by default is its own."""
+    from frcnn.weights.model_file import read_header
+    from frcnn.weights.sources import model_path
+
+    own = read_header(model_path(model)).spec.head.learned_proposals
+    if own is None:
+        raise SettingError(
+            f"{model} makes no proposals of its own; only the methods {' and '.join(LEARNED_PROPOSALS)} do"
+        )
+    method = method or own
+    caps = proposing(count) if method == "rpn" else {"head.rpn.post_nms_top_k": count}
+    changes = {"head.proposals.method": method, **caps, **settings}
+    return load(model, tile=0, settings=changes, device=device, precision=precision)
+
+
+def proposal_recall(
+    data: Dataset | PathLike,
+    files: Mapping[str, PathLike],
+    *,
+    split: str | None = None,
+    plot: PathLike | None = None,
+) -> Recalls:
+    """For each named file of `frcnn propose` and each count of proposals, the recall at each IoU.
+
+    The counts are 300, 1,000 and 2,000, and the IoUs go from 0.5 to 1 in steps of 0.05.
+    """
+    if plot is not None and Path(plot).suffix.lower() not in PLOT_SUFFIXES:
+        raise SettingError(f"the plot's name must end in .png, .svg or .pdf, unlike {plot}")
+    everything = as_dataset(data)
+    if plot is not None:
+        guard_outputs([Path(plot)], chain(map(Path, files.values()), everything.files()))
+    dataset, _ = check_images(chosen_split(everything, split))
+    if not len(dataset.all_objects()):
+        raise DatasetError(f"{dataset.path} has no objects in readable images")
+    recalls = {}
+    for name, path in files.items():
+        file = ProposalFile(Path(path))
+        recalls[name] = recall_curves(
+            dataset, (file.boxes_of(s.path, Size(*s.size or (0, 0))) for s in dataset.samples)
+        )
+    if plot is not None:
+        from frcnn.paper.recall_plot import plot_recall
+
+        plot_recall(recalls, Path(plot))
+    return recalls

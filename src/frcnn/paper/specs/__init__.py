@@ -1,1 +1,0 @@
-"""The settings of the detectors that came before and after Faster R-CNN."""

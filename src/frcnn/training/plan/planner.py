@@ -1,0 +1,129 @@
+"""Turning the data, the options and the machine into a `TrainPlan`, one rule at a time."""
+
+from dataclasses import replace
+
+from frcnn.config.presets import MASKS
+from frcnn.data.class_names import mirrored_pair
+from frcnn.data.dataset import Dataset
+from frcnn.data.fitting import fit_to_objects
+from frcnn.data.images import pixel_range_of
+from frcnn.data.outlines import are_mostly_outlined
+from frcnn.model.effects import check_for_training
+from frcnn.model.runtime import Runtime
+from frcnn.structures.provenance import Provenance
+from frcnn.training.budget import FOR_CHECKING, Budget
+from frcnn.training.plan.data_check import report_data
+from frcnn.training.plan.input_size import input_size, stronger_backbone
+from frcnn.training.plan.options import TrainOptions
+from frcnn.training.plan.splits import checkable_images, choose_splits
+from frcnn.training.plan.train_plan import Choice, TrainPlan
+from frcnn.training.procedure import procedure_of
+from frcnn.utils.console import note
+from frcnn.utils.errors import SettingError
+from frcnn.weights.model_file import read_header
+from frcnn.weights.sources import model_path
+
+_ALL_STAGES = 1000
+_FEW_IMAGES = 30
+_HANDFUL = 10  # with twice as many, stronger views gain nothing
+_VIEWS_OF_A_HANDFUL = 128
+_ZOOM_OF_A_HANDFUL = 3
+
+
+def plan_training(dataset: Dataset, options: TrainOptions, budget: Budget, runtime: Runtime) -> TrainPlan:
+    """The plan of a new run. A resumed one reads its plan back, in `resuming.py`."""
+    if options.teacher and not options.unlabelled:
+        raise SettingError("a teacher labels more photos or videos; give them with --unlabelled")
+    plan = TrainPlan.as_asked(dataset, options, budget, runtime)
+    procedure = procedure_of(plan.preset)
+    plan = procedure.prepared(plan)
+    plan = plan.after(trained_stages, mirroring)
+    if procedure.trains_detector:
+        plan = plan.after(masks)
+    if options.checks_changes:
+        check_for_training(plan.preset, options.changes, has_teacher=bool(options.teacher))
+
+    unfitted, problems = _split(plan)
+    plan = unfitted
+    if procedure.trains_detector:
+        plan = plan.after(pixel_range, input_size, stronger_backbone, head, views_of_a_handful)
+    # The built-in model is slower, and gains only on photos like its own, so that choice is the user's.
+    if options.is_default and len(plan.train) <= _FEW_IMAGES:
+        note("If these few photos show everyday scenes, --weights builtin may learn more from them.")
+    report_data(plan, unfitted.preset, len(dataset.warnings) + problems)
+    return procedure.with_inputs(plan)
+
+
+def _split(plan: TrainPlan) -> tuple[TrainPlan, int]:
+    """The plan with its cleaned training and validation images, and how many problems the cleaning met."""
+    options = plan.options
+    checking = plan.budget.share(FOR_CHECKING)
+    max_images = plan.runtime.group.from_rank_zero(lambda: checkable_images(plan.train, checking))
+    start = read_header(model_path(options.first_model)).provenance if options.first_model else Provenance()
+    train, val, problems, leaked = choose_splits(
+        plan.train,
+        options.train_split,
+        options.val_split,
+        plan.recipe,
+        max_images,
+        outlines=plan.model.head.mask_head.enabled,
+        start=start,
+    )
+    return replace(plan, train=train, val=val, leaked=leaked), problems
+
+
+def trained_stages(plan: TrainPlan) -> Choice | None:
+    if plan.model.backbone.weights or plan.options.first_model:
+        return None
+    reason = "The backbone has random weights, which would stay so if it were frozen."
+    return Choice({"trained_stages": _ALL_STAGES}, reason, is_said=False)
+
+
+def mirroring(plan: TrainPlan) -> Choice | None:
+    """A mirrored left door is a right door with the wrong label."""
+    pair = mirrored_pair(plan.train.classes)
+    if not (pair and plan.recipe.fits_data) or plan.options.sets("augmentation.mirror"):
+        return None
+    reason = (
+        f"Images are not mirrored, since that would turn {pair[0]} into {pair[1]}. "
+        "To mirror them all the same, --set augmentation.mirror=true."
+    )
+    return Choice({"augmentation.mirror": False, "augmentation.mirror_features": False}, reason)
+
+
+def masks(plan: TrainPlan) -> Choice:
+    learned = plan.train.split(plan.options.train_split) if plan.options.train_split else plan.train
+    if are_mostly_outlined(learned.with_samples(s for s in learned.samples if s.splits != {"test"})):
+        reason = "Most objects have outlines, so masks are learned too. For boxes alone, give --no-masks."
+        return Choice({MASKS: True}, reason)
+    reason = "Too few objects have outlines, so the mask head is left out. To keep it, give --masks."
+    return Choice({MASKS: False}, reason)
+
+
+def pixel_range(plan: TrainPlan) -> Choice | None:
+    if plan.options.sets("input.pixel_range"):
+        return None
+    if not (measured := pixel_range_of([sample.path for sample in plan.train.samples])):
+        return None
+    reason = "The images have more than 8 bits. In all of them, {:g} is black and {:g} is white."
+    return Choice({"input.pixel_range": measured}, reason.format(*measured))
+
+
+def head(plan: TrainPlan) -> Choice | None:
+    if not plan.recipe.fits_data:
+        return None
+    reason = "It suits the objects' sizes, and their number in a crowded image."
+    return Choice({"head": fit_to_objects(plan.model, plan.train).head}, reason, is_said=False)
+
+
+def views_of_a_handful(plan: TrainPlan) -> Choice | None:
+    """A handful of photos shows each class at too few sizes, and leaves time to cache others."""
+    if len(plan.train) > _HANDFUL or not plan.budget.timed or not plan.recipe.fits_data:
+        return None
+    if plan.recipe.trained_stages or plan.options.weights or plan.model.input.tile:
+        return None
+    changes = {"cache.views": _VIEWS_OF_A_HANDFUL // len(plan.train), "augmentation.zoom": _ZOOM_OF_A_HANDFUL}
+    if any(map(plan.options.sets, changes)):
+        return None
+    reason = "So few photos get up to {} views each, which are zoomed by up to {} times."
+    return Choice(changes, reason.format(*changes.values()))
