@@ -222,7 +222,7 @@ def test_no_head_detects_in_an_image_that_it_has_learned_from(few_shapes, tmp_pa
 
     def learning(loader, plan):
         if not learned[-1]:
-            first_weights.append(torch.cat([p.detach().flatten() for p in loader._network.parameters()]))
+            first_weights.append(torch.cat([p.detach().flatten() for p in loader.network.parameters()]))
         learned[-1].update(key.image for keys in plan for key in keys)
         return batches(loader, plan)
 

@@ -20,6 +20,7 @@ from frcnn.model.pooler import Rois
 from frcnn.model.runtime import Runtime
 from frcnn.model.two_stage.edge_head import EdgeHead, Edges, crop_pixels
 from frcnn.structures.boxes import Size
+from frcnn.training.budget import Budget
 from frcnn.training.data.cache import FeatureCache
 from frcnn.training.data.cached_views import CachedViews
 from frcnn.training.data.loading import Loader
@@ -138,7 +139,7 @@ def test_cached_pixels_still_show_the_objects_where_their_boxes_are(is_flipped, 
         dict(enumerate(clean(dataset)[0].samples)), dataset.classes, network.spec.input, Augmentation()
     )
     cached = CachedViews(views, FeatureCache(Caching(memory_gb=0), tmp_path), network, runtime)
-    CacheWarmer(cached, Loader(views, network, runtime)).cache(list(views.samples), 0, math.inf, "Features")
+    CacheWarmer(cached, Loader(views, network, runtime)).cache(list(views.samples), 0, Budget(), "Features")
     (batch,) = Loader(cached, network, runtime).batches([[ViewKey(n, 0, is_flipped) for n in views.samples]])
     true = Rois.of([target.objects.boxes for target in batch.targets])
     centres = crop_pixels(batch.pixels, batch.sizes, true, 1)

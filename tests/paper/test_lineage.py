@@ -233,7 +233,7 @@ def near_misses(shapes, made_once):
 @pytest.mark.parametrize("preset", NARROWED)
 def test_each_learns_shapes_and_runs_through_every_command(preset, shapes, near_misses, cli, tmp_path):
     settings, searching = NARROWED[preset], []
-    if preset_named(preset).model.outside_proposals:
+    if preset_named(preset).model.head.needs_proposals:
         settings = settings | {"head.proposals": {"method": "file", "path": str(near_misses)}}
         searching = ["--set", "head.proposals.method=selective-search"]
     options = [

@@ -16,6 +16,7 @@ from frcnn.model.anchors import AnchorGenerator
 from frcnn.model.batch import Batch
 from frcnn.model.head import FeatureMaps
 from frcnn.paper.models.proposal_sources import AblatedRpn
+from frcnn.paper.specs import paper_head
 from frcnn.paper.tables.rows import tables_for
 from frcnn.structures.boxes import Size, iou
 from layouts import write_voc
@@ -204,6 +205,6 @@ def test_a_tables_row_gets_as_many_proposals_as_its_label_says():
         AnchorGenerator(spec.head.anchors, [7, 14]),
     )
     for row in (row for row in tables_for(spec)["II"][1] if row.proposer):
-        head = with_changes(spec, row.changes).head
+        head = paper_head(with_changes(spec, row.changes))
         (proposals,) = AblatedRpn(head.rpn, head.ablation, anchors, None, SimpleNamespace(channels=8))(maps)
         assert row.label.endswith(f" {len(proposals):,}")

@@ -44,7 +44,7 @@ def at_last():
 run = Trainer.run
 def keeping(trainer, *given):
     run(trainer, *given)
-    trainer.garbage_cycle = loop  # so that only the garbage collector frees it
+    trainer.garbage_cycle = trainer  # so that only the garbage collector frees it
     note_workers("training")
     torch.save(trainer.network.state_dict(), f"weights{os.environ['RANK']}.pt")
 Trainer.run = keeping

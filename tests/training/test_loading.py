@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -17,6 +16,7 @@ from frcnn.model.backbones.base import Backbone
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.structures.boxes import Size
+from frcnn.training.budget import Budget
 from frcnn.training.data.cache import FeatureCache
 from frcnn.training.data.cached_views import CachedViews
 from frcnn.training.data.loading import Loader, workers_for
@@ -56,7 +56,7 @@ def test_mirrored_features_come_with_mirrored_boxes_whatever_the_padding(
 
     changes = {"input.long_side": 160, "input.pad_size_divisor": padding}
     cached, network = cached_views([white_box], changes, tmp_path, Augmentation(mirror_features=True))
-    CacheWarmer(cached, Loader(cached.views, network, CPU)).cache([0], 0, np.inf, "")
+    CacheWarmer(cached, Loader(cached.views, network, CPU)).cache([0], 0, Budget(), "")
     boxes = []
     for batch in Loader(cached, network, CPU).batches([[cached.key(0, visits)] for visits in (0, 1)]):
         boxes.append(batch.targets[0].objects.boxes[0].tolist())

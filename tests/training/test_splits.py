@@ -211,6 +211,12 @@ def test_a_fixed_camera_that_is_split_by_day_does_not_leak(tmp_path):
     assert [len(side) for side in sides(tmp_path)] == [30, 6]
 
 
+def as_format_2(run):
+    (run / "frcnn-resume/split.json").unlink()
+    settings = json.loads((run / "settings.json").read_text())
+    (run / "settings.json").write_text(json.dumps(settings | {"format_version": 2}))
+
+
 @pytest.mark.parametrize("is_recorded", [True, False])
 def test_a_stopped_run_keeps_its_split_and_its_classes(is_recorded, tmp_path, monkeypatch):
     data, run = write(tmp_path / "data", photos(range(12))), tmp_path / "run"
@@ -226,7 +232,7 @@ def test_a_stopped_run_keeps_its_split_and_its_classes(is_recorded, tmp_path, mo
         with pytest.raises(KeyboardInterrupt):
             train(data, run)
     if not is_recorded:
-        (run / "frcnn-resume/split.json").unlink()
+        as_format_2(run)
     (data / "classes.txt").write_text("dog\ncat\n")
     train(shutil.move(data, tmp_path / "moved"), run, resume=True)
     assert frcnn.load(run).classes == ("cat",)
@@ -251,7 +257,7 @@ def test_a_run_of_an_earlier_release_goes_on_with_labels_that_now_read_different
     listing.write_text(json.dumps(json.loads(listing.read_text()) | {"IMG_0001.jpg": "as it was read then"}))
     with pytest.raises(frcnn.FrcnnError, match="or its labels changed"):
         train(data, run, resume=True)
-    (run / "frcnn-resume/split.json").unlink()
+    as_format_2(run)
     train(data, run, resume=True)
     assert "the labels of IMG_0001.jpg read differently" in caplog.text
 

@@ -1,6 +1,7 @@
-"""What was written against commit fc42612, or by it, still works.
+"""What was written against a release, or by one, still works.
 
-`tests/stored/fc42612/make.py`, as it is in commit 2354ecf, wrote the stored files.
+Each folder of `tests/stored` is named for the commit that wrote it, with the commands in `runs.py` and
+`program.py`. The script that called them is `tests/stored/fc42612/make.py` in commit 2354ecf.
 """
 
 import json
@@ -56,6 +57,8 @@ def assert_close(found, expected, where=""):
 
 def test_every_public_name_argument_and_flag_is_still_there():
     surface = runs.surface()
+    surface["Dataset.holding"] = surface["Dataset.with_samples"]  # which the manual never showed
+    surface["Dataset"].append("holding")
     gone = [
         f"{name}: {part}"
         for name, parts in EXPECTED["surface"].items()
@@ -87,7 +90,7 @@ def test_an_imported_design_means_what_it_did(name):
     migrated = upgraded_tree(EXPECTED["published"][name])
     today = (TORCHVISION | DETECTRON2)[name]
     assert not today.head.mask_head.enabled  # its other settings wait for a checkpoint that has masks
-    assert msgspec.convert(migrated, ModelSpec) == with_changes(today, {"head.mask_head": {}})
+    assert from_tree(migrated, ModelSpec) == with_changes(today, {"head.mask_head": {}})
 
 
 def test_an_earlier_name_is_refused_with_todays():
@@ -106,10 +109,14 @@ def test_a_part_of_the_head_changes_nothing_else():
     assert changed.model.head == msgspec.structs.replace(default.model.head, nms_iou=0.6)
 
 
-@pytest.mark.parametrize("name", runs.STOPPED)
-def test_a_stopped_run_goes_on_with_its_momentum(name, tmp_path, capsys):
-    out = shutil.copytree(STORED / name, tmp_path / name)
-    assert runs.next_update(name, program.DATA, out) == pytest.approx(EXPECTED["updates"][name], rel=1e-3)
+@pytest.mark.parametrize(
+    "stored", sorted(STORED.parent.glob("*/stopped-*")), ids=lambda path: "/".join(path.parts[-2:])
+)
+def test_a_stopped_run_goes_on_with_its_momentum(stored, tmp_path, capsys):
+    name = stored.name
+    out = shutil.copytree(stored, tmp_path / name)
+    update = json.loads(stored.with_name("expected.json").read_text())["updates"][name]
+    assert runs.next_update(name, program.DATA, out) == pytest.approx(update, rel=1e-3)
     with runs.stop_at(1), pytest.raises(KeyboardInterrupt):  # which leaves a checkpoint of today's format
         runs.train(name, program.DATA, out)
     detector = runs.train(name, program.DATA, out)
@@ -131,6 +138,22 @@ def test_a_stopped_run_still_leaves_out_the_joined_dataset_that_it_left_out(tmp_
         EXPECTED["updates"][name], rel=1e-3
     )
     assert "in no split and were left out" in caplog.text
+
+
+def test_a_refused_command_leaves_an_earlier_run_as_it_was(tmp_path):
+    out = shutil.copytree(STORED / "stopped-frozen", tmp_path / "run")
+    before = {path: path.read_bytes() for path in out.rglob("*.*")}
+    write_voc(tmp_path / "more", {"new": []})
+    with pytest.raises(frcnn.FrcnnError, match=r"new\.jpg is new"):
+        runs.train("stopped-frozen", [program.DATA, tmp_path / "more"], out)
+    assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
+
+
+def test_an_onnx_file_of_format_2_gives_the_boxes_that_it_gave():
+    stored = STORED.with_name("2354ecf")
+    found = frcnn.load(stored / "model.onnx", device="cpu").detect(program.PHOTO, 0.01)[:3]
+    expected = json.loads((stored / "expected.json").read_text())["onnx"]
+    assert_close({"boxes": found.boxes.tolist(), "scores": found.scores.tolist()}, expected)
 
 
 def test_a_folder_of_tables_keeps_its_results(tmp_path, cli):

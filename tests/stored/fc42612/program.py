@@ -51,7 +51,7 @@ def detections(scratch):
     results["builtin"] = best(
         frcnn.load(size=224, **EXACT).detect(Path(frcnn.__file__).with_name("sample.jpg"), 0.01)
     )
-    for changes in (
+    all_changes = (
         {"head.rpn.post_nms_top_k": 2, "head.nms_iou": 0.9},
         {"head.ablation.use_deltas": False, "head.rpn.pre_nms_top_k": 20},
         {"head.ablation.use_scores": False},
@@ -62,10 +62,11 @@ def detections(scratch):
             "input": {"long_side": 150, "size_divisor": 10, "pad_size_divisor": 64, "antialias": False},
             "head.rpn.min_size": 20,
         },
-    ):
+    )
+    for number, changes in enumerate(all_changes):
         detector = frcnn.load(HERE / "../format-2.safetensors", settings=changes, **EXACT)
-        results[str(changes)] = best(detector.detect(np.array(picture), 0.01))
-        results[f"{changes}, proposals"] = best(detector.propose(PHOTO))
+        results[f"changes {number}"] = best(detector.detect(np.array(picture), 0.01))
+        results[f"changes {number}, proposals"] = best(detector.propose(PHOTO))
 
     detector = frcnn.load(HERE / "unshared.safetensors", **EXACT)
     found = list(detector.detect_many([PHOTO], 0.05, classes=detector.classes[:2], max_detections=4))
