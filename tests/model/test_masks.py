@@ -17,8 +17,8 @@ from frcnn.config.changes import with_changes
 from frcnn.config.presets import preset_named
 from frcnn.inference.backend import Selection
 from frcnn.inference.sinks.drawings import Keyframe, interpolate
+from frcnn.model.branches.mask_head import mask_target
 from frcnn.model.network import Network
-from frcnn.model.two_stage.mask_head import mask_target
 from frcnn.server.app import Limits, create_app
 from frcnn.structures.shapes import Polygons
 from frcnn.weights.model_file import read_header, read_tensors
@@ -75,7 +75,8 @@ def test_every_mask_head_learns_from_outlines_alone(preset, kind, side, class_sp
         assert losses["head_mask"].item() == pytest.approx(expected, rel=0.2)
     for selection, count in ((Selection(0, 5, max_masks=3), 3), (Selection(2), 0)):
         (found,) = network.predict(noise(64, 64), selection)
-        assert found.mask_levels.shape == (count, side, side)
+        assert [shape.levels.shape for shape in found.shapes if shape] == [(side, side)] * count
+        assert len(found.shapes) == len(found)
 
 
 def test_training_learns_masks_by_itself_and_reports_both_scores(outlined, mask_run, segmenter):

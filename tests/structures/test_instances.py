@@ -1,6 +1,6 @@
 """The container of instances and the geometric transform, with a polygon standing for any shape."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from frcnn.config.recipe import Augmentation
 from frcnn.config.spec import InputSpec
 from frcnn.data.dataset import NO_SHAPE, Dataset, Sample, make_objects
 from frcnn.structures.boxes import Size
-from frcnn.structures.instances import Instances, concatenate
+from frcnn.structures.instances import Instances, concatenate, per_instance, transformed
 from frcnn.structures.provenance import Provenance
 from frcnn.structures.transform import Transform
 from frcnn.training.data.collation import collate
@@ -76,6 +76,23 @@ def test_instances_without_shapes_join_those_that_have_them(sample):
     plain = Instances(np.zeros((1, 4)), np.ones(1), np.zeros(1, int))
     assert concatenate([plain, plain]).shapes is None
     assert concatenate([plain, sample.instances()]).shapes == (None, *sample.shapes, None)
+
+
+@dataclass(frozen=True, eq=False)
+class WithCentres(Instances):
+    centres: np.ndarray | None = field(default=None, metadata=per_instance(Transform.points))
+
+
+def test_a_new_field_is_indexed_joined_moved_and_collated_with_no_other_change(sample):
+    boxes = np.array([[0.0, 0, 20, 10], [40, 20, 60, 40]])
+    two = WithCentres(boxes, np.ones(2), np.arange(2), np.array([[10.0, 5], [50, 30]]))
+    moved = transformed(concatenate([two[1:], two]), Transform.mirror(Size(100, 50)))
+    view = Views([sample], ["a"], InputSpec(128), Augmentation())[ViewKey(0)]
+    view = replace(view, target=replace(view.target, objects=moved))
+    (target,) = collate([view], torch.device("cpu")).targets
+    assert torch.equal(target.objects.centres, torch.tensor([[50.0, 30], [90, 5], [50, 30]]))
+    assert (target.objects.labels.tolist(), target.objects.labels.dtype) == ([1, 0, 1], torch.long)
+    assert concatenate([two, replace(two, centres=None)]).centres is None
 
 
 @pytest.mark.parametrize("number", range(4))

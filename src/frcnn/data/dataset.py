@@ -15,7 +15,7 @@ from frcnn.data.deferred import PickedShapes
 from frcnn.data.detections import Detections
 from frcnn.data.images import inspect_image
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, sides
-from frcnn.structures.instances import ArrayInstances, Instances
+from frcnn.structures.instances import ArrayInstances, Instances, per_instance
 from frcnn.structures.shapes import Shape
 from frcnn.utils.errors import DatasetError, ImageError
 
@@ -162,16 +162,13 @@ class LabelledImage(Detections):
     """An image's labels, in its upright pixels. They can do all that detections can, and each scores 1."""
 
     splits: tuple[str, ...] = field(kw_only=True)
-    ignored: Flags = field(kw_only=True)
+    ignored: Flags = field(kw_only=True, metadata=per_instance())
     """[N], true for crowds and difficult objects, which are neither learned from nor counted."""
 
     @property
     def path(self) -> Path:
         assert self.image is not None
         return self.image
-
-    def _extra_columns(self) -> dict[str, Any]:
-        return super()._extra_columns() | {"ignored": self.ignored}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

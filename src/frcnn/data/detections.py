@@ -13,7 +13,7 @@ from PIL import Image
 from frcnn.config.spec import PixelRange
 from frcnn.data.images import ImageSource, crop_boxes, read_image
 from frcnn.structures.boxes import Flags, Floats, Size, rescale
-from frcnn.structures.instances import ArrayInstances
+from frcnn.structures.instances import ArrayInstances, per_instance
 from frcnn.structures.shapes import Bitmap, Shape, pasted
 from frcnn.structures.tracing import polygons_of
 from frcnn.utils.console import shortened
@@ -78,7 +78,7 @@ class Detections(ArrayInstances):
     frame: int | None = None
     """In a video, the frame's number from 0, and its time in seconds."""
     time: float | None = None
-    track_ids: NDArray[np.int64] | None = field(default=None, kw_only=True)
+    track_ids: NDArray[np.int64] | None = field(default=None, kw_only=True, metadata=per_instance())
     """[N], with -1 until a track is confirmed. It is None without tracking."""
     weak: ArrayInstances | None = field(default=None, kw_only=True)
     """The boxes that fell a little short of the threshold, by which a tracker holds on to a faint object."""
@@ -93,7 +93,7 @@ class Detections(ArrayInstances):
     def from_instances(
         cls, found: ArrayInstances, classes: tuple[str, ...], size: Size, image: Path | None
     ) -> Self:
-        return cls(found.boxes, found.scores, found.labels, classes, *size, image, shapes=found.shapes)
+        return cls(**found.columns(), classes=classes, width=size.width, height=size.height, image=image)
 
     @property
     def names(self) -> list[str]:
@@ -160,9 +160,8 @@ class Detections(ArrayInstances):
             return next(iter(self[[rows]]))
         if rows.ndim > 1:
             raise SettingError("index detections with a number, a slice, or a flat mask or array of indices")
-        extra = {name: column[rows] for name, column in self._extra_columns().items()}
         # Nothing says which of the weak boxes the same choice would have kept.
-        return replace(super().__getitem__(rows), **extra, weak=None)
+        return replace(super().__getitem__(rows), weak=None)
 
     def of(self, *names: str | Iterable[str]) -> Self:
         """The detections of these classes."""
@@ -237,10 +236,6 @@ class Detections(ArrayInstances):
     @property
     def _size(self) -> Size:
         return Size(self.width, self.height)
-
-    def _extra_columns(self) -> dict[str, Any]:
-        """The arrays with a row for each box, beyond those of any `Instances`."""
-        return {} if self.track_ids is None else {"track_ids": self.track_ids}
 
     def _origin(self) -> dict[str, Any]:
         moment = {} if self.frame is None else {"frame": self.frame, "time": self.time}

@@ -1,13 +1,13 @@
 """What goes into the network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
 from torch import Tensor
 
 from frcnn.structures.boxes import Size
-from frcnn.structures.instances import Array, Instances
+from frcnn.structures.instances import Array, Instances, OtherArray
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class Target(Generic[Array]):
     """[I, 4] regions that are neither objects nor background."""
     unverified: Array | None = None
     """[K], true for the classes that nobody looked for in this image."""
+
+    def converted(self, convert: Callable[[Array], OtherArray]) -> "Target[OtherArray]":
+        unverified = None if self.unverified is None else convert(self.unverified)
+        return Target(self.objects.converted(convert), convert(self.ignored), unverified)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,16 @@
-"""What every kind of head has."""
+"""What every kind of head has, and every RoI branch on one."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from frcnn.inference.backend import Selection
 from frcnn.model.batch import Batch
+from frcnn.model.pooler import Rois
 from frcnn.structures.instances import Instances
-
-if TYPE_CHECKING:
-    from frcnn.model.two_stage.mask_head import MaskHead
 
 Losses = dict[str, Tensor]
 
@@ -26,13 +24,15 @@ class FeatureMaps:
     levels: Sequence[Tensor]
 
 
-@dataclass(frozen=True, eq=False)
-class MaskedInstances(Instances[Tensor]):
-    """One image's detections, of which the first M have masks."""
+class Positives(NamedTuple):
+    """The boxes that a head has matched to objects in training, from which its branches learn."""
 
-    mask_levels: Tensor
-    """[M, S, S] grids over their boxes, which are positive inside the objects."""
-    snaps_to_pixels: bool
+    regressed: Rois
+    """The boxes that the head gave."""
+    objects: Tensor
+    """[P] indices of their objects, which are numbered through the whole batch."""
+    proposals: Rois | None = None
+    """What a two-stage head regressed them from."""
 
 
 class ParameterGroups(NamedTuple):
@@ -58,26 +58,78 @@ def learning(part: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in part.parameters() if parameter.requires_grad]
 
 
+class RoiBranch(nn.Module):
+    """Looks into each of a head's boxes for one more field of `Instances`, such as its mask."""
+
+    reads_pixels = False
+
+    def losses(self, maps: FeatureMaps, positives: Positives, generator: torch.Generator) -> Losses:
+        raise NotImplementedError
+
+    def predict(
+        self, maps: FeatureMaps, found: list[Instances[Tensor]], selection: Selection
+    ) -> list[Instances[Tensor]]:
+        """Each image's detections, with this branch's field."""
+        raise NotImplementedError
+
+    def output_layers(self) -> list[nn.Module]:
+        raise NotImplementedError
+
+    def class_layers(self) -> list[nn.Module]:
+        """The layers whose outputs depend on the list of classes."""
+        raise NotImplementedError
+
+    def copy_classes(self, source: "RoiBranch", source_labels: Mapping[int, int]) -> None:
+        """Take over another branch's outputs for the labels that the two share, if they fit."""
+        raise NotImplementedError
+
+
 class Head(nn.Module):
-    """Turns feature maps into losses or into detections."""
+    """Turns feature maps into losses or detections. A subclass finds the boxes, and branches add to them."""
 
     reads_pixels = False
     """Whether a batch must bring its pixels even where it has the backbone's features."""
-    mask_head: "MaskHead | None"
+
+    def add_branches(self, branches: Mapping[str, RoiBranch]) -> None:
+        for name, branch in branches.items():
+            self.add_module(name, branch)
+            self.reads_pixels |= branch.reads_pixels
+
+    @property
+    def branches(self) -> dict[str, RoiBranch]:
+        return {name: child for name, child in self.named_children() if isinstance(child, RoiBranch)}
 
     def losses(self, maps: FeatureMaps, generator: torch.Generator) -> Losses:
-        """The losses against the batch's targets, by name. Training minimises their sum."""
+        """Its own and its branches' losses against the targets, by name. Training minimises their sum."""
         raise NotImplementedError
+
+    def branch_losses(self, maps: FeatureMaps, positives: Positives, generator: torch.Generator) -> Losses:
+        losses: Losses = {}
+        for branch in self.branches.values():
+            losses |= branch.losses(maps, positives, generator)
+        return losses
 
     def predict(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
         """Each image's detections, best first."""
+        found = self.predict_boxes(maps, selection)
+        for branch in self.branches.values():
+            found = branch.predict(maps, found, selection)
+        return found
+
+    def predict_boxes(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
+        """The same, without the branches' fields."""
         raise NotImplementedError
 
     def parameter_groups(self) -> ParameterGroups:
-        raise NotImplementedError
+        of_branches = [layer for branch in self.branches.values() for layer in branch.output_layers()]
+        return ParameterGroups.of_new_layers(self, self.output_layers() + of_branches)
 
     def start_from_classifier(self, weights: Mapping[str, Tensor]) -> None:
         """Take over what fits of the top layers of the classifier that the backbone comes from."""
+
+    def output_layers(self) -> list[nn.Module]:
+        """The head's own. Like the two methods below, it leaves the branches to answer for themselves."""
+        raise NotImplementedError
 
     def class_layers(self) -> list[nn.Module]:
         """The layers whose outputs depend on the list of classes."""

@@ -1,7 +1,6 @@
 """Running a network for a `Detector`, in PyTorch."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,14 +9,12 @@ from frcnn.config.two_stage_spec import PROPOSALS_PER_OBJECT, TwoStageSpec
 from frcnn.data.images import Pixels
 from frcnn.inference.backend import Selection
 from frcnn.model.batch import Batch
-from frcnn.model.head import MaskedInstances
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.model.tuning import bake_norms, use_winograd
 from frcnn.model.two_stage.head import TwoStageHead
 from frcnn.structures.boxes import Floats
 from frcnn.structures.instances import ArrayInstances, Instances
-from frcnn.structures.shapes import soft_masks
 from frcnn.utils.console import log
 from frcnn.utils.errors import SettingError
 
@@ -72,11 +69,7 @@ class TorchBackend:
 
 
 def to_arrays(instances: Instances[Tensor]) -> ArrayInstances:
-    arrays = instances.converted(lambda column: column.cpu().numpy())
-    if not isinstance(instances, MaskedInstances):
-        return arrays
-    levels = instances.mask_levels.cpu().numpy()
-    return replace(arrays, shapes=soft_masks(levels, arrays.boxes, instances.snaps_to_pixels))
+    return instances.converted(lambda column: column.cpu().numpy())
 
 
 def two_stage_head(network: Network) -> TwoStageHead:

@@ -19,6 +19,7 @@ from frcnn.model.anchors import AnchorGenerator
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.backbones.chain import ChainBackbone
 from frcnn.model.batch import Batch, Target
+from frcnn.model.head import RoiBranch
 from frcnn.model.matcher import BACKGROUND, IGNORED
 from frcnn.model.neck import Neck
 from frcnn.model.network import Network
@@ -26,7 +27,6 @@ from frcnn.model.torch_backend import TorchBackend, two_stage_head
 from frcnn.model.two_stage.box_head import BoxHead
 from frcnn.model.two_stage.edge_head import EdgeHead
 from frcnn.model.two_stage.head import TwoStageHead
-from frcnn.model.two_stage.mask_head import MaskHead
 from frcnn.model.two_stage.rpn import Rpn
 from frcnn.model.two_stage.rpn_losses import match_anchors
 from frcnn.paper.models.single_shot import SingleShotHead
@@ -78,7 +78,7 @@ def _parameter_counts(network: Network) -> dict[str, int]:
     below_heads = {"backbone": count_all(Backbone), "neck": count_all(Neck)}
     if not isinstance(network.head, TwoStageHead):
         return below_heads | {"head": count(network.head)}
-    second_stage = count_all(BoxHead) + count_all(EdgeHead) + count_all(MaskHead)
+    second_stage = count_all(BoxHead) + count_all(EdgeHead) + count_all(RoiBranch)
     first_stage = count(network) - sum(below_heads.values()) - second_stage
     return below_heads | {network.spec.head.learned_proposals or "rpn": first_stage, "head": second_stage}
 

@@ -1,8 +1,12 @@
-"""The one container of objects, which serves for ground truth, proposals and detections alike."""
+"""The one container of objects, which serves for ground truth, proposals and detections alike.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+A field that is declared `per_instance` is indexed, converted, joined and moved without being named again.
+It holds an array with a row for each instance, or a sequence of values that differ in size.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,58 +19,89 @@ if TYPE_CHECKING:
 
 Array = TypeVar("Array", bound="NDArray[Any] | Tensor")
 OtherArray = TypeVar("OtherArray", bound="NDArray[Any] | Tensor")
+Shapes = Sequence[Shape | None]
+Move = Callable[[Transform, Any], Any]
+
+
+def per_instance(move: Move = lambda _, column: column) -> dict[str, Move]:
+    """The metadata of a field with a value for each instance. `move` carries it to a transform's output."""
+    return {"move": move}
+
+
+def _moved_shapes(transform: Transform, shapes: Shapes) -> Shapes:
+    return tuple(None if shape is None else shape.transformed(transform) for shape in shapes)
 
 
 @dataclass(frozen=True, eq=False)
 class Instances(Generic[Array]):
-    """The objects of one image. The columns are tensors inside the network, and NumPy arrays elsewhere."""
+    """The objects of one image. The arrays are tensors inside the network, and NumPy's elsewhere."""
 
-    boxes: Array
+    boxes: Array = field(metadata=per_instance(Transform.boxes))
     """[N, 4] x1, y1, x2, y2."""
-    scores: Array
+    scores: Array = field(metadata=per_instance())
     """[N], from 0 to 1. Ground truth scores 1."""
-    labels: Array
+    labels: Array = field(metadata=per_instance())
     """[N] class indices, from 0. Proposals all have the label 0."""
-    shapes: Sequence[Shape | None] | None = field(default=None, kw_only=True, repr=False)
-    """Each object's shape, if any has one. Shapes differ in size, so they are never packed into an array."""
+    shapes: Shapes | None = field(
+        default=None, kw_only=True, repr=False, metadata=per_instance(_moved_shapes)
+    )
+    """Each object's outline or mask, if any has one."""
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def __getitem__(self, which: Any) -> Self:
         """The instances that a mask, an index array or a slice picks."""
-        columns: dict[str, Any] = {name: column[which] for name, column in self._columns().items()}
-        if self.shapes is not None:
-            picked = np.arange(len(self))[which if isinstance(which, slice | list) else which.tolist()]
-            columns["shapes"] = tuple(self.shapes[index] for index in picked)
-        return replace(self, **columns)
+        return replace(self, **{name: _picked(column, which) for name, column in self.columns().items()})
+
+    def columns(self) -> dict[str, Any]:
+        """The per-instance fields that it has, by name."""
+        return {name: column for name, column, _ in _per_instance_fields(self) if column is not None}
 
     def converted(self, convert: Callable[[Array], OtherArray]) -> "Instances[OtherArray]":
-        """The same instances with each column converted, as from an array to a tensor."""
-        columns = {name: convert(column) for name, column in self._columns().items()}
-        return Instances(**columns, shapes=self.shapes)
-
-    def _columns(self) -> dict[str, Array]:
-        return {"boxes": self.boxes, "scores": self.scores, "labels": self.labels}
+        """The same instances with each array converted, as from NumPy's to a tensor."""
+        arrays: dict[str, Any] = {
+            name: convert(column)
+            for name, column in self.columns().items()
+            if not isinstance(column, Sequence)
+        }
+        return cast(Instances[OtherArray], replace(self, **arrays))
 
 
 ArrayInstances = Instances[NDArray[Any]]
 
 
 def transformed(instances: ArrayInstances, transform: Transform) -> ArrayInstances:
-    """Carry the boxes and the shapes to a transform's output. Nothing is clipped."""
-    shapes = instances.shapes and tuple(
-        None if shape is None else shape.transformed(transform) for shape in instances.shapes
-    )
-    return replace(instances, boxes=transform.boxes(instances.boxes), shapes=shapes)
+    """Carry the instances to a transform's output. Nothing is clipped."""
+    moved = {
+        name: move(transform, column)
+        for name, column, move in _per_instance_fields(instances)
+        if column is not None
+    }
+    return replace(instances, **moved)
 
 
 def concatenate(parts: Sequence[ArrayInstances]) -> ArrayInstances:
-    names = parts[0]._columns()
-    columns: dict[str, Any] = {
-        name: np.concatenate([getattr(part, name) for part in parts]) for name in names
-    }
-    if all(part.shapes is None for part in parts):
-        return Instances(**columns)
-    shapes = tuple(shape for part in parts for shape in part.shapes or (None,) * len(part))
-    return Instances(**columns, shapes=shapes)
+    """Where some parts lack an optional field, a sequence is filled with None and an array is left out."""
+    joined: dict[str, Any] = {}
+    for name, _, _ in _per_instance_fields(parts[0]):
+        columns: list[Any] = [getattr(part, name, None) for part in parts]
+        if any(isinstance(column, Sequence) for column in columns):
+            filled = (column or [None] * len(part) for column, part in zip(columns, parts, strict=True))
+            joined[name] = tuple(value for column in filled for value in column)
+        else:
+            joined[name] = None if any(column is None for column in columns) else np.concatenate(columns)
+    return replace(parts[0], **joined)
+
+
+def _per_instance_fields(instances: Instances[Any]) -> Iterator[tuple[str, Any, Move]]:
+    for declared in fields(instances):
+        if move := declared.metadata.get("move"):
+            yield declared.name, getattr(instances, declared.name), move
+
+
+def _picked(column: Any, which: Any) -> Any:
+    if not isinstance(column, Sequence):
+        return column[which]
+    rows = np.arange(len(column))[which if isinstance(which, slice | list) else which.tolist()]
+    return tuple(column[row] for row in rows)

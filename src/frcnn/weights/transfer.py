@@ -15,7 +15,10 @@ def start_from(network: Network, source: Network, source_name: str) -> None:
             f"{source_name} is built on {architectures[0]}, and this run on {architectures[1]}; "
             "leave --preset and --backbone out to take the model's design"
         )
-    by_class = {parameter for layer in network.head.class_layers() for parameter in layer.parameters()}
+    branches = network.head.branches
+    of_branches = [layer for branch in branches.values() for layer in branch.class_layers()]
+    class_layers = network.head.class_layers() + of_branches
+    by_class = {parameter for layer in class_layers for parameter in layer.parameters()}
     wanted = {
         name: tensor for name, tensor in network.state_dict(keep_vars=True).items() if tensor not in by_class
     }
@@ -30,6 +33,8 @@ def start_from(network: Network, source: Network, source_name: str) -> None:
 
     source_labels = matching_labels(network.classes, source.classes)
     fits = network.head.copy_classes(source.head, source_labels)
+    for name in branches.keys() & source.head.branches.keys():
+        branches[name].copy_classes(source.head.branches[name], source_labels)
     known = f"which knows {len(source_labels)} of the {count_of_classes(len(network.classes))}"
     new = wanted.keys() - fitting.keys()
     afresh = f"; {len(new)} tensors do not fit and start afresh" if new else ""

@@ -14,13 +14,13 @@ from frcnn.model.anchors import anchor_grid
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.batch import Batch
 from frcnn.model.boxes import clip, decode, from_centres, giou_loss, iou
+from frcnn.model.branches import build_branches
 from frcnn.model.dense.assigner import Cells, assign
-from frcnn.model.head import FeatureMaps, Head, Losses, ParameterGroups
+from frcnn.model.head import FeatureMaps, Head, Losses, Positives
 from frcnn.model.layers import Conv3x3, init_normal
 from frcnn.model.neck import Neck
 from frcnn.model.pooler import Rois
 from frcnn.model.suppression import select_best_pairs
-from frcnn.model.two_stage.mask_networks import build_mask_head
 from frcnn.model.two_stage.rpn_losses import quality_focal_losses
 from frcnn.structures.boxes import Size
 from frcnn.structures.instances import Instances
@@ -49,8 +49,7 @@ class DenseHead(Head):
         self.regressor = nn.Conv2d(neck.channels, 4, 1)
         init_normal(self.classifier, 0.01, bias=math.log(_PRIOR_SCORE / (1 - _PRIOR_SCORE)))
         init_normal(self.regressor, 0.01)
-        self.mask_head = build_mask_head(self.spec.mask_head, backbone, neck, class_count)
-        self.reads_pixels = bool(self.mask_head and self.mask_head.reads_pixels)
+        self.add_branches(build_branches(model, backbone, neck, class_count))
 
     def forward(self, levels: Sequence[Tensor]) -> DenseOutputs:
         logits = _by_cell([self.classifier(self.class_branch(level)) for level in levels])
@@ -82,14 +81,12 @@ class DenseHead(Head):
             "dense_score": (quality_focal_losses(logits, wanted) * counted).sum() / total,
             "dense_box": self.spec.box_weight * (giou_loss(predicted, true_boxes) * quality).sum() / total,
         }
-        if self.mask_head:
-            losses |= self.mask_head.losses(maps, Rois(predicted, images), objects, generator)
-        return losses
+        return losses | self.branch_losses(maps, Positives(Rois(predicted, images), objects), generator)
 
-    def predict(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
+    def predict_boxes(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
         spec = self.spec
         _, boxes, logits = self(maps.levels)
-        found = [
+        return [
             select_best_pairs(
                 clip(boxes[image], size),
                 logits[image].sigmoid(),
@@ -100,21 +97,17 @@ class DenseHead(Head):
             )
             for image, size in enumerate(maps.batch.sizes)
         ]
-        return self.mask_head.with_masks(maps, found, selection) if self.mask_head else found
 
-    def parameter_groups(self) -> ParameterGroups:
-        of_masks = self.mask_head.output_layers() if self.mask_head else []
-        return ParameterGroups.of_new_layers(self, [self.classifier, self.regressor, *of_masks])
+    def output_layers(self) -> list[nn.Module]:
+        return [self.classifier, self.regressor]
 
     def class_layers(self) -> list[nn.Module]:
-        return [self.classifier, *(self.mask_head.class_layers() if self.mask_head else [])]
+        return [self.classifier]
 
     @torch.no_grad()
     def copy_classes(self, source: Head, source_labels: Mapping[int, int]) -> bool:
         if not isinstance(source, DenseHead) or source.classifier.in_channels != self.classifier.in_channels:
             return False
-        if self.mask_head and source.mask_head:
-            self.mask_head.copy_classes(source.mask_head, source_labels)
         for ours, theirs in zip(self.classifier.parameters(), source.classifier.parameters(), strict=True):
             ours[list(source_labels)] = theirs[list(source_labels.values())]
         return True

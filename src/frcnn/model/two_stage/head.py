@@ -12,13 +12,13 @@ from frcnn.inference.backend import Selection
 from frcnn.model.anchors import AnchorGenerator
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.boxes import clip
-from frcnn.model.head import FeatureMaps, Head, Losses, ParameterGroups
+from frcnn.model.branches import build_branches
+from frcnn.model.head import FeatureMaps, Head, Losses, Positives
 from frcnn.model.neck import Neck
 from frcnn.model.pooler import Pooler, Rois
 from frcnn.model.suppression import select_detections
 from frcnn.model.two_stage.box_head import BoxHead, BoxOutputs
 from frcnn.model.two_stage.edge_head import EdgeHead, Edges
-from frcnn.model.two_stage.mask_networks import build_mask_head
 from frcnn.model.two_stage.proposals import Proposals, ProposalSource
 from frcnn.model.two_stage.roi_sampler import SampledRois, sample_rois
 from frcnn.model.two_stage.rpn import Rpn
@@ -52,10 +52,7 @@ class TwoStageHead(Head):
         self.edge_head = None
         if self.spec.edge_head.enabled:
             self.edge_head = EdgeHead(self.spec.edge_head, neck.channels, neck.strides[0])
-        self.mask_head = build_mask_head(
-            self.spec.mask_head, backbone, neck, class_count, aligned=self.spec.pooler.aligned
-        )
-        self.reads_pixels |= bool(self.mask_head and self.mask_head.reads_pixels)
+        self.add_branches(build_branches(model, backbone, neck, class_count))
 
     @staticmethod
     def build_proposal_source(model: ModelSpec, backbone: Backbone, neck: Neck) -> ProposalSource:
@@ -71,25 +68,22 @@ class TwoStageHead(Head):
         """The losses of the second stage."""
         outputs = self.box_outputs(maps, sampled.rois, generator)
         losses = self.box_head.losses(outputs, sampled, maps.batch.targets)
-        if not (self.edge_head or self.mask_head):
+        if not (self.edge_head or self.branches):
             return losses
         with torch.no_grad():
             regressed = self.box_head.regressed_positives(outputs, sampled)
         if self.edge_head:
             losses |= self.edge_head.losses(maps, regressed, sampled.true_boxes, generator)
-        if self.mask_head:
-            rois = regressed if self.mask_head.learns_from_regressed else sampled.rois[sampled.positives]
-            losses |= self.mask_head.losses(maps, rois, sampled.objects, generator)
-        return losses
+        positives = Positives(regressed, sampled.objects, sampled.rois[sampled.positives])
+        return losses | self.branch_losses(maps, positives, generator)
 
-    def predict(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
+    def predict_boxes(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
         # In box voting, a box counts even if it is not reported itself.
         threshold = selection.threshold if self.spec.voting_iou == 1 else 0
-        found = [
+        return [
             select_detections(boxes, scores, selection, self.spec.nms_iou, self.spec.voting_iou)
             for boxes, scores in self._refine(maps, self.proposal_source(maps), threshold)
         ]
-        return self.mask_head.with_masks(maps, found, selection) if self.mask_head else found
 
     def box_outputs(
         self, maps: FeatureMaps, rois: Rois, generator: torch.Generator | None = None
@@ -100,22 +94,15 @@ class TwoStageHead(Head):
         means = self._backbone_pooler(maps.backbone[-1:], rois) if self.spec.box_head.reads_backbone else None
         return Pooled(self.pooler(maps.levels, rois), means)
 
-    def parameter_groups(self) -> ParameterGroups:
-        outputs = [*self.proposal_source.output_layers(), *self.class_layers()]
-        outputs += [self.edge_head.output] if self.edge_head else []
-        outputs += self.mask_head.output_layers() if self.mask_head else []
-        return ParameterGroups.of_new_layers(self, outputs)
+    def output_layers(self) -> list[nn.Module]:
+        of_edges = [self.edge_head.output] if self.edge_head else []
+        return [*self.proposal_source.output_layers(), *self.class_layers(), *of_edges]
 
     def class_layers(self) -> list[nn.Module]:
-        of_masks = self.mask_head.class_layers() if self.mask_head else []
-        return [self.box_head.classifier, self.box_head.regressor, *of_masks]
+        return [self.box_head.classifier, self.box_head.regressor]
 
     def copy_classes(self, source: Head, source_labels: Mapping[int, int]) -> bool:
-        if not isinstance(source, TwoStageHead):
-            return False
-        if self.mask_head and source.mask_head:
-            self.mask_head.copy_classes(source.mask_head, source_labels)
-        return self.box_head.copy_classes(source.box_head, source_labels)
+        return isinstance(source, TwoStageHead) and self.box_head.copy_classes(source.box_head, source_labels)
 
     def _refine(
         self, maps: FeatureMaps, proposals: Proposals, threshold: float

@@ -15,11 +15,11 @@ from frcnn.model.anchors import anchor_grid
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.batch import Target
 from frcnn.model.boxes import box_regression_losses, decode, from_centres, iou
-from frcnn.model.head import FeatureMaps, Head, Losses
+from frcnn.model.head import FeatureMaps, Head, Losses, Positives
 from frcnn.model.matcher import BACKGROUND, index_in_batch, match
 from frcnn.model.neck import Neck
 from frcnn.model.pooler import Rois
-from frcnn.paper.models.single_shot import Positives, SingleShotHead, copy_rows
+from frcnn.paper.models.single_shot import SingleShotHead, copy_rows
 from frcnn.paper.specs import SsdSpec
 from frcnn.structures.boxes import Size
 
@@ -164,7 +164,7 @@ class SsdHead(SingleShotHead):
         return [self.classifiers, self.regressors]
 
     def class_layers(self) -> list[nn.Module]:
-        return [self.classifiers, *self._class_layers_of_masks()]
+        return [self.classifiers]
 
     def copy_classes(self, source: Head, source_labels: Mapping[int, int]) -> bool:
         def shapes(head: SsdHead) -> list[torch.Size]:

@@ -11,12 +11,12 @@ from frcnn.config.spec import ModelSpec
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.batch import Target
 from frcnn.model.boxes import centres_and_sides, from_centres, iou
-from frcnn.model.head import FeatureMaps, Head, Losses
+from frcnn.model.head import FeatureMaps, Head, Losses, Positives
 from frcnn.model.layers import dropout, init_normal
 from frcnn.model.matcher import index_in_batch
 from frcnn.model.neck import Neck
 from frcnn.model.pooler import Rois
-from frcnn.paper.models.single_shot import Positives, SingleShotHead, copy_rows
+from frcnn.paper.models.single_shot import SingleShotHead, copy_rows
 from frcnn.paper.specs import YoloSpec
 
 _LEAK = 0.1
@@ -100,7 +100,7 @@ class YoloHead(SingleShotHead):
         return [self.output]
 
     def class_layers(self) -> list[nn.Module]:
-        return [self.output, *self._class_layers_of_masks()]
+        return [self.output]
 
     def copy_classes(self, source: Head, source_labels: Mapping[int, int]) -> bool:
         def layout(spec: YoloSpec) -> tuple[int, ...]:

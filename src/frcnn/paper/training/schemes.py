@@ -13,11 +13,11 @@ from frcnn.config.spec import ModelSpec
 from frcnn.config.two_stage_spec import TwoStageSpec
 from frcnn.model.batch import Batch
 from frcnn.model.boxes import decode
-from frcnn.model.head import FeatureMaps, Losses
+from frcnn.model.branches.mask_head import MaskHead, mask_head_of
+from frcnn.model.head import FeatureMaps, Losses, Positives
 from frcnn.model.network import Network
 from frcnn.model.pooler import Rois
 from frcnn.model.torch_backend import two_stage_head
-from frcnn.model.two_stage.mask_head import MaskHead
 from frcnn.model.two_stage.roi_sampler import sample_rois
 from frcnn.model.two_stage.rpn import Rpn
 from frcnn.model.two_stage.rpn_losses import rpn_losses
@@ -156,7 +156,7 @@ class MaskHeadAlone(Phase):
         objects = torch.arange(len(true.boxes), device=true.boxes.device).repeat(_COPIES)
         jitter = _JITTER * torch.randn(len(objects), 4, generator=generator)
         rois = Rois(decode(jitter.to(true.boxes), true.boxes[objects]), true.images[objects])
-        return _mask_head(network).losses(maps, rois, objects, generator)
+        return _mask_head(network).losses(maps, Positives(rois, objects), generator)
 
 
 def phase_count(spec: ModelSpec, recipe: Recipe) -> int:
@@ -196,7 +196,7 @@ def phases_of(network: Network, recipe: Recipe) -> list[Phase]:
 
 
 def _mask_head(network: Network) -> MaskHead:
-    head = network.head.mask_head
+    head = mask_head_of(network.head)
     assert head is not None
     return head
 

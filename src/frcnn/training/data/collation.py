@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from frcnn.model.batch import Batch, Target
-from frcnn.structures.instances import Instances
 from frcnn.training.data.views import View
+
+_DTYPES = {"f": torch.float32, "i": torch.long, "u": torch.long, "b": torch.bool}  # by NumPy's kind
 
 
 def collate(views: Sequence[View], device: torch.device) -> Batch:
@@ -30,29 +31,28 @@ def collate(views: Sequence[View], device: torch.device) -> Batch:
 
 
 def _targets(targets: Sequence[Target[NDArray[Any]]], device: torch.device) -> list[Target[Tensor]]:
-    columns = [(t.objects.boxes, t.objects.scores, t.objects.labels, t.ignored) for t in targets]
-    masks = [target.unverified for target in targets if target.unverified is not None]
-    tensors = iter(_in_one_transfer([*(column for four in columns for column in four), *masks], device))
-    moved = [[next(tensors) for _ in four] for four in columns]
-    return [
-        Target(
-            Instances(boxes, scores, labels.long(), shapes=target.objects.shapes),
-            ignored,
-            None if target.unverified is None else next(tensors).bool(),
-        )
-        for target, (boxes, scores, labels, ignored) in zip(targets, moved, strict=True)
-    ]
+    arrays: list[NDArray[Any]] = []
+
+    def listed(array: NDArray[Any]) -> NDArray[Any]:
+        arrays.append(array)
+        return array
+
+    for target in targets:
+        target.converted(listed)
+    tensors = iter(_in_one_transfer(arrays, device))
+    return [target.converted(lambda _: next(tensors)) for target in targets]
 
 
 def _in_one_transfer(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
-    """Small arrays as float tensors on the device. Each transfer has a cost of its own, whatever its size."""
+    """Small arrays as tensors on the device. Each transfer has a cost of its own, whatever its size."""
     if not arrays:
         return []
-    packed = _sent(
-        torch.from_numpy(np.concatenate([array.ravel() for array in arrays], dtype=np.float32)), device
-    )
-    pieces = packed.split([array.size for array in arrays])
-    return [piece.view(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
+    packed = np.concatenate([array.ravel() for array in arrays], dtype=np.float32)
+    pieces = _sent(torch.from_numpy(packed), device).split([array.size for array in arrays])
+    return [
+        piece.view(array.shape).to(_DTYPES[array.dtype.kind])
+        for piece, array in zip(pieces, arrays, strict=True)
+    ]
 
 
 def _stacked(arrays: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:

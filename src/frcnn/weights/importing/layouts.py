@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from frcnn.config.published import DETECTRON2, TORCHVISION
 from frcnn.config.spec import ModelSpec
+from frcnn.model.branches.mask_head import mask_head_of
+from frcnn.model.branches.mask_networks import DeconvolutionMaskHead
 from frcnn.model.neck import Fpn
 from frcnn.model.network import Network
 from frcnn.model.torch_backend import two_stage_head
 from frcnn.model.two_stage.box_head import BoxHead
-from frcnn.model.two_stage.mask_networks import DeconvolutionMaskHead
 from frcnn.model.two_stage.rpn import Rpn
 from frcnn.weights.importing.pixel_format import PixelFormat
 from frcnn.weights.pretrained import BATCH_COUNTER, Weights, cells_first
@@ -131,8 +132,8 @@ class FasterRcnnLayout(Layout):
         self._copy(
             box_head.regressor, f"{_PREDICTOR}.bbox_pred", lambda x: self._deltas(x)[box_rows].flatten(0, 1)
         )
-        if isinstance(head.mask_head, DeconvolutionMaskHead):
-            self._fill_mask_head(head.mask_head, box_rows[1:])
+        if isinstance(mask_head := mask_head_of(head), DeconvolutionMaskHead):
+            self._fill_mask_head(mask_head, box_rows[1:])
 
     def _fill_mask_head(self, head: DeconvolutionMaskHead, rows: list[int]) -> None:
         *hidden, output = self._mask_layers

@@ -27,6 +27,7 @@ from frcnn.inference.onnx_backend import (
 )
 from frcnn.model.batch import Batch
 from frcnn.model.boxes import clip
+from frcnn.model.branches.mask_head import mask_head_of
 from frcnn.model.network import Network
 from frcnn.model.tuning import bake_norms
 from frcnn.structures.boxes import Size
@@ -49,18 +50,18 @@ class _OneImage(nn.Module):
     ) -> tuple[Tensor, ...]:
         size = Size(pixels.shape[2], pixels.shape[1])
         maps = self.network.feature_maps(Batch([size], pixels))
-        head = self.network.head
+        mask_head = mask_head_of(self.network.head)
         (found,) = self.network.predict_from(maps, Selection(score_threshold, max_masks=0))
         limits = extent.flip(0).repeat(2)
         far_corner = clip(torch.full((4,), torch.inf), size)
         outputs = torch.minimum(found.boxes * (limits / far_corner), limits), found.scores, found.labels
-        if head.mask_head is None or mask_threshold is None:
+        if mask_head is None or mask_threshold is None:
             return outputs
         rows = (found.scores >= mask_threshold).nonzero()[:, 0]
         # A spare RoI goes first, since not every operation of ONNX Runtime takes an empty batch.
         boxes = torch.cat([torch.zeros(1, 4), found.boxes[rows]])
         labels = F.pad(found.labels[rows], (1, 0))
-        return *outputs, head.mask_head.levels_in(maps, 0, boxes, labels)[1:]
+        return *outputs, mask_head.levels_in(maps, 0, boxes, labels)[1:]
 
 
 def _nms(boxes: Any, scores: Any, threshold: float, limit: Any, groups: Any = None) -> Any:

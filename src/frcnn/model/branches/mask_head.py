@@ -1,6 +1,7 @@
 """What every mask head shares: its targets, its loss, and giving detections their masks."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,20 +10,20 @@ from torch import Tensor, nn
 
 from frcnn.config.head_spec import MaskHeadSpec
 from frcnn.inference.backend import Selection
-from frcnn.model.head import FeatureMaps, Losses, MaskedInstances
+from frcnn.model.head import FeatureMaps, Head, Losses, Positives, RoiBranch
 from frcnn.model.pooler import Rois
 from frcnn.structures.boxes import Flags, Size
 from frcnn.structures.instances import Instances
-from frcnn.structures.shapes import Shape
+from frcnn.structures.shapes import Shape, soft_masks
 from frcnn.structures.transform import Transform
 
-_AT_ONCE_ON_CPU, _AT_ONCE_ON_GPU = 16, 512  # RoIs
+_ROIS_AT_ONCE_ON_CPU = 16
+_ROIS_AT_ONCE_ON_GPU = 512
 
 
-class MaskHead(nn.Module):
+class MaskHead(RoiBranch):
     """A subclass's `forward` takes the maps, the RoIs and their labels, and gives [R, side, side] logits."""
 
-    reads_pixels = False
     learns_from_regressed = False
     """Whether it learns in the boxes that the box head gives, or in the proposals."""
 
@@ -33,9 +34,6 @@ class MaskHead(nn.Module):
         self.side = side
         self.mask_count = class_count if spec.class_specific else 1
 
-    def output_layers(self) -> list[nn.Module]:
-        raise NotImplementedError
-
     def levels(self, logits: Tensor) -> Tensor:
         """What is interpolated when a mask is pasted into its image. The edge lies at 0."""
         return logits
@@ -44,8 +42,11 @@ class MaskHead(nn.Module):
         """Each RoI's loss."""
         return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(dim=(1, 2))
 
-    def losses(self, maps: FeatureMaps, rois: Rois, objects: Tensor, generator: torch.Generator) -> Losses:
-        """Learn from a sample of the RoIs whose `objects`, numbered through the batch, have outlines."""
+    def losses(self, maps: FeatureMaps, positives: Positives, generator: torch.Generator) -> Losses:
+        """Learn from a sample of the positives whose objects have outlines."""
+        rois, objects, proposals = positives
+        if proposals is not None and not self.learns_from_regressed:
+            rois = proposals
         truth = [target.objects for target in maps.batch.targets]
         shapes = [shape for image in truth for shape in image.shapes or [None] * len(image)]
         # Outlines are rasterised on the host, which gets all that it needs in one transfer.
@@ -62,26 +63,29 @@ class MaskHead(nn.Module):
         logits = self(maps, Rois(rois.boxes[rows].detach(), rois.images[rows]), labels)
         return {"head_mask": self.errors(logits, targets.float()).sum() / max(len(chosen), 1)}
 
-    def with_masks(
+    def predict(
         self, maps: FeatureMaps, found: list[Instances[Tensor]], selection: Selection
     ) -> list[Instances[Tensor]]:
-        """A batch's detections, with as many masks as are wanted."""
         if not selection.max_masks:
             return found
-        return [self.predict(maps, image, one, selection.max_masks) for image, one in enumerate(found)]
+        return [self._with_masks(maps, image, one, selection.max_masks) for image, one in enumerate(found)]
 
-    def predict(self, maps: FeatureMaps, image: int, found: Instances[Tensor], limit: int) -> MaskedInstances:
+    @torch.no_grad()
+    def _with_masks(
+        self, maps: FeatureMaps, image: int, found: Instances[Tensor], limit: int
+    ) -> Instances[Tensor]:
         """One image's detections, with masks for the first `limit`."""
-        labels = found.labels[:limit] * self.spec.class_specific
+        labels = found.labels * self.spec.class_specific
+        rois = torch.cat([found.boxes, labels[:, None]], dim=1).cpu()
         # One box often stands for several classes, and a class-agnostic mask then serves them all.
-        rois = torch.cat([found.boxes[:limit], labels[:, None]], dim=1)
-        distinct, copies = rois.cpu().unique(dim=0, return_inverse=True)
-        parts = distinct.to(rois.device).split(_AT_ONCE_ON_CPU if rois.is_cpu else _AT_ONCE_ON_GPU)
+        distinct, copies = rois[:limit].unique(dim=0, return_inverse=True)
+        parts = distinct.to(labels.device).split(
+            _ROIS_AT_ONCE_ON_CPU if labels.is_cpu else _ROIS_AT_ONCE_ON_GPU
+        )
         levels = torch.cat([self.levels_in(maps, image, part[:, :4], part[:, 4].long()) for part in parts])
         levels = levels.half()  # not sooner, since autocast to bfloat16 refuses to join float16 tensors
-        return MaskedInstances(
-            found.boxes, found.scores, found.labels, levels[copies], self.spec.snaps_to_pixels
-        )
+        shapes = soft_masks(levels.cpu()[copies].numpy(), rois[:, :4].numpy(), self.spec.snaps_to_pixels)
+        return replace(found, shapes=shapes)
 
     def levels_in(self, maps: FeatureMaps, image: int, boxes: Tensor, labels: Tensor) -> Tensor:
         return self.levels(self(maps, Rois(boxes, torch.full_like(labels, image)), labels))
@@ -97,7 +101,8 @@ class MaskHead(nn.Module):
         return self.output_layers() if self.spec.class_specific else []
 
     @torch.no_grad()
-    def copy_classes(self, source: "MaskHead", source_labels: Mapping[int, int]) -> None:
+    def copy_classes(self, source: RoiBranch, source_labels: Mapping[int, int]) -> None:
+        assert isinstance(source, MaskHead)
         designs = {(head.spec.kind, head.spec.channels, head.spec.class_specific) for head in (self, source)}
         if len(designs) > 1:
             return
@@ -105,6 +110,10 @@ class MaskHead(nn.Module):
             for ours, theirs in zip(layer.parameters(), source_layer.parameters(), strict=True):
                 rows = theirs.unflatten(0, (source.class_count, -1))[list(source_labels.values())]
                 ours.unflatten(0, (self.class_count, -1))[list(source_labels)] = rows
+
+
+def mask_head_of(head: Head) -> MaskHead | None:
+    return next((branch for branch in head.branches.values() if isinstance(branch, MaskHead)), None)
 
 
 def mask_target(shape: Shape, box: Sequence[float], side: int) -> Flags:

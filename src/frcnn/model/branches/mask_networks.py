@@ -5,14 +5,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from frcnn.config.head_spec import MaskHeadSpec
-from frcnn.config.two_stage_spec import PoolerSpec
+from frcnn.config.spec import ModelSpec
+from frcnn.config.two_stage_spec import PoolerSpec, TwoStageSpec
 from frcnn.model.backbones.base import Backbone
+from frcnn.model.branches.mask_head import MaskHead
 from frcnn.model.head import FeatureMaps
 from frcnn.model.layers import ChannelNorm, Conv3x3, init_normal
 from frcnn.model.neck import Neck
+from frcnn.model.pixel_crops import crop_pixels, standardised
 from frcnn.model.pooler import Pooler, Rois
-from frcnn.model.two_stage.mask_head import MaskHead
-from frcnn.model.two_stage.pixel_crops import crop_pixels, standardised
 
 _ENLARGEMENT = 8  # two stages double the grid, and the output layer doubles it again
 _DILATIONS = (1, 2, 4)  # with which three convolutions see the whole grid
@@ -56,7 +57,8 @@ class RefiningMaskHead(MaskHead):
     a mask of 112 by 112 takes a fraction of the time of the published one of 28 by 28.
     """
 
-    reads_pixels = learns_from_regressed = True
+    reads_pixels = True
+    learns_from_regressed = True
 
     def __init__(
         self, spec: MaskHeadSpec, class_count: int, pooler: Pooler, neck: Neck, backbone: Backbone
@@ -107,9 +109,9 @@ class RefiningMaskHead(MaskHead):
     def errors(self, logits: Tensor, targets: Tensor) -> Tensor:
         """With the Dice loss, which gives a thin object as much weight as one that fills its box."""
         probabilities = logits.sigmoid()
-        shared = (probabilities * targets).sum(dim=(1, 2))
-        both = (probabilities + targets).sum(dim=(1, 2))
-        return super().errors(logits, targets) + 1 - (2 * shared + 1) / (both + 1)
+        intersection = (probabilities * targets).sum(dim=(1, 2))
+        total = (probabilities + targets).sum(dim=(1, 2))
+        return super().errors(logits, targets) + 1 - (2 * intersection + 1) / (total + 1)
 
     def output_layers(self) -> list[nn.Module]:
         return [self.coarse_output, self.fine_output]
@@ -155,11 +157,9 @@ def _smooth_patterns(bins: int, channels: int) -> Tensor:
     return torch.stack([x, y, 2 * x**2 - 1, 2 * y**2 - 1], dim=-1) @ (0.6 * torch.randn(4, channels))
 
 
-def build_mask_head(
-    spec: MaskHeadSpec, backbone: Backbone, neck: Neck, class_count: int, *, aligned: bool = True
-) -> MaskHead | None:
-    if not spec.enabled:
-        return None
+def build_mask_head(model: ModelSpec, backbone: Backbone, neck: Neck, class_count: int) -> MaskHead:
+    spec = model.head.mask_head
+    aligned = model.head.pooler.aligned if isinstance(model.head, TwoStageSpec) else True
     pooling = PoolerSpec(spec.output_size, spec.sampling_ratio, context=1, aligned=aligned)
     pooler = Pooler(pooling, neck.pooled_strides)
     if spec.kind == "deconvolution":

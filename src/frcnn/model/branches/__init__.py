@@ -1,0 +1,17 @@
+"""The RoI branches, each of which adds one optional field to a head's detections."""
+
+from frcnn.config.spec import ModelSpec
+from frcnn.model.backbones.base import Backbone
+from frcnn.model.branches.mask_networks import build_mask_head
+from frcnn.model.head import RoiBranch
+from frcnn.model.neck import Neck
+
+
+def build_branches(
+    model: ModelSpec, backbone: Backbone, neck: Neck, class_count: int
+) -> dict[str, RoiBranch]:
+    """The branches that a specification turns on, by the names under which their weights are stored."""
+    branches: dict[str, RoiBranch] = {}
+    if model.head.mask_head.enabled:
+        branches["mask_head"] = build_mask_head(model, backbone, neck, class_count)
+    return branches
