@@ -17,6 +17,7 @@ from frcnn.structures.boxes import Size
 from frcnn.structures.instances import Instances, concatenate, per_instance, transformed
 from frcnn.structures.provenance import Provenance
 from frcnn.structures.transform import Transform
+from frcnn.training.budget import Budget
 from frcnn.training.data.collation import collate
 from frcnn.training.data.tiling import Tiler
 from frcnn.training.data.views import ViewKey, Views
@@ -101,7 +102,7 @@ def test_a_shape_travels_from_the_dataset_through_tiles_and_views_to_the_batch(n
     tiles = [
         tile for tile in tiler.tiled(Dataset(tmp_path, ("a",), (sample,))).samples if "-at-100-0" in tile.id
     ]
-    tiler.cut(tiles, np.inf)
+    tiler.cut(tiles, Budget())
     view = Views(tiles, ["a"], spec, Augmentation())[ViewKey(0, number)]
     (target,) = collate([view], torch.device("cpu")).targets
     assert target.objects.shapes[0].envelope == pytest.approx(target.objects.boxes[0].tolist(), abs=1e-4)
