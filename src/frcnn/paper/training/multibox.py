@@ -5,6 +5,8 @@ import warnings
 import numpy as np
 import torch
 
+from frcnn.config.changes import plain_changes
+from frcnn.config.settings import leaves
 from frcnn.data.dataset import Dataset
 from frcnn.model.network import Network
 from frcnn.paper.models.multibox import MultiBox
@@ -18,14 +20,15 @@ _BOX_WEIGHT = "head.multibox.box_weight"
 _ADAPTIVE_BOX_WEIGHT = 30
 
 
-def box_weight(plan: TrainPlan) -> Choice | None:
+def with_box_weight(plan: TrainPlan) -> TrainPlan:
     """AdamW and Muon move the hidden layer so fast that, at the paper's weight, the boxes never settle."""
     if plan.model.head.learned_proposals != "multibox" or plan.recipe.optimiser == "sgd":
-        return None
-    if paper_head(plan.model).multibox.box_weight != MultiBoxSpec().box_weight:
-        return None
+        return plan
+    is_named = _BOX_WEIGHT in leaves(plain_changes(plan.options.changes))  # giving its group is not enough
+    if is_named or paper_head(plan.model).multibox.box_weight != MultiBoxSpec().box_weight:
+        return plan
     reason = f"The optimiser is not SGD, so {_BOX_WEIGHT} is raised to {_ADAPTIVE_BOX_WEIGHT}."
-    return Choice({_BOX_WEIGHT: _ADAPTIVE_BOX_WEIGHT}, reason)
+    return plan.with_choice(Choice({_BOX_WEIGHT: _ADAPTIVE_BOX_WEIGHT}, reason))
 
 
 def fit_priors(network: Network, train: Dataset, seed: int) -> None:

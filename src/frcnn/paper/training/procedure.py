@@ -7,7 +7,7 @@ from frcnn.config.two_stage_spec import TwoStageSpec
 from frcnn.data.outlines import has_outline
 from frcnn.model.network import Network
 from frcnn.paper.specs import SvmHeadSpec, paper_head, scheme_of
-from frcnn.paper.training.multibox import box_weight, fit_priors
+from frcnn.paper.training.multibox import fit_priors, with_box_weight
 from frcnn.paper.training.proposals import with_proposals
 from frcnn.paper.training.schemes import SchemeTrainer
 from frcnn.paper.training.svms import SvmTrainer
@@ -35,7 +35,7 @@ class PaperProcedure(Procedure):
         if self._scheme == "full-joint":
             reason = "Full joint training pools with RoIAlign, since a maximum has no gradient for its box."
             return plan.with_choice(Choice({"head.pooler.kind": "align"}, reason))
-        return plan.after(box_weight)
+        return with_box_weight(plan)
 
     def with_inputs(self, plan: TrainPlan) -> TrainPlan:
         if not plan.model.head.needs_proposals:
