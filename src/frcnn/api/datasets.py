@@ -7,7 +7,7 @@ from pathlib import Path
 from frcnn.config.presets import DEFAULT_PRESET, preset_named
 from frcnn.data import formats
 from frcnn.data.audit import audit, leaks
-from frcnn.data.cleaning import clean, clean_boxes, in_image_pixels, with_sizes
+from frcnn.data.cleaning import clean, clean_boxes, with_sizes
 from frcnn.data.dataset import Dataset
 from frcnn.data.export import export, guard_export
 from frcnn.data.files import as_file_name
@@ -46,7 +46,7 @@ def check_dataset(data: Dataset | PathLike, *, preset: str = DEFAULT_PRESET) -> 
     dataset = data if isinstance(data, Dataset) else formats.read_dataset(data)
     cleaned, problems = clean(dataset, outlines=True)
     unread = [Problem(Fault.LABELS, warning) for warning in dataset.warnings]
-    labelled = cleaned.with_samples(sample for sample in cleaned.samples if sample.labelled)
+    labelled = cleaned.only_labelled()
     audited = audit(labelled, audited_input(design, labelled))
     return [*unread, *_lack_of_labels(cleaned), *problems, *audited, *leaks(labelled)]
 
@@ -68,7 +68,7 @@ def _lack_of_labels(dataset: Dataset) -> Iterator[Problem]:
 def describe_dataset(data: Dataset | PathLike, *, preset: str = DEFAULT_PRESET) -> Statistics:
     """Count what a dataset holds. It needs no images if the labels give their sizes."""
     spec = preset_named(preset).model
-    dataset, _ = in_image_pixels(as_dataset(data))
+    dataset, _ = as_dataset(data).in_image_pixels()
     return describe(clean_boxes(with_sizes(dataset))[0], spec)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.api.distributed import joined_process_group
-from frcnn.data.cleaning import check_images, in_image_pixels
+from frcnn.data.cleaning import check_images
 from frcnn.data.dataset import Dataset
 from frcnn.data.detections import Detections
 from frcnn.data.problems import summarise
@@ -60,7 +60,7 @@ def gather_entries(
 ) -> tuple[Dataset, list[Entry]]:
     """The images that every source can fairly be scored on, and each source's results for them."""
     models = {name: source for name, source in sources.items() if isinstance(source, Detector)}
-    dataset, problems = in_image_pixels(dataset)  # which is where every detector's boxes are
+    dataset, problems = dataset.in_image_pixels()  # which is where every detector's boxes are
     summarise(problems)
     if protocol.scores_masks:
         dataset = with_true_masks(dataset)

@@ -17,11 +17,10 @@ from frcnn.cli.options import (
     Precision,
     parse_settings,
 )
-from frcnn.cli.tables import print_table
 from frcnn.paper.inspecting import VOC_CLASSES, describe_model, picture_steps, time_model
 from frcnn.report.saving import PICTURE_SUFFIXES, save_picture
 from frcnn.structures.boxes import Size
-from frcnn.utils.console import count_of_classes
+from frcnn.utils.console import count_of_classes, print_table
 from frcnn.utils.errors import SettingError
 from frcnn.utils.outputs import guard_outputs
 

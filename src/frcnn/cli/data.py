@@ -11,7 +11,6 @@ from typer import Argument, Exit, Option, Typer
 from frcnn.api.datasets import check_dataset, describe_dataset, draw_dataset, write_dataset
 from frcnn.api.review import PAGE_NAME, TABLE_NAME, mend_dataset, review_dataset
 from frcnn.cli.options import ClassMap, DataFormat, Device, Precision, Preset, Settings, parse_settings
-from frcnn.cli.tables import print_table
 from frcnn.config.presets import DEFAULT_PRESET
 from frcnn.data.dataset import Dataset
 from frcnn.data.export import guard_export
@@ -21,7 +20,7 @@ from frcnn.data.statistics import Statistics
 from frcnn.data.writers import WRITERS, writer_named
 from frcnn.labelling.suspects import Kind
 from frcnn.report.saving import PLOT_SUFFIXES
-from frcnn.utils.console import log, note
+from frcnn.utils.console import log, note, print_table
 from frcnn.utils.outputs import guard_outputs
 
 app = Typer(no_args_is_help=True, help="Check, describe, draw, review and convert datasets.")

@@ -13,13 +13,12 @@ from frcnn.api import evaluation
 from frcnn.api.distributed import join_process_group
 from frcnn.api.entries import Source
 from frcnn.cli.options import ClassMap, DataFormat, ModelOptions, with_model_options
-from frcnn.cli.tables import print_table
 from frcnn.data.formats import read_dataset
 from frcnn.evaluation.analysis.comparison import Comparison, Difference, signed
 from frcnn.evaluation.protocols import PROTOCOLS, protocol_named
 from frcnn.evaluation.scores import UNDEFINED, Scores
 from frcnn.evaluation.windows import USUAL_RATE, WindowCurve, evaluate_window_file
-from frcnn.utils.console import note, warn_all
+from frcnn.utils.console import note, print_table, warn_all
 from frcnn.utils.errors import SettingError
 
 _WINDOWS = "fppw"

@@ -12,7 +12,7 @@ from typer import Option
 
 from frcnn.api.models import load
 from frcnn.config.presets import PRESETS
-from frcnn.data.formats import FORMATS
+from frcnn.data.formats.recognition import FORMATS
 from frcnn.inference.detector import Detector
 from frcnn.paper.presets import PAPER_PRESETS
 from frcnn.utils.errors import SettingError

@@ -18,7 +18,6 @@ from frcnn.cli.options import (
     Settings,
     parse_settings,
 )
-from frcnn.cli.tables import print_table
 from frcnn.data.detections import Detections
 from frcnn.inference.sources import find_images
 from frcnn.paper import proposing
@@ -26,7 +25,7 @@ from frcnn.paper.proposers import CLASSICAL, proposal_line
 from frcnn.paper.recall import IOUS
 from frcnn.paper.specs import LEARNED_PROPOSALS
 from frcnn.paper.tables.rerun import TABLES, rerun_tables
-from frcnn.utils.console import log, note, track
+from frcnn.utils.console import log, note, print_table, track
 from frcnn.utils.errors import ImageError, SettingError
 
 _SHOWN_IOUS = (0.5, 0.7, 0.9)

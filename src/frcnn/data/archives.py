@@ -20,7 +20,8 @@ _MAX_BYTES = 100 * 10**9
 # Photos hardly shrink, and labels to a twentieth. An archive that grows far more is built to fill a disk.
 _MAX_GROWTH = 100
 _HARMLESS_BYTES = 100 * 10**6
-_UTF8_NAME, _ENCRYPTED = 0x800, 0x1  # bits of a member's flags
+_UTF8_NAME = 0x800  # a bit of a member's flags
+_ENCRYPTED = 0x1
 _DAMAGE = (BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, ValueError, OSError)
 
 

@@ -21,9 +21,8 @@ FLAG_STORE: tuple[Attributes, ...] = (
 )
 """The attributes of every sample in a format that has only these two. `flag_indices` point into it."""
 _FLAGS = ("crowd", "difficult", "occluded", "truncated")
-_FLAG_WORDS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(
-    ("0", "0.0", "false", "no"), False
-)
+_TRUE_WORDS = ("1", "1.0", "true", "yes")
+_FLAG_WORDS = dict.fromkeys(_TRUE_WORDS, True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
 
 
 def attributes_of(given: Mapping[str, object], without: Container[str] = ()) -> Attributes:
@@ -40,6 +39,10 @@ def attributes_of(given: Mapping[str, object], without: Container[str] = ()) -> 
                 continue
         kept[name] = _plain(value)
     return tuple(sorted(kept.items()))
+
+
+def is_true(value: object) -> bool:
+    return str(value).strip().lower() in _TRUE_WORDS
 
 
 def flag_indices(truncated: Flags, occluded: Flags) -> Ints:

@@ -1,19 +1,17 @@
 """Problems that cleaning cannot mend, since only the dataset's owner knows what was meant."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TypeVar
 
 import numpy as np
 
 from frcnn.config.spec import InputSpec
-from frcnn.data.dataset import Dataset, Objects, Sample, is_ordinary
+from frcnn.data.dataset import Dataset, Objects, Sample
 from frcnn.data.fitting import input_sides
+from frcnn.data.groups import NO_IMAGE, Groups
 from frcnn.data.problems import Fault, Problem
 from frcnn.structures.boxes import Flags
-
-T = TypeVar("T")
+from frcnn.utils.iteration import grouped
 
 MIN_SIZE = 8
 """Input pixels: about one cell of the finest feature map."""
@@ -23,8 +21,7 @@ _MAX_NAMED = 5
 
 def audit(dataset: Dataset, size: InputSpec) -> list[Problem]:
     """What is amiss in a cleaned dataset that is to be learned at this input size."""
-    objects = dataset.all_objects()
-    objects = objects[is_ordinary(objects)]
+    objects = dataset.ordinary_objects()
     return [
         *_repeated_boxes(dataset, objects),
         *_repeated_images(dataset),
@@ -55,9 +52,8 @@ def _repeated_images(dataset: Dataset) -> Iterator[Problem]:
             splits = _exclusive_splits(copies)
             paths = _named(copies)
             if len(splits) > 1:
-                yield Problem(
-                    Fault.LEAK, f"{paths} are the same image, in {' and '.join(splits)}; all were kept"
-                )
+                where = " and ".join(splits)
+                yield Problem(Fault.LEAK, f"{paths} are the same image, in {where}; all were kept")
             else:
                 yield Problem(Fault.REPEATED_IMAGE, f"{paths} are the same image; all were kept")
 
@@ -67,19 +63,14 @@ def leaks(dataset: Dataset) -> Iterator[Problem]:
     ranks = np.array([_rank(sample) for sample in dataset.samples])
     if len(set(ranks.tolist())) < 2:
         return
-    from frcnn.data.groups import NO_IMAGE, Groups  # SciPy takes a while to import
-
     groups = Groups(dataset.samples)
     for rank in range(1, len(_SPLITS)):
         twins = groups.twins(ranks < rank)
         for image in np.flatnonzero((ranks == rank) & (twins != NO_IMAGE)):
             twin = twins[image]
             if groups.digests[image] != groups.digests[twin]:
-                how = (
-                    "a copy"
-                    if groups.photos[image] == groups.photos[twin]
-                    else "a near duplicate or a neighbouring frame"
-                )
+                is_copy = groups.photos[image] == groups.photos[twin]
+                how = "a copy" if is_copy else "a near duplicate or a neighbouring frame"
                 yield Problem(
                     Fault.LEAK,
                     f"{dataset.samples[image].path}, in {_SPLITS[rank]}, is {how} of "
@@ -121,11 +112,8 @@ def _absent_classes(dataset: Dataset, objects: Objects) -> Iterator[Problem]:
             effect = "learned" if split == "train" else "scored there"
             absent = used - set(objects["label"][members[objects["image"]]].tolist())
             for name in (dataset.classes[label] for label in sorted(absent)):
-                message = (
-                    f"{dataset.path} has no {name} in its {use} images; "
-                    f"the class was kept, but cannot be {effect}"
-                )
-                yield Problem(Fault.ABSENT_CLASS, message)
+                fact = f"{dataset.path} has no {name} in its {use} images"
+                yield Problem(Fault.ABSENT_CLASS, f"{fact}; the class was kept, but cannot be {effect}")
 
 
 def are_too_small(dataset: Dataset, objects: Objects, size: InputSpec) -> Flags:
@@ -142,9 +130,6 @@ def _small_objects(dataset: Dataset, objects: Objects, size: InputSpec) -> Itera
         )
 
 
-def _repeats(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """The groups of several items that have the same key."""
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return [group for group in groups.values() if len(group) > 1]
+def _repeats(samples: Iterable[Sample], key: Callable[[Sample], Hashable]) -> list[list[Sample]]:
+    """The groups of several samples that have the same key."""
+    return [group for group in grouped((key(s), s) for s in samples).values() if len(group) > 1]

@@ -8,7 +8,7 @@ from io import BytesIO
 import numpy as np
 from PIL import Image, ImageDraw
 
-from frcnn.data.envelopes import Point
+from frcnn.data.geometry import Point
 from frcnn.structures.boxes import Flags, Size
 from frcnn.structures.rle import Patch
 from frcnn.structures.shapes import Bitmap

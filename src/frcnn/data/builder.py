@@ -6,19 +6,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
-from frcnn.data.attributes import NO_ATTRIBUTES, Attributes, Value, attributes_of
+from frcnn.data.attributes import NO_ATTRIBUTES, Attributes, Value, attributes_of, is_true
 from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, make_objects
 from frcnn.data.deferred import DeferredShapes, LazyShape
-from frcnn.data.envelopes import NoAreaError
 from frcnn.data.files import written_path
 from frcnn.data.folder import Folder
+from frcnn.data.geometry import NoAreaError
 from frcnn.data.images import is_image
-from frcnn.data.markup import is_true
 from frcnn.structures.boxes import Size
 from frcnn.structures.shapes import Shape
-from frcnn.utils.errors import DatasetError
+from frcnn.utils.errors import DatasetError, ImageError
 
 T = TypeVar("T")
 
@@ -38,7 +37,7 @@ class NamedBox(NamedTuple):
 
     def with_marks(self, marks: Mapping[str, object]) -> "NamedBox":
         """For a format that has no other place than its attributes for crowds and difficult objects."""
-        flags = {name.lower() for name, value in marks.items() if is_true(str(value))}
+        flags = {name.lower() for name, value in marks.items() if is_true(value)}
         return self._replace(
             crowd=not flags.isdisjoint(_CROWD),
             difficult="difficult" in flags,
@@ -101,7 +100,7 @@ class Labels:
 
     def read(
         self, unit: str, entries: Iterable[tuple[int, T]], parse: Callable[[T], NamedBox | None]
-    ) -> None:
+    ) -> Self:
         """Add an object for each numbered entry. A `ValueError` from `parse` costs only its entry."""
         for number, entry in entries:
             try:
@@ -110,12 +109,14 @@ class Labels:
             except ValueError as error:
                 self.warnings.append(f"{self.source}, {unit} {number}: {error}; it was left out")
                 self.is_damaged |= not isinstance(error, NoAreaError)
+        return self
 
-    def ignore_class(self, name: str) -> None:
+    def ignore_class(self, name: str) -> Self:
         """Turn the objects of a tool's class for "do not look here" into ignored regions."""
         ignored = name.casefold()
         self.regions += [named.box for named in self.objects if named.name.casefold() == ignored]
         self.objects = [named for named in self.objects if named.name.casefold() != ignored]
+        return self
 
 
 @dataclass
@@ -153,7 +154,8 @@ class DatasetBuilder:
                 )
 
     def leave_out(self, image: Path | None, cause: object) -> None:
-        self.warnings.append(f"{cause}; its image was left out")
+        what = "it" if isinstance(cause, ImageError) else "its image"
+        self.warnings.append(f"{cause}; {what} was left out")
         if image is not None:
             self.left_out.append(image)
 

@@ -46,9 +46,8 @@ def read_class_names(path: Path) -> list[str]:
             return _in_table(path, header) if header else _in_lines(lines)
     content = read_json(path, object, "JSON") if path.suffix.lower() == ".json" else read_yaml(path)
     if isinstance(content, dict):
-        content = next(
-            (content[key] for key in ("names", "classes", "categories") if key in content), content
-        )
+        keys = [key for key in ("names", "classes", "categories") if key in content]
+        content = content[keys[0]] if keys else content
     if isinstance(content, list) and all(map(_is_category, content)):
         # Roboflow lists the other categories' parent first, and no object has it.
         parents = [category.get("supercategory") for category in content if category["id"] != 0]

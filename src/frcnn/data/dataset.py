@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, overload
 
@@ -11,9 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from frcnn.data.attributes import NO_ATTRIBUTES, Attributes
-from frcnn.data.deferred import PickedShapes
+from frcnn.data.deferred import DeferredShapes, PickedShapes
 from frcnn.data.detections import Detections
-from frcnn.data.images import inspect_image
+from frcnn.data.images import ImageHeader, inspect_image, size_if_readable
+from frcnn.data.problems import Fault, Problem
+from frcnn.data.resizing import Resize, with_wrong_sizes
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, sides
 from frcnn.structures.instances import ArrayInstances, Instances, per_instance
 from frcnn.structures.shapes import Shape
@@ -107,6 +110,10 @@ def by_image(objects: Objects, images: Ints, count: int) -> list[Objects]:
     return [objects[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
+def corners_text(box: Floats) -> str:
+    return ", ".join(f"{value:g}" for value in box)
+
+
 def canonical_split(name: str) -> str:
     return _SPLIT_SYNONYMS.get(name.lower(), name.lower())
 
@@ -155,6 +162,17 @@ class Sample:
         is_outlined = (self.objects["shape"] != NO_SHAPE).any()
         shapes = PickedShapes(self.shapes, self.objects["shape"]) if is_outlined else None
         return Instances(boxes, np.ones(len(boxes)), labels, shapes=shapes)
+
+    def resized(self, resize: Resize) -> Self:
+        objects = resize.moved_objects(self.objects)
+        shapes = self.instances().shapes or ()
+        if shapes:
+            objects["shape"] = np.where(objects["shape"] != NO_SHAPE, np.arange(len(objects)), NO_SHAPE)
+            notices = self.shapes.notices if isinstance(self.shapes, DeferredShapes) else ()
+            moved = [partial(resize.moved_shape, shapes, index) for index in range(len(shapes))]
+            shapes = DeferredShapes(self.source, len(shapes), moved.copy, notices)
+        regions = resize.moved_objects(self.regions)
+        return replace(self, size=resize.size, objects=objects, regions=regions, shapes=shapes)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -223,10 +241,8 @@ class Dataset:
         return f"<Dataset {self.path}: {len(self)} images, {len(self.classes)} classes{splits}>"
 
     def _labelled_image(self, sample: Sample) -> LabelledImage:
-        try:
-            size, _ = inspect_image(sample.path)  # label files may state no size, or a wrong one
-        except ImageError:  # labels can be read without their images
-            size = sample.size or Size(0, 0)
+        # Label files may state no size or a wrong one, and they can be read without their images.
+        size = size_if_readable(sample.path) or sample.size or Size(0, 0)
         if sample.size not in (None, size):
             sample = self._fitted[sample]
         labels = sample.instances()
@@ -244,9 +260,36 @@ class Dataset:
 
     @cached_property
     def _fitted(self) -> dict[Sample, Sample]:
-        from frcnn.data.cleaning import in_image_pixels
+        return dict(zip(self.samples, self.in_image_pixels()[0].samples, strict=True))
 
-        return dict(zip(self.samples, in_image_pixels(self)[0].samples, strict=True))
+    def in_image_pixels(self) -> tuple[Self, list[Problem]]:
+        """Fit the labels to those images that are at hand and have a recorded size. No pixels are decoded."""
+        headers = {}
+        for sample in self.samples:
+            if sample.size and os.path.isfile(sample.path):  # noqa: PTH113, since `Path.is_file` can raise
+                with suppress(ImageError):
+                    headers[sample] = inspect_image(sample.path)
+        return self.fitted_to_images(headers)
+
+    def fitted_to_images(self, headers: Mapping[Sample, ImageHeader]) -> tuple[Self, list[Problem]]:
+        """Give each sample that has a header the size of its upright image, and labels in those pixels."""
+        resizes = {
+            sample: Resize(sample.size, header, sample.objects["box"])
+            for sample, header in headers.items()
+            if sample.size and sample.size != header.size
+        }
+        wrong = with_wrong_sizes(resizes.values())
+        fitted = {s: replace(s, size=header.size) for s, header in headers.items() if s.size is None}
+        problems = []
+        for sample, resize in resizes.items():
+            fitted[sample] = replace(sample, size=resize.size) if resize in wrong else sample.resized(resize)
+            message = resize.message(sample.path.name, resize in wrong)
+            problems.append(Problem(Fault.SIZE, f"{sample.source}{message}"))
+        return self.with_samples(fitted.get(sample, sample) for sample in self.samples), problems
+
+    @cached_property
+    def label_of(self) -> dict[str, int]:
+        return {name: label for label, name in enumerate(self.classes)}
 
     @property
     def splits(self) -> tuple[str, ...]:
@@ -257,6 +300,9 @@ class Dataset:
         """The images that nobody has labelled yet."""
         return [sample for sample in self.samples if not sample.labelled]
 
+    def only_labelled(self) -> Self:
+        return self.with_samples(sample for sample in self.samples if sample.labelled)
+
     def files(self) -> Iterator[Path]:
         """The images, and the files that describe them."""
         yield from self.named
@@ -265,9 +311,8 @@ class Dataset:
     def named_folder_around(self, path: Path) -> Path | None:
         """The folder of the dataset that a path lies in, at any depth, if there is one."""
         real = Path(os.path.realpath(path))
-        return next(
-            (named for named in self.named if named.is_dir() and real.is_relative_to(named.resolve())), None
-        )
+        folders = filter(Path.is_dir, self.named)
+        return next((folder for folder in folders if real.is_relative_to(folder.resolve())), None)
 
     def split(self, name: str) -> Self:
         """The images of one split. `val`, `valid` and `validation` are the same."""
@@ -291,9 +336,8 @@ class Dataset:
             return replace(sample, objects=objects)
 
         is_extended = classes[: len(self.classes)] == self.classes
-        return replace(
-            self if is_extended else self.with_samples(map(renumbered, self.samples)), classes=classes
-        )
+        samples = self.samples if is_extended else tuple(map(renumbered, self.samples))
+        return replace(self, samples=samples, classes=classes)
 
     def shuffled(self, seed: int) -> Self:
         return self.with_samples(self.samples[i] for i in np.random.default_rng(seed).permutation(len(self)))
@@ -309,3 +353,12 @@ class Dataset:
         objects = np.frombuffer(bytearray().join(sample.objects.tobytes() for sample in self.samples), OBJECT)
         objects["image"] = np.repeat(np.arange(len(self)), [len(sample.objects) for sample in self.samples])
         return objects
+
+    def ordinary_objects(self) -> Objects:
+        """Those of `all_objects` that are learned from and counted."""
+        objects = self.all_objects()
+        return objects[is_ordinary(objects)]
+
+    def object_text(self, sample: Sample, record: np.void) -> str:
+        """What a message calls an object."""
+        return f"the {self.classes[record['label']]} at {corners_text(record['box'])} in {sample.path.name}"

@@ -43,11 +43,9 @@ class DeferredShapes(Sequence[Shape | None]):
             drawn = self.read()
         except DatasetError as error:
             return error
-        return (
-            drawn
-            if len(drawn) == self.length
-            else DatasetError(f"{self.source} has changed since it was read")
-        )
+        if len(drawn) != self.length:
+            return DatasetError(f"{self.source} has changed since it was read")
+        return drawn
 
 
 @dataclass(frozen=True, eq=False)

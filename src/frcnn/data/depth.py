@@ -13,7 +13,8 @@ from frcnn.data.tiff import BandedTiff, tiff_bands
 Bands = NDArray[Any]
 """[H, W, C] values as the file holds them."""
 
-_NO_DATA, _MAX_VALUE = -9999, 1e30  # maps mark their gaps with the first, or with a float's extremes
+_NO_DATA = -9999  # by which maps mark their gaps
+_MAX_VALUE = 1e30  # others mark them with a float's extremes
 _DEPTHS = (1, 8, 10, 12, 14, 16)  # cameras often write 10 or 12 bits into a 16-bit file
 _MIN_FILL = 0.25  # of the bits in use; values that span less are stretched
 _MEASURED_SIDE = 2000

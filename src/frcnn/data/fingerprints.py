@@ -5,7 +5,6 @@ frames of a fixed camera all have much the same hash, and unrelated photos often
 """
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ from frcnn.data.images import THUMBNAIL_SIDE, thumbnail
 from frcnn.structures.boxes import Flags
 from frcnn.structures.provenance import split_digests
 from frcnn.utils.errors import ImageError
+from frcnn.utils.iteration import grouped
 
 _STEM_BYTES = 4
 _FINGERPRINT_BYTES = _STEM_BYTES + 8
@@ -32,9 +32,8 @@ def with_fingerprints_of(samples: Iterable[Sample], earlier: bytes) -> bytes:
 
 def have_fingerprints(samples: Sequence[Sample], fingerprints: bytes) -> Flags:
     """Which samples are among the photos that have these fingerprints."""
-    by_stem = defaultdict(list)
-    for fingerprint in split_digests(fingerprints, _FINGERPRINT_BYTES):
-        by_stem[fingerprint[:_STEM_BYTES]].append(int.from_bytes(fingerprint[_STEM_BYTES:]))
+    each = split_digests(fingerprints, _FINGERPRINT_BYTES)
+    by_stem = grouped((one[:_STEM_BYTES], int.from_bytes(one[_STEM_BYTES:])) for one in each)
 
     def is_known(sample: Sample) -> bool:
         if known := by_stem.get(_stem_digest(sample.path)):

@@ -3,7 +3,6 @@
 import os
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 from frcnn.data.dataset import Sample
 from frcnn.data.files import splits_named_in, walk, written_path
 from frcnn.data.images import is_image
+from frcnn.utils.iteration import grouped
 from frcnn.utils.outputs import is_ours
 
 T = TypeVar("T")
@@ -33,9 +33,9 @@ class Folder:
         self.warnings: list[str] = []
         self.files = list(walk(root, self.warnings.append) if files is None else files)
         self.images = [path for path in self.files if is_image(path)]
-        self._by_suffix = _grouped((path.suffix.lower(), path) for path in self.files)
-        self._by_stem = _grouped((_folded(image.stem), image) for image in self.images)
-        self._by_place = _grouped(((*self._place(i.parent), _folded(i.stem)), i) for i in self.images)
+        self._by_suffix = grouped((path.suffix.lower(), path) for path in self.files)
+        self._by_stem = grouped((_folded(image.stem), image) for image in self.images)
+        self._by_place = grouped(((*self._place(i.parent), _folded(i.stem)), i) for i in self.images)
         self._sniffed: dict[tuple[object, Path], Any] = {}
         self._chosen: dict[object, Path | None] = {}
 
@@ -48,9 +48,13 @@ class Folder:
             self._sniffed[look, path] = look(path)
         return self._sniffed[look, path]
 
+    def folders_above(self, path: Path) -> tuple[str, ...]:
+        """The names of the folders between the root and a file."""
+        return self._below(path)[:-1]
+
     def splits_of(self, path: Path) -> frozenset[str]:
         """The split that the innermost telling folder above a file names."""
-        return _innermost_splits(self._below(path)[:-1])
+        return _innermost_splits(self.folders_above(path))
 
     def splits_of_file(self, path: Path) -> frozenset[str]:
         """The split of a file that labels many images, which its own name may give."""
@@ -149,7 +153,7 @@ class Folder:
 
     @cached_property
     def _by_folder_name(self) -> dict[tuple[str, str], list[Path]]:
-        return _grouped(
+        return grouped(
             ((part, stem), image)
             for stem, images in self._by_stem.items()
             for image in images
@@ -158,7 +162,7 @@ class Folder:
 
     @cached_property
     def _by_ancestor(self) -> dict[tuple[str, ...], list[Path]]:
-        return _grouped(
+        return grouped(
             (image.parts[:depth], image) for image in self.images for depth in range(len(image.parts))
         )
 
@@ -170,13 +174,6 @@ class Folder:
         parts = path.parts
         root = self.root.parts
         return parts[len(root) :] if parts[: len(root)] == root else ()
-
-
-def _grouped(pairs: Iterable[tuple[T, Path]]) -> dict[T, list[Path]]:
-    groups = defaultdict(list)
-    for key, path in pairs:
-        groups[key].append(path)
-    return dict(groups)
 
 
 @lru_cache

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from io import TextIOBase
 from pathlib import Path, PurePath
-from typing import IO, TYPE_CHECKING, Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,6 +58,13 @@ _LARGE_IMAGE_TURN = threading.Lock()
 _PNG_SIGNATURE_BYTES = 8
 _PNG_CRC_BYTES = 4
 _warned: set[tuple[Path, str]] = set()
+
+
+class ImageHeader(NamedTuple):
+    size: Size
+    """Once the image is upright."""
+    orientation: int
+    """As in EXIF."""
 
 
 def is_image(path: PurePath) -> bool:
@@ -235,8 +242,7 @@ def resampled_without_antialias(image: Image.Image, transform: Transform) -> NDA
     return pixels[:, ::-1] if transform.mirrored else pixels
 
 
-def inspect_image(path: Path) -> tuple[Size, int]:
-    """An image's upright size and EXIF orientation."""
+def inspect_image(path: Path) -> ImageHeader:
     with opened(path, path) as image:
         size = Size(*image.size)
         exif = _png_exif(image, path) if image.format == "PNG" else _exif(image)
@@ -246,7 +252,14 @@ def inspect_image(path: Path) -> tuple[Size, int]:
         # The size of a TIFF or a HEIC image is upright already.
         if orientation in QUARTER_TURNS and image.format not in ("TIFF", "HEIF"):
             size = Size(size.height, size.width)
-    return size, orientation
+    return ImageHeader(size, orientation)
+
+
+def size_if_readable(path: Path) -> Size | None:
+    """An image that cannot be read is reported later, if it is needed."""
+    with suppress(ImageError):
+        return inspect_image(path).size
+    return None
 
 
 def thumbnail(path: Path) -> bytes:
@@ -254,10 +267,9 @@ def thumbnail(path: Path) -> bytes:
     side = THUMBNAIL_SIDE
     with opened(path, path) as image:
         check_one_page(image, path)
-        if image.format != "HEIF":  # which would then decode only its own thumbnail
-            image.draft(
-                None, (2 * side, 2 * side)
-            )  # a JPEG then decodes at as little as an eighth of its size
+        # A JPEG then decodes at as little as an eighth of its size. HEIF would give its own thumbnail.
+        if image.format != "HEIF":
+            image.draft(None, (2 * side, 2 * side))
         with _LARGE_IMAGE_TURN if image.width * image.height > _LARGE_PIXELS else nullcontext():
             grey = _upright_rgb(image, path, None).convert("L")
             image.close()

@@ -30,10 +30,10 @@ def _with_other_classes(first: Sample, second: Sample, classes: tuple[str, ...])
     if verified and verified.issuperset(classes):
         verified = None
     added = second.objects[~_are_sought(second.objects, first.verified, classes)]
-    if (
-        not len(added) or len({first.size, second.size} - {None}) > 1
-    ):  # then their boxes are not in the same pixels
-        return first if len(added) else replace(first, verified=verified)
+    if not len(added):
+        return replace(first, verified=verified)
+    if len({first.size, second.size} - {None}) > 1:  # then their boxes are not in the same pixels
+        return first
     objects = np.concatenate([first.objects, added], dtype=OBJECT)
     owners = [first] * len(first.objects) + [second] * len(added)
     outlines: list[LazyShape] = [

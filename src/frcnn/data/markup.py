@@ -72,7 +72,3 @@ def optional_number(text: str | None) -> float | None:
         return number(text, "it") if text else None
     except ValueError:
         return None
-
-
-def is_true(text: str | None) -> bool:
-    return (text or "").strip().lower() in ("1", "1.0", "true", "yes")

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import scipy  # whose parts load on first use
 
 from frcnn.data.files import read_lines
 from frcnn.data.images import inspect_image, read_raw_pixels
@@ -26,7 +27,8 @@ _MAX_STRETCH = 0.02
 _NEIGHBOURS = np.ones((3, 3))
 _OBJECTS = "SegmentationObject"
 _CLASSES = "SegmentationClass"
-_COLOURS, _INDICES = "labelmap.txt", "class_names.txt"  # CVAT's list, and LabelMe's
+_COLOURS = "labelmap.txt"  # CVAT's list
+_INDICES = "class_names.txt"  # LabelMe's
 _COLOURED_NAME = re.compile(r"([^#].*?):\s*(\d+),\s*(\d+),\s*(\d+)")
 
 
@@ -80,9 +82,7 @@ def objects_by_value(values: Ints, path: Path) -> list[Bitmap]:
 
 def objects_by_region(values: Ints, path: Path) -> list[Bitmap]:
     """In a binary mask, only a gap tells one object from the next."""
-    from scipy import ndimage
-
-    numbers, count = ndimage.label(values, _NEIGHBOURS)
+    numbers, count = scipy.ndimage.label(values, _NEIGHBOURS)
     return _bitmaps(numbers, count, path)
 
 
@@ -92,14 +92,12 @@ def as_one_object(values: Ints) -> Bitmap:
 
 def check_instances(values: Ints, objects: list[Bitmap], path: Path) -> None:
     """Refuse what only looks like a mask of instances, where no boxes can tell."""
-    from scipy import ndimage
-
     border = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
     numbers, counts = np.unique(border, return_counts=True)
     if numbers[counts.argmax()] and counts.max() > _MAX_BORDER_FRACTION * len(border):
         raise DatasetError(f"{path} seems to have a background that is not black")
     for shape in objects:
-        parts, count = ndimage.label(shape.patch(Size(*values.shape[::-1])).pixels, _NEIGHBOURS)
+        parts, count = scipy.ndimage.label(shape.patch(Size(*values.shape[::-1])).pixels, _NEIGHBOURS)
         areas = np.bincount(parts.ravel())[1:]
         if count and _SCATTERED * areas.max() < areas.sum():
             raise DatasetError(
@@ -108,13 +106,11 @@ def check_instances(values: Ints, objects: list[Bitmap], path: Path) -> None:
 
 
 def _bitmaps(numbers: Ints, count: int, path: Path) -> list[Bitmap]:
-    from scipy import ndimage
-
     if count > _MAX_OBJECTS:
         raise DatasetError(f"{path} would hold {count:,} objects, so it is no mask of instances")
     return [
         Bitmap.of(Patch(columns.start, rows.start, numbers[rows, columns] == number))
-        for number, (rows, columns) in enumerate(ndimage.find_objects(numbers), 1)
+        for number, (rows, columns) in enumerate(scipy.ndimage.find_objects(numbers), 1)
     ]
 
 
@@ -134,9 +130,8 @@ def class_names(mask: Path, legend: Path, image: Path, objects: list[Bitmap]) ->
     names = []
     for shape in objects:
         left, top, pixels = shape.patch(Size(*values.shape[::-1]))
-        found, counts = np.unique(
-            values[top:, left:][: len(pixels), : pixels.shape[1]][pixels], return_counts=True
-        )
+        under = values[top : top + pixels.shape[0], left : left + pixels.shape[1]]
+        found, counts = np.unique(under[pixels], return_counts=True)
         if not (value := int(found[counts.argmax()])) or value not in known:
             raise DatasetError(f"{path} gives an object no class that {legend.name} names")
         names.append(known[value])

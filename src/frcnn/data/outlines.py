@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, is_ordinary
+from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample
 from frcnn.data.deferred import DeferredShapes
 from frcnn.data.problems import Fault, Problem
 from frcnn.structures import rle
@@ -49,9 +49,8 @@ def load_outlines(dataset: Dataset, *, must_fit: bool = True) -> tuple[Dataset, 
                 if shape and must_fit and not _fits(shape, sample.objects["box"][row], sample):
                     raise DatasetError(f"{sample.source} has an outline that is empty, or is not in its box")
             except DatasetError as error:
-                shapes[row], record = None, sample.objects[row]
-                corners = ", ".join(f"{value:g}" for value in record["box"])
-                what = f"the {dataset.classes[record['label']]} at {corners} in {sample.path.name}"
+                shapes[row] = None
+                what = dataset.object_text(sample, sample.objects[row])
                 problems.append(Problem(Fault.OUTLINE, f"{error}; {what} keeps only its box"))
         if isinstance(sample.shapes, DeferredShapes):
             problems.extend(Problem(Fault.OUTLINE, notice) for notice in sample.shapes.notices)
@@ -75,16 +74,14 @@ def _fits(shape: Shape, box: Floats, sample: Sample) -> bool:
 
 
 def are_mostly_outlined(dataset: Dataset) -> bool:
-    objects = dataset.all_objects()
-    is_outlined = has_outline(objects[is_ordinary(objects)])
+    is_outlined = has_outline(dataset.ordinary_objects())
     # Counting comes first, since it opens no file.
     return bool(2 * is_outlined.sum() > len(is_outlined)) and outlined_fraction(dataset) > 0.5
 
 
 def outlined_fraction(dataset: Dataset) -> float:
     """The fraction of the objects that have an outline which is more than a box, going by a few."""
-    objects = dataset.all_objects()
-    objects = objects[is_ordinary(objects)]
+    objects = dataset.ordinary_objects()
     outlined = objects[has_outline(objects)]
     shapes = []
     for record in outlined[:: max(len(outlined) // _SAMPLED_OBJECTS, 1)]:

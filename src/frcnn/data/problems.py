@@ -5,6 +5,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from frcnn.utils.console import log
+from frcnn.utils.iteration import grouped
 
 _MAX_SHOWN = 5
 
@@ -55,10 +56,8 @@ class Problem(NamedTuple):
 
 
 def by_fault(problems: Iterable[Problem]) -> dict[Fault, list[str]]:
-    grouped: dict[Fault, list[str]] = {fault: [] for fault in Fault}
-    for fault, message in problems:
-        grouped[fault].append(message)
-    return {fault: messages for fault, messages in grouped.items() if messages}
+    messages = grouped(problems)
+    return {fault: messages[fault] for fault in Fault if fault in messages}
 
 
 def summarise(problems: Iterable[Problem]) -> None:

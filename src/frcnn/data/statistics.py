@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from frcnn.config.anchors import anchor_shapes
 from frcnn.config.spec import ModelSpec
 from frcnn.config.two_stage_spec import AnchorSpec
-from frcnn.data.dataset import FRACTIONS, Dataset, Objects, is_ordinary
+from frcnn.data.dataset import FRACTIONS, Dataset, Objects
 from frcnn.data.fitting import fit_to_objects, input_sides, wanted_input
 from frcnn.data.outlines import has_outline
 from frcnn.structures.boxes import SIZES, Floats, sides
@@ -64,17 +64,16 @@ class Statistics:
 
 
 def describe(everything: Dataset, spec: ModelSpec) -> Statistics:
-    dataset = everything.with_samples(sample for sample in everything.samples if sample.labelled)
-    objects = _ordinary(dataset)
+    dataset = everything.only_labelled()
+    objects = dataset.ordinary_objects()
     classes = len(dataset.classes)
     images = len(dataset)
     holders, held = np.divmod(np.unique(objects["image"] * classes + objects["label"]), max(classes, 1))
-    objects_in, classes_in = (
-        np.bincount(indices, minlength=images) for indices in (objects["image"], holders)
-    )
+    objects_in = np.bincount(objects["image"], minlength=images)
+    classes_in = np.bincount(holders, minlength=images)
     counts = (np.bincount(labels, minlength=classes).tolist() for labels in (held, objects["label"]))
     sized = dataset.with_samples(sample for sample in dataset.samples if sample.size not in (None, FRACTIONS))
-    placed = _ordinary(sized)
+    placed = sized.ordinary_objects()
     ranges = np.searchsorted([high for _, high in SIZES.values()][:-1], placed["area"], "right")
     return Statistics(
         images=len(everything),
@@ -93,11 +92,6 @@ def describe(everything: Dataset, spec: ModelSpec) -> Statistics:
         outlined=int(has_outline(objects).sum()),
         unlabelled_images=len(everything) - images,
     )
-
-
-def _ordinary(dataset: Dataset) -> Objects:
-    objects = dataset.all_objects()
-    return objects[is_ordinary(objects)]
 
 
 def _centres(dataset: Dataset, objects: Objects) -> list[list[int]]:

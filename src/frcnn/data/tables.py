@@ -6,18 +6,15 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib.util import find_spec, module_from_spec
 from itertools import islice
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from frcnn.data.files import numbered_lines, opening, text_file
-from frcnn.structures.boxes import Floats, Ints
+from frcnn.structures.boxes import Flags, Floats, Ints
 from frcnn.utils.errors import DatasetError
 
 Texts = NDArray[Any]
@@ -39,6 +36,11 @@ class Table:
 
     def where(self, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}"
+
+    def refuse(self, faulty: Flags, cause: str) -> None:
+        """Raise an error that names the first of the `faulty` rows, if there is one."""
+        if faulty.any():
+            raise DatasetError(f"{self.where(int(faulty.argmax()))}: {cause}")
 
     def numbers(self, *names: str, default: float | None = None) -> Floats:
         """The [rows, names] values of columns, which must be finite. `default` fills the empty cells."""
@@ -97,6 +99,13 @@ def _plain(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name) or re.sub(r"[\W_]", "", name)
 
 
+def read_table(path: Path, fits: Callable[[set[str]], bool], wanted: Collection[str], fault: str) -> Table:
+    """Like `read_csv`, under the first header that `fits`. `fault` says what is wrong if none does."""
+    if not (header := find_header(path, fits)):
+        raise DatasetError(f"{path} {fault}")
+    return read_csv(path, header, wanted)
+
+
 def read_csv(path: Path, header: Header, wanted: Collection[str]) -> Table:
     """Those of the `wanted` columns that the file has."""
     if repeated := [name for name in wanted if header.names.count(name) > 1]:
@@ -121,28 +130,15 @@ def read_csv(path: Path, header: Header, wanted: Collection[str]) -> Table:
 
 def csv_rows(path: Path, delimiter: str, skip: int = 0) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold anything, each with the number of its line."""
-    parser = _unlimited_csv()
     with text_file(path) as file:
-        lines = islice(file, skip, None)
-        reader = parser.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+        reader = csv.reader(islice(file, skip, None), delimiter=delimiter, skipinitialspace=True, strict=True)
+        callers_limit = csv.field_size_limit(1 << 30)  # one field may hold an image's every box
         try:
             yield from ((skip + reader.line_num, row) for row in reader if "".join(row).strip())
-        except parser.Error as error:
+        except csv.Error as error:
             raise DatasetError(f"{path}, line {skip + reader.line_num} is not CSV: {error}") from error
-
-
-@cache
-def _unlimited_csv() -> ModuleType:
-    """The parser of `csv`, for fields that may hold an image's every box.
-
-    Its limit on a field's length is a setting of the module, so a private copy leaves the caller's alone.
-    """
-    spec = find_spec("_csv")
-    assert spec is not None and spec.loader is not None
-    module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.field_size_limit(1 << 30)
-    return module
+        finally:
+            csv.field_size_limit(callers_limit)
 
 
 def read_pairs(path: Path) -> list[tuple[str, str]]:

@@ -4,14 +4,14 @@ A reader marks an image as not labelled where its files say nothing of it. This 
 overrules a reader, by the conventions of its format.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
 
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import numbered_name
+from frcnn.utils.iteration import grouped
 from frcnn.utils.outputs import is_ours
 
 # These tools export an entry for every image of a project, whether or not anyone has opened it.
@@ -22,14 +22,14 @@ _LONG_RUN = 5
 
 def with_labelled_decided(dataset: Dataset) -> Dataset:
     if dataset.format == "yolo":
-        changed = {sample for folder in _folders(dataset) for sample in _yolo_backgrounds(folder)}
+        changed = {sample for folder in _by_folder(dataset) for sample in _yolo_backgrounds(folder)}
     elif dataset.format in _LIST_EVERY_IMAGE:
         ours = cache(is_ours)  # our own files mark such images
 
         def is_blank(sample: Sample) -> bool:
             return not (len(sample.objects) or len(sample.regions) or ours(sample.source))
 
-        changed = {sample for folder in _folders(dataset) for sample in _not_reached(folder, is_blank)}
+        changed = {sample for folder in _by_folder(dataset) for sample in _not_reached(folder, is_blank)}
     else:
         return dataset
     return dataset.with_samples(
@@ -38,11 +38,8 @@ def with_labelled_decided(dataset: Dataset) -> Dataset:
     )
 
 
-def _folders(dataset: Dataset) -> Iterator[list[Sample]]:
-    folders = defaultdict(list)
-    for sample in dataset.samples:
-        folders[sample.path.parts[:-1]].append(sample)
-    yield from folders.values()
+def _by_folder(dataset: Dataset) -> Iterable[list[Sample]]:
+    return grouped((sample.path.parts[:-1], sample) for sample in dataset.samples).values()
 
 
 def _yolo_backgrounds(folder: Sequence[Sample]) -> set[Sample]:
@@ -57,10 +54,8 @@ def _not_reached(folder: Sequence[Sample], is_blank: Callable[[Sample], bool]) -
     """People label images in the order of their names, so a long blank run at the end is still to do."""
     if _are_many(len(last := list(takewhile(is_blank, reversed(folder)))), folder):
         yield from last  # whatever their names
-    series = defaultdict(list)
-    for sample in sorted(folder, key=lambda sample: numbered_name(sample.path)):
-        name = numbered_name(sample.path)
-        series[name.pattern if name.numbers else ""].append(sample)
+    named = sorted(((numbered_name(sample.path), sample) for sample in folder), key=lambda pair: pair[0])
+    series = grouped((name.pattern if name.numbers else "", sample) for name, sample in named)
     for members in series.values():
         run = list(takewhile(is_blank, reversed(members)))
         # Blank images with names of their own, such as `background_1`, were added on purpose.

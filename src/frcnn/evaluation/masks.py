@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from frcnn.data.cleaning import with_sizes
 from frcnn.data.dataset import FRACTIONS, Dataset, Objects, Sample, box_areas
-from frcnn.data.envelopes import corners
+from frcnn.data.geometry import corners
 from frcnn.data.outlines import has_outline, load_outlines
 from frcnn.data.problems import summarise
 from frcnn.evaluation.matching import run_starts

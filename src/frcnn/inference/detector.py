@@ -38,7 +38,7 @@ from frcnn.structures.transform import Transform
 from frcnn.utils.console import shortened
 from frcnn.utils.errors import ImageError, SettingError
 from frcnn.utils.files import PathLike
-from frcnn.utils.threads import read_ahead
+from frcnn.utils.iteration import read_ahead
 from frcnn.video.streams import Source, as_source
 from frcnn.video.tracking.tracker import Tracker
 

@@ -1,12 +1,14 @@
-"""Notes, warnings and progress bars. All go to standard error, which leaves standard output to results."""
+"""Tables of results go to standard output. Notes, warnings and progress bars go to standard error."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Column, Table
 
 T = TypeVar("T")
 
@@ -80,3 +82,15 @@ def recorded_warnings(messages: list[str]) -> Iterator[None]:
     finally:
         log.setLevel(own_level)
         log.removeFilter(keep)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], total: Sequence[str] = ()) -> None:
+    """A column of names and then columns of numbers, under an empty line."""
+    numbers = (Column(name, justify="right", overflow="fold") for name in header[1:])
+    table = Table(Column(header[0], overflow="fold"), *numbers, box=box.HORIZONTALS, show_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    if total:
+        table.add_section()
+        table.add_row(*total, style="bold")
+    Console(markup=False, emoji=False, highlight=False).print("", table)

@@ -29,20 +29,26 @@ def relative_path(path: Path, start: Path) -> Path:
 
 
 @contextmanager
+def naming_full_disk(path: Path, outcome: str) -> Iterator[None]:
+    """The errors of a full disk name no file by themselves."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(f"{path} could not be written: {error.strerror}; {outcome}") from error
+        raise
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which takes the place of `path` only if the writing succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # Each writer has a draft of its own. The suffix stays, since libraries choose the format by it.
     draft = path.with_name(f"{DRAFT_PREFIX}{secrets.token_hex(8)}{path.suffix}")
     try:
-        yield draft
-        draft.replace(path)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # which name no file by themselves
-            raise OSError(
-                f"{path} could not be written: {error.strerror}; any earlier version is intact"
-            ) from error
-        raise
+        with naming_full_disk(path, "any earlier version is intact"):
+            yield draft
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -1,16 +1,16 @@
 """Writing many files so that they appear all together or not at all."""
 
-import errno
 import filecmp
 import os
 import secrets
 import shutil
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from frcnn.utils.errors import DatasetError
-from frcnn.utils.files import DRAFT_PREFIX
+from frcnn.utils.files import DRAFT_PREFIX, naming_full_disk
 from frcnn.utils.outputs import guard_outputs
 
 Content = str | Path | Callable[[], bytes]
@@ -23,7 +23,8 @@ def write_folder(folder: Path, contents: Mapping[str, Content]) -> None:
     guard_outputs((folder / name for name in new), may_replace=lambda _: False)
     home, prefix = _draft_place(folder)
     draft = home / f"{prefix}{secrets.token_hex(8)}"
-    try:
+    with naming_full_disk(folder, "no part of it was left"), ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, draft, ignore_errors=True)
         for earlier in _drafts(folder):
             # Should its command still be running, it fails for want of its draft, and leaves no part of it.
             shutil.rmtree(earlier.rename(draft))
@@ -38,14 +39,6 @@ def write_folder(folder: Path, contents: Mapping[str, Content]) -> None:
             _move(draft, folder)
         finally:
             _move(draft, folder)  # a folder that exists needs several moves, and Ctrl-C may come between them
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise OSError(
-                f"{folder} could not be written: {error.strerror}; no part of it was left"
-            ) from error
-        raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def was_cut_short(folder: Path) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import scipy  # whose parts load on first use
 
 from frcnn.data.dataset import Dataset, Objects, Sample, make_objects
 from frcnn.data.files import opening, outermost
@@ -17,6 +18,7 @@ from frcnn.utils.errors import DatasetError
 FRAME_STEP = 30
 _SIZE = Size(640, 480)
 _LABELS = ("person", "person?", "people", "ignore")
+_DAMAGE = (zlib.error, OSError, ValueError, LookupError, TypeError, NotImplementedError)
 _SETS = {"train": {f"set{n:02}" for n in range(6)}, "test": {f"set{n:02}" for n in range(6, 11)}}
 
 
@@ -49,26 +51,14 @@ def _frames(path: Path) -> list[tuple[str, Objects]]:
         table = read_rows(path, "label x y w h occluded xv yv wv hv", optional="ignore angle")
         boxes = table.numbers("x", "y", "w", "h", "xv", "yv", "wv", "hv")
         return [(path.stem, _objects(table.columns["label"].tolist(), boxes))]
-    from scipy.io.matlab import MatReadError  # SciPy takes a while to import
-
     try:
         return list(_video_frames(path))
-    except (
-        MatReadError,
-        zlib.error,
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        NotImplementedError,
-    ) as error:
+    except (scipy.io.matlab.MatReadError, *_DAMAGE) as error:
         raise DatasetError(f"{path} cannot be read as a Caltech annotation: {error!r}") from error
 
 
 def _video_frames(path: Path) -> Iterator[tuple[str, Objects]]:
-    from scipy.io import loadmat
-
-    video = loadmat(path)["A"][0, 0]
+    video = scipy.io.loadmat(path)["A"][0, 0]
     name = f"{path.absolute().parent.name}_{path.stem}"
     labels = video["objLbl"].ravel()
     frames = video["objLists"].ravel()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -119,13 +120,9 @@ def claim_json_per_image(folder: Folder, needed: Sequence[str], usual: Sequence[
 def resemblance(folder: Folder, needed: Sequence[str], usual: Sequence[str], *suffixes: str) -> Claim | None:
     """The claim to the JSON file that has the most of a format's keys, if any has two."""
     wanted = {key for key in (*needed, *usual) if len(key) > 1}
-    files = [
-        path
-        for path in folder.with_suffix(*suffixes or [".json"])
-        if folder.sniff(json_keys, path) & {"[", "{"}
-    ]
-    path = max(files, key=lambda path: len(wanted & folder.sniff(json_keys, path)), default=None)
-    found = sorted(wanted & folder.sniff(json_keys, path)) if path else []
+    keys_in = {path: folder.sniff(json_keys, path) for path in folder.with_suffix(*suffixes or [".json"])}
+    shared = ((path, sorted(wanted & keys)) for path, keys in keys_in.items() if keys & {"[", "{"})
+    path, found = max(shared, key=lambda pair: len(pair[1]), default=(None, []))
     if path is None or len(found) < 2:
         return None
     lacking = _keys_text([key for key in needed if key not in found])
@@ -147,20 +144,17 @@ def json_keys(path: Path) -> frozenset[str]:
     Keys are sought, not parsed, so that a damaged file is refused by name rather than passed over.
     """
     keys: set[str] = set()
-    try:
-        with path.open("rb") as file:
-            text = file.read(_CHUNK_BYTES).replace(b"\0", b"")
-            keys.add(text.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")[:1].decode("latin-1"))
-            while True:
-                for key, bracket in set(_KEY.findall(text)):
-                    keys.update([key.decode(), (key + bracket).decode()])
-                if keys & _TELLING_KEYS or file.tell() > _MAX_SEARCHED_BYTES:
-                    break
-                if not (chunk := file.read(_CHUNK_BYTES)):
-                    break
-                text = text[-_OVERLAP_BYTES:] + chunk.replace(b"\0", b"")
-    except OSError:  # which is reported if the file turns out to be needed
-        pass
+    with suppress(OSError), path.open("rb") as file:  # the error is reported if the file is needed
+        text = file.read(_CHUNK_BYTES).replace(b"\0", b"")
+        keys.add(text.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")[:1].decode("latin-1"))
+        while True:
+            for key, bracket in set(_KEY.findall(text)):
+                keys.update([key.decode(), (key + bracket).decode()])
+            if keys & _TELLING_KEYS or file.tell() > _MAX_SEARCHED_BYTES:
+                break
+            if not (chunk := file.read(_CHUNK_BYTES)):
+                break
+            text = text[-_OVERLAP_BYTES:] + chunk.replace(b"\0", b"")
     return frozenset(keys)
 
 
@@ -181,12 +175,9 @@ def row_shapes(path: Path) -> frozenset[str]:
     `f` is a number of at most 2, as fractions of an image are, and `n` is any other. `k` is a key, as in
     `P2:`, `i` is an image's file name, and `w` is any other word. A comment has no shape.
     """
-    lines = [
-        line for line in map(str.strip, text_opening(path).splitlines()) if line and not line.startswith("#")
-    ]
-    return frozenset(
-        "".join(map(_letter, split_fields(line, 5)[:_ROW_FIELDS])) for line in lines[:_ROW_COUNT]
-    )
+    lines = map(str.strip, text_opening(path).splitlines())
+    rows = [line for line in lines if line and not line.startswith("#")][:_ROW_COUNT]
+    return frozenset("".join(map(_letter, split_fields(row, 5)[:_ROW_FIELDS])) for row in rows)
 
 
 def _letter(field: str) -> str:

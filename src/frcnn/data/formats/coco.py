@@ -1,6 +1,7 @@
 """COCO, and iNaturalist after it: a JSON file for each split."""
 
 import math
+import re
 from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -9,35 +10,30 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, count
 from pathlib import Path
-from typing import cast
+from typing import Annotated, cast
 
 import msgspec
 import numpy as np
 
-from frcnn.data.attributes import Attributes, attributes_of
+from frcnn.data.attributes import Attributes, attributes_of, is_true
 from frcnn.data.builder import recorded_size
-from frcnn.data.dataset import (
-    NO_SHAPE,
-    Dataset,
-    Objects,
-    Sample,
-    box_areas,
-    by_image,
-    canonical_split,
-    make_objects,
-)
-from frcnn.data.deferred import DeferredShapes
-from frcnn.data.envelopes import turned_box
-from frcnn.data.files import convert, read_json, unescaped
+from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, box_areas, by_image, make_objects
+from frcnn.data.deferred import DeferredShapes, LazyShape
+from frcnn.data.files import convert, read_json, splits_listed_in, unescaped
 from frcnn.data.folder import Folder
-from frcnn.data.formats import coco_outlines
 from frcnn.data.formats.claims import Claim, claim_files, json_keys, resemblance
+from frcnn.data.geometry import turned_box
 from frcnn.data.joining import join
-from frcnn.data.markup import is_true, optional_number
-from frcnn.structures.boxes import Ints, sides
-from frcnn.structures.shapes import Shape
+from frcnn.data.markup import optional_number
+from frcnn.structures import rle
+from frcnn.structures.boxes import MAX_PIXELS, Ints, Size, sides
+from frcnn.structures.shapes import Bitmap, Polygons, Shape
 from frcnn.utils.errors import DatasetError
 
+_NO_OUTLINE = msgspec.Raw(b"")
+_LONGEST_EMPTY = 60  # bytes, of an empty list that is indented
+_DIGIT = re.compile(rb"\d")
+_Side = Annotated[int, msgspec.Meta(ge=1)]
 Id = int | str
 _WHAT = "a COCO annotation file"
 _KEYS = {"images[", "annotations[", "categories[", "file_name", "image_id", "supercategory"}
@@ -45,6 +41,25 @@ _USUAL_AREA_SHARES = (0.1, 1.5)
 _MIN_AREAS = 20
 _MANY_KEYS = 10_000
 _NO_BOX = (math.nan,) * 4
+
+
+class Encoded(msgspec.Struct, gc=False):
+    size: tuple[_Side, _Side]
+    counts: str | list[int]
+
+    def compressed(self) -> rle.Rle:
+        """Counts that were compressed already have not been checked."""
+        height, width = self.size
+        if height * width > MAX_PIXELS:
+            raise ValueError(f"its mask has more than the limit of {MAX_PIXELS:,} pixels")
+        if isinstance(self.counts, str):
+            return {"size": [height, width], "counts": self.counts}
+        return rle.from_runs(self.counts, Size(width, height))
+
+
+Segmentation = Encoded | list[list[float] | float]
+"""Polygons or RLE. Scripts also write one polygon without the list around it."""
+_DECODER = msgspec.json.Decoder(Segmentation, strict=False)
 
 
 class Image(msgspec.Struct, gc=False):
@@ -72,7 +87,7 @@ class Annotation(msgspec.Struct, gc=False):
     difficult: bool | None = None
     attributes: object = None
     score: object = None
-    segmentation: msgspec.Raw = coco_outlines.ABSENT
+    segmentation: msgspec.Raw = _NO_OUTLINE
 
 
 class _File(msgspec.Struct):
@@ -104,37 +119,55 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     for path in files:
         if "segments_info" in folder.sniff(json_keys, path):
             raise DatasetError(f"{path} is in COCO's panoptic format, which is not read; export instances")
-        try:
-            file = read_json(path, _File, _WHAT)
-            is_sound = True
-        except DatasetError:  # a slower reading lets a faulty annotation cost only itself
-            loose = read_json(path, _LooseFile, _WHAT)
-            file = _File(loose.images, loose.categories, list(map(_annotation, loose.annotations)))
-            is_sound = False
+        file = _read_file(path)
         if file.annotations is msgspec.UNSET:  # as in the list of COCO's test images
             file.images = [msgspec.structs.replace(image, labelled=False) for image in file.images]
             file.annotations = []
         places = list(map(_place_of_outline, file.annotations, count()))
         shapes: Sequence[Shape | None] = ()
         if max(places, default=NO_SHAPE) != NO_SHAPE:
-            shapes = DeferredShapes(path, len(places), partial(coco_outlines.read_outlines, path, is_sound))
+            shapes = DeferredShapes(path, len(places), partial(_read_outlines, path))
         parts.append(
             assemble(folder, path, file.images, file.categories, file.annotations, shapes, shape=places)
         )
     return join(folder.root, parts)
 
 
+def _read_file(path: Path) -> _File:
+    try:
+        return read_json(path, _File, _WHAT)
+    except DatasetError:  # a slower reading lets a faulty annotation cost only itself
+        loose = read_json(path, _LooseFile, _WHAT)
+        return _File(loose.images, loose.categories, list(map(_annotation, loose.annotations)))
+
+
 def _place_of_outline(entry: Annotation, index: int) -> int:
     """Also lets go of the outline's text, which holds the whole file in memory."""
     text = entry.segmentation
-    entry.segmentation = coco_outlines.ABSENT
-    if not coco_outlines.is_present(text):
+    entry.segmentation = _NO_OUTLINE
+    if text is _NO_OUTLINE or (len(text) <= _LONGEST_EMPTY and not _DIGIT.search(memoryview(text))):
         return NO_SHAPE
     if not entry.bbox:
         with suppress(ValueError):
-            x1, y1, x2, y2 = coco_outlines.parsed(text).envelope
+            x1, y1, x2, y2 = _outline(text).envelope
             entry.bbox = x1, y1, x2 - x1, y2 - y1
     return index
+
+
+def _read_outlines(path: Path) -> list[LazyShape]:
+    return [partial(_outline, entry.segmentation) for entry in _read_file(path).annotations or ()]
+
+
+def _outline(text: msgspec.Raw) -> Shape:
+    return as_shape(_DECODER.decode(text))
+
+
+def as_shape(segmentation: Segmentation) -> Shape:
+    if isinstance(segmentation, Encoded):
+        rle.areas([encoded := segmentation.compressed()])
+        return Bitmap.of_image(encoded)
+    parts = [part for part in segmentation if isinstance(part, list)]
+    return Polygons.of(*parts) if parts else Polygons.of([x for x in segmentation if isinstance(x, float)])
 
 
 def _annotation(entry: object) -> Annotation:
@@ -142,8 +175,10 @@ def _annotation(entry: object) -> Annotation:
         return Annotation()
     if entry.get("iscrowd") in (0, 1):  # which tables turn into 0.0 and 1.0
         entry = entry | {"iscrowd": bool(entry["iscrowd"])}
+    if "segmentation" in entry:
+        entry = entry | {"segmentation": msgspec.Raw(msgspec.json.encode(entry["segmentation"]))}
     try:
-        return convert(entry | {"segmentation": coco_outlines.as_raw(entry)}, Annotation)
+        return convert(entry, Annotation)
     except ValueError:
         return Annotation()
 
@@ -184,9 +219,7 @@ def assemble(
     samples = []
     for image, image_objects in zip(images, by_image(objects, places, len(images)), strict=False):
         name = image.file_name or f"{image.id}.jpg"
-        splits = file_splits
-        if isinstance(image.split, str):
-            splits = frozenset(map(canonical_split, image.split.split()))
+        splits = splits_listed_in(image.split) if isinstance(image.split, str) else file_splits
         found = folder.find_image(name, near, splits) or near / unescaped(name.strip()).replace("\\", "/")
         size = recorded_size(image.width, image.height)
         labelled = image.labelled is not False or len(image_objects) > 0
@@ -243,9 +276,8 @@ def _attribute_store(annotations: Sequence[Annotation], objects: Objects) -> lis
     """The objects' attributes, under CVAT's key for them. Each object is given its index."""
     store: list[Attributes] = []
     for index, entry in enumerate(annotations):
-        if isinstance(entry.attributes, dict) and (
-            pairs := attributes_of(entry.attributes, ("rotation", "is_crowd"))
-        ):
+        given = entry.attributes
+        if isinstance(given, dict) and (pairs := attributes_of(given, ("rotation", "is_crowd"))):
             objects["attributes"][index] = len(store)
             store.append(pairs)
     return store
@@ -271,12 +303,8 @@ def _add_details(record: np.void, entry: Annotation) -> None:
     if not isinstance(attributes := entry.attributes, dict):
         return
     # CVAT sets `iscrowd` on whatever it saves as a mask, and gives a box as it was before it was turned.
-    if (
-        entry.iscrowd
-        and attributes.get("occluded") is not None
-        and not is_true(str(attributes.get("is_crowd")))
-    ):
-        record["brushed"] = True
+    is_from_cvat = attributes.get("occluded") is not None
+    record["brushed"] = bool(entry.iscrowd) and is_from_cvat and not is_true(attributes.get("is_crowd"))
     degrees = optional_number(str(attributes.get("rotation") or ""))
     if degrees and not entry.iscrowd and np.isfinite(record["box"]).all():
         record["box"] = turned_box(record["box"].tolist(), degrees)

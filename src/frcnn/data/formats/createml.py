@@ -7,10 +7,10 @@ import msgspec
 
 from frcnn.data.builder import DatasetBuilder, Labels, NamedBox, class_name
 from frcnn.data.dataset import Dataset
-from frcnn.data.envelopes import box_from_centre
 from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_json_per_image
+from frcnn.data.geometry import box_from_centre
 from frcnn.utils.errors import DatasetError
 
 _IMAGE_KEYS = ("image", "imagefilename", "imagepath", "image_name", "filename", "path")
@@ -63,8 +63,7 @@ def _read_entries(path: Path) -> list[Labels]:
             raise DatasetError(
                 f"{path}: entry {number} lacks the `image` or the list `annotations` of Create ML"
             )
-        entries.append(Labels(path, name))
-        entries[-1].read(f"{name}, object", enumerate(objects, 1), _object)
+        entries.append(Labels(path, name).read(f"{name}, object", enumerate(objects, 1), _object))
     return entries
 
 

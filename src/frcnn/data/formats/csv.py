@@ -3,18 +3,16 @@
 import math
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
 
 import numpy as np
 
-from frcnn.data.attributes import Attributes, attributes_of, from_text
+from frcnn.data.attributes import Attributes, attributes_of, from_text, is_true
 from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox, recorded_size
-from frcnn.data.dataset import MAX_FRACTION, Dataset, canonical_split
-from frcnn.data.files import decode_json, walk, written_path
+from frcnn.data.dataset import MAX_FRACTION, Dataset
+from frcnn.data.files import decode_json, splits_listed_in, walk, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import POSSIBLE, RESEMBLES, Claim, claim_files, most_confident
 from frcnn.data.formats.csv_columns import (
@@ -28,10 +26,12 @@ from frcnn.data.formats.csv_columns import (
     header_of,
 )
 from frcnn.data.images import inspect_image, is_image
-from frcnn.data.markup import THOUSANDS, is_true, optional_number
-from frcnn.data.tables import Table, first_rows, read_csv, to_numbers, unguarded
+from frcnn.data.markup import THOUSANDS, optional_number
+from frcnn.data.tables import Header, Table, first_rows, read_csv, to_numbers, unguarded
+from frcnn.data.text_rows import as_corners
 from frcnn.structures.boxes import Floats, Size
 from frcnn.utils.errors import DatasetError, ImageError
+from frcnn.utils.iteration import grouped
 
 SUFFIXES = (".csv", ".tsv")
 _CLASS_ID = "classid"
@@ -67,7 +67,7 @@ def claim(folder: Folder) -> Claim | None:
             continue
         if "score" in header.names and "difficult" not in header.names:  # our pre-labels have both
             results.append(path)
-        elif set(header.names).isdisjoint(IMAGE) and not _names_images(folder, path):
+        elif set(header.names).isdisjoint(IMAGE) and not _names_images(folder, path, header):
             imageless.append(path)
         elif has_confidences(folder, path):
             scored.append(path)
@@ -88,10 +88,9 @@ def has_confidences(folder: Folder, path: Path) -> bool:
     return header is not None and confidence_column(path, header) is not None
 
 
-def _names_images(folder: Folder, path: Path) -> bool:
-    header = folder.sniff(header_of, path)
+def _names_images(folder: Folder, path: Path, header: Header) -> bool:
     try:
-        return header is not None and bool(columns_of(folder, path, header))
+        return bool(columns_of(folder, path, header))
     except DatasetError:
         return False
 
@@ -108,12 +107,10 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 def _read_one(builder: DatasetBuilder, path: Path) -> None:
     rows = _rows(builder, path)
     in_fractions = not any(value > MAX_FRACTION for row in rows for value in row.named.box)
-    rows_of = defaultdict(list)
-    for row in rows:
-        rows_of[row.image, row.split].append(row)
+    rows_of = grouped(((row.image, row.split), row) for row in rows)
     file_splits = builder.folder.splits_of_file(path)
     for (name, split), image_rows in rows_of.items():
-        splits = frozenset(map(canonical_split, split.split())) or file_splits
+        splits = splits_listed_in(split) or file_splits
         image = builder.locate(name, path, splits)
         is_summary = name.lower() in _SUMMARIES or not any(row.has_object for row in image_rows)
         if not name or (is_summary and not is_image(image)):
@@ -130,8 +127,7 @@ def _read_one(builder: DatasetBuilder, path: Path) -> None:
                     named._replace(box=(scale * named.box).tolist()) for named in labels.objects
                 ]
         except ImageError as error:
-            builder.warnings.append(f"{error}; it was left out")
-            builder.left_out.append(image)
+            builder.leave_out(image, error)
             continue
         builder.add(labels, splits, image)
 
@@ -196,7 +192,7 @@ def _attributes(packed: str, *cells: str) -> Attributes:
     if packed:
         try:
             given |= decode_json(packed, dict[str, object])
-        except (ValueError, RecursionError):  # another tool's column of that name may hold anything
+        except ValueError:  # another tool's column of that name may hold anything
             given["attributes"] = packed
     return attributes_of(given)
 
@@ -218,11 +214,7 @@ def _boxes(table: Table, columns: Columns) -> tuple[Floats, list[bool]]:
         )
     boxes = to_numbers(cells.ravel()).reshape(-1, 4)
     with np.errstate(over="ignore", invalid="ignore"):  # a damaged file can hold any number
-        if columns.layout == "centre":
-            boxes[:, :2] -= boxes[:, 2:] / 2
-        if columns.layout != "corners":
-            boxes[:, 2:] += boxes[:, :2]
-    return boxes, blanks
+        return as_corners(boxes, columns.layout), blanks
 
 
 def with_sibling_images(folder: Folder, table: Path) -> Folder:
@@ -234,7 +226,7 @@ def with_sibling_images(folder: Folder, table: Path) -> Folder:
     cells = {cell.strip(' "') for _, _, row in first_rows(table) for cell in row} - {""}
     names = [name for name in map(written_path, cells) if is_image(name)]
     is_at_hand = any(os.path.isfile(table.parent / name) for name in names)  # noqa: PTH113, as it never raises
-    if is_at_hand or _holds_any(folder, cells):
+    if is_at_hand or any(map(folder.has_image_called, cells)):
         return folder
     root = Path(os.path.abspath(folder.root))  # noqa: PTH100, as links must stay unresolved
     try:
@@ -251,8 +243,4 @@ def with_sibling_images(folder: Folder, table: Path) -> Folder:
     images = [path for sibling in chosen for path in walk(sibling, warnings.append) if is_image(path)]
     widened = Folder(root.parent, [*(root / path.relative_to(folder.root) for path in folder.files), *images])
     widened.warnings += warnings
-    return widened if _holds_any(widened, cells) else folder
-
-
-def _holds_any(folder: Folder, names: Iterable[str]) -> bool:
-    return any(map(folder.has_image_called, names))
+    return widened if any(map(widened.has_image_called, cells)) else folder

@@ -13,7 +13,7 @@ from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import class_column
 from frcnn.data.images import is_image
 from frcnn.data.tables import Header, csv_rows, find_header, first_rows, to_number, unguarded
-from frcnn.data.text_rows import is_number
+from frcnn.data.text_rows import Layout, is_number
 from frcnn.utils.errors import DatasetError
 
 NO_HEADER = "has no header that names an image and a box, such as image,class,xmin,ymin,xmax,ymax"
@@ -33,10 +33,10 @@ _STARTS = ("xmin ymin", "x1 y1", "x0 y0", "left top", "minx miny", "xtl ytl", "x
 _ENDS = ("xmax ymax", "x2 y2", "x1 y1", "right bottom", "maxx maxy", "xbr ybr")
 _CENTRES = ("xcenter ycenter", "xcentre ycentre", "centerx centery", "centrex centrey", "cx cy", "xc yc")
 _SIDES = ("w h", "width height")
-_LAYOUTS = {
+_LAYOUTS: dict[Layout, tuple[str, ...]] = {
     "corners": tuple(f"{start} {end}" for start, end in zip(_STARTS, _ENDS, strict=False)),
-    "centre": tuple(f"{centre} {sides}" for centre in _CENTRES for sides in _SIDES),
-    "start": (*(f"{start} {sides}" for start in _STARTS for sides in _SIDES), "bbox"),
+    "centre and size": tuple(f"{centre} {sides}" for centre in _CENTRES for sides in _SIDES),
+    "corner and size": (*(f"{start} {sides}" for start in _STARTS for sides in _SIDES), "bbox"),
 }
 _SIZES = ("imagewidth imageheight", "imgwidth imgheight", "width height")
 _SPLIT = ("split", "subset", "set")
@@ -54,7 +54,7 @@ _MAX_TITLE_CELLS = 4
 
 
 class Columns(NamedTuple):
-    layout: str
+    layout: Layout
     box: list[str]
     image: str
     label: list[str]
@@ -102,7 +102,7 @@ def _letter(cell: str) -> str:
     return "n" if is_number(cell) else "t" if cell else "_"
 
 
-def _layout(names: set[str]) -> tuple[str, list[str]] | None:
+def _layout(names: set[str]) -> tuple[Layout, list[str]] | None:
     """How the boxes are given, and in which columns."""
     for kind, spellings in _LAYOUTS.items():
         for spelling in spellings:
@@ -114,7 +114,7 @@ def _layout(names: set[str]) -> tuple[str, list[str]] | None:
 
 
 def columns_of(folder: Folder, path: Path, header: Header) -> Columns:
-    layout, box = _layout(set(header.names)) or ("", [])
+    layout, box = _layout(set(header.names)) or ("corners", [])
     spare = set(header.names) - {*box, *FLAGS, ""}
     size = _take(_SIZES, spare)
     split = _take(_SPLIT, spare)

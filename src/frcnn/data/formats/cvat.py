@@ -5,25 +5,15 @@ from functools import partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from frcnn.data.attributes import from_text
+from frcnn.data.attributes import from_text, is_true
 from frcnn.data.bitmaps import cvat_bitmap
 from frcnn.data.builder import DatasetBuilder, Labels, NamedBox, class_name, recorded_size
 from frcnn.data.dataset import Dataset
-from frcnn.data.deferred import LazyShape
-from frcnn.data.envelopes import (
-    Box,
-    NoAreaError,
-    box_from_corner,
-    ellipse_envelope,
-    ellipse_outline,
-    envelope,
-    turned_box,
-)
 from frcnn.data.files import splits_named_in
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, root_tag
-from frcnn.data.markup import is_true, number, optional_number, read_xml
-from frcnn.structures.shapes import Polygons
+from frcnn.data.geometry import Geometry, NoAreaError, box_from_corner, ellipse, polygon, turned_box
+from frcnn.data.markup import number, optional_number, read_xml
 from frcnn.utils.errors import DatasetError
 
 _WITHOUT_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
@@ -85,7 +75,7 @@ def _object(shape: Element) -> NamedBox:
     return NamedBox(class_name(shape.get("label")), box, score=score, outline=outline).with_marks(marks)
 
 
-def _geometry(shape: Element) -> tuple[Box, LazyShape]:
+def _geometry(shape: Element) -> Geometry:
     def values(*names: str) -> list[float]:
         return [number(shape.get(name), name) for name in names]
 
@@ -94,12 +84,11 @@ def _geometry(shape: Element) -> tuple[Box, LazyShape]:
         return turned_box(values("xtl", "ytl", "xbr", "ybr"), degrees), None
     if shape.tag == "ellipse":
         x, y, rx, ry = values("cx", "cy", "rx", "ry")
-        return ellipse_envelope(x, y, rx, ry, degrees), partial(ellipse_outline, x, y, rx, ry, degrees)
+        return ellipse(x, y, rx, ry, degrees)
     if shape.tag == "mask":
         box = box_from_corner(*values("left", "top", "width", "height"))
         return box, partial(cvat_bitmap, shape.get("rle", ""), box)
     if shape.tag == "polygon":
         pairs = shape.get("points", "").strip("; ").split(";")
-        points = [[number(text, "a point") for text in pair.split(",")] for pair in pairs]
-        return envelope(points), Polygons.of(points)
+        return polygon([[number(text, "a point") for text in pair.split(",")] for pair in pairs])
     raise NoAreaError(f"a {shape.tag.removesuffix('s')} encloses no area")

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from frcnn.data.builder import Labels, NamedBox, read_each
 from frcnn.data.dataset import Dataset
-from frcnn.data.envelopes import envelope
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_rows
+from frcnn.data.geometry import envelope
 from frcnn.data.text_rows import finite_numbers, numbered_fields
 
 _ROW = "x1 y1 x2 y2 x3 y3 x4 y4 class difficult"
@@ -26,9 +26,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 
 def _read_labels(path: Path) -> Labels:
     rows = [row for row in numbered_fields(path, 9) if not row[1][0].lower().startswith(_HEADER)]
-    labels = Labels(path)
-    labels.read("line", rows, _object)
-    return labels
+    return Labels(path).read("line", rows, _object)
 
 
 def _object(fields: list[str]) -> NamedBox:

@@ -7,10 +7,10 @@ import msgspec
 
 from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox
 from frcnn.data.dataset import Dataset
-from frcnn.data.envelopes import box_from_corner
 from frcnn.data.files import convert, decode_json, numbered_lines
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_keys, json_keys
+from frcnn.data.geometry import box_from_corner
 from frcnn.utils.errors import DatasetError
 
 _LINE_KEYS = ("file_name", "objects")
@@ -41,8 +41,6 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             try:
                 line = decode_json(text, _Line)
                 records = _records(line.objects or [])
-            except RecursionError:
-                raise DatasetError(f"{path}, line {number} is nested too deeply") from None
             except ValueError as error:
                 builder.leave_out(None, f"{path}, line {number}: {error}")
                 continue

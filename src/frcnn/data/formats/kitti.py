@@ -36,10 +36,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 
 
 def _read_labels(path: Path) -> Labels:
-    labels = Labels(path)
-    labels.read("line", numbered_fields(path, 8), _object)
-    labels.ignore_class(_IGNORED)
-    return labels
+    return Labels(path).read("line", numbered_fields(path, 8), _object).ignore_class(_IGNORED)
 
 
 def _object(fields: list[str]) -> NamedBox:

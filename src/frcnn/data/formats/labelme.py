@@ -10,19 +10,10 @@ import msgspec
 from frcnn.data.bitmaps import png_bitmap
 from frcnn.data.builder import Labels, NamedBox, class_name, read_each, recorded_size
 from frcnn.data.dataset import Dataset
-from frcnn.data.deferred import LazyShape
-from frcnn.data.envelopes import (
-    Box,
-    NoAreaError,
-    corners,
-    ellipse_envelope,
-    ellipse_outline,
-    envelope,
-    with_last_pixel,
-)
 from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_json_per_image
+from frcnn.data.geometry import Box, Geometry, NoAreaError, corners, ellipse, envelope, with_last_pixel
 from frcnn.structures.shapes import Polygons, Shape, united
 
 _WITHOUT_AREA = ("line", "linestrip", "point", "points")
@@ -83,14 +74,11 @@ def _read_labels(path: Path) -> Labels:
         first = labels.objects[index]
         parts = parts_of[index]
         whole = envelope([first.box[:2], first.box[2:], named.box[:2], named.box[2:]])
-        labels.objects[index] = first._replace(
-            box=whole, outline=partial(_united, parts, whole) if any(part.outline for part in parts) else None
-        )
+        outline = partial(_united, parts, whole) if any(part.outline for part in parts) else None
+        labels.objects[index] = first._replace(box=whole, outline=outline)
         return None
 
-    labels.read("shape", enumerate(file.shapes, 1), parse)
-    labels.ignore_class(_IGNORED)
-    return labels
+    return labels.read("shape", enumerate(file.shapes, 1), parse).ignore_class(_IGNORED)
 
 
 def _united(parts: list[NamedBox], whole: Box) -> Shape:
@@ -100,7 +88,7 @@ def _united(parts: list[NamedBox], whole: Box) -> Shape:
     return united([*filter(None, drawn), *rectangles])
 
 
-def _geometry(shape: _Shape) -> tuple[Box, LazyShape]:
+def _geometry(shape: _Shape) -> Geometry:
     kind = (shape.shape_type or "polygon").strip().lower()
     if kind in _WITHOUT_AREA:
         raise NoAreaError(f"a {kind.removesuffix('s')} encloses no area")
@@ -114,4 +102,4 @@ def _geometry(shape: _Shape) -> tuple[Box, LazyShape]:
         raise ValueError("a circle needs its centre and a point on its rim")
     x, y = shape.points[0]
     radius = math.dist(*shape.points)
-    return ellipse_envelope(x, y, radius, radius), partial(ellipse_outline, x, y, radius, radius)
+    return ellipse(x, y, radius, radius)

@@ -1,8 +1,7 @@
 """Label Studio's JSON and JSON-MIN: a list of tasks, with coordinates in percent."""
 
 import re
-from contextlib import suppress
-from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -12,18 +11,16 @@ import msgspec
 from frcnn.data.attributes import from_text
 from frcnn.data.bitmaps import brush_pixels
 from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox, class_name, recorded_size
-from frcnn.data.dataset import Dataset, canonical_split
-from frcnn.data.deferred import LazyShape
-from frcnn.data.envelopes import Box, NoAreaError, Point, corners, ellipse_envelope, ellipse_outline, envelope
-from frcnn.data.files import convert, read_json, written_path
+from frcnn.data.dataset import Dataset
+from frcnn.data.files import convert, read_json, splits_listed_in, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_keys, most_confident
-from frcnn.data.images import inspect_image, is_image
+from frcnn.data.geometry import Geometry, NoAreaError, corners, ellipse, envelope, polygon
+from frcnn.data.images import is_image, size_if_readable
 from frcnn.structures.boxes import Size
 from frcnn.structures.rle import Patch
-from frcnn.structures.shapes import Bitmap, Polygons
+from frcnn.structures.shapes import Bitmap
 from frcnn.structures.transform import Transform
-from frcnn.utils.errors import ImageError
 
 MODEL_VERSION = "frcnn"
 """Marks the predictions that we write."""
@@ -96,8 +93,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             except ValueError as error:
                 builder.warnings.append(f"{path}: {name} was left out, since {error}")
                 continue
-            named_splits = data["split"].split() if isinstance(data.get("split"), str) else []
-            splits = frozenset(map(canonical_split, named_splits)) or folder.splits_of_file(path)
+            splits = splits_listed_in(data.get("split")) or folder.splits_of_file(path)
             image = _find_image(folder, path, name, splits)
             builder.add(_labels(path, image, regions), splits, image)
             unnamed += sum(not _class_names(region) for region in regions)
@@ -124,19 +120,15 @@ def _image_name(data: _Fields) -> str:
 def _find_image(folder: Folder, path: Path, name: str, splits: frozenset[str]) -> Path:
     file_name = written_path(name).name
     # An upload gets a prefix, which the user's own copy lacks.
-    as_uploaded = _UPLOAD_PREFIX.sub("", file_name)
-    found = folder.find_image(name, path.parent, splits) or folder.find_image(
-        as_uploaded, path.parent, splits
-    )
-    return found or path.parent / file_name
+    found = (folder.find_image(one, path.parent, splits) for one in (name, _UPLOAD_PREFIX.sub("", file_name)))
+    return next(filter(None, found), path.parent / file_name)
 
 
 def _chosen(task: _Fields, are_prelabels: bool, where: str, warnings: list[str]) -> _Annotation:
     """What a person drew. A model's predictions are no truth, but a file of our pre-labels reads back."""
     if are_prelabels:
-        given = [
-            p for p in convert(task["predictions"], list[_Annotation]) if p.model_version == MODEL_VERSION
-        ]
+        predictions = convert(task["predictions"], list[_Annotation])
+        given = [prediction for prediction in predictions if prediction.model_version == MODEL_VERSION]
     else:
         given = convert(task.get("annotations", task.get("completions", [])), list[_Annotation])
     if not (done := [annotation for annotation in given if not annotation.was_cancelled]):
@@ -164,12 +156,7 @@ def _regions(annotation: _Annotation) -> list[_Fields]:
 def _minimal_regions(task: _Fields, marks_done: bool) -> list[_Fields]:
     """JSON-MIN has a list under each tag's name, and no ids: a shape comes again with its label."""
     lists = (value for value in task.values() if isinstance(value, list))
-    regions = [
-        entry
-        for entries in lists
-        for entry in entries
-        if isinstance(entry, dict) and entry.keys() & _SHAPE_KEYS
-    ]
+    regions = [e for e in chain.from_iterable(lists) if isinstance(e, dict) and e.keys() & _SHAPE_KEYS]
     if not regions and marks_done and not task.get("annotation_id"):
         raise ValueError("it has not been labelled")
 
@@ -187,9 +174,7 @@ def _class_names(region: _Fields) -> list[object]:
 
 
 def _labels(path: Path, image: Path, regions: list[_Fields]) -> Labels:
-    labels = Labels(path)
-    with suppress(ImageError):  # which is reported when the image is needed
-        labels.size = inspect_image(image)[0]
+    labels = Labels(path, size=size_if_readable(image))
 
     def parse(fields: _Fields) -> NamedBox:
         region = convert(fields, _Region)
@@ -206,18 +191,14 @@ def _labels(path: Path, image: Path, regions: list[_Fields]) -> Labels:
             raise ValueError("vectors are not read")
         name = class_name(names[0])
         box, outline = _geometry(region, labels.size)
-        choices = (
-            fields.get(_CHOICES, {}) if names != fields.get("choices") else {}
-        )  # which are not the class
-        return NamedBox(name, box, score=region.score, outline=outline).with_marks(
-            fields.get(_MARKS, {}) | choices
-        )
+        choices = {} if names == fields.get("choices") else fields.get(_CHOICES, {})  # but for the class
+        named = NamedBox(name, box, score=region.score, outline=outline)
+        return named.with_marks(fields.get(_MARKS, {}) | choices)
 
-    labels.read(f"{image.name}, shape", enumerate(regions, 1), parse)
-    return labels
+    return labels.read(f"{image.name}, shape", enumerate(regions, 1), parse)
 
 
-def _geometry(region: _Region, size: Size | None) -> tuple[Box, LazyShape]:
+def _geometry(region: _Region, size: Size | None) -> Geometry:
     if size is None:
         raise ValueError("the image's size is unknown")
     if region.rle is not None:
@@ -230,13 +211,12 @@ def _geometry(region: _Region, size: Size | None) -> tuple[Box, LazyShape]:
     down = size.height / 100
     degrees = region.rotation or 0
     if region.points:
-        points: list[Point] = [(x * across, y * down) for x, y in region.points]
-        return envelope(points), Polygons.of(points)
+        return polygon([(x * across, y * down) for x, y in region.points])
     if region.x is not None:
-        x, y = region.x * across, region.y * down
+        x = region.x * across
+        y = region.y * down
         if region.radius_x is not None and region.radius_y is not None:
-            ellipse = x, y, region.radius_x * across, region.radius_y * down, degrees
-            return ellipse_envelope(*ellipse), partial(ellipse_outline, *ellipse)
+            return ellipse(x, y, region.radius_x * across, region.radius_y * down, degrees)
         if region.width is not None and region.height is not None:
             points = corners(x, y, x + region.width * across, y + region.height * down)
             return envelope(points, degrees, about=(x, y)), None

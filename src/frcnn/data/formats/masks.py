@@ -4,19 +4,19 @@ They give outlines to the boxes of any other format, as in VOC and Penn-Fudan, o
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import scipy  # whose parts load on first use
 
 from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox
 from frcnn.data.dataset import OBJECT, Dataset, Sample, make_objects
 from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.data.folder import Folder
-from frcnn.data.formats.claims import POSSIBLE, Claim
+from frcnn.data.formats.claims import POSSIBLE, Claim, claim_files
 from frcnn.data.mask_images import (
     as_one_object,
     check_instances,
@@ -32,6 +32,7 @@ from frcnn.structures.boxes import MAX_PIXELS, Floats, Ints, Size, iou
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.console import note
 from frcnn.utils.errors import DatasetError
+from frcnn.utils.iteration import grouped
 
 _SUFFIXES = (".png", ".tif", ".tiff")
 _FOLDER = re.compile(r"(?i)segmentationobject|(ped|instance|object)?[_ -]?masks?")
@@ -42,9 +43,8 @@ _MIN_FIT = 0.3  # the IoU of a mask's envelope with the box that it belongs to
 
 
 def claim(folder: Folder) -> Claim | None:
-    if not (files := [path for paths in _only_labels(folder).values() for path in paths]):
-        return None
-    return Claim(POSSIBLE, f"{files[0]} is named like an image's mask", files)
+    files = [path for paths in _only_labels(folder).values() for path in paths]
+    return claim_files(files, "is named like an image's mask", POSSIBLE)
 
 
 def _only_labels(folder: Folder) -> dict[Path, list[Path]]:
@@ -57,15 +57,13 @@ def _only_labels(folder: Folder) -> dict[Path, list[Path]]:
     ]
     masks = {image: [mask] for image, mask in _paired(folder, photos, named).items()}
     # As in the Data Science Bowl: ID/images/ID.png, and a file in ID/masks for each object.
-    by_case = defaultdict(list)
-    for path in named:
-        by_case[path.parent.parent].append(path)
+    by_case = grouped((path.parent.parent, path) for path in named)
     cases = {image: case for image in photos for case in image.parents[:2] if case.name == image.stem}
     return {image: by_case[case] for image, case in cases.items() if case in by_case} | masks
 
 
 def _is_in(folder: Folder, path: Path, name: re.Pattern[str]) -> bool:
-    return any(map(name.fullmatch, path.parts[len(folder.root.parts) : -1][-2:]))
+    return any(map(name.fullmatch, folder.folders_above(path)[-2:]))
 
 
 def _named_like_masks(folder: Folder, *folder_names: re.Pattern[str]) -> dict[Path, Path]:
@@ -186,24 +184,16 @@ def _outlines(path: Path, sample: Sample, notices: list[str]) -> list[LazyShape]
     def fits(shapes: list[Bitmap]) -> Floats:
         return iou(boxes, np.array([shape.window for shape in shapes], float).reshape(-1, 4))
 
-    def fitted(shapes: list[Bitmap]) -> tuple[list[Bitmap], dict[int, int]]:
-        return shapes, _matched(fits(shapes))
-
     values = read_values(path, sample.path, sample.size)
-    if (
-        sample.size
-        and sample.size != values.shape[::-1]
-        and sample.size.width * sample.size.height <= MAX_PIXELS
-    ):
+    size = sample.size
+    if size and size != values.shape[::-1] and size.width * size.height <= MAX_PIXELS:
         # The mask may have been resized with its photo, while the boxes were not.
-        both = values, _resized(values, sample.size)
+        both = values, _resized(values, size)
         values = max(both, key=lambda one: fits(objects_by_value(one, path)).max(axis=1, initial=0).sum())
-    shapes, matched = fitted(objects_by_value(values, path))
+    shapes = objects_by_value(values, path)
     if len(shapes) == 1:  # which is one object, or else a binary mask of several
-        regions, matched_regions = fitted(objects_by_region(values, path))
-        if len(matched_regions) > len(matched):
-            shapes = regions
-            matched = matched_regions
+        shapes = max(shapes, objects_by_region(values, path), key=lambda found: len(_matched(fits(found))))
+    matched = _matched(fits(shapes))
     if left_out := len(shapes) - len(matched):
         notices.append(
             f"{path} has {left_out} object(s) that fit none of its image's boxes, and were left out"
@@ -221,7 +211,5 @@ def _resized(values: Ints, size: Size) -> Ints:
 
 def _matched(fits: Floats) -> dict[int, int]:
     """The column of each row that has one."""
-    from scipy.optimize import linear_sum_assignment
-
-    pairs = zip(*linear_sum_assignment(fits * (fits >= _MIN_FIT), maximize=True), strict=True)
+    pairs = zip(*scipy.optimize.linear_sum_assignment(fits * (fits >= _MIN_FIT), maximize=True), strict=True)
     return {row: column for row, column in pairs if fits[row, column] >= _MIN_FIT}

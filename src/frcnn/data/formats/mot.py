@@ -48,10 +48,8 @@ def _read_video(folder: Folder, path: Path) -> Dataset:
     table = read_rows(path, _ROW, optional=_OPTIONAL)
     info = _sequence_info(home / "seqinfo.ini")
     frames = table.numbers("frame")[:, 0]
-    if (faulty := (frames % 1 != 0) | (frames < 0) | (frames > _MAX_FRAMES)).any():
-        raise DatasetError(
-            f"{table.where(faulty.argmax())}: the frame is no whole number up to {_MAX_FRAMES:,}"
-        )
+    is_faulty = (frames % 1 != 0) | (frames < 0) | (frames > _MAX_FRAMES)
+    table.refuse(is_faulty, f"the frame is no whole number up to {_MAX_FRAMES:,}")
     length = int(np.clip(optional_number(info.get("seqlength")) or 0, 0, _MAX_FRAMES))
     image_folder = home / info.get("imdir", "img1")
     warnings: list[str] = []
@@ -71,17 +69,9 @@ def _read_video(folder: Folder, path: Path) -> Dataset:
     samples = []
     for index, number in enumerate(numbers):
         image = images.get(number) or image_folder / f"{number:06}{suffix}"
+        key = f"{name}_{number:06}"
         samples.append(
-            Sample(
-                f"{name}_{number:06}",
-                image,
-                path,
-                objects[index],
-                size,
-                splits,
-                regions[index],
-                attributes=FLAG_STORE,
-            )
+            Sample(key, image, path, objects[index], size, splits, regions[index], attributes=FLAG_STORE)
         )
     return Dataset(path, classes, tuple(samples), tuple(warnings))
 
@@ -122,10 +112,7 @@ def _boxes(path: Path, table: Table, warnings: list[str]) -> tuple[tuple[str, ..
     if (names_path := path.with_name("labels.txt")).is_file():  # CVAT's export, whose pixels count from 0
         names = dict(enumerate(read_lines(names_path), 1))
         visible[visible == 0] = np.inf  # which is how CVAT writes that a box is partly hidden
-        if (unnamed := ~np.isin(numbers, list(names))).any():
-            raise DatasetError(
-                f"{table.where(int(unnamed.argmax()))} uses a class that {names_path} does not name"
-            )
+        table.refuse(~np.isin(numbers, list(names)), f"it uses a class that {names_path} does not name")
     else:
         values[:, :2] -= 1
         if (numbers[considered] == _PEDESTRIAN).all():

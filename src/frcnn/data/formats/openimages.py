@@ -2,34 +2,26 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
 import msgspec
 
 from frcnn.data.attributes import FLAG_STORE, flag_indices
-from frcnn.data.dataset import (
-    FRACTIONS,
-    MAX_FRACTION,
-    Dataset,
-    Objects,
-    Sample,
-    by_image,
-    make_objects,
-)
+from frcnn.data.dataset import FRACTIONS, MAX_FRACTION, Dataset, Objects, Sample, by_image, make_objects
 from frcnn.data.files import opening, outermost, read_json, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files
 from frcnn.data.formats.coco import looked_up
-from frcnn.data.images import inspect_image, is_image
+from frcnn.data.images import is_image, size_if_readable
 from frcnn.data.joining import join
-from frcnn.data.tables import Table, find_header, read_csv, read_pairs
-from frcnn.utils.errors import DatasetError, ImageError
+from frcnn.data.tables import Table, find_header, read_pairs, read_table
+from frcnn.utils.iteration import grouped
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _FLAGS = ("istruncated", "isoccluded")
 _KEYS = ("imageid", "labelname")
+_NO_HEADER = "lacks Open Images' columns ImageID, LabelName, XMin, XMax, YMin and YMax"
 
 
 class _Node(msgspec.Struct, rename={"code": "LabelName", "children": "Subcategory"}):
@@ -68,17 +60,12 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     parts = []
     for path in files:
         splits = folder.splits_of_file(path)
-        if not (header := find_header(path, _holds_boxes)):
-            raise DatasetError(
-                f"{path} lacks Open Images' columns ImageID, LabelName, XMin, XMax, YMin and YMax"
-            )
+        boxes = read_table(path, _holds_boxes, (*_KEYS, *CORNERS, "isgroupof", *_FLAGS), _NO_HEADER)
         labels = [
-            read_csv(label_file, label_header, (*_KEYS, "confidence"))
+            read_table(label_file, _holds_labels, (*_KEYS, "confidence"), _NO_HEADER)
             for label_file in label_files
             if folder.splits_of_file(label_file) in (splits, frozenset())
-            and (label_header := find_header(label_file, _holds_labels))
         ]
-        boxes = read_csv(path, header, (*_KEYS, *CORNERS, "isgroupof", *_FLAGS))
         parts.append(_assemble(folder, boxes, labels, names, ancestors))
     return join(folder.root, parts)
 
@@ -102,13 +89,11 @@ def _assemble(
 ) -> Dataset:
     name_of = _unique_names(chain(ancestors, boxes.columns["labelname"]), names)
     verified = _verified(boxes, labels, ancestors)
-    label_of, place_of = ({key: index for index, key in enumerate(keys)} for keys in (name_of, verified))
+    label_of = {code: label for label, code in enumerate(name_of)}
+    place_of = {key: place for place, key in enumerate(verified)}
     corners = boxes.numbers(*CORNERS)
-    if (in_pixels := corners.max(axis=1) > MAX_FRACTION).any():
-        where = boxes.where(int(in_pixels.argmax()))
-        raise DatasetError(
-            f"{where}: the corners are not fractions of the image; for pixels, use --format csv"
-        )
+    in_pixels = corners.max(axis=1) > MAX_FRACTION
+    boxes.refuse(in_pixels, "the corners are not fractions of the image; for pixels, use --format csv")
     objects = make_objects(
         corners,
         looked_up(lambda code: label_of[str(code)], boxes.columns["labelname"]),
@@ -123,13 +108,10 @@ def _assemble(
         verified.items(), by_image(objects, places, len(verified)), strict=True
     ):
         image = folder.find_image(key, boxes.path.parent, splits)
-        size = FRACTIONS
-        with suppress(ImageError):  # which is reported when the image is needed
-            size = inspect_image(image)[0] if image else size
+        size = (image and size_if_readable(image)) or FRACTIONS
         known = frozenset(name_of[code] for code in codes if code in name_of)
-        path = image or boxes.path.with_name("images") / (
-            key if is_image(written_path(key)) else f"{key}.jpg"
-        )
+        name = key if is_image(written_path(key)) else f"{key}.jpg"
+        path = image or boxes.path.with_name("images") / name
         if size != FRACTIONS:
             image_objects = _in_pixels(image_objects, *size)
         samples.append(
@@ -158,10 +140,7 @@ def _unique_names(codes: Iterable[str], names: dict[str, str]) -> dict[str, str]
 
 def _verified(boxes: Table, labels: list[Table], ancestors: dict[str, set[str]]) -> dict[str, set[str]]:
     """The classes known in each image. Where there is a dog there is an animal; where no animal, no dog."""
-    descendants = defaultdict(set)
-    for code, above in ancestors.items():
-        for ancestor in above:
-            descendants[ancestor].add(code)
+    descendants = grouped((ancestor, code) for code, above in ancestors.items() for ancestor in above)
     verified: dict[str, set[str]] = defaultdict(set)
     for table in (boxes, *labels):
         present = [True] * len(table) if table is boxes else (table.numbers("confidence")[:, 0] > 0).tolist()

@@ -42,8 +42,7 @@ def _read_labels(path: Path) -> Labels:
             labels.size = recorded_size(int(size[1]), int(size[2]))
         elif line.lower().startswith("bounding box"):
             boxes.append((number, line))
-    labels.read("line", boxes if boxes or labels.image_name else lines[:1], _object)
-    return labels
+    return labels.read("line", boxes if boxes or labels.image_name else lines[:1], _object)
 
 
 def _object(line: str) -> NamedBox:

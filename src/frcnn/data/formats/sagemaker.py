@@ -12,10 +12,10 @@ import msgspec
 
 from frcnn.data.builder import DatasetBuilder, Labels, NamedBox, class_name, recorded_size
 from frcnn.data.dataset import Dataset
-from frcnn.data.envelopes import box_from_corner
 from frcnn.data.files import convert, decode_json, numbered_lines
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_keys
+from frcnn.data.geometry import box_from_corner
 
 _VERIFICATION = "groundtruth/label-verification"
 # Whoever sets up a verification job chooses the words of its verdicts.
@@ -129,7 +129,7 @@ def _images(builder: DatasetBuilder, files: list[Path]) -> dict[str, _Image]:
                 image = images.setdefault(address, _Image(path, number))
                 image.splits |= builder.folder.splits_of_file(path)
                 image.add(line)
-            except (ValueError, RecursionError) as error:
+            except ValueError as error:
                 builder.leave_out(None, f"{path}, line {number}: {error}")
                 damaged.add(address)
     return {address: image for address, image in images.items() if address not in damaged}

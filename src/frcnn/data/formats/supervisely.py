@@ -9,11 +9,10 @@ import msgspec
 from frcnn.data.bitmaps import filled_rings, png_pixels
 from frcnn.data.builder import Labels, NamedBox, class_name, read_each, recorded_size
 from frcnn.data.dataset import Dataset
-from frcnn.data.deferred import LazyShape
-from frcnn.data.envelopes import Box, NoAreaError, envelope, turned_box, with_last_pixel
 from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_json_per_image
+from frcnn.data.geometry import Geometry, NoAreaError, envelope, turned_box, with_last_pixel
 from frcnn.structures.rle import Patch
 from frcnn.structures.shapes import Bitmap
 
@@ -57,8 +56,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 def _read_labels(path: Path) -> Labels:
     file = read_json(path, _File, "a Supervisely annotation")
     labels = Labels(path, size=recorded_size(file.size.get("width"), file.size.get("height")))
-    labels.read("object", enumerate(file.objects, 1), _object)
-    return labels
+    return labels.read("object", enumerate(file.objects, 1), _object)
 
 
 def _object(entry: object) -> NamedBox:
@@ -68,7 +66,7 @@ def _object(entry: object) -> NamedBox:
     return NamedBox(name, box, outline=outline)
 
 
-def _geometry(parsed: _Object) -> tuple[Box, LazyShape]:
+def _geometry(parsed: _Object) -> Geometry:
     """Every point is the index of a pixel that belongs to the shape."""
     if parsed.geometry_type in _WITHOUT_AREA:
         raise NoAreaError(f"a {parsed.geometry_type} encloses no area")

@@ -55,7 +55,8 @@ def claim(folder: Folder) -> Claim | None:
 def read(folder: Folder, files: list[Path]) -> Dataset:
     lines = (line for path in files[:_SAMPLED_FILES] for line in text_opening(path).splitlines())
     is_number_last = class_column(split_fields(line, 5) for line in lines) == 4
-    dataset = read_each(folder, files, partial(_read_labels, is_number_last=is_number_last))
+    parse = partial(_object, is_number_last=is_number_last)
+    dataset = read_each(folder, files, lambda p: Labels(p).read("line", numbered_fields(p, 5), parse))
     values = dataset.all_objects()["box"]
     layout = layout_of(values)
     in_fractions = are_fractions(values)
@@ -76,12 +77,6 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
         objects = make_objects(boxes, sample.objects["label"], difficult=sample.objects["difficult"])
         samples.append(replace(sample, objects=objects))
     return replace(dataset.with_samples(samples), warnings=(*warnings, *dataset.warnings))
-
-
-def _read_labels(path: Path, *, is_number_last: bool) -> Labels:
-    labels = Labels(path)
-    labels.read("line", numbered_fields(path, 5), partial(_object, is_number_last=is_number_last))
-    return labels
 
 
 def _object(fields: list[str], *, is_number_last: bool) -> NamedBox:

@@ -1,7 +1,6 @@
 """Accounting for the files that look like labels and were not read."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from frcnn.data.files import opening
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import json_keys, row_shapes
+from frcnn.utils.iteration import grouped
 
 _GEOMETRY = re.compile(
     r"(?i)b(nd|ounding)?[_ -]?box|boxes|polygon|x_?min|xtl|points|coordinates"
@@ -28,21 +28,17 @@ _MAX_NAMED = 10
 
 def holds_predictions(folder: Folder, path: Path) -> bool:
     """Whether a text file lies where Ultralytics saves predictions, or has scores in a folder of results."""
-    folders = _folders_above(folder, path)
+    folders = folder.folders_above(path)
     if any(outer == "runs" and inner in _ULTRALYTICS_TASKS for outer, inner in pairwise(folders)):
         return True
     shapes = folder.sniff(row_shapes, path)
     return any(map(_RESULTS_FOLDER.fullmatch, folders)) and set(map(len, shapes)) == {6}
 
 
-def _folders_above(folder: Folder, path: Path) -> tuple[str, ...]:
-    return path.parts[len(folder.root.parts) : -1]
-
-
 def look_alikes(folder: Folder, files: Iterable[Path]) -> Iterator[Path]:
     """Those that may hold labels in any format, known or not. A detector's results are no labels."""
     for path in files:
-        is_result = any(map(_RESULTS_FOLDER.fullmatch, _folders_above(folder, path)))
+        is_result = any(map(_RESULTS_FOLDER.fullmatch, folder.folders_above(path)))
         if not is_result and _looks_like_labels(folder, path):
             yield path
 
@@ -74,9 +70,7 @@ def _looks_like_labels(folder: Folder, path: Path) -> bool:
 
 def unread_warnings(causes: Mapping[Path, str]) -> Iterator[str]:
     """A line for each folder and cause."""
-    groups = defaultdict(list)
-    for path, cause in causes.items():
-        groups[path.parent, cause].append(path)
+    groups = grouped(((path.parent, cause), path) for path, cause in causes.items())
     for (_, cause), (first, *others) in groups.items():
         names = ", ".join([str(first), *(path.name for path in others[: _MAX_NAMED - 1])])
         if len(others) >= _MAX_NAMED:

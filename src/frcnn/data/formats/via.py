@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +10,12 @@ import msgspec
 from frcnn.data.attributes import attributes_of, from_text
 from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox
 from frcnn.data.dataset import Dataset
-from frcnn.data.deferred import LazyShape
-from frcnn.data.envelopes import (
-    Box,
-    NoAreaError,
-    box_from_corner,
-    ellipse_envelope,
-    ellipse_outline,
-    envelope,
-)
 from frcnn.data.files import convert, decode_json, read_json, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, claim_keys, most_confident, quoted
+from frcnn.data.geometry import Geometry, NoAreaError, box_from_corner, ellipse, polygon
 from frcnn.data.images import is_image
-from frcnn.data.tables import find_header, read_csv
-from frcnn.structures.shapes import Polygons
+from frcnn.data.tables import find_header, read_table
 from frcnn.utils.errors import DatasetError
 
 _WHAT = "an export of the VGG Image Annotator"
@@ -48,6 +38,9 @@ _Regions = list[dict[str, Any]]
 class _Image(msgspec.Struct):
     filename: str
     regions: _Regions | dict[str, dict[str, Any]] | None = None  # version 1 numbers them
+
+    def listed_regions(self) -> _Regions:
+        return list(self.regions.values()) if isinstance(self.regions, dict) else self.regions or []
 
 
 class _Shape(msgspec.Struct):
@@ -95,21 +88,12 @@ def _read_json(path: Path) -> list[tuple[str, _Regions]]:
         images = convert(list(content.values()) if isinstance(content, dict) else content, list[_Image])
     except ValueError as error:
         raise DatasetError(f"{path} is not {_WHAT}: {error}") from error
-    return [
-        (
-            image.filename,
-            list(image.regions.values()) if isinstance(image.regions, dict) else image.regions or [],
-        )
-        for image in images
-    ]
+    return [(image.filename, image.listed_regions()) for image in images]
 
 
 def _read_table(path: Path) -> list[tuple[str, _Regions]]:
-    if not (header := find_header(path, {*_COLUMNS}.issubset)):
-        raise DatasetError(
-            f"{path} lacks the columns filename, region_shape_attributes and region_attributes"
-        )
-    table = read_csv(path, header, _COLUMNS)
+    fault = "lacks the columns filename, region_shape_attributes and region_attributes"
+    table = read_table(path, {*_COLUMNS}.issubset, _COLUMNS, fault)
     regions_of: dict[str, _Regions] = defaultdict(list)
     for name, shape, attributes in zip(*table.columns.values(), strict=True):
         region = {"shape_attributes": _parsed(shape), "region_attributes": _parsed(attributes)}
@@ -122,7 +106,7 @@ def _parsed(cell: str) -> object:
     """A cell's JSON, or its text if it is none, which then costs only its region."""
     try:
         return decode_json(cell.replace(":undefined", ":null") or "{}", object)  # JavaScript's, for no value
-    except (ValueError, RecursionError):
+    except ValueError:
         return cell
 
 
@@ -163,27 +147,23 @@ def _labels(path: Path, name: str, regions: _Regions, attributes: list[str]) -> 
         # Some people make an attribute of each class, and tick it.
         is_tick = len(attributes) > 1 and text.lower() in ("1", "true", "yes")
         others = {name: from_text(", ".join(texts)) for name, texts in _filled(region).items() if name != key}
-        return NamedBox(
-            key.strip() if is_tick else text, box, outline=outline, attributes=attributes_of(others)
-        )
+        label = key.strip() if is_tick else text
+        return NamedBox(label, box, outline=outline, attributes=attributes_of(others))
 
     # The tool lists every image that was added to a project, and has no way to mark one as done.
     labels = Labels(path, name, labelled=bool(regions))
-    labels.read(f"{name}, region", enumerate(regions, 1), parse)
-    return labels
+    return labels.read(f"{name}, region", enumerate(regions, 1), parse)
 
 
-def _geometry(shape: _Shape) -> tuple[Box, LazyShape]:
+def _geometry(shape: _Shape) -> Geometry:
     kind = shape.name.strip().lower()
     if kind == "rect":
         return box_from_corner(shape.x, shape.y, shape.width, shape.height), None
     if kind in ("circle", "ellipse"):
         rx, ry = (shape.r, shape.r) if kind == "circle" else (shape.rx, shape.ry)
-        ellipse = shape.cx, shape.cy, rx, ry, math.degrees(shape.theta)
-        return ellipse_envelope(*ellipse), partial(ellipse_outline, *ellipse)
+        return ellipse(shape.cx, shape.cy, rx, ry, math.degrees(shape.theta))
     if kind == "polygon":
-        points = list(zip(shape.all_points_x, shape.all_points_y, strict=True))
-        return envelope(points), Polygons.of(points)
+        return polygon(list(zip(shape.all_points_x, shape.all_points_y, strict=True)))
     if kind in ("point", "polyline"):
         raise NoAreaError(f"a {kind} encloses no area")
     raise ValueError(f"{shape.name!r} is no kind of shape")

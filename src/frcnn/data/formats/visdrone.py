@@ -66,14 +66,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
                 warnings.append(f"{error}, so its ignored regions are not cut off at its edges")
         samples.append(
             Sample(
-                path.stem,
-                image,
-                path,
-                boxes[classed],
-                size,
-                splits,
-                regions=boxes[~classed],
-                attributes=FLAG_STORE,
+                path.stem, image, path, boxes[classed], size, splits, boxes[~classed], attributes=FLAG_STORE
             )
         )
     return Dataset(folder.root, CLASSES, tuple(samples), tuple(warnings))

@@ -10,16 +10,16 @@ from functools import partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from frcnn.data.attributes import from_text
+from frcnn.data.attributes import from_text, is_true
 from frcnn.data.builder import Labels, NamedBox, read_each
 from frcnn.data.dataset import Dataset, Sample, canonical_split
 from frcnn.data.deferred import LazyShape
-from frcnn.data.envelopes import Box, NoAreaError, box_from_centre, envelope, turned_box
 from frcnn.data.files import SPLITS, read_lines, unescaped, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import LIKELY, Claim, root_tag
+from frcnn.data.geometry import Box, NoAreaError, box_from_centre, envelope, turned_box
 from frcnn.data.images import is_image
-from frcnn.data.markup import is_true, number, optional_number, read_xml
+from frcnn.data.markup import number, optional_number, read_xml
 from frcnn.data.mask_images import as_one_object, read_values
 from frcnn.structures.boxes import Size
 from frcnn.structures.shapes import Bitmap, Polygons
@@ -62,8 +62,7 @@ def read_labels(path: Path) -> Labels:
     labels.labelled = is_true(root.findtext("labelled", "1"))  # as earlier releases wrote
     # A person's <part> has a name and a box of its own, but is no object.
     elements = [*root.findall("object"), *root.findall("objects/object")]
-    labels.read("object", enumerate(elements, 1), partial(_object, folder=path.parent))
-    return labels
+    return labels.read("object", enumerate(elements, 1), partial(_object, folder=path.parent))
 
 
 def _size(root: Element) -> Size | None:
@@ -83,12 +82,14 @@ def _object(element: Element, folder: Path) -> NamedBox | None:
         attribute.findtext("name", "").strip(): from_text(attribute.findtext("value"))
         for attribute in element.iterfind("attributes/attribute")
     }
-    marks.pop("rotation", None)  # which the box has had applied
+    # CVAT writes a box as it was before it was turned, and the degrees among its attributes.
+    degrees = optional_number(str(marks.pop("rotation", ""))) or 0
     for tag in _TAGS:
         if (text := element.findtext(tag)) and (tag not in marks or is_true(text)):
             marks[tag] = from_text(text)
     score = optional_number(element.findtext("score"))
-    named = NamedBox(name, _box(element), score=score, outline=_outline(element, folder)).with_marks(marks)
+    box = _box(element, degrees)
+    named = NamedBox(name, box, score=score, outline=_outline(element, folder)).with_marks(marks)
     # VOC knows no crowds, so they are also written as difficult.
     return named._replace(difficult=named.difficult and not named.crowd)
 
@@ -122,13 +123,12 @@ def _values(parent: Element, *tags: str) -> list[float]:
     return [number(parent.findtext(tag), f"<{tag}>") for tag in tags]
 
 
-def _box(element: Element) -> Box:
+def _box(element: Element, degrees: float) -> Box:
     if (turned := element.find("robndbox")) is not None:
         *box, radians = _values(turned, "cx", "cy", "w", "h", "angle")
         return turned_box(box_from_centre(*box), math.degrees(radians))
     if (upright := element.find("bndbox")) is not None:
         x1, y1, x2, y2 = _values(upright, *CORNERS)
-        degrees = _rotation(element)
         return turned_box((x1 - 1, y1 - 1, x2, y2), degrees) if degrees else (x1 - 1, y1 - 1, x2, y2)
     if (polygon := element.find("polygon")) is not None and len(polygon):
         if len(polygon.findall("pt")) == 1:
@@ -138,14 +138,6 @@ def _box(element: Element) -> Box:
         x1, y1, x2, y2 = _values(around_mask, *CORNERS)
         return x1, y1, x2, y2
     raise ValueError("<bndbox> is missing")
-
-
-def _rotation(element: Element) -> float:
-    """CVAT writes a box as it was before it was turned, and the degrees among its attributes."""
-    for attribute in element.iterfind("attributes/attribute"):
-        if attribute.findtext("name", "").strip() == "rotation":
-            return optional_number(attribute.findtext("value")) or 0
-    return 0
 
 
 def _with_listed_splits(folder: Folder, samples: list[Sample], warnings: list[str]) -> list[Sample]:
@@ -163,9 +155,8 @@ def _with_listed_splits(folder: Folder, samples: list[Sample], warnings: list[st
     for devkit, members in with_id.items():
         for (split, line), path in _entries(lists[devkit], members).items():
             name = written_path(line)
-            found = members.get(unescaped(line)) or members.get(
-                name.stem if is_image(name) else name.name, []
-            )
+            stem = name.stem if is_image(name) else name.name
+            found = members.get(unescaped(line)) or members.get(stem, [])
             if not found:
                 warnings.append(f"{path} lists {line}, which has no readable annotation; it was left out")
             for sample in found:

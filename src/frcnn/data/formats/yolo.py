@@ -1,7 +1,6 @@
 """YOLO: a text file for each image, with a class's index and a box in fractions of the image in each row."""
 
 import re
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,19 +11,19 @@ import numpy as np
 from frcnn.data.builder import DatasetBuilder, Labels, NamedBox
 from frcnn.data.dataset import Dataset
 from frcnn.data.deferred import LazyShape
-from frcnn.data.envelopes import Box, box_from_centre
 from frcnn.data.folder import Folder
 from frcnn.data.formats import yolo_config
 from frcnn.data.formats.claims import LIKELY, POSSIBLE, RESEMBLES, Claim, claim_files, row_shapes
 from frcnn.data.formats.unread import holds_predictions, unread_warnings
-from frcnn.data.formats.yolo_config import Config
-from frcnn.data.formats.yolo_paths import folder_for
+from frcnn.data.formats.yolo_config import Config, folder_for
 from frcnn.data.formats.yolo_scope import NameLists, Scope, is_name_list
+from frcnn.data.geometry import Box, box_from_centre
 from frcnn.data.images import inspect_image
 from frcnn.data.text_rows import finite_numbers, is_number, keypoint_shape, numbered_fields
 from frcnn.structures.boxes import Size
 from frcnn.structures.shapes import Polygons
 from frcnn.utils.errors import DatasetError, ImageError
+from frcnn.utils.iteration import grouped
 
 _ROW = "class x y width height"
 _ROW_SHAPE = re.compile("[fn]f{4}[fn]*")
@@ -54,9 +53,8 @@ def claim(folder: Folder) -> Claim | None:
         first = next((path for path in paired if not holds_predictions(folder, path)), None)
         return Claim(LIKELY if first else POSSIBLE, f"{first or paired[0]} has rows of `{_ROW}`", files)
     if with_rows:
-        return Claim(
-            RESEMBLES + 0.1, f"{next(iter(with_rows))} has rows of `{_ROW}`, but no image has its name", files
-        )
+        reason = f"{next(iter(with_rows))} has rows of `{_ROW}`, but no image has its name"
+        return Claim(RESEMBLES + 0.1, reason, files)
     # Empty label files show the format only beside a list of names.
     is_empty = any(not folder.sniff(row_shapes, path) for path in files)
     if is_empty and (configs or any(map(is_name_list, folder.files))):
@@ -92,9 +90,8 @@ def read_config(path: Path) -> Dataset:
         raise DatasetError(
             f"{path} leads to no images with YOLO labels in {places}; check its `path` and splits"
         )
-    return _read(
-        DatasetBuilder(folder, warnings=list(folder.warnings)), found.files, [config], lists_unread=False
-    )
+    builder = DatasetBuilder(folder, warnings=list(folder.warnings))
+    return _read(builder, found.files, [config], lists_unread=False)
 
 
 def _read(
@@ -129,8 +126,7 @@ def _read(
         try:
             labels = _labels(file, config_of[file.path], declared.get(file.path, guessed))
         except ImageError as error:
-            warnings.append(f"{error}; it was left out")
-            builder.left_out.append(file.image)
+            builder.leave_out(file.image, error)
             continue
         builder.add(labels, frozenset(), file.image)
     dataset = builder.dataset(with_backgrounds=True)
@@ -188,9 +184,7 @@ def _configs(
     files: list[_File], scope: Scope, lists: NameLists, warnings: list[str]
 ) -> dict[Path, Config | None]:
     """What names the classes of each label file."""
-    groups = defaultdict(list)
-    for file in files:
-        groups[scope.config_of(file.image), file.path.parent].append(file)
+    groups = grouped(((scope.config_of(file.image), file.path.parent), file) for file in files)
     config_of: dict[Path, Config | None] = {}
     for (config, home), group in groups.items():
         used = {index for file in group for index in file.indices}
@@ -244,13 +238,11 @@ def _labels(file: _File, config: Config | None, keypoint_values: int) -> Labels:
                 "counted from 0; add the missing names to it"
             )
         box = x1 * size.width, y1 * size.height, x2 * size.width, y2 * size.height
-        return NamedBox(
-            config.names[index] if config else str(index), box, outline=_UNREAD if points else None
-        )
+        name = config.names[index] if config else str(index)
+        return NamedBox(name, box, outline=_UNREAD if points else None)
 
     labels = Labels(file.path, size=size, read_outlines=partial(_outlines, file.path, size, keypoint_values))
-    labels.read("line", numbered_fields(file.path, 5), parse)
-    return labels
+    return labels.read("line", numbered_fields(file.path, 5), parse)
 
 
 def _outlines(path: Path, size: Size, keypoint_values: int) -> list[LazyShape]:

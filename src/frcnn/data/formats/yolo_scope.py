@@ -8,9 +8,9 @@ from pathlib import Path
 from frcnn.data.dataset import canonical_split
 from frcnn.data.files import SPLITS, read_lines, splits_named_in
 from frcnn.data.folder import Folder
-from frcnn.data.formats.yolo_config import Config
-from frcnn.data.formats.yolo_paths import listed_images, locate
+from frcnn.data.formats.yolo_config import Config, listed_images, locate
 from frcnn.utils.errors import DatasetError
+from frcnn.utils.iteration import grouped
 
 _NAME_LISTS = ("classes.txt", "labels.txt", "_darknet.labels")
 
@@ -30,15 +30,12 @@ class Scope:
         self._by_folder: dict[Path, list[Config]] = defaultdict(list)
         self._by_home: dict[tuple[str, ...], list[Config]] = defaultdict(list)
         self._splits: dict[Config, set[str]] = {}
-        self._unplaced: list[Config] = []
         used_lists = set()
         for config in configs:
             located = locate(config, within=folder.root)
             used_lists |= {folder.rooted(path) for _, path in located}
             listed = self._listed[config] = listed_images(folder, located)
             self._splits[config] = {split for splits in listed.values() for split in splits}
-            if not listed:
-                self._unplaced.append(config)
             for image in listed:
                 self._by_image[image].append(config)
             for parent in {image.parent for image in listed}:
@@ -50,9 +47,8 @@ class Scope:
             if canonical_split(path.stem) in SPLITS and path.parent == folder.root and path not in used_lists
         ]
         self._in_lists = listed_images(folder, lists)
-        self._unplaced_in = defaultdict(list)
-        for config in self._unplaced:
-            self._unplaced_in[folder.rooted(config.path.parent)].append(config)
+        self._unplaced = [config for config, listed in self._listed.items() if not listed]
+        self._unplaced_in = grouped((folder.rooted(config.path.parent), config) for config in self._unplaced)
 
     @property
     def is_declared(self) -> bool:
@@ -104,12 +100,9 @@ class NameLists:
     """Files such as `classes.txt`. labelImg writes one into each folder, and they need not agree."""
 
     def __init__(self, folder: Folder) -> None:
-        self._within: dict[Path, list[Path]] = defaultdict(list)
-        self._under: dict[Path, list[Path]] = defaultdict(list)
-        for path in filter(is_name_list, folder.files):
-            self._within[path.parent].append(path)
-            for parent in path.parents:
-                self._under[parent].append(path)
+        lists = list(filter(is_name_list, folder.files))
+        self._within = grouped((path.parent, path) for path in lists)
+        self._under = grouped((parent, path) for path in lists for parent in path.parents)
         self._names_in = cache(lambda path: dict(enumerate(read_lines(path))))
         self._distinct = cache(self._distinct_under)
 

@@ -6,8 +6,8 @@ import numpy as np
 import yaml
 
 from frcnn.data.dataset import Dataset, Objects, Sample
-from frcnn.data.envelopes import corners
 from frcnn.data.formats.yolo_config import PLACEHOLDERS
+from frcnn.data.geometry import corners
 from frcnn.data.outlines import has_outline
 from frcnn.data.writers.common import Places, known_size, only_polygon, shapes_of, split_folder, steadied
 from frcnn.structures.tracing import joined, traced

@@ -11,8 +11,7 @@ import numpy as np
 
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import json_opening, read_json, read_json_list
-from frcnn.data.formats.coco import Category, Id, Image
-from frcnn.data.formats.coco_outlines import Encoded, Segmentation, as_shape
+from frcnn.data.formats.coco import Category, Encoded, Id, Image, Segmentation, as_shape
 from frcnn.evaluation.masks import has_masks, with_masks
 from frcnn.evaluation.results import RESULT, UNKNOWN, NameResolver, Results, pack_result
 from frcnn.evaluation.submissions.numbering import names_by_number, numbers_by_label

@@ -8,7 +8,7 @@ import numpy as np
 
 from frcnn.data.detections import Detections
 from frcnn.data.files import decode_json, numbered_lines
-from frcnn.data.formats.coco_outlines import Encoded
+from frcnn.data.formats.coco import Encoded
 from frcnn.evaluation.results import NameResolver, Results, collect
 from frcnn.structures import rle
 from frcnn.structures.shapes import Bitmap
@@ -40,7 +40,7 @@ def read_detections(path: Path, with_masks: bool = False) -> Iterator[Detections
         try:
             line = decode_json(text, _Line)
             shapes = _shapes(line) if with_masks else None
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise DatasetError(
                 f"{path}, line {number} is not a line of `frcnn detect --json`: {error}"
             ) from error

@@ -20,7 +20,7 @@ from frcnn.training.data.cached_views import CachedViews
 from frcnn.training.data.collation import collate
 from frcnn.training.data.views import View, ViewKey, Views
 from frcnn.utils.console import log
-from frcnn.utils.threads import read_ahead
+from frcnn.utils.iteration import read_ahead
 
 Plan = Sequence[Sequence[ViewKey]]
 """The keys of each batch, in order."""

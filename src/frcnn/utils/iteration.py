@@ -1,11 +1,20 @@
-"""Overlapping the reading of inputs with the work on them."""
+"""Grouping items, and reading them ahead of the work on them."""
 
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+K = TypeVar("K")
 T = TypeVar("T")
+
+
+def grouped(pairs: Iterable[tuple[K, T]]) -> dict[K, list[T]]:
+    """Each key's values, in the order in which they come."""
+    groups = defaultdict(list)
+    for key, value in pairs:
+        groups[key].append(value)
+    return dict(groups)
 
 
 def read_ahead(items: Iterator[T], count: int) -> Iterator[T]:

@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
+from frcnn.data.deferred import LazyShape
 from frcnn.structures.shapes import Polygons
 
 Point = Sequence[float]
 Box = tuple[float, float, float, float]
+Geometry = tuple[Box, LazyShape]
+"""An object's upright box, and its outline if it has one."""
 
 _ELLIPSE_POINTS = 64
 
@@ -21,8 +25,7 @@ def envelope(points: Sequence[Point], degrees: float = 0, about: Point = (0, 0))
     """The upright box around points that are turned clockwise. A `ValueError` says why there is none."""
     if not points or not all(len(point) == 2 for point in points):
         raise ValueError("its points are not pairs of numbers")
-    if not math.isfinite(degrees + sum(map(sum, points))):
-        raise ValueError("it holds a number that is not finite")
+    _check_finite(degrees + sum(map(sum, points)))
     if degrees:  # to multiply by a complex number of length 1 is to turn
         pivot = complex(*about)
         turn = 1j ** (degrees / 90)
@@ -43,25 +46,29 @@ def turned_box(box: Sequence[float], degrees: float) -> Box:
 
 
 def box_from_corner(x: float, y: float, width: float, height: float) -> Box:
-    if not math.isfinite(x + y + width + height):
-        raise ValueError("it holds a number that is not finite")
+    _check_finite(x + y + width + height)
     return x, y, x + width, y + height
 
 
 def box_from_centre(x: float, y: float, width: float, height: float) -> Box:
-    if not math.isfinite(x + y + width + height):
-        raise ValueError("it holds a number that is not finite")
+    _check_finite(x + y + width + height)
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
 
-def ellipse_envelope(x: float, y: float, rx: float, ry: float, degrees: float = 0) -> Box:
+def polygon(points: Sequence[Point]) -> Geometry:
+    return envelope(points), Polygons.of(points)
+
+
+def ellipse(x: float, y: float, rx: float, ry: float, degrees: float = 0) -> Geometry:
     cos = math.cos(math.radians(degrees))
     sin = math.sin(math.radians(degrees))
-    width, height = math.hypot(rx * cos, ry * sin), math.hypot(rx * sin, ry * cos)
-    return envelope([(x - width, y - height), (x + width, y + height)])
+    across = math.hypot(rx * cos, ry * sin)
+    down = math.hypot(rx * sin, ry * cos)
+    box = envelope([(x - across, y - down), (x + across, y + down)])
+    return box, partial(_ellipse_outline, x, y, rx, ry, degrees)
 
 
-def ellipse_outline(x: float, y: float, rx: float, ry: float, degrees: float = 0) -> Polygons:
+def _ellipse_outline(x: float, y: float, rx: float, ry: float, degrees: float) -> Polygons:
     angles = np.linspace(0, 2 * np.pi, _ELLIPSE_POINTS, endpoint=False)
     points = complex(x, y) + (rx * np.cos(angles) + 1j * ry * np.sin(angles)) * 1j ** (degrees / 90)
     return Polygons.of(np.column_stack([points.real, points.imag]))
@@ -71,3 +78,8 @@ def with_last_pixel(box: Box) -> Box:
     """A box whose corners are the indices of its first and last pixel, in continuous coordinates."""
     x1, y1, x2, y2 = box
     return x1, y1, x2 + 1, y2 + 1
+
+
+def _check_finite(total: float) -> None:
+    if not math.isfinite(total):
+        raise ValueError("it holds a number that is not finite")
