@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import frcnn
-from frcnn.evaluation.curves import Curve, best_threshold, best_thresholds
+from frcnn.evaluation.curves import Curve, best_threshold
 
 
 def curve(scores, hits, objects=2):
@@ -27,7 +27,7 @@ def test_a_threshold_is_rounded_down_but_not_to_the_next_score(lowest_kept, high
 
 def test_a_class_without_a_true_positive_has_no_threshold():
     curves = {"cat": curve([0.5], [1]), "dog": curve([0.5], [0]), "emu": curve([], [])}
-    assert best_thresholds(curves) == {"cat": 0.5}
+    assert list(map(best_threshold, curves.values())) == [0.5, None, None]
 
 
 @given(seed=st.integers(0, 2**31), spread=st.sampled_from([0.5, 1e-3, 1e-6]))
@@ -42,7 +42,7 @@ def test_a_threshold_keeps_the_same_detections_in_either_precision(seed, spread)
 
 def test_a_model_that_is_run_at_its_best_threshold_gives_the_best_figures(few_shapes, detector):
     curves = frcnn.evaluate(few_shapes, detector, protocol="voc2010").curves
-    thresholds = best_thresholds(curves)
+    thresholds = {name: best_threshold(one) for name, one in curves.items() if one.best().f1}
     assert thresholds
     for name, threshold in thresholds.items():
         again = frcnn.evaluate(few_shapes, detector, protocol="voc2010", threshold=threshold).curves[name]

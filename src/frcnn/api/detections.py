@@ -26,7 +26,7 @@ from frcnn.utils.folders import was_cut_short, write_folder
 from frcnn.utils.outputs import check_writable
 
 SUFFIXES = {name: writer.suffix for name, writer in WRITERS.items()} | {
-    name: module.SUFFIX for name, module in SUBMISSIONS.items()
+    name: submission.suffix for name, submission in SUBMISSIONS.items()
 }
 """Each format that detections can be written in, with the ending of its files."""
 

@@ -1,9 +1,9 @@
 """Getting the results of models, files and stored detections, all for the same images."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -33,13 +33,10 @@ Source = Detector | PathLike | Iterable[Detections]
 def by_name(sources: Iterable[Source]) -> dict[str, Source]:
     """Each source under the name that the user knows it by. One that is given again gets a number."""
     named: dict[str, Source] = {}
-    seen: Counter[str] = Counter()
     for source in sources:
-        name = unique = _name_of(source)
-        while unique in named:
-            seen[name] += 1
-            unique = f"{name} ({seen[name] + 1})"
-        named[unique] = source
+        name = _name_of(source)
+        choices = chain([name], (f"{name} ({number})" for number in count(2)))
+        named[next(choice for choice in choices if choice not in named)] = source
     return named
 
 
@@ -88,7 +85,11 @@ def gather_entries(
                 scored=kept,
                 wants_masks=protocol.scores_masks,
             )
-            entry = _stored_entry(name, source, resolver)
+            if isinstance(source, str | os.PathLike):
+                results = read_results(Path(source), resolver)
+            else:
+                results = collect(resolver, source)
+            entry = Entry(name, results, resolver.unknown_classes)
             entries[name] = entry if kept is None else entry.narrowed(kept)
     entries |= {name: _model_entry(name, model, resolvers[name], threshold) for name, model in models.items()}
     return scored, [entries[name] for name in sources]
@@ -105,14 +106,6 @@ def _readable(dataset: Dataset) -> Dataset:
 def _places(part: Dataset, whole: Dataset) -> Ints:
     kept = {(sample.id, sample.path) for sample in part.samples}
     return np.flatnonzero([(sample.id, sample.path) in kept for sample in whole.samples])
-
-
-def _stored_entry(name: str, source: PathLike | Iterable[Detections], resolver: NameResolver) -> Entry:
-    if isinstance(source, str | os.PathLike):
-        results = read_results(Path(source), resolver)
-    else:
-        results = collect(resolver, source)
-    return Entry(name, results, resolver.unknown_classes)
 
 
 def _model_resolver(

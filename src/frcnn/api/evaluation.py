@@ -14,11 +14,10 @@ from frcnn.api.distributed import joined_process_group
 from frcnn.api.entries import Source, by_name, gather_entries
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.detections import Detections
-from frcnn.evaluation.analysis.comparison import Comparison, compare_detectors
+from frcnn.evaluation.analysis.comparison import Comparison, compare_detectors, disagreements
 from frcnn.evaluation.analysis.diagnosis import diagnose
-from frcnn.evaluation.analysis.disagreement import disagreements
 from frcnn.evaluation.arrays import Arrays, from_arrays
-from frcnn.evaluation.fairness import is_incomplete, warn_of_gaps, warn_of_lacking_classes, warn_of_weak_truth
+from frcnn.evaluation.fairness import caution_if_few, is_incomplete, warn_of_gaps, warn_of_lacking_classes
 from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
 from frcnn.evaluation.masks import is_outlined
 from frcnn.evaluation.protocols import protocol_named
@@ -105,12 +104,8 @@ def compare(
     """
     request = _Request(protocol, iou, threshold, max_detections, report, diagnose, split, class_map, iou_type)
     report_input = _report_input(data, _competitors(detectors), request)
-    report_input, inputs_by_name = _with_inputs(report_input, request)
+    report_input, inputs_by_name, scores = _scored(report_input, request)
     rules = report_input.protocol
-    scores = {
-        entry.name: _scores(inputs_by_name[entry.name], entry, rules, request)
-        for entry in report_input.entries
-    }
     incomplete = [entry.name for entry in report_input.entries if is_incomplete(entry, report_input.dataset)]
     comparison = compare_detectors(inputs_by_name, scores, rules, incomplete)
     if report is not None and joined_process_group().is_rank_zero:
@@ -202,15 +197,11 @@ def _report_input(data: Dataset | PathLike, sources: Mapping[str, Source], reque
     offered = everything if split is None else everything.split(split)
     warnings: list[str] = []
     with recorded_warnings(warnings):
+        class_map = read_class_map(request.class_map)
         dataset, entries = gather_entries(
-            offered,
-            sources,
-            read_class_map(request.class_map),
-            request.threshold,
-            may_choose=split is None,
-            protocol=request.rules,
+            offered, sources, class_map, request.threshold, may_choose=split is None, protocol=request.rules
         )
-        warn_of_weak_truth(dataset)
+        caution_if_few(len(dataset), "scored")
     left_out = _left_out(offered, dataset, request.rules)
     return ReportInput(dataset, entries, request.rules, request.options, split, left_out, warnings)
 
@@ -228,9 +219,8 @@ def _left_out(offered: Dataset, scored: Dataset, protocol: Protocol) -> Counter[
 
 
 def _evaluate(report_input: ReportInput, request: _Request) -> Scores:
-    [entry] = report_input.entries
-    report_input, inputs_by_name = _with_inputs(report_input, request)
-    scores = _scores(inputs_by_name[entry.name], entry, report_input.protocol, request)
+    report_input, _, scores_by_name = _scored(report_input, request)
+    [scores] = scores_by_name.values()
     if request.report is not None and joined_process_group().is_rank_zero:
         from frcnn.report.page import write_report  # scoring alone should not wait for Jinja
 
@@ -238,44 +228,38 @@ def _evaluate(report_input: ReportInput, request: _Request) -> Scores:
     return scores
 
 
-def _with_inputs(
+def _scored(
     report_input: ReportInput, request: _Request
-) -> tuple[ReportInput, dict[str, EvaluationInput]]:
-    """The report's input with the cap on detections that its truth needs, and each entry's inputs."""
-    if not len(report_input.dataset):
-        raise DatasetError(f"there are no images to score in {report_input.dataset.path}")
-    inputs_by_name = {}
+) -> tuple[ReportInput, dict[str, EvaluationInput], dict[str, Scores]]:
+    """The report's input with the cap on detections that its truth needs, and each detector's figures."""
+    dataset = report_input.dataset
+    threshold = request.threshold
+    if not len(dataset):
+        raise DatasetError(f"there are no images to score in {dataset.path}")
+    inputs = {}
     for entry in report_input.entries:
-        kept = entry.results
-        if request.threshold is not None:
-            kept = kept[kept["score"] >= request.threshold]
-        inputs_by_name[entry.name] = evaluation_input(report_input.dataset, kept)
-    any_inputs = next(iter(inputs_by_name.values()))  # all have the same truth
+        kept = entry.results if threshold is None else entry.results[entry.results["score"] >= threshold]
+        inputs[entry.name] = evaluation_input(dataset, kept)
+    any_inputs = next(iter(inputs.values()))  # all have the same truth
+    rules = request.rules
     if request.protocol is None and request.max_detections is None:
-        report_input = _with_room_for_truth(report_input, any_inputs)
+        rules = with_room_for_truth(rules, any_inputs)
+    if rules.limit != request.rules.limit:
+        note(
+            f"An image holds more than {request.rules.limit} objects of one class, so up to "
+            f"{rules.limit} detections count. --protocol {rules.name} keeps that benchmark's own cap."
+        )
+        options = {**report_input.options, "--max-detections": rules.limit}
+        report_input = replace(report_input, protocol=rules, options=options)
     with recorded_warnings(report_input.warnings):
-        warn_of_cap(any_inputs, report_input.protocol)
+        warn_of_cap(any_inputs, rules)
         if report_input.has_files:
-            warn_of_gaps(report_input.entries, inputs_by_name, report_input.protocol)
-    return report_input, inputs_by_name
-
-
-def _with_room_for_truth(report_input: ReportInput, inputs: EvaluationInput) -> ReportInput:
-    rules = with_room_for_truth(report_input.protocol, inputs)
-    if rules.limit == report_input.protocol.limit:
-        return report_input
-    note(
-        f"An image holds more than {report_input.protocol.limit} objects of one class, so up to "
-        f"{rules.limit} detections count. --protocol {rules.name} keeps that benchmark's own cap."
-    )
-    return replace(
-        report_input, protocol=rules, options={**report_input.options, "--max-detections": rules.limit}
-    )
-
-
-def _scores(inputs: EvaluationInput, entry: Entry, rules: Protocol, request: _Request) -> Scores:
-    scores = replace(score(inputs, rules), threshold=request.threshold)
-    warn_of_lacking_classes(entry, scores.objects)
-    if request.diagnose or request.report is not None:
-        return replace(scores, diagnosis=diagnose(inputs, rules, request.threshold))
-    return scores
+            warn_of_gaps(report_input.entries, inputs, rules)
+    scores = {}
+    wants_diagnosis = request.diagnose or request.report is not None
+    for entry in report_input.entries:
+        figures = score(inputs[entry.name], rules)
+        warn_of_lacking_classes(entry, figures.objects)
+        diagnosis = diagnose(inputs[entry.name], rules, threshold) if wants_diagnosis else None
+        scores[entry.name] = replace(figures, threshold=threshold, diagnosis=diagnosis)
+    return report_input, inputs, scores

@@ -66,9 +66,7 @@ def stats(
     data: Data,
     split: Split = None,
     preset: Preset = DEFAULT_PRESET,
-    out: Annotated[
-        Path | None, Option(help="A .png, .svg or .pdf file, or a folder, for plots.", show_default=False)
-    ] = None,
+    out: Annotated[Path | None, Option(help="A .png, .svg or .pdf file, or a folder, for plots.")] = None,
     as_json: Json = False,
     data_format: DataFormat = None,
 ) -> None:
@@ -79,11 +77,8 @@ def stats(
     statistics = describe_dataset(dataset, preset=preset)
     if as_json:
         optional = ("outlined", "unlabelled_images")
-        print(
-            json.dumps(
-                {key: value for key, value in asdict(statistics).items() if value or key not in optional}
-            )
-        )
+        figures = {key: value for key, value in asdict(statistics).items() if value or key not in optional}
+        print(json.dumps(figures))
     else:
         _print_statistics(statistics)
     if plot:
@@ -150,7 +145,7 @@ def convert(
     ],
     apply: Annotated[
         list[Path] | None,
-        Option(metavar="FILE", help="Mend the copy as a review's decisions.csv says.", show_default=False),
+        Option(metavar="FILE", help="Mend the copy as a review's decisions.csv says."),
     ] = None,
     masks: Annotated[bool, Option(help="Keep the outlines, or write boxes alone.")] = True,
     split: Split = None,
@@ -188,13 +183,10 @@ def _print_statistics(figures: Statistics) -> None:
     )
     print_table(["class", "images", "objects", "share"], rows)
     if figures.sizes:
-        print_table(
-            ["size", "share"], ([size, f"{fraction:.1%}"] for size, fraction in figures.sizes.items())
+        rows = ([size, f"{fraction:.1%}"] for size, fraction in figures.sizes.items())
+        print_table(["size", "share"], rows)
+        rows = (
+            [name, f"{c.mean_iou:.2f}", f"{c.over_50:.1%}", f"{c.over_70:.1%}"]
+            for name, c in figures.anchors.items()
         )
-        print_table(
-            ["anchors", "mean best IoU", "boxes at 0.5", "boxes at 0.7"],
-            (
-                [name, f"{c.mean_iou:.2f}", f"{c.over_50:.1%}", f"{c.over_70:.1%}"]
-                for name, c in figures.anchors.items()
-            ),
-        )
+        print_table(["anchors", "mean best IoU", "boxes at 0.5", "boxes at 0.7"], rows)

@@ -10,15 +10,15 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from frcnn.api import evaluation
+from frcnn.api.datasets import read_dataset
 from frcnn.api.distributed import join_process_group
 from frcnn.api.entries import Source
 from frcnn.cli.options import ClassMap, DataFormat, ModelOptions, with_model_options
-from frcnn.data.formats import read_dataset
 from frcnn.evaluation.analysis.comparison import Comparison, Difference, signed
 from frcnn.evaluation.protocols import PROTOCOLS, protocol_named
 from frcnn.evaluation.scores import UNDEFINED, Scores
 from frcnn.evaluation.windows import USUAL_RATE, WindowCurve, evaluate_window_file
-from frcnn.utils.console import note, print_table, warn_all
+from frcnn.utils.console import note, print_table
 from frcnn.utils.errors import SettingError
 
 _WINDOWS = "fppw"
@@ -41,10 +41,7 @@ def evaluate(
     ] = None,
     detections: Annotated[
         list[Path] | None,
-        Option(
-            help="Results in a benchmark's format, or the output of detect --json. Repeat it to compare.",
-            show_default=False,
-        ),
+        Option(help="Results in a benchmark's format, or the output of detect --json. Repeat it to compare."),
     ] = None,
     split: Annotated[
         str | None, Option(help="The split to score.", show_default="test, else val, else all")
@@ -69,18 +66,15 @@ def evaluate(
     class_map: ClassMap = None,
     report: Annotated[
         Path | None,
-        Option(metavar="FILE.html", help="Write a page that shows what to fix.", show_default=False),
+        Option(metavar="FILE.html", help="Write a page that shows what to fix."),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
     data_format: DataFormat = None,
 ) -> None:
     """Score a model, or any detector's results, by a benchmark's rules. Several are compared."""
     if protocol and protocol.lower() == _WINDOWS:
-        if (
-            model
-            or detections
-            or any(given is not None for given in (split, iou, threshold, class_map, report))
-        ):
+        others = (split, iou, threshold, class_map, report)
+        if model or detections or any(given is not None for given in others):
             raise SettingError(
                 f"{_WINDOWS} takes only a CSV file of each window's label and score, and --json"
             )
@@ -89,7 +83,6 @@ def evaluate(
     group = join_process_group(options.device)
     options = replace(options, masks=protocol_named(protocol or "coco").for_iou_type(iou_type).scores_masks)
     dataset = read_dataset(truth, format=data_format)
-    warn_all(dataset.warnings)
     given: dict[str, Sequence[Source]] = {
         "model": [replace(options, model=path).load() for path in model or ()],
         "detections": detections or [],

@@ -10,12 +10,11 @@ from typing import IO, Any
 
 from PIL import Image, ImageFile, TiffImagePlugin
 
-from frcnn.data.tiff import BandedTiff, open_tiff, page_numbers
+from frcnn.data.tiff import PILLOWS_LIMIT, BandedTiff, open_tiff, page_numbers
 from frcnn.structures.boxes import MAX_PIXELS
 from frcnn.utils.errors import ImageError, TooLargeError, needing_extra
 from frcnn.utils.files import replacing
 
-_PILLOWS_LIMIT = 1024**3 // 4 // 3  # its default, which stops short of what phones and satellites take
 # Pillow has more, but some of those run other programs.
 _PLUGINS = {name.upper(): name for name in ("Jpeg", "Png", "Tiff", "WebP", "Avif", "Bmp", "Gif", "Ppm")}
 _PLUGINS["JPEG2000"] = "Jpeg2K"
@@ -72,7 +71,7 @@ def _identified(file: IO[bytes], name: object) -> ImageFile.ImageFile:
 def _turn_to(image: Image.Image, page: int, name: object, max_pixels: int) -> None:
     if page != image.tell():
         image.seek(page)
-    if Image.MAX_IMAGE_PIXELS and Image.MAX_IMAGE_PIXELS < _PILLOWS_LIMIT:  # which the program has lowered
+    if Image.MAX_IMAGE_PIXELS and Image.MAX_IMAGE_PIXELS < PILLOWS_LIMIT:  # which the program has lowered
         max_pixels = min(max_pixels, 2 * Image.MAX_IMAGE_PIXELS)  # where Pillow itself refuses
     bands = image.band_count if isinstance(image, BandedTiff) else 1
     if image.width * image.height * max(bands / 4, 1) > max_pixels:  # a pixel has room for four
@@ -97,7 +96,7 @@ def pages_of(path: Path, count: int | None = None) -> Iterator[Image.Image]:
 
 
 def load_pixels(image: Image.Image) -> None:
-    is_vast = image.width * image.height > _PILLOWS_LIMIT
+    is_vast = image.width * image.height > PILLOWS_LIMIT
     if is_vast and isinstance(image, TiffImagePlugin.TiffImageFile) and image.tile:
         # Pillow applies its limit again if it has to make room for a TIFF's pixels itself.
         stored = image.tag_v2[TiffImagePlugin.IMAGEWIDTH], image.tag_v2[TiffImagePlugin.IMAGELENGTH]

@@ -1,13 +1,17 @@
 """What Pillow cannot read of a TIFF: a satellite's bands, deep colour, and which pages are pictures."""
 
+import threading
 from contextlib import suppress
 from typing import IO, Any
 
 from numpy.typing import NDArray
-from PIL import ImageFile
-from PIL.TiffImagePlugin import SAMPLESPERPIXEL, TiffImageFile
+from PIL import Image, ImageFile
+from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH, SAMPLESPERPIXEL, TiffImageFile
 
+PILLOWS_LIMIT = 1024**3 // 4 // 3
+"""Its default limit on pixels, which stops short of what phones and satellites take."""
 _PREVIEW_OR_MASK = 0b101  # of a page's NewSubfileType
+_LIMIT_LOCK = threading.Lock()
 
 
 class BandedTiff(ImageFile.ImageFile):
@@ -33,9 +37,25 @@ class BandedTiff(ImageFile.ImageFile):
         tiff_bands(self)
 
 
+class _PillowTiff(TiffImageFile):
+    """Pillow holds each page's header to its own limit on pixels, which is lower than ours."""
+
+    def _setup(self) -> None:
+        pixels = self.tag_v2.get(IMAGEWIDTH, 0) * self.tag_v2.get(IMAGELENGTH, 0)
+        if pixels <= PILLOWS_LIMIT:
+            return super()._setup()
+        with _LIMIT_LOCK:  # it is lifted only while the header is parsed, and our own is applied next
+            limit = Image.MAX_IMAGE_PIXELS
+            Image.MAX_IMAGE_PIXELS = None
+            try:
+                return super()._setup()
+            finally:
+                Image.MAX_IMAGE_PIXELS = limit
+
+
 def open_tiff(file: IO[bytes]) -> ImageFile.ImageFile:
     with suppress(SyntaxError):
-        image = TiffImageFile(file)
+        image = _PillowTiff(file)
         # Of bands that are stored as planes and named as no colour, Pillow would give the first alone.
         if len(image.getbands()) >= min(image.tag_v2.get(SAMPLESPERPIXEL, 1), 3):
             return image

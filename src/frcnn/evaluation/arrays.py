@@ -42,14 +42,8 @@ def from_arrays(
     samples = []
     for number, arrays in enumerate(images):
         marks: dict[str, Any] = {field: arrays[key] for key, field in _MARKS.items() if key in arrays}
-        samples.append(
-            Sample(
-                number,
-                Path(f"image {number}"),
-                Path(),
-                make_objects(arrays["boxes"], labels(arrays), **marks),
-            )
-        )
+        objects = make_objects(arrays["boxes"], labels(arrays), **marks)
+        samples.append(Sample(number, Path(f"image {number}"), Path(), objects))
     dataset = Dataset(Path("the arrays"), tuple(label_of), tuple(samples))
     parts = (
         make_results(number, labels(arrays), arrays["scores"], arrays["boxes"])

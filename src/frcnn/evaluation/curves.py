@@ -1,6 +1,5 @@
 """From ranked outcomes to each class's curve, and to the figures and thresholds that are read from it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import ROUND_FLOOR, Context
 from typing import NamedTuple
@@ -103,12 +102,6 @@ def miss_rates(counts: CumulativeCounts, objects: Floats, images: float, points:
     found = np.zeros((len(objects), len(points) + 1))
     np.add.at(found, (counts.labels, np.searchsorted(points, counts.wrong / images)), counts.gains)
     return 1 - ratio(found.cumsum(axis=1)[:, :-1], objects[:, None])
-
-
-def best_thresholds(curves: Mapping[str, Curve]) -> dict[str, float]:
-    """Each class's threshold of highest F1. A class without a true positive has none."""
-    thresholds = {name: best_threshold(curve) for name, curve in curves.items()}
-    return {name: threshold for name, threshold in thresholds.items() if threshold is not None}
 
 
 def best_threshold(curve: Curve) -> float | None:

@@ -5,7 +5,7 @@ from itertools import compress
 
 import numpy as np
 
-from frcnn.data.dataset import Dataset, is_ordinary
+from frcnn.data.dataset import Dataset
 from frcnn.data.fingerprints import have_fingerprints
 from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.metric_values import MetricReader
@@ -36,7 +36,7 @@ def labelled_images(dataset: Dataset) -> Dataset:
         len(dataset),
         unlabelled[0].path,
     )
-    return dataset.with_samples(sample for sample in dataset.samples if sample.labelled)
+    return dataset.only_labelled()
 
 
 def unseen_images(
@@ -58,10 +58,6 @@ def unseen_images(
         return dataset
     log.warning("the %s of the %d images, which were not scored", fact, len(dataset))
     return dataset.with_samples(compress(dataset.samples, ~is_seen))
-
-
-def warn_of_weak_truth(dataset: Dataset) -> None:
-    caution_if_few(len(dataset), "scored")
 
 
 def warn_of_lacking_classes(entry: Entry, objects: Mapping[str, int]) -> None:
@@ -105,7 +101,7 @@ def warn_of_gaps(
             gap.sum(),
             _holds_objects(dataset).sum(),
             covered.sum(),
-            "miss rate" if protocol.metrics[protocol.headline].kind == "miss rate" else protocol.headline,
+            "miss rate" if protocol.headline_metric.kind == "miss rate" else protocol.headline,
             " and ".join(figures),
         )
 
@@ -126,8 +122,7 @@ def _gap(entry: Entry, dataset: Dataset) -> Flags:
 
 
 def _holds_objects(dataset: Dataset) -> Flags:
-    objects = dataset.all_objects()
-    return np.bincount(objects["image"][is_ordinary(objects)], minlength=len(dataset)) > 0
+    return np.bincount(dataset.ordinary_objects()["image"], minlength=len(dataset)) > 0
 
 
 def _detections_by_image(entry: Entry, dataset: Dataset) -> Ints:
@@ -135,5 +130,5 @@ def _detections_by_image(entry: Entry, dataset: Dataset) -> Ints:
 
 
 def _headline(inputs: EvaluationInput, images: Flags, protocol: Protocol) -> float:
-    metric = protocol.metrics[protocol.headline]
+    metric = protocol.headline_metric
     return MetricReader(match_detections(inputs, protocol, [metric]), metric, protocol).read(images).mean

@@ -36,26 +36,24 @@ def _with_ancestors(truth: Objects, dataset: Dataset) -> Objects:
     """Copy each object to every broader class."""
     if not dataset.ancestors:
         return truth
-    label_of = {name: label for label, name in enumerate(dataset.classes)}
     lineages = [
-        [label_of[kin] for kin in (name, *dataset.ancestors.get(name, ()))] for name in dataset.classes
+        [dataset.label_of[kin] for kin in (name, *dataset.ancestors.get(name, ()))]
+        for name in dataset.classes
     ]
     lengths = np.array([len(lineage) for lineage in lineages])
     originals = np.repeat(np.arange(len(truth)), lengths[truth["label"]])
     copies = truth[originals]
-    copies["label"] = np.concatenate(lineages)[
-        (lengths.cumsum() - lengths)[copies["label"]] + places_in_runs(originals)
-    ]
+    starts = (lengths.cumsum() - lengths)[copies["label"]]
+    copies["label"] = np.concatenate(lineages)[starts + places_in_runs(originals)]
     return copies
 
 
 def _verified(boxes: NDArray[np.void], dataset: Dataset) -> Flags:
     """Whether each box's class was looked for in its image."""
     exhaustive = np.array([sample.verified is None for sample in dataset.samples], bool)
-    label_of = {name: label for label, name in enumerate(dataset.classes)}
     stride = len(dataset.classes) + 1
     known = [
-        image * stride + label_of[name]
+        image * stride + dataset.label_of[name]
         for image, sample in enumerate(dataset.samples)
         for name in sample.verified or ()
     ]

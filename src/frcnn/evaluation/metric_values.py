@@ -45,15 +45,15 @@ class MetricReader:
         steps = [outcomes.thresholds.index(threshold) for threshold in protocol.thresholds_of(metric)]
         self._steps = len(steps)
         self._classes = len(outcomes.dataset.classes)
-        self._labels, self._holders = (
-            outcomes.truth[key][outcomes.counted[size]] for key in ("label", "image")
-        )
+        self._labels = outcomes.truth["label"][outcomes.counted[size]]
+        self._holders = outcomes.truth["image"][outcomes.counted[size]]
         self._image_count = len(outcomes.dataset)
         # Each class's images, once each.
         pairs = np.unique(self._labels * self._image_count + self._holders)
         self._pair_labels, self._pair_images = np.divmod(pairs, self._image_count)
 
-        states, within_limit = outcomes.states[size, steps], outcomes.places < metric.limit  # [T, D], [D]
+        states = outcomes.states[size, steps]  # [T, D]
+        within_limit = outcomes.places < metric.limit
         is_hit = (states == TRUE_POSITIVE) & within_limit
         images = outcomes.found["image"]
         hits = np.flatnonzero(is_hit)

@@ -61,16 +61,11 @@ def match_detections(inputs: EvaluationInput, protocol: Protocol, metrics: Seque
 
     uncounted = outside(truth["area"]) | truth["difficult"]  # [A, G]
     ignored = uncounted | truth["crowd"]
-    iou_thresholds = thresholds_by_object(truth, thresholds, protocol.slack)
+    iou_thresholds = thresholds_by_object(truth, thresholds, protocol.pixel_tolerance)
     groups = found["label"] * images + found["image"]
-    pairs = overlapping_pairs(
-        found,
-        groups,
-        truth,
-        truth["label"] * images + truth["image"],
-        iou_thresholds.min(axis=1),
-        protocol.overlap,
-    )
+    truth_groups = truth["label"] * images + truth["image"]
+    min_overlap = iou_thresholds.min(axis=1)
+    pairs = overlapping_pairs(found, groups, truth, truth_groups, min_overlap, protocol.overlap)
     pairs = pairs.by_preference(last_of_equals=protocol.last_of_equals)
     if not protocol.second_choice:
         pairs = _first_choices(pairs, truth["crowd"])
@@ -109,9 +104,8 @@ def _ranked(inputs: EvaluationInput, protocol: Protocol, limit: float) -> tuple[
     found = found.take(order[stable_order(found["label"][order])])
     by_group = stable_order(found["image"])
     places = np.empty_like(by_group)
-    places[by_group] = places_in_runs(
-        (found["image"] * len(inputs.dataset.classes) + found["label"])[by_group]
-    )
+    groups = found["image"] * len(inputs.dataset.classes) + found["label"]
+    places[by_group] = places_in_runs(groups[by_group])
     within = places < limit
     return (found, places) if within.all() else (found[within], places[within])
 
@@ -123,12 +117,12 @@ def _image_ranks(dataset: Dataset, protocol: Protocol) -> Ints:
     return np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
 
 
-def thresholds_by_object(truth: Objects, thresholds: list[float], slack: float) -> Floats:
+def thresholds_by_object(truth: Objects, thresholds: list[float], pixel_tolerance: float) -> Floats:
     """Each object's [G, T] thresholds."""
     iou_thresholds = np.tile(thresholds, (len(truth), 1))
-    if not slack:
+    if not pixel_tolerance:
         return iou_thresholds
-    loose = box_areas(truth) / np.maximum(truth["sides"] + slack, slack).prod(axis=1)
+    loose = box_areas(truth) / np.maximum(truth["sides"] + pixel_tolerance, pixel_tolerance).prod(axis=1)
     return np.minimum(iou_thresholds, np.where(loose > 0, loose, 1)[:, None])
 
 

@@ -53,14 +53,12 @@ class CityPersonsSubset:
     def __call__(self, inputs: EvaluationInput) -> EvaluationInput:
         low, high = self.heights
         found = inputs.found[inputs.found["label"] >= 0]
-        truth = _counting(
-            inputs.truth, (low <= inputs.truth["height"]) & (inputs.truth["height"] <= high), self.visible
-        )
+        is_counted = (low <= inputs.truth["height"]) & (inputs.truth["height"] <= high)
+        truth = _counting(inputs.truth, is_counted, self.visible)
         best = places_in_images(found, np.argsort(-found["score"], kind="stable")) < _MAX_PER_IMAGE
         heights = found["sides"][:, 1]
-        return replace(
-            inputs, truth=truth, found=found[best & (low / 1.25 <= heights) & (heights < high * 1.25)]
-        )
+        found = found[best & (low / 1.25 <= heights) & (heights < high * 1.25)]
+        return replace(inputs, truth=truth, found=found)
 
 
 def _counting(truth: NDArray[np.void], counted: Flags, visible: Range) -> NDArray[np.void]:

@@ -31,7 +31,7 @@ INAT = replace(COCO, name="inat", reports_superclasses=True)
 
 VOC2010 = Protocol("voc2010", {"mAP": Metric()}, second_choice=False, last_of_equals=False, ties="line order")
 VOC2007 = replace(VOC2010, name="voc2007", points=tuple(step * 0.1 for step in range(11)))
-ILSVRC = Protocol("ilsvrc", {"mAP": Metric()}, last_of_equals=False, slack=10)
+ILSVRC = Protocol("ilsvrc", {"mAP": Metric()}, last_of_equals=False, pixel_tolerance=10)
 
 
 def _without_empty_detections(inputs: EvaluationInput) -> EvaluationInput:

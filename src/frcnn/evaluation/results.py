@@ -55,10 +55,7 @@ def joined(parts: Sequence[Results]) -> Results:
 
 def image_scales(dataset: Dataset) -> Floats:
     """The [N, 4] factors that turn corners, as fractions of each image, into the truth's units."""
-    sizes = [
-        sample.size if sample.size and min(sample.size) > 0 else inspect_image(sample.path)[0]
-        for sample in dataset.samples
-    ]
+    sizes = [s.size if s.size and min(s.size) > 0 else inspect_image(s.path).size for s in dataset.samples]
     return np.tile(np.array(sizes, float).reshape(-1, 2), 2)
 
 
@@ -83,7 +80,7 @@ class NameResolver:
         self._source_classes: set[str] = set()
         self._images = ImageIndex(dataset.samples)
         self._drops_unknown_images = drops_unknown_images
-        exact = {name: label for label, name in enumerate(dataset.classes)}
+        exact = dataset.label_of
         self._label_of = {
             **{name.casefold(): label for name, label in exact.items()},
             **{code: exact[name] for name, code in dataset.codes.items()},
@@ -247,15 +244,13 @@ def collect(
             boxes = boxes / [found.width, found.height, found.width, found.height]
         resolver.expect(found.classes)
         part = make_results(image, resolver.labels(found.names), found.scores, boxes)
-        parts.append(
-            _with_masks_of(found, part, samples[image].size, where) if resolver.wants_masks else part
-        )
+        if resolver.wants_masks:
+            part = _with_masks_of(found, part, samples[image].size, where)
+        parts.append(part)
     if whole and (missing := len(set(resolver.scored) - seen)):
+        count = len(resolver.scored)
         log.warning(
-            "%s leaves out %d of the %d images; their objects count as missed",
-            source,
-            missing,
-            len(resolver.scored),
+            "%s leaves out %d of the %d images; their objects count as missed", source, missing, count
         )
     return resolver.finish(parts, source)
 

@@ -46,7 +46,7 @@ class Protocol:
     """Whether a detection whose best object is taken may match the next best."""
     last_of_equals: bool = True
     """Which of two objects that overlap a detection equally it takes."""
-    slack: float = 0
+    pixel_tolerance: float = 0
     """An object's threshold falls to its IoU with a box that is this many pixels wider and taller."""
     difficult_absorbs: bool = True
     """Whether a difficult object excuses any number of detections, as a crowd does, or only one."""
@@ -65,6 +65,10 @@ class Protocol:
         return next(iter(self.metrics))
 
     @property
+    def headline_metric(self) -> Metric:
+        return self.metrics[self.headline]
+
+    @property
     def limit(self) -> float:
         return max(metric.limit for metric in self.metrics.values())
 
@@ -78,7 +82,7 @@ class Protocol:
             raise SettingError(f"the IoU type must be bbox for boxes or segm for masks, not {iou_type!r}")
         if iou_type.lower() == "bbox":
             return self
-        if self.slack or self.metrics[self.headline].kind == "miss rate":
+        if self.pixel_tolerance or self.headline_metric.kind == "miss rate":
             raise SettingError(f"the {self.name} protocol's rules are about boxes; score masks by coco")
         return replace(self, overlap=mask_iou)
 

@@ -74,13 +74,10 @@ class Scores:
         if self.iou_type != "bbox":
             record["iou_type"] = self.iou_type
         if list(self.summary) == ["mAP"]:
-            record["per_class"] = bare = {
-                key: figures["mAP"] for key, figures in per_class.items() if figures["mAP"] >= 0
-            }
-            record |= {
-                "mAP": self.summary["mAP"],
-                "median_AP": statistics.median(bare.values() or [UNDEFINED]),
-            }
+            bare = {key: figures["mAP"] for key, figures in per_class.items() if figures["mAP"] >= 0}
+            record["per_class"] = bare
+            record["mAP"] = self.summary["mAP"]
+            record["median_AP"] = statistics.median(bare.values() or [UNDEFINED])
         if self.subsets:
             record["subsets"] = {name: asdict(subset) for name, subset in self.subsets.items()}
         if self.per_superclass:

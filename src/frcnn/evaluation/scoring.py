@@ -1,6 +1,6 @@
 """From truth and detections to a benchmark's figures."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -43,13 +43,12 @@ def score(inputs: EvaluationInput, protocol: Protocol) -> Scores:
     return _with_superclasses(scores, table, inputs, protocol) if protocol.reports_superclasses else scores
 
 
-def max_objects(inputs: EvaluationInput, protocol: Protocol) -> int:
+def _max_objects(inputs: EvaluationInput, protocol: Protocol) -> int:
     """The largest number of objects that one of the protocol's caps on detections applies to."""
     truth = inputs.truth[~inputs.truth["crowd"]]
     by_class = protocol.limit_takes == "best of class"
-    counts = np.unique(truth["image"] + by_class * len(inputs.dataset) * truth["label"], return_counts=True)[
-        1
-    ]
+    groups = truth["image"] + by_class * len(inputs.dataset) * truth["label"]
+    _, counts = np.unique(groups, return_counts=True)
     return int(counts.max(initial=0))
 
 
@@ -58,7 +57,7 @@ def with_room_for_truth(protocol: Protocol, inputs: EvaluationInput) -> Protocol
 
     The recall at the old cap stays among the figures, under its name.
     """
-    if (most := max_objects(inputs, protocol)) <= protocol.limit:
+    if (most := _max_objects(inputs, protocol)) <= protocol.limit:
         return protocol
     raised = protocol.with_limit(_DETECTIONS_PER_OBJECT * most)
     return replace(raised, metrics={**protocol.metrics, **raised.metrics})
@@ -66,7 +65,7 @@ def with_room_for_truth(protocol: Protocol, inputs: EvaluationInput) -> Protocol
 
 def warn_of_cap(inputs: EvaluationInput, protocol: Protocol) -> None:
     """Say so if even a perfect detector would lose objects to the protocol's cap on detections."""
-    if (most := max_objects(inputs, protocol)) > protocol.limit:
+    if (most := _max_objects(inputs, protocol)) > protocol.limit:
         log.warning(
             "an image holds %d objects%s, but only %d detections count; --max-detections raises that",
             most,
@@ -93,10 +92,7 @@ def _subset(values: MetricValues) -> Subset:
 
 def _with_superclasses(scores: Scores, table: Floats, inputs: EvaluationInput, protocol: Protocol) -> Scores:
     superclasses = [inputs.dataset.superclasses.get(name, name) for name in inputs.dataset.classes]
-    levels: Mapping[str, list[str]] = {
-        "superclass": superclasses,
-        "one_class": ["object"] * len(superclasses),
-    }
+    levels = {"superclass": superclasses, "one_class": ["object"] * len(superclasses)}
     plain = replace(protocol, reports_superclasses=False)
     return replace(
         scores,
@@ -115,5 +111,6 @@ def _relabelled(inputs: EvaluationInput, names: Sequence[str]) -> EvaluationInpu
     classes, new_label = np.unique(names, return_inverse=True)
     truth = inputs.truth.copy()
     found = inputs.found[inputs.found["label"] >= 0]
-    truth["label"], found["label"] = new_label[truth["label"]], new_label[found["label"]]
+    truth["label"] = new_label[truth["label"]]
+    found["label"] = new_label[found["label"]]
     return EvaluationInput(replace(inputs.dataset, classes=tuple(classes.tolist())), truth, found)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from frcnn.data.tables import find_header, read_csv
+from frcnn.data.tables import read_table
 from frcnn.structures.boxes import Floats
 from frcnn.utils.errors import DatasetError
 
@@ -23,16 +23,14 @@ class WindowCurve:
 
     def miss_rate_at(self, false_positives_per_window: float = USUAL_RATE) -> float:
         """The least miss rate with no more false positives than this."""
-        return float(
-            self.miss_rate[self.false_positives_per_window <= false_positives_per_window].min(initial=1)
-        )
+        is_allowed = self.false_positives_per_window <= false_positives_per_window
+        return float(self.miss_rate[is_allowed].min(initial=1))
 
 
 def evaluate_windows(positives: ArrayLike, negatives: ArrayLike) -> WindowCurve:
     """The curve for the scores of windows with an object, and of windows without."""
-    objects, others = (
-        np.sort(np.asarray(scores, np.float64), axis=None) for scores in (positives, negatives)
-    )
+    objects = np.sort(np.asarray(positives, np.float64), axis=None)
+    others = np.sort(np.asarray(negatives, np.float64), axis=None)
     thresholds = np.union1d(objects, others)[::-1]
     if not (len(objects) and len(others) and np.isfinite(thresholds).all()):
         raise DatasetError("there must be finite scores of both positive and negative windows")
@@ -43,9 +41,9 @@ def evaluate_windows(positives: ArrayLike, negatives: ArrayLike) -> WindowCurve:
 
 def evaluate_window_file(path: Path) -> WindowCurve:
     """The curve for a CSV file with each window's `score`, and a `label` above 0 if it holds an object."""
-    if not path.is_file() or not (header := find_header(path, {"label", "score"}.issubset)):
-        raise DatasetError(f"{path} is not a CSV file with the columns label and score")
-    labels, scores = read_csv(path, header, ("label", "score")).numbers("label", "score").T
+    columns = ("label", "score")
+    fault = "is not a CSV file with the columns label and score"
+    labels, scores = read_table(path, {*columns}.issubset, columns, fault).numbers(*columns).T
     try:
         return evaluate_windows(scores[labels > 0], scores[labels <= 0])
     except DatasetError as error:

@@ -41,7 +41,8 @@ Records = NDArray[np.void]
 _GATHERING_IOU = 0.6
 _PAIRING_IOU = 0.2
 _SAME_OBJECT_IOU = 0.5
-_MIN_DETECTIONS, _DETECTIONS_PER_LABEL = 300, 3  # that are looked at in one image
+_MIN_DETECTIONS = 300  # that are looked at in one image
+_DETECTIONS_PER_LABEL = 3
 
 
 def examine(
@@ -52,13 +53,13 @@ def examine(
     `is_known` says which classes the detector looked for.
     """
     objects = sample.objects[is_ordinary(sample.objects)]
-    boxes, scores = _candidates(
-        found, len(classes), max(_MIN_DETECTIONS, _DETECTIONS_PER_LABEL * len(objects))
-    )
+    limit = max(_MIN_DETECTIONS, _DETECTIONS_PER_LABEL * len(objects))
+    boxes, scores = _candidates(found, len(classes), limit)
     labels = np.zeros(len(objects), LABEL)
     labels["box"] = objects["box"]
     labels["label"] = objects["label"]
-    ious, own_scores = iou(objects["box"], boxes), scores[:, objects["label"]].T  # [labels, candidates]
+    ious = iou(objects["box"], boxes)  # [labels, candidates]
+    own_scores = scores[:, objects["label"]].T
     labels["support"] = (ious**2 * own_scores).max(axis=1, initial=0)
 
     is_repeat = np.ones(len(labels), bool)

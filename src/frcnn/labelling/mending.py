@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.data.cleaning import check_images, clean_boxes
-from frcnn.data.dataset import Dataset, Objects, Sample, make_objects
+from frcnn.data.dataset import Dataset, Objects, Sample, corners_text, make_objects
 from frcnn.data.files import written_path
 from frcnn.data.outlines import has_outline, load_outlines, with_shapes
 from frcnn.data.problems import summarise
@@ -97,12 +97,12 @@ def _applied(mend: Mend, sample: Sample, classes: tuple[str, ...]) -> Sample:
     if mend.kind is Kind.MISSING:
         box = _inside(mend.box if mend.new_box is None else mend.new_box, sample)
         if _repeats(objects, box, new_label, DUPLICATE_IOU).any():
-            raise _MisfitError(f"the {classes[new_label]} at {_corners(box)} has a label already")
+            raise _MisfitError(f"the {classes[new_label]} at {corners_text(box)} has a label already")
         return replace(sample, objects=np.concatenate([objects, make_objects([box], [new_label])]))
 
     distances = np.where(objects["label"] == label, abs(objects["box"] - mend.box).max(axis=1), np.inf)
     if distances.min(initial=np.inf) > _TOLERANCE:
-        raise _MisfitError(f"there is no {mend.name} at {_corners(mend.box)}")
+        raise _MisfitError(f"there is no {mend.name} at {corners_text(mend.box)}")
     # Of two equal labels, the first is the original.
     row = int(np.flatnonzero(distances == distances.min())[-1])
     is_corrected = mend.new_name or mend.new_box is not None  # by someone who means to keep the label
@@ -121,7 +121,7 @@ def _without_duplicate(objects: Objects, row: int, mend: Mend) -> Objects:
     others = np.delete(objects, row)
     twins = np.flatnonzero(_repeats(others, mend.box, duplicate["label"], DUPLICATE_IOU - _SLACK))
     if not len(twins):
-        raise _MisfitError(f"the {mend.name} at {_corners(mend.box)} is now that object's only label")
+        raise _MisfitError(f"the {mend.name} at {corners_text(mend.box)} is now that object's only label")
     twin = twins[iou(others["box"][twins], mend.box[None]).argmax()]
     if not has_outline(others)[twin]:
         others["shape"][twin] = duplicate["shape"]
@@ -176,16 +176,12 @@ def _label(name: str, classes: tuple[str, ...]) -> int:
 def _inside(box: Floats, sample: Sample) -> Floats:
     clipped = clip(box, sample.size) if sample.size else box
     if sides(clipped).min() <= 0:
-        raise _MisfitError(f"the box {_corners(box)} covers no part of the image")
+        raise _MisfitError(f"the box {corners_text(box)} covers no part of the image")
     return clipped
 
 
 def _repeats(objects: Objects, box: Floats, label: int, min_iou: float) -> Flags:
     return (objects["label"] == label) & (iou(objects["box"], box[None])[:, 0] >= min_iou)
-
-
-def _corners(box: Floats) -> str:
-    return ", ".join(f"{value:g}" for value in box)
 
 
 def agreed_mends(paths: Sequence[Path]) -> tuple[list[Mend], list[str]]:

@@ -1,10 +1,7 @@
 """The page on which a person accepts or rejects each mend. It needs no other file, and no server."""
 
-import base64
 import hashlib
-import io
 import shlex
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
@@ -18,11 +15,13 @@ from frcnn.data.images import read_image
 from frcnn.data.writers import WRITERS
 from frcnn.labelling.suspects import Kind, Suspect, image_name
 from frcnn.labelling.table import HEADER, undecided_row
+from frcnn.report.crops import base64_jpeg
 from frcnn.structures.boxes import Floats, intersection, sides
 from frcnn.training.budget import Budget
 from frcnn.utils.console import log, recorded_warnings, track
 from frcnn.utils.errors import ImageError
 from frcnn.utils.files import relative_path, write_text
+from frcnn.utils.iteration import grouped
 from frcnn.utils.outputs import SIGNATURE
 
 MAX_CARDS = 5000  # which make a file of about 50 MB
@@ -77,9 +76,7 @@ def _cards(
 ) -> list[dict[str, object]]:
     """Each image is decoded once, and those of the likeliest suspects come first."""
     samples = {sample.path: sample for sample in dataset.samples}
-    ranks_by_image: dict[Path, list[int]] = defaultdict(list)
-    for rank, suspect in enumerate(suspects):
-        ranks_by_image[suspect.image].append(rank)
+    ranks_by_image = grouped((suspect.image, rank) for rank, suspect in enumerate(suspects))
     cards: dict[int, dict[str, object]] = {}
     for path, ranks in track(ranks_by_image.items(), "Cropping"):
         if ranks[0] >= _MIN_CARDS and budget.is_spent:
@@ -119,7 +116,8 @@ def _card(suspect: Suspect, sample: Sample, dataset: Dataset, image: Image.Image
 
 def _window(boxes: Floats, size: Floats) -> Floats:
     """The part of the image to show around some boxes: a square, as far as the image has room for one."""
-    low, high = boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)
+    low = boxes[:, :2].min(axis=0)
+    high = boxes[:, 2:].max(axis=0)
     extent = np.minimum(max(_CONTEXT * (high - low).max(), _MIN_WINDOW), size)
     origin = np.clip((low + high - extent) / 2, 0, size - extent)
     return np.concatenate([origin, origin + extent]).round()
@@ -128,6 +126,4 @@ def _window(boxes: Floats, size: Floats) -> Floats:
 def _crop(image: Image.Image, window: Floats) -> str:
     """As a JPEG in base64. A small window keeps its own pixels, which the browser enlarges."""
     width, height = np.ceil(sides(window) * min(_SIDE / sides(window).max(), 1)).astype(int).tolist()
-    data = io.BytesIO()
-    image.resize((width, height), box=tuple(window.tolist()), reducing_gap=2).save(data, "JPEG", quality=85)
-    return base64.b64encode(data.getvalue()).decode()
+    return base64_jpeg(image.resize((width, height), box=tuple(window.tolist()), reducing_gap=2))

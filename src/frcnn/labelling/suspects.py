@@ -6,9 +6,8 @@ from pathlib import Path
 
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import folder_of
+from frcnn.data.geometry import Box
 from frcnn.utils.files import relative_path
-
-Box = tuple[float, float, float, float]
 
 MIN_DETECTION_SCORE = 0.005
 """Even a faint detection speaks for the label on which it lies."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import opening
-from frcnn.data.tables import csv_text, find_header, read_csv, to_number, unguarded
+from frcnn.data.tables import csv_text, read_table, to_number, unguarded
 from frcnn.labelling.suspects import Kind, Suspect, image_name
 from frcnn.structures.boxes import Floats
 from frcnn.utils.console import shortened
@@ -89,12 +89,13 @@ def read_decisions(path: Path) -> list[Decision]:
     """The decided rows of a table, which must have at least one."""
     if not path.is_file():
         raise DatasetError(f"{path} is not a file; give the decisions.csv that the review page saved")
-    if not (header := find_header(path, lambda names: names.issuperset(_REQUIRED))):
-        raise DatasetError(
-            f"{path} is not a CSV file with the columns {', '.join(_REQUIRED)}; give the decisions.csv that "
-            "the review page saved, or a suspects.csv whose column `decision` is filled in"
-        )
-    table = read_csv(path, header, (*_REQUIRED, "newclass", *_NEW_CORNERS, "proposed"))
+    fault = (
+        f"is not a CSV file with the columns {', '.join(_REQUIRED)}; give the decisions.csv that "
+        "the review page saved, or a suspects.csv whose column `decision` is filled in"
+    )
+    table = read_table(
+        path, {*_REQUIRED}.issubset, (*_REQUIRED, "newclass", *_NEW_CORNERS, "proposed"), fault
+    )
     if not (table.columns["decision"] != "").any():
         raise DatasetError(
             f"{path} holds no decision; accept some mends on the review page and give the file that it "

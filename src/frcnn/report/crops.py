@@ -2,7 +2,6 @@
 
 import base64
 import io
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,11 +15,13 @@ from frcnn.report.overlay import draw_mask
 from frcnn.structures.boxes import Size
 from frcnn.structures.transform import Transform
 from frcnn.utils.errors import ImageError
+from frcnn.utils.iteration import grouped
 
 _SIDE = 220
 _CONTEXT = 1.5
 _MIN_VIEW = 64
-_DETECTED, _TRUE = "#ff3b30", "#30e060"
+_DETECTED = "#ff3b30"
+_TRUE = "#30e060"
 
 
 class Picture(NamedTuple):
@@ -32,9 +33,7 @@ class Picture(NamedTuple):
 
 def pictures_of(examples: Iterable[Example], report_input: ReportInput) -> dict[Example, Picture]:
     """Each example's crop. An image is decoded once, however many examples it holds."""
-    by_image = defaultdict(list)
-    for example in examples:
-        by_image[example.image].append(example)
+    by_image = grouped((example.image, example) for example in examples)
     pictures: dict[Example, Picture] = {}
     for index, held in by_image.items():
         try:
@@ -42,14 +41,14 @@ def pictures_of(examples: Iterable[Example], report_input: ReportInput) -> dict[
         except ImageError as error:
             pictures |= dict.fromkeys(held, Picture(reason=str(error)))
         else:
-            pictures |= {example: _encoded(crop(image, example)) for example in held}
+            pictures |= {example: Picture(base64_jpeg(crop(image, example))) for example in held}
     return pictures
 
 
-def _encoded(picture: Image.Image) -> Picture:
+def base64_jpeg(picture: Image.Image) -> str:
     data = io.BytesIO()
     picture.save(data, "JPEG", quality=85)
-    return Picture(base64.b64encode(data.getvalue()).decode())
+    return base64.b64encode(data.getvalue()).decode()
 
 
 def crop(image: Image.Image, example: Example) -> Image.Image:

@@ -11,14 +11,12 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from frcnn.evaluation.analysis.attribution import LOOSE_IOU
-from frcnn.evaluation.analysis.comparison import MIN_IMAGES, Comparison, Difference, signed
-from frcnn.evaluation.analysis.disagreement import Exclusive
+from frcnn.evaluation.analysis.comparison import MIN_IMAGES, Comparison, Difference, Disagreement, signed
 from frcnn.evaluation.analysis.examples import Example
 from frcnn.evaluation.curves import best_threshold, rounded_down
 from frcnn.evaluation.fairness import FEW_IMAGES
 from frcnn.evaluation.scores import UNDEFINED, Scores
-from frcnn.report.charts import MISS_RATE, PRECISION_RECALL
-from frcnn.report.confusion import Confusion
+from frcnn.report.charts import MISS_RATE, PRECISION_RECALL, Confusion
 from frcnn.report.crops import pictures_of
 from frcnn.report.inputs import ReportInput
 from frcnn.utils.files import write_text
@@ -32,7 +30,7 @@ def write_report(path: Path, report_input: ReportInput, scores: Scores) -> None:
     protocol = report_input.protocol
     objects = scores.objects
     assert diagnosis is not None
-    perfect = protocol.metrics[protocol.headline].perfect
+    perfect = protocol.headline_metric.perfect
     commonest = [name for name, count in Counter(objects).most_common() if count]
     lacking = set(report_input.entries[0].lacking(objects))
 
@@ -59,7 +57,7 @@ def write_comparison(
     path: Path,
     report_input: ReportInput,
     comparison: Comparison,
-    disagreements: Mapping[str, tuple[Exclusive, Exclusive]],
+    disagreements: Mapping[str, tuple[Disagreement, Disagreement]],
 ) -> None:
     sides = chain.from_iterable(disagreements.values())
     page = _render(
@@ -76,7 +74,7 @@ def write_comparison(
 
 def _render(template: str, report_input: ReportInput, examples: Iterable[Example], **values: object) -> str:
     protocol = report_input.protocol
-    is_miss_rate = protocol.metrics[protocol.headline].kind == "miss rate"
+    is_miss_rate = protocol.headline_metric.kind == "miss rate"
     page = _environment().get_template(template)
     return page.render(
         signature=SIGNATURE,
@@ -114,9 +112,8 @@ def _figure(value: float) -> str:
 
 def _reach(differences: Iterable[Difference]) -> float:
     """How far from 0 a plot of these intervals must go."""
-    return (
-        max((abs(end) for value, low, high, _ in differences for end in (value, low, high)), default=0) or 1
-    )
+    ends = (abs(end) for value, low, high, _ in differences for end in (value, low, high))
+    return max(ends, default=0) or 1
 
 
 def _counted(count: int, singular: str, plural: str = "") -> str:

@@ -126,7 +126,7 @@ def _check_size(size: Size) -> None:
 
 
 def decode(rle: Rle) -> Patch:
-    """The mask's pixels. Only the columns that hold any are ever made."""
+    """The mask's pixels. Only the columns that hold any are made, where pycocotools would make the image."""
     height = rle["size"][0]
     ends = _runs([rle["counts"]])[0].cumsum()
     if len(ends) < 2:
@@ -192,7 +192,8 @@ def _runs(texts: Sequence[str]) -> tuple[Ints, Ints, Ints]:
     first_of_own = np.repeat(bounds[:-1], np.diff(bounds))
     is_object = (np.arange(len(numbers)) - first_of_own) & 1
     sums = np.zeros(len(numbers) + 1, np.int64)  # of every second number; the spare 0 stands before the first
-    sums[0:-1:2], sums[1:-1:2] = numbers[0::2].cumsum(), numbers[1::2].cumsum()
+    sums[0:-1:2] = numbers[0::2].cumsum()
+    sums[1:-1:2] = numbers[1::2].cumsum()
     runs = sums[:-1] - sums[first_of_own - is_object]
     runs[firsts] = numbers[firsts]
     return runs, firsts, is_object

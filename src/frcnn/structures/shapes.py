@@ -57,8 +57,8 @@ class Polygons(Shape):
     @property
     def envelope(self) -> Window:
         points = np.concatenate(self.parts) if self.parts else np.zeros((1, 2))
-        (x1, y1) = points.min(axis=0).tolist()
-        (x2, y2) = points.max(axis=0).tolist()
+        x1, y1 = points.min(axis=0).tolist()
+        x2, y2 = points.max(axis=0).tolist()
         return x1, y1, x2, y2
 
     def transformed(self, transform: Transform) -> Self:
@@ -103,7 +103,7 @@ class Bitmap(Shape):
 
     def patch(self, size: Size) -> Patch:
         source = rle.decode(self.grid)
-        (x1, y1, x2, y2) = self.window
+        x1, y1, x2, y2 = self.window
         grid = rle.size_of(self.grid)
         left, across = _centres(x1, x2, size.width)
         top, down = _centres(y1, y2, size.height)
@@ -144,10 +144,10 @@ class SoftMask(Shape):
 
     def patch(self, size: Size) -> Patch:
         cells = len(self.levels)
-        (x1, y1, x2, y2) = self.window
+        x1, y1, x2, y2 = self.window
         if self.snaps_to_pixels:
-            (x1, x2) = _snapped(x1, x2, cells)
-            (y1, y2) = _snapped(y1, y2, cells)
+            x1, x2 = _snapped(x1, x2, cells)
+            y1, y2 = _snapped(y1, y2, cells)
         left, across = _centres(x1, x2, size.width)
         top, down = _centres(y1, y2, size.height)
         levels = np.pad(self.levels.astype(np.float32), 1, constant_values=_OUTSIDE)
@@ -189,10 +189,9 @@ def soft_masks(levels: Floats, boxes: Floats, snaps_to_pixels: bool) -> tuple[So
 
 def united(shapes: Sequence[Shape]) -> Shape:
     """One object of several parts."""
-    if all(isinstance(shape, Polygons) for shape in shapes):
-        return Polygons(
-            tuple(part for shape in shapes if isinstance(shape, Polygons) for part in shape.parts)
-        )
+    polygons = [shape for shape in shapes if isinstance(shape, Polygons)]
+    if len(polygons) == len(shapes):
+        return Polygons(tuple(part for shape in polygons for part in shape.parts))
     return Parts(tuple(shapes))
 
 
@@ -228,6 +227,7 @@ def _rows_at(grid: Floats, places: Floats) -> Floats:
 def _snapped(start: float, end: float, cells: int) -> tuple[float, float]:
     """torchvision widens a box by a cell, cuts its corners to whole numbers, and includes the last pixel."""
     cell = (end - start) / cells
-    start, end = int(start - cell), int(end + cell) + 1
+    start = int(start - cell)
+    end = int(end + cell) + 1
     cell = (end - start) / (cells + 2)
     return start + cell, end - cell

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import scipy  # whose parts load on first use
 from contourpy import FillType, contour_generator
 
 from frcnn.structures import rle
@@ -71,15 +72,14 @@ def _forks(rings: Sequence[Floats]) -> list[list[tuple[int, int, int]]]:
     forks: list[list[tuple[int, int, int]]] = [[] for _ in rings]
     if len(rings) < 2:
         return forks
-    from scipy.spatial import KDTree  # SciPy takes a while to import
-
     order = [0, *(1 + np.random.default_rng(0).permutation(len(rings) - 1)).tolist()]
     points = np.concatenate([rings[ring] for ring in order])
     starts = np.cumsum([0, *(len(rings[ring]) for ring in order)])
     done = 1
     while done < len(order):
         stop = min(2 * done, len(order))
-        distances, nearest = KDTree(points[: starts[done]]).query(points[starts[done] : starts[stop]])
+        tree = scipy.spatial.KDTree(points[: starts[done]])
+        distances, nearest = tree.query(points[starts[done] : starts[stop]])
         for place in range(done, stop):
             own = slice(starts[place] - starts[done], starts[place + 1] - starts[done])
             entry = int(distances[own].argmin())

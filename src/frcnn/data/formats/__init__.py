@@ -28,8 +28,9 @@ def read_dataset(source: PathLike, *more: PathLike, format: str | None = None) -
     """Read folders in any known layout, archives of them, or annotation files, as they are written."""
     if format is not None and (format := format.lower()) not in FORMATS:
         raise SettingError(f"there is no format {format!r}; choose from {', '.join(FORMATS)}")
+    named = tuple(map(Path, (source, *more)))
     parts = []
-    for path in map(Path, (source, *more)):
+    for path in named:
         part = with_labelled_decided(_read_source(path, format))
         if not len(part):
             causes = "; ".join(dict.fromkeys([*part.warnings[:1], *part.warnings[-1:]]))
@@ -38,7 +39,6 @@ def read_dataset(source: PathLike, *more: PathLike, format: str | None = None) -
             )
         parts.append(part)
     dataset = join(Path(source), _with_splits(parts))
-    named = tuple(map(Path, (source, *more)))
     return replace(dataset, warnings=(*dataset.warnings, *_twin_classes(dataset)), named=named)
 
 
@@ -109,9 +109,8 @@ def _format_of(folder: Folder, path: Path) -> str:
     if not claims:
         raise DatasetError(describe_unknown(path))
     name, claim = next(iter(claims.items()))
-    if (
-        claim.confidence < POSSIBLE and name != "csv"
-    ):  # a table's reader can tell more once it sees the images
+    # A table's reader can tell more once it sees the images.
+    if claim.confidence < POSSIBLE and name != "csv":
         raise DatasetError(f"{path} is in no known format. It most resembles {name}: {claim.reason}")
     return name
 

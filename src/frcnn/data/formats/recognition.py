@@ -2,57 +2,40 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import opening, read_json
 from frcnn.data.folder import Folder
-from frcnn.data.formats import (
-    caltech,
-    citypersons,
-    coco,
-    createml,
-    csv,
-    cvat,
-    dota,
-    ilsvrc,
-    imagefolder,
-    kitti,
-    labelme,
-    labelstudio,
-    masks,
-    mot,
-    openimages,
-    pascal_text,
-    sagemaker,
-    supervisely,
-    text,
-    via,
-    visdrone,
-    voc,
-    yolo,
-)
+from frcnn.data.formats import csv, masks
 from frcnn.data.formats.claims import POSSIBLE, RESEMBLES, Claim, json_keys, quoted
 from frcnn.data.formats.csv_columns import NO_HEADER
 from frcnn.data.formats.unread import is_json_as_text, look_alikes, unread_warnings
 from frcnn.utils.errors import DatasetError
 
-
-def _by_name(*modules: ModuleType) -> dict[str, ModuleType]:
-    return {module.__name__.rpartition(".")[2].replace("_", "-"): module for module in modules}
-
-
 # A project often keeps its first labels beside a copy in one of these, which is then the one to read.
-_COMMON = _by_name(voc, coco, yolo, cvat, labelme, labelstudio, csv, imagefolder)
-FORMATS = (
-    _COMMON
-    | _by_name(createml, via, supervisely, sagemaker, dota, kitti, pascal_text, mot, text, masks)
-    | _by_name(caltech, citypersons, ilsvrc, openimages, visdrone)
+_COMMON = ("voc", "coco", "yolo", "cvat", "labelme", "labelstudio", "csv", "imagefolder")
+_RARE = (
+    "createml",
+    "via",
+    "supervisely",
+    "sagemaker",
+    "dota",
+    "kitti",
+    "pascal-text",
+    "mot",
+    "text",
+    "masks",
 )
-ONE_FILE = _by_name(
-    citypersons, openimages, labelstudio, imagefolder, cvat, csv, coco, createml, via, sagemaker
-)
+_BENCHMARKS = ("caltech", "citypersons", "ilsvrc", "openimages", "visdrone")
+FORMATS = {
+    name: import_module(f"frcnn.data.formats.{name.replace('-', '_')}")
+    for name in (*_COMMON, *_RARE, *_BENCHMARKS)
+}
+"""Each format's module."""
+_COMMON_IN_ONE_FILE = ("coco", "cvat", "labelstudio", "csv", "imagefolder")
+ONE_FILE = (*_COMMON_IN_ONE_FILE, "createml", "via", "sagemaker", "citypersons", "openimages")
 """The formats in which one file can hold a whole dataset."""
 # Beside the format that labels the most images, one is a stray below the first and complete above the second.
 _STRAY_FRACTION = 0.1
@@ -141,7 +124,7 @@ def _without_strays(datasets: Mapping[str, Dataset | DatasetError]) -> list[str]
 
 def _read(folder: Folder, name: str, claim: Claim) -> Dataset:
     files = claim.files
-    if name in ONE_FILE and name in _COMMON:
+    if name in _COMMON_IN_ONE_FILE:
         # A split's file that is damaged past recognition must be refused, not passed over.
         file_names = {path.name for path in files}
         files = [path for path in folder.files if path.name in file_names]

@@ -32,15 +32,8 @@ def named_objects(dataset: Dataset, sample: Sample) -> Iterator[NamedBox]:
         *(column.tolist() for column in columns), shapes_of(sample), attributes_in(sample), strict=True
     )
     for label, box, crowd, difficult, score, shape, attributes in rows:
-        yield NamedBox(
-            dataset.classes[label],
-            box,
-            crowd,
-            difficult,
-            None if math.isnan(score) else round(score, SCORE_DIGITS),
-            shape,
-            attributes,
-        )
+        rounded = None if math.isnan(score) else round(score, SCORE_DIGITS)
+        yield NamedBox(dataset.classes[label], box, crowd, difficult, rounded, shape, attributes)
 
 
 def attributes_in(sample: Sample) -> list[Attributes]:

@@ -15,13 +15,12 @@ _Row = dict[str, str | float]
 
 
 def files(dataset: Dataset, places: Places) -> dict[str, str]:
-    label_of = {name: label for label, name in enumerate(dataset.classes)}
     rows: list[_Row] = []
     for sample, place in zip(dataset.samples, places, strict=True):
         image: _Row = {"filename": str(place), "split": " ".join(sorted(sample.splits))}
         if sample.size:
             image |= sample.size._asdict()
-        rows += [image | _cells(named, label_of[named.name]) for named in named_objects(dataset, sample)]
+        rows += [image | _cells(named, dataset) for named in named_objects(dataset, sample)]
         if sample.labelled and not len(sample.objects):
             rows.append(image)
     header = _header(dataset)
@@ -40,13 +39,13 @@ def _header(dataset: Dataset) -> list[str]:
     return header
 
 
-def _cells(named: NamedBox, label: int) -> _Row:
+def _cells(named: NamedBox, dataset: Dataset) -> _Row:
     return {
         "class": named.name,
         **dict(zip(CORNERS, named.box, strict=True)),
         "crowd": int(named.crowd),
         "difficult": int(named.difficult),
         "score": "" if named.score is None else named.score,
-        "class_id": label,
+        "class_id": dataset.label_of[named.name],
         "attributes": json.dumps(dict(named.attributes)) if named.attributes else "",
     }

@@ -53,9 +53,8 @@ def _add_labels(labels: Element, dataset: Dataset) -> None:
         for named in named_objects(dataset, sample):
             for name, value in _attributes(named).items():
                 if used.get(name) != _TEXT:
-                    used[name] = (
-                        _SCORE if name == "score" else _CHECKBOX if isinstance(value, bool) else _TEXT
-                    )
+                    tool_input = _CHECKBOX if isinstance(value, bool) else _TEXT
+                    used[name] = _SCORE if name == "score" else tool_input
     shape_type = "any" if has_outline(dataset.all_objects()).any() else "rectangle"
     for class_name in dataset.classes:
         label = SubElement(labels, "label")

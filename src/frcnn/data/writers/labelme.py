@@ -40,9 +40,8 @@ def _file(dataset: Dataset, sample: Sample, place: PurePosixPath) -> dict[str, o
 
 def _shapes(number: int, named: NamedBox, sample: Sample) -> list[dict[str, object]]:
     """A rectangle, or a polygon for each part of an outline. Several parts form a group."""
-    parts = (
-        polygons_of(named.outline, known_size(sample, "LabelMe")) if isinstance(named.outline, Shape) else []
-    )
+    outline = named.outline
+    parts = polygons_of(outline, known_size(sample, "LabelMe")) if isinstance(outline, Shape) else []
     rectangle = _rectangle(named)
     group = number if len(parts) > 1 else None
     polygons = [{"points": part.tolist(), "group_id": group, "shape_type": "polygon"} for part in parts]

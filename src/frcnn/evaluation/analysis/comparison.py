@@ -1,22 +1,31 @@
-"""How detectors differ on the same images, and whether chance could explain it."""
+"""How detectors differ on the same images, whether chance could explain it, and on which objects."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
+from frcnn.data.dataset import make_objects
+from frcnn.evaluation.analysis.attribution import ErrorAttribution, attribute_errors
+from frcnn.evaluation.analysis.examples import Example, highest_scoring, largest
 from frcnn.evaluation.analysis.intervals import ROUNDING, Estimate, difference_interval, estimate
 from frcnn.evaluation.inputs import EvaluationInput
+from frcnn.evaluation.masks import detected_areas, has_masks, with_masks
+from frcnn.evaluation.matching import NO_MATCH, Overlap, overlapping_pairs
 from frcnn.evaluation.metric_values import RESAMPLES
-from frcnn.evaluation.outcomes import match_for_metrics
+from frcnn.evaluation.outcomes import match_detections, match_for_metrics
 from frcnn.evaluation.rules import Metric, Protocol
 from frcnn.evaluation.scores import Scores
+from frcnn.structures.boxes import Flags
 from frcnn.utils.console import track
 
 MIN_IMAGES = 5
 """Resampling fewer images than this shows too little of their spread for a verdict."""
 
 Verdict = Literal["better", "worse", "unclear", "same", "few images", "incomplete"]
+_SAME_PLACE_IOU = 0.5
 
 
 class Difference(NamedTuple):
@@ -126,3 +135,70 @@ def compare_estimates(
         Difference(value, low, high, verdict(low, high, images)) if images else None
         for value, low, high, images in zip(*(column.tolist() for column in columns), strict=True)
     ]
+
+
+class Disagreement(NamedTuple):
+    """What one of two detectors does and the other does not."""
+
+    finds: int
+    found_examples: tuple[Example, ...]
+    false_positives: int
+    false_examples: tuple[Example, ...]
+
+
+class _Side(NamedTuple):
+    attribution: ErrorAttribution
+    threshold: float
+
+    def false_positives(self) -> Flags:
+        return self.attribution.kept(self.threshold) & (self.attribution.kinds != NO_MATCH)
+
+
+def disagreements(
+    inputs_by_name: Mapping[str, EvaluationInput], scores: Mapping[str, Scores], protocol: Protocol
+) -> dict[str, tuple[Disagreement, Disagreement]]:
+    """For each detector after the first, what it alone does and what the first alone does."""
+    sides = (_side(inputs, scores[name], protocol) for name, inputs in inputs_by_name.items())
+    baseline = next(sides)
+    return {
+        name: (
+            _disagreement(side, baseline, protocol.overlap),
+            _disagreement(baseline, side, protocol.overlap),
+        )
+        for name, side in zip(list(inputs_by_name)[1:], sides, strict=True)
+    }
+
+
+def _side(inputs: EvaluationInput, scores: Scores, protocol: Protocol) -> _Side:
+    assert scores.diagnosis is not None
+    outcomes = match_detections(inputs, protocol, [protocol.headline_metric])
+    return _Side(attribute_errors(outcomes, protocol), scores.diagnosis.overall.threshold)
+
+
+def _disagreement(one: _Side, other: _Side, overlap: Overlap) -> Disagreement:
+    finds = other.attribution.unfound(other.threshold) & ~one.attribution.unfound(one.threshold)
+    false_positives = _unshared_false_positives(one, other, overlap)
+    return Disagreement(
+        int(finds.sum()),
+        largest(one.attribution, finds),
+        int(false_positives.sum()),
+        highest_scoring(one.attribution, false_positives),
+    )
+
+
+def _unshared_false_positives(one: _Side, other: _Side, overlap: Overlap) -> Flags:
+    """Those of `one` where `other` has no false positive of the same class."""
+    is_ours = one.false_positives()
+    ours = one.attribution.outcomes.found[is_ours]
+    theirs = other.attribution.outcomes.found[other.false_positives()]
+    images = len(one.attribution.outcomes.dataset)
+    as_objects = make_objects(theirs["box"], theirs["label"])
+    if has_masks(theirs):
+        as_objects = with_masks(as_objects, theirs["mask"].tolist())
+    our_groups, their_groups = (found["label"] * images + found["image"] for found in (ours, theirs))
+    min_overlap = np.full(len(theirs), _SAME_PLACE_IOU)
+    pairs = overlapping_pairs(ours, our_groups, as_objects, their_groups, min_overlap, overlap)
+    is_ours[np.flatnonzero(is_ours)[pairs.detection]] = False
+    # An empty box or mask overlaps nothing, not even its own copy, and so would always seem to be unshared.
+    found = one.attribution.outcomes.found
+    return is_ours & (found["sides"].min(axis=1) > 0) & (detected_areas(found) > 0)

@@ -8,8 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from frcnn.data.dataset import FRACTIONS
-from frcnn.evaluation.analysis.attribution import FALSE_KINDS, KINDS, ErrorAttribution, Kind, attribute_errors
-from frcnn.evaluation.analysis.costs import error_costs
+from frcnn.evaluation.analysis.attribution import (
+    FALSE_KINDS,
+    KINDS,
+    ErrorAttribution,
+    Kind,
+    attribute_errors,
+    error_costs,
+)
 from frcnn.evaluation.analysis.examples import Example, highest_scoring, largest, loosest
 from frcnn.evaluation.analysis.intervals import estimate, interval
 from frcnn.evaluation.curves import Curve, OperatingPoint, best_threshold
@@ -77,7 +83,7 @@ class Diagnosis:
 
 
 def diagnose(inputs: EvaluationInput, protocol: Protocol, threshold: float | None = None) -> Diagnosis:
-    headline = protocol.metrics[protocol.headline]
+    headline = protocol.headline_metric
     in_pixels = all(sample.size != FRACTIONS for sample in inputs.dataset.samples)
     sized = {size: replace(headline, areas=areas) for size, areas in SIZES.items() if in_pixels}
     outcomes = match_detections(inputs, protocol, [headline, *sized.values()])
@@ -130,9 +136,8 @@ def _overall(outcomes: Outcomes, threshold: float | None) -> OperatingPoint:
     order = np.flatnonzero(outcomes.states[0, 0] != DROPPED)
     order = order[np.argsort(-outcomes.found["score"][order], kind="stable")]
     right = (outcomes.states[0, 0][order] == TRUE_POSITIVE).cumsum()
-    pooled = Curve(
-        outcomes.found["score"][order], right, int(outcomes.counted[0].sum()), len(outcomes.dataset)
-    )
+    objects = int(outcomes.counted[0].sum())
+    pooled = Curve(outcomes.found["score"][order], right, objects, len(outcomes.dataset))
     if threshold is None:
         threshold = best_threshold(pooled)
     # Where nothing is right, no threshold is better than another, and all is kept.

@@ -11,6 +11,7 @@ Every array here has a last axis of 1 + classes: the mean over the classes, and 
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # whose parts load on first use
 
 from frcnn.evaluation.metric_values import MetricReader, MetricValues
 from frcnn.evaluation.outcomes import Outcomes
@@ -110,10 +111,8 @@ def _margins(figures: Estimate) -> tuple[Floats, Floats]:
     Like a proportion, a figure p has a variance of about step * p * (1 - p), so it is least sure on the side
     of a half. A nearly perfect detector shows too few errors to tell their step, which therefore has a floor.
     """
-    from scipy.special import stdtrit  # SciPy takes a while to import
-
     values = figures.values.clip(0, 1)
-    t_squared = stdtrit(figures.degrees_of_freedom, 0.975) ** 2
+    t_squared = scipy.special.stdtrit(figures.degrees_of_freedom, 0.975) ** 2
     step = np.clip(figures.variances / np.maximum(values * (1 - values), ROUNDING), figures.error_cost, 1)
     # The ends are where (end - p)^2 = t^2 * (the variance at the end), which is a quadratic in end - p.
     leading = 1 + t_squared * step

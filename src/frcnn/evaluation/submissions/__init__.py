@@ -1,35 +1,40 @@
-"""Result files, one module a benchmark.
+"""Reading and writing the files in which benchmarks and detectors keep results."""
 
-Each has `read`, `write`, which gives the files' contents by name, and the `SUFFIX` of those files.
-"""
-
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import ModuleType
+from typing import NamedTuple
 
+from frcnn.data.dataset import Dataset
 from frcnn.data.files import json_opening, walk
 from frcnn.data.formats.claims import row_shapes
 from frcnn.data.images import is_image
 from frcnn.evaluation.results import NameResolver, Results
-from frcnn.evaluation.submissions import (
-    caltech,
-    coco,
-    detect_lines,
-    ilsvrc,
-    openimages,
-    per_image,
-    visdrone,
-    voc,
-)
+from frcnn.evaluation.submissions import coco, detect_lines, openimages, per_image, text_files
 from frcnn.utils.errors import DatasetError
 from frcnn.utils.folders import check_whole
 
+_Reader = Callable[[list[Path], NameResolver], Iterable[Results]]
+
+
+class Submission(NamedTuple):
+    suffix: str
+    write: Callable[[Dataset, Results], dict[str, str]]
+    """Gives the files' contents by name."""
+
+
 SUBMISSIONS = {
-    "coco-results": coco,
-    "voc-results": voc,
-    "openimages-results": openimages,
-    "ilsvrc-results": ilsvrc,
-    "caltech-results": caltech,
-    "visdrone-results": visdrone,
+    "coco-results": Submission(".json", coco.write),
+    "voc-results": Submission(".txt", text_files.write_voc),
+    "openimages-results": Submission(".csv", openimages.write),
+    "ilsvrc-results": Submission(".txt", text_files.write_ilsvrc),
+    "caltech-results": Submission(".txt", text_files.write_caltech),
+    "visdrone-results": Submission(".txt", text_files.write_visdrone),
+}
+# Bare rows of numbers mean what the truth's benchmark means by them.
+_READERS_BY_TRUTH = {
+    "caltech": text_files.read_caltech,
+    "ilsvrc": text_files.read_ilsvrc,
+    "visdrone": text_files.read_visdrone,
 }
 _SAMPLED_FILES = 50
 
@@ -46,7 +51,7 @@ def read_results(path: Path, resolver: NameResolver) -> Results:
         if b'"detections"' in start or suffix == ".jsonl":
             return detect_lines.read(files[0], resolver)
         return resolver.finish(coco.read(files[0], resolver), str(path))
-    return resolver.finish(_text_format(files, resolver).read(files, resolver), str(path))
+    return resolver.finish(_text_reader(files, resolver)(files, resolver), str(path))
 
 
 def _files(folder: Path) -> list[Path]:
@@ -58,21 +63,20 @@ def _files(folder: Path) -> list[Path]:
     return texts or others
 
 
-def _text_format(files: list[Path], resolver: NameResolver) -> ModuleType:
+def _text_reader(files: list[Path], resolver: NameResolver) -> _Reader:
     if openimages.recognises(files[0]):
-        return openimages
-    if voc.recognises(files[0]):
-        return voc
+        return openimages.read
+    if text_files.VOC_FILE.fullmatch(files[0].stem):
+        return text_files.read_voc
     rows = {shape for path in files[:_SAMPLED_FILES] for shape in row_shapes(path) if len(shape) >= 5}
     are_fractions = bool(rows) and all("n" not in shape[1:5] for shape in rows)
-    # Bare rows of numbers mean what the truth's benchmark means by them.
-    benchmark = SUBMISSIONS.get(f"{resolver.dataset.format}-results")
-    if benchmark is visdrone and (are_fractions or (rows and all(shape[0] == "w" for shape in rows))):
-        return per_image
-    if benchmark in (caltech, ilsvrc, visdrone):
-        return benchmark
+    truth = resolver.dataset.format
+    if truth == "visdrone" and (are_fractions or (rows and all(shape[0] == "w" for shape in rows))):
+        return per_image.read
+    if truth in _READERS_BY_TRUTH:
+        return _READERS_BY_TRUTH[truth]
     # A file is named after an image or after a class, and one name can be both.
     classes = {*resolver.dataset.classes, *resolver.class_map}
     if are_fractions or any(resolver.has_image(path) and path.stem not in classes for path in files):
-        return per_image
-    return voc
+        return per_image.read
+    return text_files.read_voc

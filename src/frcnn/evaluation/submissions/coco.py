@@ -20,7 +20,6 @@ from frcnn.structures.boxes import sides
 from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
 
-SUFFIX = ".json"
 _WHAT = "a COCO results file"
 
 
@@ -88,11 +87,9 @@ def read(path: Path, resolver: NameResolver) -> list[Results]:
     names = names or _names_in_truth(path, list(labels), resolver, has_file_names=is_named)
     named = [key if str(key) in resolver.class_map else names.get(str(key), key) for key in labels]
     results["label"] = resolver.labels(named)[results["label"]]
-    return [
-        _with_segmentations(path, results, segmentations, resolver.dataset)
-        if resolver.wants_masks
-        else results
-    ]
+    if resolver.wants_masks:
+        results = _with_segmentations(path, results, segmentations, resolver.dataset)
+    return [results]
 
 
 def _with_segmentations(
@@ -103,11 +100,10 @@ def _with_segmentations(
         for segmentation, image in zip(segmentations, results["image"].tolist(), strict=True):
             sample = dataset.samples[image]
             assert sample.size is not None
-            masks.append(
-                segmentation.compressed()
-                if isinstance(segmentation, Encoded)
-                else as_shape(segmentation).encoded(sample.size)
-            )
+            if isinstance(segmentation, Encoded):
+                masks.append(segmentation.compressed())
+            else:
+                masks.append(as_shape(segmentation).encoded(sample.size))
             if image != UNKNOWN and masks[-1]["size"] != [sample.size.height, sample.size.width]:
                 raise ValueError(
                     f"that of entry {len(masks) - 1} does not have the size of {sample.path.name}"

@@ -47,16 +47,9 @@ def read_detections(path: Path, with_masks: bool = False) -> Iterator[Detections
         boxes = np.array([found.box for found in line.detections])
         scores = np.array([found.score for found in line.detections])
         names = tuple(found.name for found in line.detections)
-        yield Detections(
-            boxes,
-            scores,
-            np.arange(len(names)),
-            names,
-            line.width,
-            line.height,
-            Path(line.image),
-            shapes=shapes,
-        )
+        labels = np.arange(len(names))
+        image = Path(line.image)
+        yield Detections(boxes, scores, labels, names, line.width, line.height, image, shapes=shapes)
 
 
 def _shapes(line: _Line) -> list[Bitmap] | None:

@@ -1,17 +1,16 @@
 """Open Images' results: CSV with a row for each detection, or Kaggle's with a row for each image."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from frcnn.data.dataset import Dataset
 from frcnn.data.formats.openimages import CORNERS
-from frcnn.data.tables import Table, csv_text, find_header, read_csv, unguarded
+from frcnn.data.tables import Table, csv_text, find_header, read_table, unguarded
 from frcnn.evaluation.results import NameResolver, Results, image_scales, make_results
 from frcnn.evaluation.submissions.numbering import distinct_ids
-from frcnn.utils.errors import DatasetError
 
-SUFFIX = ".csv"
 _PACKED = ("labelname", "score", *CORNERS)
 
 
@@ -23,14 +22,13 @@ def recognises(path: Path) -> bool:
     return find_header(path, _fits) is not None
 
 
-def read(files: list[Path], resolver: NameResolver) -> list[Results]:
-    return [_read_file(path, resolver) for path in files]
+def read(files: list[Path], resolver: NameResolver) -> Iterator[Results]:
+    return (_read_file(path, resolver) for path in files)
 
 
 def _read_file(path: Path, resolver: NameResolver) -> Results:
-    if not (header := find_header(path, _fits)):
-        raise DatasetError(f"{path} lacks the columns of Open Images' results")
-    table = read_csv(path, header, ("imageid", "predictionstring", *_PACKED))
+    columns = ("imageid", "predictionstring", *_PACKED)
+    table = read_table(path, _fits, columns, "lacks the columns of Open Images' results")
     table = _unpacked(table) if "predictionstring" in table.columns else table
     ids, names = (list(map(unguarded, table.columns[column].tolist())) for column in ("imageid", "labelname"))
     images = resolver.images(ids, table.where)
@@ -42,10 +40,7 @@ def _unpacked(table: Table) -> Table:
     texts = table.columns["predictionstring"]
     words = [np.array(text.split(), texts.dtype) for text in texts]
     counts, spare = np.divmod(list(map(len, words)), len(_PACKED))
-    if spare.any():
-        raise DatasetError(
-            f"{table.where(int(spare.argmax()))} is not `label score xmin ymin xmax ymax`, repeated"
-        )
+    table.refuse(spare > 0, "it is not `label score xmin ymin xmax ymax`, repeated")
     columns = dict(zip(_PACKED, np.concatenate([texts[:0], *words]).reshape(-1, len(_PACKED)).T, strict=True))
     rows = np.repeat(np.arange(len(table)), counts.astype(int))
     return Table(table.path, table.lines[rows], columns | {"imageid": table.columns["imageid"][rows]})

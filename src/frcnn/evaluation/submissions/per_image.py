@@ -69,9 +69,8 @@ def _rows(file: int, path: Path) -> list[_Row]:
         try:
             if len(fields) < 5:
                 raise ValueError(f"it is not {_FORMS}")
-            rows.append(
-                _Row(file, " ".join(fields[:words]).removesuffix(".0"), finite_numbers(fields[words:]))
-            )
+            name = " ".join(fields[:words]).removesuffix(".0")
+            rows.append(_Row(file, name, finite_numbers(fields[words:])))
         except ValueError as error:
             raise DatasetError(f"{path}, line {line}: {error}") from error
     return rows
@@ -119,11 +118,8 @@ def _has_score_first(values: Floats, is_yolo: bool) -> bool:
 
 
 def _from_polygons(rows: list[list[float]], source: Path) -> tuple[Floats, Floats]:
-    if (
-        keypoint_shape(rows)
-        or keypoint_shape([row[:-1] for row in rows])
-        or len({len(row) % 2 for row in rows}) > 1
-    ):
+    may_be_keypoints = keypoint_shape(rows) or keypoint_shape([row[:-1] for row in rows])
+    if may_be_keypoints or len({len(row) % 2 for row in rows}) > 1:
         raise DatasetError(
             f"the rows of {source} and its like may be polygons, or boxes with keypoints; "
             "give Ultralytics' predictions.json instead"
