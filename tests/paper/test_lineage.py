@@ -263,7 +263,7 @@ def test_each_learns_shapes_and_runs_through_every_command(preset, shapes, near_
         (tmp_path / "proposals.jsonl").write_text(cli("propose", shapes / "test", *model).out)
         recalls = json.loads(cli("recall", shapes, tmp_path / "proposals.jsonl", "--json").out)["recall"]
         assert recalls["proposals"]["300"][0] > 0.6
-        assert "any RPN would be untrained" in " ".join(
+        assert "they would be untrained" in " ".join(
             cli("propose", photo, *model, "--method", "rpn").err.split()
         )
 
