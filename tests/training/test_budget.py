@@ -19,7 +19,7 @@ from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.training import validation
 from frcnn.training.budget import Budget, Clock
-from frcnn.training.data.selection import most_instructive_first
+from frcnn.training.data.warming import most_instructive_first
 from frcnn.training.hooks import has_plateaued
 from frcnn.training.plan import input_size
 from frcnn.training.plan.options import TrainOptions

@@ -18,7 +18,7 @@ from frcnn.data.images import ImageSource, read_image
 from frcnn.inference.detector import Detector
 from frcnn.paper.presets import proposing
 from frcnn.paper.proposers import CLASSICAL, ProposalFile, proposer_for, ranked
-from frcnn.paper.recall import Recalls, recall_curves
+from frcnn.paper.recall import Recalls, plot_recall, recall_curves
 from frcnn.paper.specs import LEARNED_PROPOSALS, ProposalSpec
 from frcnn.report.saving import PLOT_SUFFIXES
 from frcnn.structures.boxes import Size
@@ -102,7 +102,5 @@ def proposal_recall(
             dataset, (file.boxes_of(s.path, Size(*s.size or (0, 0))) for s in dataset.samples)
         )
     if plot is not None:
-        from frcnn.paper.recall_plot import plot_recall
-
         plot_recall(recalls, Path(plot))
     return recalls

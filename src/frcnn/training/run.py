@@ -15,6 +15,7 @@ from frcnn.model.runtime import Runtime
 from frcnn.training.budget import FOR_STAND_INS, Budget
 from frcnn.training.calibrating import calibrate_with_stand_ins
 from frcnn.training.checkpoint import Checkpoint, SaveCheckpoints, Stop, stopping
+from frcnn.training.data.loading import Loader
 from frcnn.training.data.training_data import TrainingData
 from frcnn.training.hooks import ProgressBar, StopOnPlateau, WriteMetrics
 from frcnn.training.plan.options import TrainOptions
@@ -24,7 +25,7 @@ from frcnn.training.procedure import procedure_of
 from frcnn.training.resuming import earlier_run, resumed_plan
 from frcnn.training.run_folder import PICTURES, RunFolder
 from frcnn.training.teacher import Teacher
-from frcnn.training.trainer import Hook
+from frcnn.training.trainer import Hook, State
 from frcnn.training.upgrade import upgraded_checkpoint
 from frcnn.training.validation import MIN_HELD_OUT, Validate, predict
 from frcnn.utils.console import note
@@ -55,16 +56,17 @@ def run_training(
             earlier = group.from_rank_zero(lambda: earlier_run(folder, dataset, options, resume))
             if group.from_rank_zero(lambda: folder.finished):
                 note(f"The run in {out} is finished.")
-            elif earlier:
-                dataset = dataset.with_classes(earlier.classes)
-                teacher = Teacher.of(options, dataset, runtime)
-                plan = resumed_plan(earlier, dataset, options, budget, runtime)
-                _train(plan, teacher, folder, earlier.checkpoint, hooks, stop)
             else:
+                dataset = dataset.with_classes(earlier.classes) if earlier else dataset
                 teacher = Teacher.of(options, dataset, runtime)
-                plan = plan_training(dataset, options, budget, runtime)
-                folder.begin(plan, dataset)
-                _train(plan, teacher, folder, None, hooks, stop)
+                if earlier:
+                    plan = resumed_plan(earlier, dataset, options, budget, runtime)
+                else:
+                    plan = plan_training(dataset, options, budget, runtime)
+                network = procedure_of(plan.preset).first_network(plan)
+                if not earlier:
+                    folder.begin(plan, dataset)
+                _train(network, plan, teacher, folder, earlier.checkpoint if earlier else None, hooks, stop)
         except KeyboardInterrupt:
             note(f"Stopped. To go on from what is saved in {out}, repeat the command with --resume.")
             raise
@@ -74,6 +76,7 @@ def run_training(
 
 
 def _train(
+    network: Network,
     plan: TrainPlan,
     teacher: Teacher | None,
     folder: RunFolder,
@@ -82,7 +85,6 @@ def _train(
     stop: Stop,
 ) -> None:
     procedure = procedure_of(plan.preset)
-    network = procedure.first_network(plan)
     folder.update_settings(
         **plan.options.stored(), runtime=str(plan.runtime), model=network.spec, recipe=plan.recipe
     )
@@ -112,11 +114,19 @@ def _train(
         with folder.abandoned_on_divergence():
             trainer.run()
         if plan.runtime.group.is_rank_zero:
-            network.load_state_dict(read_tensors(folder.model_path))
-            network.calibration = read_header(folder.model_path).calibration
-            if needs_stand_ins:
-                calibrate_with_stand_ins(data.loader, state, budget)
-                save_model(network, folder.model_path)
-            note(f"The model's default threshold is {network.calibration.threshold:g}.")
-            shown, _ = predict(data.loader, (state.val or state.train)[:PICTURES])
-            folder.draw(shown, network.calibration)
+            _finish_model(data.loader, state, folder, budget, needs_stand_ins)
+
+
+def _finish_model(
+    loader: Loader, state: State, folder: RunFolder, budget: Budget, needs_stand_ins: bool
+) -> None:
+    """Go back to the best weights, calibrate them if validation could not, and draw what they find."""
+    network = loader.network
+    network.load_state_dict(read_tensors(folder.model_path))
+    network.calibration = read_header(folder.model_path).calibration
+    if needs_stand_ins:
+        calibrate_with_stand_ins(loader, state, budget)
+        save_model(network, folder.model_path)
+    note(f"The model's default threshold is {network.calibration.threshold:g}.")
+    shown, _ = predict(loader, (state.val or state.train)[:PICTURES])
+    folder.draw(shown, network.calibration)

@@ -54,11 +54,8 @@ class SplitNames:
 
 def root_of(dataset: Dataset) -> Path:
     """For an archive this is where it was unpacked."""
-    return (
-        dataset.folder
-        if dataset.folder and dataset.path.suffix.lower() == ".zip"
-        else folder_of(dataset.path)
-    )
+    is_archive = dataset.path.suffix.lower() == ".zip"
+    return dataset.folder if dataset.folder and is_archive else folder_of(dataset.path)
 
 
 def image_name(sample: Sample, root: Path) -> str:
@@ -71,7 +68,8 @@ def fingerprints(dataset: Dataset) -> dict[str, str]:
     root = root_of(dataset)
     prints = {}
     for sample in dataset.samples:
-        objects, length = sample.objects, sample.path.stat().st_size if os.path.isfile(sample.path) else None  # noqa: PTH113
+        objects = sample.objects
+        length = sample.path.stat().st_size if os.path.isfile(sample.path) else None  # noqa: PTH113
         marks = [objects[field].tolist() for field in ("box", "crowd", "difficult")]
         facts = [dataset.classes[label] for label in objects["label"]], marks, sorted(sample.splits), length
         prints[image_name(sample, root)] = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
@@ -177,10 +175,10 @@ class RunFolder:
         return _read(self.settings_path, dict[str, Any], "a run's settings")
 
     def read_fingerprints(self) -> dict[str, str]:
-        return _read(self._data_path, dict[str, str], "a run's list of images")
+        return _read(self._data_path, dict[str, str])
 
     def read_split(self) -> SplitNames:
-        return _read(self.split_path, SplitNames, "a run's list of images")
+        return _read(self.split_path, SplitNames)
 
     def write_numbering(self, names: list[str]) -> None:
         """Record the image that each number in a checkpoint stands for."""
@@ -190,9 +188,7 @@ class RunFolder:
     def numbering(self, default: list[str]) -> list[str]:
         if not self._numbering_path.exists():  # as in format 1, whose images still have the same order
             self.write_numbering(default)
-        return self.group.from_rank_zero(
-            lambda: _read(self._numbering_path, list[str], "a run's list of images")
-        )
+        return self.group.from_rank_zero(lambda: _read(self._numbering_path, list[str]))
 
     def draw(self, detections: Mapping[Sample, Detections], calibration: Calibration) -> None:
         """Draw predictions, which have raw scores, beside their truth."""
@@ -232,7 +228,7 @@ def _write(path: Path, content: object) -> None:
     write_durably(path, f"{json.dumps(content, indent=2, default=msgspec.to_builtins)}\n".encode())
 
 
-def _read(path: Path, shape: type[T], what: str) -> T:
+def _read(path: Path, shape: type[T], what: str = "a run's list of images") -> T:
     try:
         return read_json(path, shape, what)
     except DatasetError as error:

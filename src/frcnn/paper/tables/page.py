@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from frcnn.config.two_stage_spec import TwoStageSpec
 from frcnn.paper.presets import VGG16
-from frcnn.paper.recall_plot import plot_recall
+from frcnn.paper.recall import plot_recall
 from frcnn.paper.tables.lineage import lineage_of
 from frcnn.paper.tables.plot import plot_lineage
 from frcnn.paper.tables.rows import EDGE_BOXES, SELECTIVE_SEARCH, TIMES, tables_for

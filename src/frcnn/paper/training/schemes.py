@@ -29,7 +29,8 @@ from frcnn.training.data.views import ViewKey
 from frcnn.training.trainer import Hook, State, Trainer
 from frcnn.utils.console import note
 
-_COPIES, _JITTER = 2, 0.07  # of each true box, and the standard deviation of their deltas
+_COPIES = 2  # of each true box, in which the mask head learns
+_JITTER = 0.07  # the standard deviation of their deltas
 
 
 @dataclass

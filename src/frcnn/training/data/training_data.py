@@ -75,9 +75,8 @@ class TrainingData:
     def resume(self, checkpoint: Checkpoint) -> tuple[State, Budget]:
         """Give the images the numbers that they had, and leave out of the state those that have been lost."""
         state = checkpoint.states[self._group.rank]
-        elapsed = (
-            state.seconds + self._plan.budget.elapsed()
-        )  # what is cached again was paid for once already
+        # Taken now, since whatever must be cached again was paid for once already.
+        elapsed = state.seconds + self._plan.budget.elapsed()
         names = self._folder.numbering(default=self._names(self._samples.values()))
         present = self._tiler.all_tiles if self._tiler else list(self._samples.values())
         by_name = dict(zip(self._names(present), present, strict=True))
@@ -100,10 +99,8 @@ class TrainingData:
 
     def files_used(self, state: State) -> tuple[list[Path], list[Path]]:
         """The files of the images that any process learns from, and of those that are held out."""
-        # If an image is lost while a run stands, others are dealt out to be held out than those of `state`.
-        return self._files_of(state.train), list(
-            {*self._files_of(state.val), *(s.path for s in self._plan.val.samples)}
-        )
+        held_out = {*self._files_of(state.val), *(sample.path for sample in self._plan.val.samples)}
+        return self._files_of(state.train), list(held_out)
 
     def close(self) -> None:
         self._exits.close()
@@ -116,10 +113,8 @@ class TrainingData:
     def _open_loader(self, train: list[int]) -> None:
         plan = self._plan
         # Cached features are quicker to read than to pass between processes.
-        is_all_cached = self._cached and all(map(self._cached.counts.get, train))
-        workers = (
-            0 if is_all_cached and plan.recipe.workers is None else workers_for(plan.recipe, plan.runtime)
-        )
+        needs_none = plan.recipe.workers is None and self._cached and all(map(self._cached.counts.get, train))
+        workers = 0 if needs_none else workers_for(plan.recipe, plan.runtime)
         loader = Loader(self._cached or self._views, self._network, plan.runtime, workers)
         self.loader = self._exits.enter_context(closing(loader))
 

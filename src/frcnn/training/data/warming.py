@@ -8,12 +8,12 @@ from typing import Literal
 import numpy as np
 
 from frcnn.config.recipe import Caching, Recipe
+from frcnn.data.dataset import Sample, is_ordinary
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.training.budget import MIN_IMAGES, Budget, Clock
 from frcnn.training.data.cached_views import CachedViews
 from frcnn.training.data.loading import Loader, workers_for
-from frcnn.training.data.selection import most_instructive_first
 from frcnn.training.data.views import ViewKey
 from frcnn.utils.console import log, note, progress_bar
 
@@ -22,6 +22,7 @@ VALIDATION_FRACTION = 0.14
 _MIN_EPOCHS_PER_VIEW = 2
 _OVERRUN = 1.25
 _KEYS_AT_ONCE = 512
+_BACKGROUND_WEIGHT = 0.1  # of the mean, so that some images without objects are drawn too
 
 Outcome = Literal["done", "out of time", "out of room"]
 
@@ -110,3 +111,21 @@ class CacheWarmer:
 def warming(cached: CachedViews, network: Network, runtime: Runtime, recipe: Recipe) -> Iterator[CacheWarmer]:
     with closing(Loader(cached.views, network, runtime, workers_for(recipe, runtime))) as loader:
         yield CacheWarmer(cached, loader)
+
+
+def most_instructive_first(samples: Sequence[Sample], rng: np.random.Generator) -> list[int]:
+    """The samples' indices in a random order that favours rare classes and many objects.
+
+    Every class counts the same in AP, so each has the same weight to share out among its images. It is
+    shared by the square root of their objects, since one image's objects are much alike.
+    """
+    present = [np.unique(s.objects["label"][is_ordinary(s.objects)], return_counts=True) for s in samples]
+    images = np.repeat(np.arange(len(samples)), [len(labels) for labels, _ in present])
+    if not len(images):
+        return rng.permutation(len(samples)).tolist()
+    labels, counts = map(np.concatenate, zip(*present, strict=True))
+    shares = np.sqrt(counts) / np.bincount(labels, np.sqrt(counts))[labels]
+    weights = np.bincount(images, shares, len(samples))
+    weights += _BACKGROUND_WEIGHT * weights.mean()
+    # Sorting these waiting times draws by weight without replacement.
+    return np.argsort(rng.exponential(1 / weights)).tolist()
