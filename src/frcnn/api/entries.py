@@ -15,8 +15,8 @@ from frcnn.data.detections import Detections
 from frcnn.data.problems import summarise
 from frcnn.evaluation.fairness import labelled_images, unseen_images
 from frcnn.evaluation.masks import outlined_images, with_true_masks
-from frcnn.evaluation.results import Entry, NameResolver, collect
-from frcnn.evaluation.rules import Protocol
+from frcnn.evaluation.protocols import Protocol
+from frcnn.evaluation.results import DetectorResults, NameResolver, collect
 from frcnn.evaluation.submissions import read_results
 from frcnn.inference.backend import UNLIMITED
 from frcnn.inference.detector import Detector, origin_of, provenance_of, without_masks
@@ -54,7 +54,7 @@ def gather_entries(
     *,
     may_choose: bool,
     protocol: Protocol,
-) -> tuple[Dataset, list[Entry]]:
+) -> tuple[Dataset, list[DetectorResults]]:
     """The images that every source can fairly be scored on, and each source's results for them."""
     models = {name: source for name, source in sources.items() if isinstance(source, Detector)}
     dataset, problems = dataset.in_image_pixels()  # which is where every detector's boxes are
@@ -89,7 +89,7 @@ def gather_entries(
                 results = read_results(Path(source), resolver)
             else:
                 results = collect(resolver, source)
-            entry = Entry(name, results, resolver.unknown_classes)
+            entry = DetectorResults(name, results, resolver.unknown_classes)
             entries[name] = entry if kept is None else entry.narrowed(kept)
     entries |= {name: _model_entry(name, model, resolvers[name], threshold) for name, model in models.items()}
     return scored, [entries[name] for name in sources]
@@ -122,7 +122,9 @@ def _model_resolver(
     return resolver
 
 
-def _model_entry(name: str, model: Detector, resolver: NameResolver, threshold: float | None) -> Entry:
+def _model_entry(
+    name: str, model: Detector, resolver: NameResolver, threshold: float | None
+) -> DetectorResults:
     dataset = resolver.dataset
     labels = {own: label for own in model.classes if (label := resolver.label(own)) >= 0}
     detect = partial(
@@ -134,4 +136,4 @@ def _model_entry(name: str, model: Detector, resolver: NameResolver, threshold: 
     found = joined_process_group().map_sharded(detect, [sample.path for sample in dataset.samples])
     results = collect(resolver, track(found, "Detecting", len(dataset)), name)
     known = frozenset(dataset.classes[label] for label in labels.values())
-    return Entry(name, results, resolver.unknown_classes, known, origin_of(model).options)
+    return DetectorResults(name, results, resolver.unknown_classes, known, origin_of(model).options)

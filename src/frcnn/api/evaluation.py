@@ -20,11 +20,9 @@ from frcnn.evaluation.arrays import Arrays, from_arrays
 from frcnn.evaluation.fairness import caution_if_few, is_incomplete, warn_of_gaps, warn_of_lacking_classes
 from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
 from frcnn.evaluation.masks import is_outlined
-from frcnn.evaluation.protocols import protocol_named
-from frcnn.evaluation.results import Entry, read_class_map
-from frcnn.evaluation.rules import Protocol
-from frcnn.evaluation.scores import Scores
-from frcnn.evaluation.scoring import score, warn_of_cap, with_room_for_truth
+from frcnn.evaluation.protocols import Protocol, protocol_named
+from frcnn.evaluation.results import DetectorResults, read_class_map
+from frcnn.evaluation.scores import Scores, score, warn_of_cap, with_room_for_truth
 from frcnn.inference.detector import Detector
 from frcnn.report.inputs import ReportInput
 from frcnn.utils.console import note, recorded_warnings
@@ -80,7 +78,7 @@ def evaluate_arrays(
     if report is not None:
         guard_outputs([Path(report)])
     dataset, results = from_arrays(truth, detections, classes)
-    entry = Entry("the detector", results)
+    entry = DetectorResults("the detector", results)
     return _evaluate(ReportInput(dataset, [entry], request.rules, request.options, has_files=False), request)
 
 

@@ -82,7 +82,7 @@ def stats(
     else:
         _print_statistics(statistics)
     if plot:
-        from frcnn.report.statistics import plot_statistics  # Matplotlib takes a while to import
+        from frcnn.report.plots import plot_statistics  # Matplotlib takes a while to import
 
         plot_statistics(statistics, plot)
         note(f"The plots are in {plot}.")

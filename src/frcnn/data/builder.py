@@ -74,7 +74,7 @@ def _unordered(objects: Sequence[NamedBox]) -> Counter[NamedBox]:
 
 
 @dataclass(slots=True)
-class Labels:
+class ImageLabels:
     """What a file says of one image."""
 
     source: Path
@@ -129,13 +129,13 @@ class DatasetBuilder:
     warnings: list[str] = field(default_factory=list)
     left_out: list[Path] = field(default_factory=list)
     """Images whose labels could not be read, which must not pass for background."""
-    _images: dict[Path, tuple[Labels, frozenset[str]]] = field(default_factory=dict)
+    _images: dict[Path, tuple[ImageLabels, frozenset[str]]] = field(default_factory=dict)
 
     def locate(self, name: str, source: Path, splits: frozenset[str] = frozenset()) -> Path:
         """The image that `source` calls `name`, or where it would be."""
         return self.folder.find_image(name, source.parent, splits) or source.parent / written_path(name)
 
-    def add(self, labels: Labels, splits: frozenset[str], image: Path | None = None) -> None:
+    def add(self, labels: ImageLabels, splits: frozenset[str], image: Path | None = None) -> None:
         """Add an image. One that comes again keeps its first labels, and gains the splits."""
         image = image or self.locate(labels.image_name, labels.source, splits)
         splits = splits or self.folder.splits_of(image)
@@ -159,7 +159,7 @@ class DatasetBuilder:
         if image is not None:
             self.left_out.append(image)
 
-    def add_files(self, files: Iterable[Path], parse: Callable[[Path], Labels]) -> None:
+    def add_files(self, files: Iterable[Path], parse: Callable[[Path], ImageLabels]) -> None:
         """Add the images of label files that describe one each."""
         parsed = {}
         for path in files:
@@ -196,7 +196,7 @@ class DatasetBuilder:
             found = self.folder.find_image(str(written), path.parent, self.folder.splits_of(path))
             missing = written.name if _agrees(path, declared) and is_image(written) else f"{path.stem}.jpg"
             return found or path.with_name(missing)
-        twins = self.folder.twins_of(image)
+        twins = self.folder.with_same_stem(image)
         if len(twins) < 2:
             return image
         names = written.name.casefold(), path.stem.casefold()
@@ -244,7 +244,7 @@ def _agrees(labels: Path, declared: str) -> bool:
     return labels.stem.casefold() in (written.stem.casefold(), written.name.casefold())
 
 
-def read_each(folder: Folder, files: Iterable[Path], parse: Callable[[Path], Labels]) -> Dataset:
+def read_each(folder: Folder, files: Iterable[Path], parse: Callable[[Path], ImageLabels]) -> Dataset:
     """The dataset of a format that has a label file for each image."""
     builder = DatasetBuilder(folder)
     builder.add_files(files, parse)

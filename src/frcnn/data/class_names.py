@@ -128,11 +128,8 @@ def with_listed_classes(dataset: Dataset, folder: Folder) -> Dataset:
         return dataset
     name = CLASS_LISTS[dataset.format]
     above = dataset.samples[0].source.parents
-    lists = [
-        path
-        for path in folder.with_suffix(Path(name).suffix)
-        if path.name.lower() == name and path.parent in above
-    ]
+    files = folder.with_suffix(Path(name).suffix)
+    lists = [path for path in files if path.name.lower() == name and path.parent in above]
     if not lists:
         return dataset
     listed = _names(max(lists, key=lambda path: len(path.parts)))

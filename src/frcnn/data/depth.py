@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile
 
 from frcnn.config.spec import PixelRange
-from frcnn.data.tiff import BandedTiff, tiff_bands
+from frcnn.data.image_files import BandedTiff, tiff_bands
 
 Bands = NDArray[Any]
 """[H, W, C] values as the file holds them."""

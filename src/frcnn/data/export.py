@@ -160,8 +160,8 @@ def export(dataset: Dataset, out: Path, writer: Writer) -> None:
         dataset = with_mask_areas(dataset)
     if _is_one_file(out, writer):
         root = dataset.folder or folder_of(dataset.path)
-        places = [PurePosixPath(relative_path(s.path, root).as_posix()) for s in dataset.samples]
-        (text,) = writer.files(dataset, places).values()
+        image_paths = [PurePosixPath(relative_path(s.path, root).as_posix()) for s in dataset.samples]
+        (text,) = writer.files(dataset, image_paths).values()
         write_with_backup(out, text)
     else:
         _write_with_images(dataset, out, writer)
@@ -177,13 +177,13 @@ def export(dataset: Dataset, out: Path, writer: Writer) -> None:
 
 def _write_with_images(dataset: Dataset, folder: Path, writer: Writer) -> None:
     copies = image_copies([sample.path for sample in dataset.samples], writer.image_suffixes)
-    places = list(_new_places(dataset, copies, writer))
+    image_paths = list(_new_image_paths(dataset, copies, writer))
     contents: dict[str, Content] = {
         str(place): copy.content
-        for place, copy, sample in zip(places, copies, dataset.samples, strict=True)
+        for place, copy, sample in zip(image_paths, copies, dataset.samples, strict=True)
         if sample.path.exists()
     }
-    contents |= writer.files(dataset, places)
+    contents |= writer.files(dataset, image_paths)
     if writer.name in CLASS_LISTS:
         contents.setdefault(CLASS_LISTS[writer.name], class_list(dataset.classes))
     refuse_other_data(folder, contents)
@@ -199,7 +199,9 @@ def _is_one_file(out: Path, writer: Writer) -> bool:
     return writer.one_file and out.suffix.lower() == writer.suffix
 
 
-def _new_places(dataset: Dataset, copies: Sequence[ImageCopy], writer: Writer) -> Iterator[PurePosixPath]:
+def _new_image_paths(
+    dataset: Dataset, copies: Sequence[ImageCopy], writer: Writer
+) -> Iterator[PurePosixPath]:
     """A place for each image's copy. Labels go by the stem, so no two share one, even in another case."""
     taken = {"classes", "labels"}  # which would pass for YOLO's lists of names
     numbers = count(2)

@@ -110,9 +110,9 @@ def read_json_list(path: Path, shape: type[list[T]], what: str) -> Iterator[list
     yield read_json(path, shape, what)[done:]
 
 
-def json_opening(path: Path) -> bytes:
+def first_json_bytes(path: Path) -> bytes:
     """A file's first bytes, from where its first value would begin."""
-    return opening(path).lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    return first_bytes(path).lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
 
 
 def read_yaml(path: Path) -> object:
@@ -125,7 +125,7 @@ def read_yaml(path: Path) -> object:
         raise DatasetError(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from error
 
 
-def opening(path: Path, size: int = 1 << 16) -> bytes:
+def first_bytes(path: Path, size: int = 1 << 16) -> bytes:
     """A file's first bytes, in which plain words can be sought whatever its encoding."""
     try:
         with path.open("rb") as file:

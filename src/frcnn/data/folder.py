@@ -105,7 +105,7 @@ class Folder:
         same_name = _folded(labels.stem) in (_folded(image.stem), _folded(image.name))
         return same_name and self._place(labels.parent) == self._place(image.parent)
 
-    def twins_of(self, image: Path) -> list[Path]:
+    def with_same_stem(self, image: Path) -> list[Path]:
         """The images in an image's folder that have its stem, itself among them."""
         in_place = self._by_place.get((*self._place(image.parent), _folded(image.stem)), [])
         return [twin for twin in in_place if twin is image or twin.parent == image.parent]
@@ -148,7 +148,7 @@ class Folder:
             return shared, image.name == name, image.parent == near
 
         runner_up, best = sorted(images, key=agreement)[-2:]
-        # Two kinds of file in one folder are no tie between folders. `twins_of` tells the caller of them.
+        # Two kinds of file in one folder are no tie between folders. `with_same_stem` lists them.
         return best if agreement(best) > agreement(runner_up) or best.parent == runner_up.parent else None
 
     @cached_property
@@ -167,7 +167,7 @@ class Folder:
         )
 
     def _place(self, folder: Path | PurePosixPath) -> Place:
-        return _telling(self._below(folder) if isinstance(folder, Path) else folder.parts)
+        return _place_of(self._below(folder) if isinstance(folder, Path) else folder.parts)
 
     def _below(self, path: Path) -> tuple[str, ...]:
         """The parts of a path under the root, and none if it lies elsewhere."""
@@ -182,7 +182,7 @@ def _innermost_splits(folders: tuple[str, ...]) -> frozenset[str]:
 
 
 @lru_cache
-def _telling(parts: tuple[str, ...]) -> Place:
+def _place_of(parts: tuple[str, ...]) -> Place:
     return tuple(_folded(part) for part in parts if not _KIND_FOLDER.fullmatch(part))
 
 

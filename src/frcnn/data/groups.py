@@ -1,9 +1,13 @@
 """Images that are too alike to lie in different splits: copies, near duplicates and a video's frames.
 
-They are found by their thumbnails, in a time that grows in line with their number.
+They are found by their thumbnails, in a time that grows in line with their number. A model file keeps a
+fingerprint of each photo that it learned from, to know it again after it has been resized or saved anew.
 """
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import scipy  # whose parts load on first use, so that no command waits for them to start
@@ -12,8 +16,11 @@ from numpy.typing import NDArray
 from frcnn.data.dataset import Sample
 from frcnn.data.files import numbered_name, roboflow_original
 from frcnn.data.images import THUMBNAIL_SIDE as SIDE
+from frcnn.data.images import thumbnail
 from frcnn.structures.boxes import Flags, Ints
-from frcnn.structures.provenance import file_digests
+from frcnn.structures.provenance import file_digests, split_digests
+from frcnn.utils.errors import ImageError
+from frcnn.utils.iteration import grouped
 
 NO_IMAGE = -1
 _FRAMES_AHEAD = 3
@@ -33,6 +40,9 @@ _BUCKET = 512
 Pairs = Ints
 """[P, 2] indices of images."""
 NO_PAIRS: Pairs = np.zeros((0, 2), np.int64)
+_STEM_BYTES = 4
+_FINGERPRINT_BYTES = _STEM_BYTES + 8
+_MAX_DIFFERING_BITS = 6  # of 64; unrelated photos differ in about 32
 
 
 class Groups:
@@ -175,3 +185,39 @@ def _detail(levels: NDArray[np.float32]) -> NDArray[np.int8]:
 
 def _in_buckets(rows: Ints) -> list[Ints]:
     return [rows[start : start + _BUCKET] for start in range(0, len(rows), _BUCKET)]
+
+
+def with_fingerprints_of(samples: Iterable[Sample], earlier: bytes) -> bytes:
+    """The `earlier` fingerprints and those of checked samples, end to end.
+
+    A fingerprint is a digest of the file's stem and a perceptual hash of its picture. Both must agree, since
+    the frames of a fixed camera have much the same hash, and unrelated photos often have the same name.
+    """
+    fingerprints = {_stem_digest(s.path) + _perceptual_hash(s.thumbnail) for s in samples if s.thumbnail}
+    return b"".join(sorted(fingerprints | split_digests(earlier, _FINGERPRINT_BYTES)))
+
+
+def have_fingerprints(samples: Sequence[Sample], fingerprints: bytes) -> Flags:
+    """Which samples are among the photos that have these fingerprints."""
+    each = split_digests(fingerprints, _FINGERPRINT_BYTES)
+    by_stem = grouped((one[:_STEM_BYTES], int.from_bytes(one[_STEM_BYTES:])) for one in each)
+
+    def is_known(sample: Sample) -> bool:
+        if known := by_stem.get(_stem_digest(sample.path)):
+            with suppress(ImageError):  # which is reported when the image is needed
+                own = int.from_bytes(_perceptual_hash(sample.thumbnail or thumbnail(sample.path)))
+                return any((own ^ other).bit_count() <= _MAX_DIFFERING_BITS for other in known)
+        return False
+
+    return np.array(list(map(is_known, samples)), bool)
+
+
+def _stem_digest(path: Path) -> bytes:
+    return hashlib.sha256(path.stem.casefold().encode(errors="replace")).digest()[:_STEM_BYTES]
+
+
+def _perceptual_hash(levels: bytes) -> bytes:
+    """Which of the 64 lowest frequencies are above their median."""
+    picture = np.frombuffer(levels, np.uint8).reshape(SIDE, SIDE)
+    lowest = scipy.fft.dctn(picture.astype(float))[:8, :8].round()
+    return np.packbits(lowest > np.median(lowest)).tobytes()

@@ -14,9 +14,16 @@ from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from frcnn.config.spec import PixelRange
 from frcnn.data.depth import Bands, bands_of, in_eight_bits, range_of
-from frcnn.data.image_files import check_one_page, load_pixels, opened, pages_of, reading
+from frcnn.data.image_files import (
+    BandedTiff,
+    check_one_page,
+    load_pixels,
+    opened,
+    page_numbers,
+    pages_of,
+    reading,
+)
 from frcnn.data.pixels import array_image, is_tensor, tensor_image
-from frcnn.data.tiff import BandedTiff, page_numbers
 from frcnn.structures.boxes import Floats, Size
 from frcnn.structures.transform import Transform
 from frcnn.utils.console import log

@@ -1,6 +1,5 @@
 """Reading XML that may come from anywhere."""
 
-import math
 import re
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError, TreeBuilder
@@ -11,8 +10,6 @@ from defusedxml.ElementTree import DefusedXMLParser
 from frcnn.data.files import read_bytes
 from frcnn.utils.errors import DatasetError
 
-THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
-"""A number whose comma may mark decimals or thousands."""
 _MAX_DEPTH = 100
 _DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*\sencoding\s*=\s*["']([\w.-]+)""")
 
@@ -52,23 +49,3 @@ def read_xml(path: Path) -> Element:
     except (ParseError, ValueError, LookupError) as error:
         hint = "" if declared or data.isascii() else "; if it is not UTF-8, save it as that"
         raise DatasetError(f"{path} cannot be read as XML: {error}{hint}") from error
-
-
-def number(text: str | None, name: str) -> float:
-    """A finite number. A `ValueError` says why there is none."""
-    if not (text := (text or "").strip()):
-        raise ValueError(f"{name} is missing")
-    try:
-        value = float(text if THOUSANDS.fullmatch(text) else text.replace(",", "."))
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise ValueError(f"{name} is {text[:40]!r}, not a number")
-    return value
-
-
-def optional_number(text: str | None) -> float | None:
-    try:
-        return number(text, "it") if text else None
-    except ValueError:
-        return None

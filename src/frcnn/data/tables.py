@@ -1,10 +1,11 @@
-"""Tables in text files: CSV with a header, and the bare rows of numbers that benchmarks use."""
+"""Numbers and tables in text: CSV with a header, and the bare rows that benchmarks use."""
 
 import csv
 import io
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,11 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.data.files import numbered_lines, opening, text_file
+from frcnn.data.files import first_bytes, numbered_lines, text_file
 from frcnn.structures.boxes import Flags, Floats, Ints
 from frcnn.utils.errors import DatasetError
 
 Texts = NDArray[Any]
+THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+"""A number whose comma may mark decimals or thousands."""
 _TEXT = np.dtypes.StringDType()
 _DELIMITERS = ",;\t|"
 _FORMULA = re.compile(r"'*(\s*[-=+@]|[\t\r])")
@@ -70,6 +73,40 @@ def to_number(text: str) -> float:
         return math.nan
 
 
+def is_number(text: str) -> bool:
+    return not text.isalpha() and math.isfinite(to_number(text))  # a class may be called `true`
+
+
+def finite_numbers(fields: Sequence[str]) -> list[float]:
+    """A `ValueError` names a field that is no finite number."""
+    with suppress(ValueError):
+        values = [float(text.replace(",", ".")) for text in fields]
+        if all(map(math.isfinite, values)):
+            return values
+    faulty = next(text for text in fields if not is_number(text))
+    raise ValueError(f"{faulty[:40]!r} is not a number")
+
+
+def required_number(text: str | None, name: str) -> float:
+    """A finite number. A `ValueError` says why there is none."""
+    if not (text := (text or "").strip()):
+        raise ValueError(f"{name} is missing")
+    try:
+        value = float(text if THOUSANDS.fullmatch(text) else text.replace(",", "."))
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise ValueError(f"{name} is {text[:40]!r}, not a number")
+    return value
+
+
+def optional_number(text: str | None) -> float | None:
+    try:
+        return required_number(text, "it") if text else None
+    except ValueError:
+        return None
+
+
 class Header(NamedTuple):
     line: int
     delimiter: str
@@ -79,7 +116,7 @@ class Header(NamedTuple):
 
 def first_rows(path: Path) -> Iterator[tuple[int, str, list[str]]]:
     """The lines where a table may begin, with their numbers, each cut at each of the usual delimiters."""
-    for line, data in enumerate(opening(path).splitlines()[:_MAX_TITLE_ROWS], 1):
+    for line, data in enumerate(first_bytes(path).splitlines()[:_MAX_TITLE_ROWS], 1):
         text = data.decode("utf-8-sig", "ignore")
         for delimiter in _DELIMITERS:
             yield line, delimiter, text.split(delimiter)
@@ -173,6 +210,12 @@ def read_rows(path: Path, shape: str, *, optional: str = "") -> Table:
             raise DatasetError(f"{path} holds text, but no row of `{shape}`")
 
     return _table(path, names + optional.split(), rows())
+
+
+def numbered_fields(path: Path, count: int) -> list[tuple[int, list[str]]]:
+    """The fields of each line that is no comment, where a row has at least `count`."""
+    rows = ((number, split_fields(line, count)) for number, line in numbered_lines(path) if line[0] != "#")
+    return [(number, fields) for number, fields in rows if fields]
 
 
 def split_fields(line: str, count: int) -> list[str]:

@@ -5,7 +5,7 @@ from scipy.optimize import minimize
 from scipy.special import expit, logit
 
 from frcnn.evaluation.inputs import EvaluationInput
-from frcnn.evaluation.outcomes import DROPPED, TRUE_POSITIVE, Outcomes, match_detections
+from frcnn.evaluation.outcomes import Outcomes, match_detections
 from frcnn.evaluation.protocols import COCO
 from frcnn.structures.boxes import Flags, Floats
 from frcnn.structures.calibration import Calibration
@@ -27,8 +27,7 @@ def match_at_iou50(inputs: EvaluationInput) -> Outcomes:
 
 def scores_and_hits(outcomes: Outcomes) -> tuple[Floats, Flags]:
     """The scores of the detections that count, and whether each is right."""
-    states = outcomes.states[0, 0]
-    return outcomes.found["score"][states != DROPPED], states[states != DROPPED] == TRUE_POSITIVE
+    return outcomes.found["score"][outcomes.judged], outcomes.hits[outcomes.judged]
 
 
 def fitted_calibration(inputs: EvaluationInput, *, on_stand_ins: bool = False) -> Calibration:
@@ -58,7 +57,7 @@ def fitted_calibration(inputs: EvaluationInput, *, on_stand_ins: bool = False) -
 
 def count_errors(outcomes: Outcomes, thresholds: Floats) -> Floats:
     """At each threshold, the sum over images and classes of |found - true|, over all true objects."""
-    found = outcomes.found[outcomes.states[0, 0] != DROPPED]
+    found = outcomes.found[outcomes.judged]
     truth = outcomes.truth[outcomes.counted[0]]
     class_count = len(outcomes.dataset.classes)
     pairs = np.concatenate([boxes["image"] * class_count + boxes["label"] for boxes in (found, truth)])

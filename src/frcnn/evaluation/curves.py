@@ -1,4 +1,4 @@
-"""From ranked outcomes to each class's curve, and to the figures and thresholds that are read from it."""
+"""From ranked outcomes to each class's curve, and to the thresholds that are read from it."""
 
 from dataclasses import dataclass
 from decimal import ROUND_FLOOR, Context
@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from frcnn.evaluation.outcomes import DROPPED, TRUE_POSITIVE, Outcomes
-from frcnn.structures.boxes import Floats, Ints, ratio
+from frcnn.evaluation.outcomes import Outcomes
+from frcnn.structures.boxes import Floats, Ints
 
 _SIGNIFICANT_DIGITS = range(3, 18)
 
@@ -62,46 +62,15 @@ class Curve:
 def class_curves(outcomes: Outcomes) -> dict[str, Curve]:
     """The curves of the first area range at the first threshold."""
     classes = outcomes.dataset.classes
-    kept = outcomes.states[0, 0] != DROPPED
+    kept = outcomes.judged
     scores = outcomes.found["score"][kept]
-    hits = outcomes.states[0, 0][kept] == TRUE_POSITIVE
+    hits = outcomes.hits[kept]
     starts = np.searchsorted(outcomes.found["label"][kept], np.arange(len(classes) + 1))
     objects = np.bincount(outcomes.truth["label"][outcomes.counted[0]], minlength=len(classes)).tolist()
     return {
         name: Curve(scores[start:end], hits[start:end].cumsum(), count, len(outcomes.dataset))
         for name, start, end, count in zip(classes, starts, starts[1:], objects, strict=False)
     }
-
-
-class CumulativeCounts(NamedTuple):
-    """Every class's curve at its hits. Precision peaks and the miss rate falls only there."""
-
-    labels: Ints
-    gains: Floats
-    right: Floats
-    wrong: Floats
-
-
-def average_precision(counts: CumulativeCounts, objects: Floats, points: tuple[float, ...] | None) -> Floats:
-    """Each class's AP, read at these recalls or else as the whole area under the curve."""
-    precision = ratio(counts.right, counts.right + counts.wrong)
-    if points is not None:
-        reached = np.searchsorted(points, ratio(counts.right, objects[counts.labels]), "right") - 1
-        peaks = np.zeros(len(objects) * len(points))
-        np.maximum.at(peaks, counts.labels * len(points) + reached, precision)
-        return np.maximum.accumulate(peaks.reshape(-1, len(points))[:, ::-1], axis=1).mean(axis=1)
-    # Ranks stand in for precisions, so that an offset for each class restarts the running maximum exactly.
-    values, ranks = np.unique(precision, return_inverse=True)
-    offsets = counts.labels * len(values)
-    envelope = values[np.maximum.accumulate((ranks - offsets)[::-1])[::-1] + offsets]
-    return ratio(np.bincount(counts.labels, counts.gains * envelope, len(objects)).astype(float), objects)
-
-
-def miss_rates(counts: CumulativeCounts, objects: Floats, images: float, points: tuple[float, ...]) -> Floats:
-    """The [classes, points] miss rates at these numbers of false positives per image."""
-    found = np.zeros((len(objects), len(points) + 1))
-    np.add.at(found, (counts.labels, np.searchsorted(points, counts.wrong / images)), counts.gains)
-    return 1 - ratio(found.cumsum(axis=1)[:, :-1], objects[:, None])
 
 
 def best_threshold(curve: Curve) -> float | None:

@@ -6,12 +6,12 @@ from itertools import compress
 import numpy as np
 
 from frcnn.data.dataset import Dataset
-from frcnn.data.fingerprints import have_fingerprints
+from frcnn.data.groups import have_fingerprints
 from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.metric_values import MetricReader
 from frcnn.evaluation.outcomes import match_detections
-from frcnn.evaluation.results import Entry
-from frcnn.evaluation.rules import Protocol
+from frcnn.evaluation.protocols import Protocol
+from frcnn.evaluation.results import DetectorResults
 from frcnn.structures.boxes import Flags, Ints
 from frcnn.structures.provenance import Provenance, file_digests, split_digests
 from frcnn.utils.console import log, note
@@ -60,7 +60,7 @@ def unseen_images(
     return dataset.with_samples(compress(dataset.samples, ~is_seen))
 
 
-def warn_of_lacking_classes(entry: Entry, objects: Mapping[str, int]) -> None:
+def warn_of_lacking_classes(entry: DetectorResults, objects: Mapping[str, int]) -> None:
     if entry.is_model and (lacking := entry.lacking(objects)):
         log.warning(
             "%s lacks %d of the %d classes that have objects, which all count as missed; "
@@ -79,7 +79,7 @@ def caution_if_few(count: int, kind: str) -> None:
 
 
 def warn_of_gaps(
-    entries: Sequence[Entry], inputs_by_name: Mapping[str, EvaluationInput], protocol: Protocol
+    entries: Sequence[DetectorResults], inputs_by_name: Mapping[str, EvaluationInput], protocol: Protocol
 ) -> None:
     """Name each file that has nothing for many images, and give everyone's headline on the others.
 
@@ -106,13 +106,13 @@ def warn_of_gaps(
         )
 
 
-def is_incomplete(entry: Entry, dataset: Dataset) -> bool:
+def is_incomplete(entry: DetectorResults, dataset: Dataset) -> bool:
     """Whether misses cannot explain a gap. A detector that often finds nothing also often finds little."""
     counts = _detections_by_image(entry, dataset)
     return bool(_gap(entry, dataset).sum() > ((counts > 0) & (counts <= _FEW_DETECTIONS)).sum())
 
 
-def _gap(entry: Entry, dataset: Dataset) -> Flags:
+def _gap(entry: DetectorResults, dataset: Dataset) -> Flags:
     """The images with objects for which stored results have nothing, if they are many but not all."""
     holds_objects = _holds_objects(dataset)
     gap = holds_objects & (_detections_by_image(entry, dataset) == 0)
@@ -125,7 +125,7 @@ def _holds_objects(dataset: Dataset) -> Flags:
     return np.bincount(dataset.ordinary_objects()["image"], minlength=len(dataset)) > 0
 
 
-def _detections_by_image(entry: Entry, dataset: Dataset) -> Ints:
+def _detections_by_image(entry: DetectorResults, dataset: Dataset) -> Ints:
     return np.bincount(entry.results["image"], minlength=len(dataset))
 
 

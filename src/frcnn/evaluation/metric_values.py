@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from frcnn.evaluation.curves import CumulativeCounts, average_precision, miss_rates
 from frcnn.evaluation.outcomes import FALSE_POSITIVE, TRUE_POSITIVE, Outcomes
-from frcnn.evaluation.rules import Metric, Protocol
+from frcnn.evaluation.protocols import Metric, Protocol
 from frcnn.structures.boxes import Flags, Floats, Ints, ratio
 
 RESAMPLES = 200
@@ -120,3 +119,34 @@ class _RangeSums:
         totals = np.zeros(len(self._images) + 1)
         np.cumsum(counts.take(self._images), out=totals[1:])
         return totals.take(self._stops) - totals.take(self._starts)
+
+
+class CumulativeCounts(NamedTuple):
+    """Every class's curve at its hits. Precision peaks and the miss rate falls only there."""
+
+    labels: Ints
+    gains: Floats
+    right: Floats
+    wrong: Floats
+
+
+def average_precision(counts: CumulativeCounts, objects: Floats, points: tuple[float, ...] | None) -> Floats:
+    """Each class's AP, read at these recalls or else as the whole area under the curve."""
+    precision = ratio(counts.right, counts.right + counts.wrong)
+    if points is not None:
+        reached = np.searchsorted(points, ratio(counts.right, objects[counts.labels]), "right") - 1
+        peaks = np.zeros(len(objects) * len(points))
+        np.maximum.at(peaks, counts.labels * len(points) + reached, precision)
+        return np.maximum.accumulate(peaks.reshape(-1, len(points))[:, ::-1], axis=1).mean(axis=1)
+    # Ranks stand in for precisions, so that an offset for each class restarts the running maximum exactly.
+    values, ranks = np.unique(precision, return_inverse=True)
+    offsets = counts.labels * len(values)
+    envelope = values[np.maximum.accumulate((ranks - offsets)[::-1])[::-1] + offsets]
+    return ratio(np.bincount(counts.labels, counts.gains * envelope, len(objects)).astype(float), objects)
+
+
+def miss_rates(counts: CumulativeCounts, objects: Floats, images: float, points: tuple[float, ...]) -> Floats:
+    """The [classes, points] miss rates at these numbers of false positives per image."""
+    found = np.zeros((len(objects), len(points) + 1))
+    np.add.at(found, (counts.labels, np.searchsorted(points, counts.wrong / images)), counts.gains)
+    return 1 - ratio(found.cumsum(axis=1)[:, :-1], objects[:, None])

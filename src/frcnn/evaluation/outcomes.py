@@ -10,8 +10,8 @@ from frcnn.data.dataset import Dataset, Objects, box_areas
 from frcnn.evaluation.inputs import EvaluationInput, places_in_images
 from frcnn.evaluation.masks import detected_areas
 from frcnn.evaluation.matching import NO_MATCH, Pairs, match, overlapping_pairs, places_in_runs, stable_order
+from frcnn.evaluation.protocols import AreaRange, Metric, Protocol
 from frcnn.evaluation.results import Results
-from frcnn.evaluation.rules import AreaRange, Metric, Protocol
 from frcnn.structures.boxes import Flags, Floats, Ints
 
 # A detection is a false positive or a true positive, unless the protocol leaves it out of the count.
@@ -33,6 +33,16 @@ class Outcomes:
     class_starts: Ints  # [classes + 1]
     places: Ints  # [D], within the detection's image and class
     matches: Ints  # [D], the object taken in the first range at the first threshold
+
+    @property
+    def hits(self) -> Flags:
+        """[D], the true positives in the first range at the first threshold."""
+        return np.equal(self.states[0, 0], TRUE_POSITIVE)
+
+    @property
+    def judged(self) -> Flags:
+        """[D], those that are either true or false positives there."""
+        return np.not_equal(self.states[0, 0], DROPPED)
 
 
 def match_for_metrics(inputs: EvaluationInput, protocol: Protocol) -> dict[str, Outcomes]:

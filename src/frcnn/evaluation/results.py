@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from frcnn.data.dataset import BOX_FIELDS, FRACTIONS, Dataset, box_records
 from frcnn.data.detections import Detections
 from frcnn.data.files import read_yaml, unescaped
-from frcnn.data.formats.coco import Id, looked_up
+from frcnn.data.formats.coco import Id, look_up_indices
 from frcnn.data.images import inspect_image
 from frcnn.data.tables import read_pairs
 from frcnn.evaluation.image_index import ImageIndex
@@ -111,7 +111,7 @@ class NameResolver:
 
     def labels(self, names: Collection[Id]) -> Ints:
         self.expect(names)
-        return looked_up(self.label, names)
+        return look_up_indices(self.label, names)
 
     def images(self, keys: Collection[Id], where: Callable[[int], str]) -> Ints:
         """The images with these ids, or else with these stems. `where` describes the n-th entry."""
@@ -131,7 +131,7 @@ class NameResolver:
                 f"were taken for {taken}. Ultralytics writes stems, so give each of its results a file_name, "
                 "or score them against the YOLO dataset"
             )
-        images = looked_up(chosen.__getitem__, keys)
+        images = look_up_indices(chosen.__getitem__, keys)
         if (images == UNKNOWN).any():
             key = next(key for key in distinct if chosen[key] == UNKNOWN)
             matches = self._images.with_id(distinct[key]) or self._images.with_stem(distinct[key])
@@ -287,7 +287,7 @@ def read_class_map(source: Mapping[str, str] | PathLike | None) -> Mapping[str, 
 
 
 @dataclass(frozen=True)
-class Entry:
+class DetectorResults:
     name: str
     results: Results
     unknown_classes: tuple[str, ...] = ()

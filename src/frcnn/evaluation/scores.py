@@ -1,18 +1,26 @@
-"""What an evaluation gives."""
+"""From truth and detections to a benchmark's figures."""
 
 import statistics
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from frcnn.evaluation.analysis.diagnosis import Diagnosis
-from frcnn.evaluation.curves import Curve
-from frcnn.utils.console import shortened
+from frcnn.evaluation.curves import Curve, class_curves
+from frcnn.evaluation.inputs import EvaluationInput
+from frcnn.evaluation.metric_values import MetricValues, read_metric
+from frcnn.evaluation.outcomes import match_for_metrics
+from frcnn.evaluation.protocols import Protocol
+from frcnn.structures.boxes import Floats
+from frcnn.utils.console import log, shortened
 
 UNDEFINED = -1.0
 """The figure for a class or a size without objects, as COCO's tool reports it."""
 
 Figures = Mapping[str, float]
+_DETECTIONS_PER_OBJECT = 2  # which leaves room for false positives that outscore some objects
 
 
 @dataclass(frozen=True)
@@ -87,3 +95,102 @@ class Scores:
                 name: curve.at(self.threshold)._asdict() for name, curve in self.curves.items()
             }
         return record | {f"relabelled_to_{level}": figures for level, figures in self.relabelled.items()}
+
+
+def score(inputs: EvaluationInput, protocol: Protocol) -> Scores:
+    dataset = inputs.dataset
+    outcomes = match_for_metrics(inputs, protocol)
+    by_metric = {
+        name: read_metric(outcomes[name], metric, protocol) for name, metric in protocol.metrics.items()
+    }
+    table = np.stack([values.per_class for values in by_metric.values()], axis=1)  # [classes, metrics]
+    weights = by_metric[protocol.headline].weights.astype(int).tolist()
+    scores = Scores(
+        protocol.name,
+        _figures(protocol, np.array([values.mean for values in by_metric.values()])),
+        {name: _figures(protocol, row) for name, row in zip(dataset.classes, table, strict=True)},
+        len(dataset),
+        class_curves(outcomes[protocol.headline]),
+        subsets={
+            name: _subset(values)
+            for name, values in by_metric.items()
+            if protocol.metrics[name].kind == "miss rate"
+        },
+        weights=dict(zip(dataset.classes, weights, strict=True)) if protocol.weighs_by_images else {},
+        codes=dataset.codes,
+        iou_type="segm" if protocol.scores_masks else "bbox",
+    )
+    return _with_superclasses(scores, table, inputs, protocol) if protocol.reports_superclasses else scores
+
+
+def _max_objects(inputs: EvaluationInput, protocol: Protocol) -> int:
+    """The largest number of objects that one of the protocol's caps on detections applies to."""
+    truth = inputs.truth[~inputs.truth["crowd"]]
+    by_class = protocol.limit_takes == "best of class"
+    groups = truth["image"] + by_class * len(inputs.dataset) * truth["label"]
+    _, counts = np.unique(groups, return_counts=True)
+    return int(counts.max(initial=0))
+
+
+def with_room_for_truth(protocol: Protocol, inputs: EvaluationInput) -> Protocol:
+    """The protocol itself, or with a higher cap on detections if an image holds more objects than its own.
+
+    The recall at the old cap stays among the figures, under its name.
+    """
+    if (most := _max_objects(inputs, protocol)) <= protocol.limit:
+        return protocol
+    raised = protocol.with_limit(_DETECTIONS_PER_OBJECT * most)
+    return replace(raised, metrics={**protocol.metrics, **raised.metrics})
+
+
+def warn_of_cap(inputs: EvaluationInput, protocol: Protocol) -> None:
+    """Say so if even a perfect detector would lose objects to the protocol's cap on detections."""
+    if (most := _max_objects(inputs, protocol)) > protocol.limit:
+        log.warning(
+            "an image holds %d objects%s, but only %d detections count; --max-detections raises that",
+            most,
+            " of one class" if protocol.limit_takes == "best of class" else "",
+            protocol.limit,
+        )
+
+
+def _figures(protocol: Protocol, values: Floats) -> Figures:
+    return dict(zip(protocol.metrics, np.where(np.isnan(values), UNDEFINED, values).tolist(), strict=True))
+
+
+def _mean_of_defined(table: Floats) -> Floats:
+    with np.errstate(invalid="ignore"):
+        return np.nansum(table, axis=0) / (~np.isnan(table)).sum(axis=0)
+
+
+def _subset(values: MetricValues) -> Subset:
+    if not values.objects.any():
+        return Subset(UNDEFINED, (UNDEFINED,) * values.miss_rates.shape[1], 0)
+    rates = values.miss_rates[values.objects > 0].mean(axis=0)
+    return Subset(values.mean, tuple(rates.tolist()), int(values.objects.sum()))
+
+
+def _with_superclasses(scores: Scores, table: Floats, inputs: EvaluationInput, protocol: Protocol) -> Scores:
+    superclasses = [inputs.dataset.superclasses.get(name, name) for name in inputs.dataset.classes]
+    levels = {"superclass": superclasses, "one_class": ["object"] * len(superclasses)}
+    plain = replace(protocol, reports_superclasses=False)
+    return replace(
+        scores,
+        per_superclass={
+            name: _figures(protocol, _mean_of_defined(table[np.array(superclasses) == name]))
+            for name in sorted(set(superclasses))
+        },
+        relabelled={
+            level: score(_relabelled(inputs, names), plain).summary for level, names in levels.items()
+        },
+    )
+
+
+def _relabelled(inputs: EvaluationInput, names: Sequence[str]) -> EvaluationInput:
+    """The inputs with each class replaced by the one that `names` gives it."""
+    classes, new_label = np.unique(names, return_inverse=True)
+    truth = inputs.truth.copy()
+    found = inputs.found[inputs.found["label"] >= 0]
+    truth["label"] = new_label[truth["label"]]
+    found["label"] = new_label[found["label"]]
+    return EvaluationInput(replace(inputs.dataset, classes=tuple(classes.tolist())), truth, found)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.data.dataset import Dataset
-from frcnn.data.files import opening
+from frcnn.data.files import first_bytes
 from frcnn.data.tables import csv_text, read_table, to_number, unguarded
 from frcnn.labelling.suspects import Kind, Suspect, image_name
 from frcnn.structures.boxes import Floats
@@ -73,7 +73,7 @@ def undecided_row(suspect: Suspect, dataset: Dataset) -> str:
 
 
 def is_table(path: Path) -> bool:
-    return opening(path).startswith(HEADER.partition("proposed")[0].encode())
+    return first_bytes(path).startswith(HEADER.partition("proposed")[0].encode())
 
 
 def _cells(suspect: Suspect, dataset: Dataset) -> list[str | float]:

@@ -8,15 +8,15 @@ from itertools import takewhile
 from pathlib import PurePath
 
 from frcnn.data.dataset import Dataset
-from frcnn.evaluation.results import Entry
-from frcnn.evaluation.rules import Protocol
+from frcnn.evaluation.protocols import Protocol
+from frcnn.evaluation.results import DetectorResults
 
 
 @dataclass(frozen=True)
 class ReportInput:
     dataset: Dataset
     """The scored images alone."""
-    entries: Sequence[Entry]
+    entries: Sequence[DetectorResults]
     protocol: Protocol
     options: Mapping[str, object]
     """The scoring options by their flags."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.report.curves import plot_curves
+from frcnn.report.plots import plot_curves
 from frcnn.training.budget import Budget
 from frcnn.training.trainer import Hook, Record, Trainer
 from frcnn.utils.console import log, note, progress_bar

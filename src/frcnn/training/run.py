@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from frcnn.data.dataset import Dataset
-from frcnn.data.fingerprints import with_fingerprints_of
+from frcnn.data.groups import with_fingerprints_of
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.training.budget import FOR_STAND_INS, Budget

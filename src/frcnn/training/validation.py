@@ -14,11 +14,9 @@ from frcnn.evaluation.calibrating import fitted_calibration, match_at_iou50
 from frcnn.evaluation.curves import best_threshold, class_curves
 from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
 from frcnn.evaluation.masks import is_outlined
-from frcnn.evaluation.protocols import COCO
+from frcnn.evaluation.protocols import COCO, Protocol
 from frcnn.evaluation.results import NameResolver, collect
-from frcnn.evaluation.rules import Protocol
-from frcnn.evaluation.scores import UNDEFINED
-from frcnn.evaluation.scoring import score, with_room_for_truth
+from frcnn.evaluation.scores import UNDEFINED, score, with_room_for_truth
 from frcnn.inference.backend import UNLIMITED, Selection
 from frcnn.inference.detector import in_original
 from frcnn.model.network import Network

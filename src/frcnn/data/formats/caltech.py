@@ -8,7 +8,7 @@ import numpy as np
 import scipy  # whose parts load on first use
 
 from frcnn.data.dataset import Dataset, Objects, Sample, make_objects
-from frcnn.data.files import opening, outermost
+from frcnn.data.files import first_bytes, outermost
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files
 from frcnn.data.tables import read_rows
@@ -29,7 +29,9 @@ def frame_id(video: str, frame: int) -> str:
 
 def claim(folder: Folder) -> Claim | None:
     texts = outermost(path for path in folder.with_suffix(".txt") if path.name.lower().startswith("set"))
-    files = outermost(folder.with_suffix(".vbb")) or [path for path in texts if b"bbGt" in opening(path, 64)]
+    files = outermost(folder.with_suffix(".vbb")) or [
+        path for path in texts if b"bbGt" in first_bytes(path, 64)
+    ]
     return claim_files(files, "was written by Caltech's toolkit", CERTAIN)
 
 

@@ -13,6 +13,7 @@ from frcnn.data.formats import coco
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files, json_keys
 from frcnn.data.joining import join
 
+_OWN_KEYS = {"im_name", "vis_ratio"}
 _PEDESTRIAN = coco.Category(1, "pedestrian")
 
 
@@ -32,11 +33,7 @@ class _File(msgspec.Struct):
 
 
 def claim(folder: Folder) -> Claim | None:
-    files = [
-        path
-        for path in folder.with_suffix(".json")
-        if folder.sniff(json_keys, path) & {"im_name", "vis_ratio"}
-    ]
+    files = [path for path in folder.with_suffix(".json") if folder.sniff(json_keys, path) & _OWN_KEYS]
     return claim_files(outermost(files), "has `im_name` or `vis_ratio`", CERTAIN)
 
 

@@ -6,13 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from frcnn.data.files import opening, written_path
+from frcnn.data.files import first_bytes, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.images import is_image
-from frcnn.data.tables import split_fields, to_number
-from frcnn.data.text_rows import is_number, layout_of
+from frcnn.data.tables import is_number, split_fields, to_number
 
 RESEMBLES = 0.5
 """Below `POSSIBLE`, a claim serves only to explain a refusal, and the higher one does so better."""
@@ -78,18 +75,18 @@ def claim_per_image(
         # Another split may hold only backgrounds, whose files show no format.
         if image is None or not folder.lies_with(path, image):
             return False
-        return path.parent.name in home_names or not opening(path, 100).strip()
+        return path.parent.name in home_names or not first_bytes(path, 100).strip()
 
     files = [path for path in candidates if path in fitting or belongs(path)]
     return Claim(LIKELY, f"{next(iter(fitting))} {evidence}", files)
 
 
 def claim_rows(folder: Folder, pattern: str, row: str, loose_pattern: str) -> Claim | None:
-    """For a format with a text file for each image. The patterns are those of `row_shapes`."""
+    """For a format with a text file for each image. The patterns are those of `row_patterns`."""
 
     def having(shape: str) -> Callable[[Path], bool]:
         matches = re.compile(shape).fullmatch
-        return lambda path: any(map(matches, folder.sniff(row_shapes, path)))
+        return lambda path: any(map(matches, folder.sniff(row_patterns, path)))
 
     claim = claim_per_image(folder, ".txt", having(pattern), f"has rows of `{row}`")
     if claim is None:
@@ -160,22 +157,22 @@ def json_keys(path: Path) -> frozenset[str]:
 
 def root_tag(path: Path) -> str:
     """The name of an XML file's first element, in lower case."""
-    text = re.sub(rb"(?s)<!--.*?(-->|\Z)", b"", opening(path))
+    text = re.sub(rb"(?s)<!--.*?(-->|\Z)", b"", first_bytes(path))
     match = re.search(rb"<(?:[\w.-]+:)?([\w.-]+)", text)
     return match[1].decode().lower() if match else ""
 
 
-def text_opening(path: Path) -> str:
-    return opening(path, _ROW_BYTES).decode("utf-8-sig", "ignore")
+def first_text(path: Path) -> str:
+    return first_bytes(path, _ROW_BYTES).decode("utf-8-sig", "ignore")
 
 
-def row_shapes(path: Path) -> frozenset[str]:
+def row_patterns(path: Path) -> frozenset[str]:
     """The shapes of a text file's first rows, with a letter for each field.
 
     `f` is a number of at most 2, as fractions of an image are, and `n` is any other. `k` is a key, as in
     `P2:`, `i` is an image's file name, and `w` is any other word. A comment has no shape.
     """
-    lines = map(str.strip, text_opening(path).splitlines())
+    lines = map(str.strip, first_text(path).splitlines())
     rows = [line for line in lines if line and not line.startswith("#")][:_ROW_COUNT]
     return frozenset("".join(map(_letter, split_fields(row, 5)[:_ROW_FIELDS])) for row in rows)
 
@@ -186,21 +183,3 @@ def _letter(field: str) -> str:
     if not is_number(field):
         return "i" if "." in field and is_image(written_path(field)) else "w"
     return "f" if to_number(field) <= 2 else "n"
-
-
-def class_column(rows: Iterable[Sequence[str]]) -> int | None:
-    """Which end holds the class, 0 or 4, if the rows of five numbers show it.
-
-    A class is a whole number, repeats more often than a coordinate, and leaves four numbers that are corners.
-    """
-    values = np.array([list(map(to_number, row)) for row in rows if len(row) == 5]).reshape(-1, 5)
-    values = values[np.isfinite(values).all(axis=1)]
-    distinct = {end: len(set(values[:, end])) for end in (0, 4)}
-    leaves_corners = {end: layout_of(np.delete(values, end, axis=1)) == "corners" for end in (0, 4)}
-    for end, other in ((0, 4), (4, 0)):
-        # In a few rows nothing may repeat, and then the corners alone decide.
-        is_tied = distinct[end] == distinct[other]
-        is_likelier = not leaves_corners[other] if is_tied else distinct[end] < distinct[other]
-        if is_likelier and leaves_corners[end] and not (values[:, end] % 1).any():
-            return end
-    return None

@@ -24,7 +24,7 @@ from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, json_keys, resemblance
 from frcnn.data.geometry import turned_box
 from frcnn.data.joining import join
-from frcnn.data.markup import optional_number
+from frcnn.data.tables import optional_number
 from frcnn.structures import rle
 from frcnn.structures.boxes import MAX_PIXELS, Ints, Size, sides
 from frcnn.structures.shapes import Bitmap, Polygons, Shape
@@ -203,8 +203,12 @@ def assemble(
     classes = {name: label for label, name in enumerate(dict.fromkeys(names.values()))}
     label_of = {str(category): classes[name] for category, name in names.items()}
 
-    places = looked_up(lambda key: place_of.get(str(key), -1), [entry.image_id for entry in annotations])
-    labels = looked_up(lambda key: label_of.get(str(key), -1), [entry.category_id for entry in annotations])
+    places = look_up_indices(
+        lambda key: place_of.get(str(key), -1), [entry.image_id for entry in annotations]
+    )
+    labels = look_up_indices(
+        lambda key: label_of.get(str(key), -1), [entry.category_id for entry in annotations]
+    )
     objects = _objects(annotations, labels, fields)
     attributes = _attribute_store(annotations, objects)
     faulty = (places < 0) | (labels < 0) | ~np.isfinite(objects["box"]).all(axis=1)
@@ -321,7 +325,7 @@ def _fault(entry: Annotation, place: int, label: int) -> str:
     return "has no bbox of four finite numbers"
 
 
-def looked_up(index_of: Callable[[Id], int], keys: Collection[Id]) -> Ints:
+def look_up_indices(index_of: Callable[[Id], int], keys: Collection[Id]) -> Ints:
     """An index for each of many keys, asking only once about each distinct one."""
     if len(keys) > _MANY_KEYS:
         with suppress(TypeError, OverflowError):  # whole numbers are sorted faster than they are hashed

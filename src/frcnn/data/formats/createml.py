@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from frcnn.data.builder import DatasetBuilder, Labels, NamedBox, class_name
+from frcnn.data.builder import DatasetBuilder, ImageLabels, NamedBox, class_name
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
@@ -46,14 +46,14 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     return builder.dataset(with_backgrounds=bool(per_image and found and len(found.files) <= len(files)))
 
 
-def _read_single(path: Path) -> Labels:
+def _read_single(path: Path) -> ImageLabels:
     entries = _read_entries(path)
     if len(entries) > 1:
         raise DatasetError(f"{path} has the name of one image but describes {len(entries)}; rename it")
-    return entries[0] if entries else Labels(path)
+    return entries[0] if entries else ImageLabels(path)
 
 
-def _read_entries(path: Path) -> list[Labels]:
+def _read_entries(path: Path) -> list[ImageLabels]:
     entries = []
     for number, entry in enumerate(read_json(path, list[dict[str, Any]], "a Create ML file"), 1):
         fields = {key.lower(): value for key, value in entry.items()}
@@ -63,7 +63,7 @@ def _read_entries(path: Path) -> list[Labels]:
             raise DatasetError(
                 f"{path}: entry {number} lacks the `image` or the list `annotations` of Create ML"
             )
-        entries.append(Labels(path, name).read(f"{name}, object", enumerate(objects, 1), _object))
+        entries.append(ImageLabels(path, name).read(f"{name}, object", enumerate(objects, 1), _object))
     return entries
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.data.attributes import Attributes, attributes_of, from_text, is_true
-from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox, recorded_size
+from frcnn.data.box_layouts import as_corners
+from frcnn.data.builder import UNNAMED, DatasetBuilder, ImageLabels, NamedBox, recorded_size
 from frcnn.data.dataset import MAX_FRACTION, Dataset
 from frcnn.data.files import decode_json, splits_listed_in, walk, written_path
 from frcnn.data.folder import Folder
@@ -26,9 +27,16 @@ from frcnn.data.formats.csv_columns import (
     header_of,
 )
 from frcnn.data.images import inspect_image, is_image
-from frcnn.data.markup import THOUSANDS, optional_number
-from frcnn.data.tables import Header, Table, first_rows, read_csv, to_numbers, unguarded
-from frcnn.data.text_rows import as_corners
+from frcnn.data.tables import (
+    THOUSANDS,
+    Header,
+    Table,
+    first_rows,
+    optional_number,
+    read_csv,
+    to_numbers,
+    unguarded,
+)
 from frcnn.structures.boxes import Floats, Size
 from frcnn.utils.errors import DatasetError, ImageError
 from frcnn.utils.iteration import grouped
@@ -118,7 +126,7 @@ def _read_one(builder: DatasetBuilder, path: Path) -> None:
                 f"{path}, line {row.line} names no image; it was left out" for row in image_rows
             ]
             continue
-        labels = Labels(path, size=image_rows[0].size)
+        labels = ImageLabels(path, size=image_rows[0].size)
         labels.read("line", ((row.line, row) for row in image_rows), _object)
         try:
             if in_fractions and labels.objects:

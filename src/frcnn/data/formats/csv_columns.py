@@ -8,12 +8,11 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from frcnn.data.box_layouts import Layout, class_column
 from frcnn.data.files import written_path
 from frcnn.data.folder import Folder
-from frcnn.data.formats.claims import class_column
 from frcnn.data.images import is_image
-from frcnn.data.tables import Header, csv_rows, find_header, first_rows, to_number, unguarded
-from frcnn.data.text_rows import Layout, is_number
+from frcnn.data.tables import Header, csv_rows, find_header, first_rows, is_number, to_number, unguarded
 from frcnn.utils.errors import DatasetError
 
 NO_HEADER = "has no header that names an image and a box, such as image,class,xmin,ymin,xmax,ymax"

@@ -7,13 +7,14 @@ from xml.etree.ElementTree import Element
 
 from frcnn.data.attributes import from_text, is_true
 from frcnn.data.bitmaps import cvat_bitmap
-from frcnn.data.builder import DatasetBuilder, Labels, NamedBox, class_name, recorded_size
+from frcnn.data.builder import DatasetBuilder, ImageLabels, NamedBox, class_name, recorded_size
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import splits_named_in
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, root_tag
 from frcnn.data.geometry import Geometry, NoAreaError, box_from_corner, ellipse, polygon, turned_box
-from frcnn.data.markup import number, optional_number, read_xml
+from frcnn.data.markup import read_xml
+from frcnn.data.tables import optional_number, required_number
 from frcnn.utils.errors import DatasetError
 
 _WITHOUT_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
@@ -57,7 +58,7 @@ def _add(builder: DatasetBuilder, path: Path, image: Element) -> None:
     name = image.get("name", "")
     subset = image.get("subset", "")
     size = recorded_size(optional_number(image.get("width")), optional_number(image.get("height")))
-    labels = Labels(path, name, size, labelled=is_true(image.get("labelled", "1")))
+    labels = ImageLabels(path, name, size, labelled=is_true(image.get("labelled", "1")))
     # Tags and attributes describe the whole image.
     shapes = [shape for shape in image if shape.tag not in ("tag", "attribute")]
     labels.read(f"{name}, shape", enumerate(shapes, 1), _object)
@@ -77,9 +78,9 @@ def _object(shape: Element) -> NamedBox:
 
 def _geometry(shape: Element) -> Geometry:
     def values(*names: str) -> list[float]:
-        return [number(shape.get(name), name) for name in names]
+        return [required_number(shape.get(name), name) for name in names]
 
-    degrees = number(shape.get("rotation") or "0", "rotation")
+    degrees = required_number(shape.get("rotation") or "0", "rotation")
     if shape.tag == "box":
         return turned_box(values("xtl", "ytl", "xbr", "ybr"), degrees), None
     if shape.tag == "ellipse":
@@ -90,5 +91,5 @@ def _geometry(shape: Element) -> Geometry:
         return box, partial(cvat_bitmap, shape.get("rle", ""), box)
     if shape.tag == "polygon":
         pairs = shape.get("points", "").strip("; ").split(";")
-        return polygon([[number(text, "a point") for text in pair.split(",")] for pair in pairs])
+        return polygon([[required_number(text, "a point") for text in pair.split(",")] for pair in pairs])
     raise NoAreaError(f"a {shape.tag.removesuffix('s')} encloses no area")

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from frcnn.data.builder import Labels, NamedBox, read_each
+from frcnn.data.builder import ImageLabels, NamedBox, read_each
 from frcnn.data.dataset import Dataset
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_rows
 from frcnn.data.geometry import envelope
-from frcnn.data.text_rows import finite_numbers, numbered_fields
+from frcnn.data.tables import finite_numbers, numbered_fields
 
 _ROW = "x1 y1 x2 y2 x3 y3 x4 y4 class difficult"
 _HEADER = ("imagesource", "gsd", "acquisition")
@@ -24,9 +24,9 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     return read_each(folder, files, _read_labels)
 
 
-def _read_labels(path: Path) -> Labels:
+def _read_labels(path: Path) -> ImageLabels:
     rows = [row for row in numbered_fields(path, 9) if not row[1][0].lower().startswith(_HEADER)]
-    return Labels(path).read("line", rows, _object)
+    return ImageLabels(path).read("line", rows, _object)
 
 
 def _object(fields: list[str]) -> NamedBox:

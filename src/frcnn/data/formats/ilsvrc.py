@@ -32,9 +32,8 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     warnings: list[str] = []
     for split, listing in _lists(folder).items():
         table = read_rows(listing, "image index")
-        for written, index in zip(
-            table.columns["image"], table.numbers("index")[:, 0].astype(int), strict=True
-        ):
+        indices = table.numbers("index")[:, 0].astype(int).tolist()
+        for written, index in zip(table.columns["image"], indices, strict=True):
             stem = written_path(written).name
             source = xml_of.get(stem, listing)
             objects = make_objects()
@@ -51,7 +50,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             image = folder.find_image(stem, source.parent) or source.with_name(f"{stem}.JPEG")
             banned = blacklisted.get(index) if split == "val" else None
             verified = frozenset(names[code] for code in names.keys() - banned) if banned else None
-            sample = Sample(int(index), image, source, objects, size, frozenset([split]), verified=verified)
+            sample = Sample(index, image, source, objects, size, frozenset([split]), verified=verified)
             samples.append(replace(sample, labelled=source != listing or split != "test"))
     return Dataset(
         folder.root,

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox
+from frcnn.data.builder import UNNAMED, DatasetBuilder, ImageLabels, NamedBox
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import convert, decode_json, numbered_lines
 from frcnn.data.folder import Folder
@@ -44,7 +44,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             except ValueError as error:
                 builder.leave_out(None, f"{path}, line {number}: {error}")
                 continue
-            labels = Labels(path, line.file_name, labelled=line.objects is not None)
+            labels = ImageLabels(path, line.file_name, labelled=line.objects is not None)
             labels.read(f"line {number}, object", enumerate(records, 1), _named)
             builder.add(labels, folder.splits_of(path))
     return builder.dataset()

@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from frcnn.data.attributes import attributes_of
-from frcnn.data.builder import Labels, NamedBox, read_each
+from frcnn.data.builder import ImageLabels, NamedBox, read_each
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import read_lines
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_rows
-from frcnn.data.tables import to_number
-from frcnn.data.text_rows import finite_numbers, numbered_fields, split_name
+from frcnn.data.tables import finite_numbers, is_number, numbered_fields, to_number
 
 _ROW = "class truncated occluded alpha left top right bottom, and 7 more numbers"
 _IGNORED = "DontCare"
@@ -35,14 +35,15 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     )
 
 
-def _read_labels(path: Path) -> Labels:
-    return Labels(path).read("line", numbered_fields(path, 8), _object).ignore_class(_IGNORED)
+def _read_labels(path: Path) -> ImageLabels:
+    return ImageLabels(path).read("line", numbered_fields(path, 8), _object).ignore_class(_IGNORED)
 
 
 def _object(fields: list[str]) -> NamedBox:
-    name, numbers = split_name(fields)
-    if not name or len(numbers) not in (7, 14, 15):  # some tools stop after the box, and some add a score
+    words = list(takewhile(lambda text: not is_number(text), fields))
+    numbers = fields[len(words) :]
+    if not words or len(numbers) not in (7, 14, 15):  # some tools stop after the box, and some add a score
         raise ValueError(f"{' '.join(fields)[:60]!r} is not `{_ROW}`")
     truncated, occluded = map(to_number, numbers[:2])
     flags = {"truncated": truncated > 0, "occluded": occluded in (1, 2)}  # 3 is unknown
-    return NamedBox(name, finite_numbers(numbers[3:7]), attributes=attributes_of(flags))
+    return NamedBox(" ".join(words), finite_numbers(numbers[3:7]), attributes=attributes_of(flags))

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from frcnn.data.bitmaps import png_bitmap
-from frcnn.data.builder import Labels, NamedBox, class_name, read_each, recorded_size
+from frcnn.data.builder import ImageLabels, NamedBox, class_name, read_each, recorded_size
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
@@ -53,9 +53,9 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     return read_each(folder, files, _read_labels)
 
 
-def _read_labels(path: Path) -> Labels:
+def _read_labels(path: Path) -> ImageLabels:
     file = read_json(path, _File, "a LabelMe file")
-    labels = Labels(path, file.image_path or "", recorded_size(file.image_width, file.image_height))
+    labels = ImageLabels(path, file.image_path or "", recorded_size(file.image_width, file.image_height))
     index_of_group: dict[tuple[str, int | str], int] = {}
     parts_of: dict[int, list[NamedBox]] = defaultdict(list)
 

@@ -10,7 +10,7 @@ import msgspec
 
 from frcnn.data.attributes import from_text
 from frcnn.data.bitmaps import brush_pixels
-from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox, class_name, recorded_size
+from frcnn.data.builder import UNNAMED, DatasetBuilder, ImageLabels, NamedBox, class_name, recorded_size
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import convert, read_json, splits_listed_in, written_path
 from frcnn.data.folder import Folder
@@ -173,8 +173,8 @@ def _class_names(region: _Fields) -> list[object]:
     return next(filter(None, lists), choices if isinstance(choices, list) else [])
 
 
-def _labels(path: Path, image: Path, regions: list[_Fields]) -> Labels:
-    labels = Labels(path, size=size_if_readable(image))
+def _labels(path: Path, image: Path, regions: list[_Fields]) -> ImageLabels:
+    labels = ImageLabels(path, size=size_if_readable(image))
 
     def parse(fields: _Fields) -> NamedBox:
         region = convert(fields, _Region)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import scipy  # whose parts load on first use
 
-from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox
+from frcnn.data.builder import UNNAMED, DatasetBuilder, ImageLabels, NamedBox
 from frcnn.data.dataset import OBJECT, Dataset, Sample, make_objects
 from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.data.folder import Folder
@@ -106,7 +106,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
         objects = [
             NamedBox(name, shape.window, outline=shape) for name, shape in zip(names, shapes, strict=True)
         ]
-        builder.add(Labels(paths[0], size=size, objects=objects), folder.splits_of(image), image)
+        builder.add(ImageLabels(paths[0], size=size, objects=objects), folder.splits_of(image), image)
     return builder.dataset(with_backgrounds=True)
 
 

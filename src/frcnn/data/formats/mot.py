@@ -10,10 +10,9 @@ from frcnn.data.builder import natural_order, recorded_size
 from frcnn.data.dataset import Dataset, Objects, Sample, by_image, make_objects
 from frcnn.data.files import read_lines, read_text
 from frcnn.data.folder import Folder
-from frcnn.data.formats.claims import RESEMBLES, Claim, claim_files, most_confident, row_shapes
+from frcnn.data.formats.claims import RESEMBLES, Claim, claim_files, most_confident, row_patterns
 from frcnn.data.joining import join
-from frcnn.data.markup import optional_number
-from frcnn.data.tables import Table, read_rows
+from frcnn.data.tables import Table, optional_number, read_rows
 from frcnn.structures.boxes import Flags, Floats
 from frcnn.utils.errors import DatasetError
 
@@ -30,7 +29,7 @@ def claim(folder: Folder) -> Claim | None:
         path
         for path in folder.with_suffix(".txt")
         if "gt" in (path.stem.lower(), path.parent.name.lower())
-        and any(len(shape) >= 6 and set(shape) <= {"f", "n"} for shape in folder.sniff(row_shapes, path))
+        and any(len(shape) >= 6 and set(shape) <= {"f", "n"} for shape in folder.sniff(row_patterns, path))
     ]
     misnamed = [path for path in files if path.stem.lower() != "gt" and not folder.image_of(path)]
     return most_confident(

@@ -9,10 +9,10 @@ import msgspec
 
 from frcnn.data.attributes import FLAG_STORE, flag_indices
 from frcnn.data.dataset import FRACTIONS, MAX_FRACTION, Dataset, Objects, Sample, by_image, make_objects
-from frcnn.data.files import opening, outermost, read_json, written_path
+from frcnn.data.files import first_bytes, outermost, read_json, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files
-from frcnn.data.formats.coco import looked_up
+from frcnn.data.formats.coco import look_up_indices
 from frcnn.data.images import is_image, size_if_readable
 from frcnn.data.joining import join
 from frcnn.data.tables import Table, find_header, read_pairs, read_table
@@ -41,7 +41,7 @@ def _fits(path: Path) -> bool:
     if not (header := find_header(path, _holds_boxes)):
         return False
     # Anyone's CSV may have the other names, with corners in pixels.
-    return "isgroupof" in header.names or b"/m/" in opening(path)
+    return "isgroupof" in header.names or b"/m/" in first_bytes(path)
 
 
 def claim(folder: Folder) -> Claim | None:
@@ -73,7 +73,9 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 def _ancestors(folder: Folder) -> dict[str, set[str]]:
     """Each class's ancestors, on the path to any of the places where it appears."""
     ancestors: dict[str, set[str]] = defaultdict(set)
-    hierarchies = outermost(path for path in folder.with_suffix(".json") if b'"Subcategory"' in opening(path))
+    hierarchies = outermost(
+        path for path in folder.with_suffix(".json") if b'"Subcategory"' in first_bytes(path)
+    )
     for path in hierarchies[:1]:
         root = read_json(path, _Node, "an Open Images hierarchy")
         waiting: list[tuple[_Node, set[str]]] = [(child, set()) for child in root.children]
@@ -96,12 +98,12 @@ def _assemble(
     boxes.refuse(in_pixels, "the corners are not fractions of the image; for pixels, use --format csv")
     objects = make_objects(
         corners,
-        looked_up(lambda code: label_of[str(code)], boxes.columns["labelname"]),
+        look_up_indices(lambda code: label_of[str(code)], boxes.columns["labelname"]),
         crowd=boxes.numbers("isgroupof", default=0)[:, 0] == 1 if "isgroupof" in boxes.columns else False,
     )
     if boxes.columns.keys() >= set(_FLAGS):
         objects["attributes"] = flag_indices(*(boxes.columns[name] == "1" for name in _FLAGS))
-    places = looked_up(lambda image: place_of[str(image)], boxes.columns["imageid"])
+    places = look_up_indices(lambda image: place_of[str(image)], boxes.columns["imageid"])
     samples = []
     splits = folder.splits_of_file(boxes.path)
     for (key, codes), image_objects in zip(

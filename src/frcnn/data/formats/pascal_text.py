@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from frcnn.data.builder import Labels, NamedBox, class_name, read_each, recorded_size
+from frcnn.data.builder import ImageLabels, NamedBox, class_name, read_each, recorded_size
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import numbered_lines
 from frcnn.data.folder import Folder
-from frcnn.data.formats.claims import Claim, claim_per_image, row_shapes, text_opening
-from frcnn.data.text_rows import finite_numbers
+from frcnn.data.formats.claims import Claim, claim_per_image, first_text, row_patterns
+from frcnn.data.tables import finite_numbers
 
 _MARK = re.compile(r'(?i)PASCAL Annotation Version|Image\s+filename\s*:\s*"|Bounding\s+box\s+for\s+object')
 _NAME = re.compile(r'(?i)image filename ?: ?"(.*)"')
@@ -19,9 +19,9 @@ _BOX = re.compile(rf'(?i)bounding box for object \d+ "([^"]*)"[^:]*: ?{_POINT} ?
 
 def claim(folder: Folder) -> Claim | None:
     def fits(path: Path) -> bool:
-        has_words = any("ww" in shape for shape in folder.sniff(row_shapes, path))
+        has_words = any("ww" in shape for shape in folder.sniff(row_patterns, path))
         # The download's own readme may quote the format, but does not begin with it.
-        return has_words and _MARK.search(text_opening(path)[:200]) is not None
+        return has_words and _MARK.search(first_text(path)[:200]) is not None
 
     return claim_per_image(folder, ".txt", fits, "is a PASCAL annotation of version 1.00")
 
@@ -30,8 +30,8 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     return read_each(folder, files, _read_labels)
 
 
-def _read_labels(path: Path) -> Labels:
-    labels = Labels(path)
+def _read_labels(path: Path) -> ImageLabels:
+    labels = ImageLabels(path)
     boxes = []
     # INRIA's comments are in Latin-1, and nothing that is read here is.
     lines = [(number, " ".join(line.split())) for number, line in numbered_lines(path, errors="replace")]

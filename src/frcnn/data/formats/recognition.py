@@ -6,12 +6,12 @@ from importlib import import_module
 from pathlib import Path
 
 from frcnn.data.dataset import Dataset
-from frcnn.data.files import opening, read_json
+from frcnn.data.files import first_bytes, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats import csv, masks
 from frcnn.data.formats.claims import POSSIBLE, RESEMBLES, Claim, json_keys, quoted
 from frcnn.data.formats.csv_columns import NO_HEADER
-from frcnn.data.formats.unread import is_json_as_text, look_alikes, unread_warnings
+from frcnn.data.formats.unread import is_json_as_text, possible_label_files, unread_warnings
 from frcnn.utils.errors import DatasetError
 
 # A project often keeps its first labels beside a copy in one of these, which is then the one to read.
@@ -67,7 +67,7 @@ def read_folder(folder: Folder, format: str | None) -> Dataset:
         dataset = masks.with_png_masks(dataset, folder)
     used = {*claims[dataset.format].files, *(sample.source for sample in dataset.samples)}
     unused = [path for path in folder.files if path not in used]
-    causes = dict.fromkeys(look_alikes(folder, unused), "it looks like labels of another kind")
+    causes = dict.fromkeys(possible_label_files(folder, unused), "it looks like labels of another kind")
     for path in unused:
         if csv.has_confidences(folder, path):
             causes[path] = "a table with confidences is taken for a detector's results, unless you name it"
@@ -133,7 +133,7 @@ def _read(folder: Folder, name: str, claim: Claim) -> Dataset:
 
 def _hint(folder: Folder, claims: Mapping[str, Claim]) -> str:
     """What the files of a folder that is refused are most like."""
-    suspects = list(look_alikes(folder, folder.files))
+    suspects = list(possible_label_files(folder, folder.files))
     if claims:
         name, claim = next(iter(claims.items()))
         if claim.confidence >= RESEMBLES or not suspects:
@@ -154,7 +154,7 @@ def describe_unknown(path: Path) -> str:
     if suffix not in (".json", ".jsonl", ".txt", ".xml"):
         return f"{path} is not a kind of file that labels are read from"
     if suffix != ".json":
-        first_line = opening(path, 200).strip().partition(b"\n")[0].decode(errors="replace")
+        first_line = first_bytes(path, 200).strip().partition(b"\n")[0].decode(errors="replace")
         return f"{path} is in no known format; it begins with {first_line[:60]!r}"
     try:
         read_json(path, object, "JSON")

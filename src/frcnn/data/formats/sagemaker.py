@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from frcnn.data.builder import DatasetBuilder, Labels, NamedBox, class_name, recorded_size
+from frcnn.data.builder import DatasetBuilder, ImageLabels, NamedBox, class_name, recorded_size
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import convert, decode_json, numbered_lines
 from frcnn.data.folder import Folder
@@ -158,10 +158,10 @@ def _verdict(verdicts: list[_Metadata], jobs: list[_Job]) -> str:
     return latest.class_name.lower().replace("_", " ")
 
 
-def _labels(address: str, image: _Image, jobs: list[_Job]) -> Labels:
+def _labels(address: str, image: _Image, jobs: list[_Job]) -> ImageLabels:
     size = next((size for job in jobs for size in job.boxes.image_size), {})
     key = address.partition("://")[2].partition("/")[2] or address  # without the bucket
-    labels = Labels(image.source, key, recorded_size(size.get("width"), size.get("height")))
+    labels = ImageLabels(image.source, key, recorded_size(size.get("width"), size.get("height")))
     for job in jobs:
         entries = enumerate(job.boxes.annotations, 1)
         labels.read(f"line {image.line}, object", entries, partial(_object, job.metadata.class_map))

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from frcnn.data.bitmaps import filled_rings, png_pixels
-from frcnn.data.builder import Labels, NamedBox, class_name, read_each, recorded_size
+from frcnn.data.builder import ImageLabels, NamedBox, class_name, read_each, recorded_size
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
@@ -53,9 +53,9 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     return read_each(folder, files, _read_labels)
 
 
-def _read_labels(path: Path) -> Labels:
+def _read_labels(path: Path) -> ImageLabels:
     file = read_json(path, _File, "a Supervisely annotation")
-    labels = Labels(path, size=recorded_size(file.size.get("width"), file.size.get("height")))
+    labels = ImageLabels(path, size=recorded_size(file.size.get("width"), file.size.get("height")))
     return labels.read("object", enumerate(file.objects, 1), _object)
 
 

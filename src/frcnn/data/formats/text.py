@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.data.builder import Labels, NamedBox, read_each
+from frcnn.data.box_layouts import are_fractions, as_corners, class_column, layout_of
+from frcnn.data.builder import ImageLabels, NamedBox, read_each
 from frcnn.data.dataset import MAX_FRACTION, Dataset, make_objects
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import (
@@ -15,21 +16,12 @@ from frcnn.data.formats.claims import (
     Claim,
     claim_files,
     claim_rows,
-    class_column,
+    first_text,
     most_confident,
-    row_shapes,
-    text_opening,
+    row_patterns,
 )
 from frcnn.data.images import inspect_image
-from frcnn.data.tables import split_fields
-from frcnn.data.text_rows import (
-    are_fractions,
-    as_corners,
-    finite_numbers,
-    is_number,
-    layout_of,
-    numbered_fields,
-)
+from frcnn.data.tables import finite_numbers, is_number, numbered_fields, split_fields
 from frcnn.utils.errors import ImageError
 
 _ROW = "name left top right bottom"
@@ -40,7 +32,7 @@ def claim(folder: Folder) -> Claim | None:
     numbered = [
         path
         for path in folder.with_suffix(".txt")
-        if any(re.fullmatch("[fn](?=.*n)[fn]{4}", shape) for shape in folder.sniff(row_shapes, path))
+        if any(re.fullmatch("[fn](?=.*n)[fn]{4}", shape) for shape in folder.sniff(row_patterns, path))
     ]
     doubt = (
         "has a number and four values in pixels in each row. They may be a class and corners, "
@@ -53,10 +45,10 @@ def claim(folder: Folder) -> Claim | None:
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
-    lines = (line for path in files[:_SAMPLED_FILES] for line in text_opening(path).splitlines())
+    lines = (line for path in files[:_SAMPLED_FILES] for line in first_text(path).splitlines())
     is_number_last = class_column(split_fields(line, 5) for line in lines) == 4
     parse = partial(_object, is_number_last=is_number_last)
-    dataset = read_each(folder, files, lambda p: Labels(p).read("line", numbered_fields(p, 5), parse))
+    dataset = read_each(folder, files, lambda p: ImageLabels(p).read("line", numbered_fields(p, 5), parse))
     values = dataset.all_objects()["box"]
     layout = layout_of(values)
     in_fractions = are_fractions(values)

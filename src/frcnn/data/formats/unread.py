@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 
-from frcnn.data.files import opening
+from frcnn.data.files import first_bytes
 from frcnn.data.folder import Folder
-from frcnn.data.formats.claims import json_keys, row_shapes
+from frcnn.data.formats.claims import json_keys, row_patterns
 from frcnn.utils.iteration import grouped
 
 _GEOMETRY = re.compile(
@@ -31,11 +31,11 @@ def holds_predictions(folder: Folder, path: Path) -> bool:
     folders = folder.folders_above(path)
     if any(outer == "runs" and inner in _ULTRALYTICS_TASKS for outer, inner in pairwise(folders)):
         return True
-    shapes = folder.sniff(row_shapes, path)
+    shapes = folder.sniff(row_patterns, path)
     return any(map(_RESULTS_FOLDER.fullmatch, folders)) and set(map(len, shapes)) == {6}
 
 
-def look_alikes(folder: Folder, files: Iterable[Path]) -> Iterator[Path]:
+def possible_label_files(folder: Folder, files: Iterable[Path]) -> Iterator[Path]:
     """Those that may hold labels in any format, known or not. A detector's results are no labels."""
     for path in files:
         is_result = any(map(_RESULTS_FOLDER.fullmatch, folder.folders_above(path)))
@@ -45,22 +45,22 @@ def look_alikes(folder: Folder, files: Iterable[Path]) -> Iterator[Path]:
 
 def is_json_as_text(path: Path) -> bool:
     """Whether a file is JSON that was saved as `.txt`."""
-    return path.suffix.lower() == ".txt" and _JSON_START.match(opening(path, 200)) is not None
+    return path.suffix.lower() == ".txt" and _JSON_START.match(first_bytes(path, 200)) is not None
 
 
 def _looks_like_labels(folder: Folder, path: Path) -> bool:
     suffix = ".json" if is_json_as_text(path) else path.suffix.lower()
     if suffix == ".txt":
-        shapes = folder.sniff(row_shapes, path)
+        shapes = folder.sniff(row_patterns, path)
         if any(map(_BOX_ROW.match, shapes)) and (folder.has_image_called(path.stem) or not folder.images):
             return True
-        return _IMAGE_AND_NUMBERS.search(opening(path, 2000)) is not None
-    if suffix in (".csv", ".tsv") and _IMAGE_AND_NUMBERS.search(start := opening(path, 2000)):
+        return _IMAGE_AND_NUMBERS.search(first_bytes(path, 2000)) is not None
+    if suffix in (".csv", ".tsv") and _IMAGE_AND_NUMBERS.search(start := first_bytes(path, 2000)):
         return b"score" not in start.lower()
     if suffix in (".json", ".jsonl", ".ndjson", ".geojson", ".manifest"):
         words = folder.sniff(json_keys, path)
     elif suffix in (".xml", ".csv", ".tsv"):
-        words = frozenset(re.findall(r"\w+", opening(path, 4000).decode("latin-1").lower()))
+        words = frozenset(re.findall(r"\w+", first_bytes(path, 4000).decode("latin-1").lower()))
     else:
         return suffix in (".tfrecord", ".record", ".vbb")
     if len(words) <= 1:  # it is empty or damaged

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from frcnn.data.attributes import attributes_of, from_text
-from frcnn.data.builder import UNNAMED, DatasetBuilder, Labels, NamedBox
+from frcnn.data.builder import UNNAMED, DatasetBuilder, ImageLabels, NamedBox
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import convert, decode_json, read_json, written_path
 from frcnn.data.folder import Folder
@@ -135,7 +135,7 @@ def _class_attributes(path: Path, regions: _Regions) -> list[str]:
     return likely[:1]
 
 
-def _labels(path: Path, name: str, regions: _Regions, attributes: list[str]) -> Labels:
+def _labels(path: Path, name: str, regions: _Regions, attributes: list[str]) -> ImageLabels:
     def parse(region: dict[str, Any]) -> NamedBox:
         box, outline = _geometry(convert(region.get("shape_attributes"), _Shape))
         given = [(key, text) for key, texts in _filled(region).items() if key in attributes for text in texts]
@@ -151,7 +151,7 @@ def _labels(path: Path, name: str, regions: _Regions, attributes: list[str]) -> 
         return NamedBox(label, box, outline=outline, attributes=attributes_of(others))
 
     # The tool lists every image that was added to a project, and has no way to mark one as done.
-    labels = Labels(path, name, labelled=bool(regions))
+    labels = ImageLabels(path, name, labelled=bool(regions))
     return labels.read(f"{name}, region", enumerate(regions, 1), parse)
 
 

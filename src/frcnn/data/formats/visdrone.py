@@ -7,7 +7,7 @@ import numpy as np
 
 from frcnn.data.attributes import FLAG_STORE, flag_indices
 from frcnn.data.dataset import Dataset, Sample, make_objects
-from frcnn.data.files import opening, outermost
+from frcnn.data.files import first_bytes, outermost
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files
 from frcnn.data.images import inspect_image
@@ -36,7 +36,7 @@ def claim(folder: Folder) -> Claim | None:
     texts = folder.with_suffix(".txt")
     files = outermost(path for path in texts if path.absolute().parent.name.lower() == "annotations")
     eight_numbers = rb"(?m)^\W*(?:-?[\d.]+[,;\t ]+){4}[01][,;\t ]+\d+(?:[,;\t ]+-?\d+){2}[,;\s]*$"
-    if not any(re.search(eight_numbers, opening(path, 1000)) for path in files):
+    if not any(re.search(eight_numbers, first_bytes(path, 1000)) for path in files):
         return None
     return claim_files(files, "and its like have rows of eight numbers", CERTAIN)
 

@@ -4,6 +4,7 @@ roLabelImg and LabelMe write the same XML with other shapes in it.
 """
 
 import math
+import re
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from frcnn.data.attributes import from_text, is_true
-from frcnn.data.builder import Labels, NamedBox, read_each
+from frcnn.data.builder import ImageLabels, NamedBox, read_each
 from frcnn.data.dataset import Dataset, Sample, canonical_split
 from frcnn.data.deferred import LazyShape
 from frcnn.data.files import SPLITS, read_lines, unescaped, written_path
@@ -19,15 +20,18 @@ from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import LIKELY, Claim, root_tag
 from frcnn.data.geometry import Box, NoAreaError, box_from_centre, envelope, turned_box
 from frcnn.data.images import is_image
-from frcnn.data.markup import number, optional_number, read_xml
+from frcnn.data.markup import read_xml
 from frcnn.data.mask_images import as_one_object, read_values
+from frcnn.data.tables import optional_number, required_number
 from frcnn.structures.boxes import Size
 from frcnn.structures.shapes import Bitmap, Polygons
 from frcnn.utils.errors import DatasetError
+from frcnn.utils.iteration import grouped
 
 ONE_BASED = (1, 1, 0, 0)
 """What VOC adds to the corners: it counts pixels from 1 and includes both ends."""
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_FLAGGED = re.compile(r".+\s(-1|0|1)")
 _TAGS = ("pose", "truncated", "occluded", "difficult")
 """The attributes that have elements of their own."""
 
@@ -54,11 +58,11 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     return replace(dataset.with_samples(samples), warnings=tuple(warnings))
 
 
-def read_labels(path: Path) -> Labels:
+def read_labels(path: Path) -> ImageLabels:
     root = read_xml(path)
     if root.tag != "annotation":
         raise DatasetError(f"{path} holds a <{root.tag}>, not an <annotation>")
-    labels = Labels(path, root.findtext("filename", "").strip(), _size(root))
+    labels = ImageLabels(path, root.findtext("filename", "").strip(), _size(root))
     labels.labelled = is_true(root.findtext("labelled", "1"))  # as earlier releases wrote
     # A person's <part> has a name and a box of its own, but is no object.
     elements = [*root.findall("object"), *root.findall("objects/object")]
@@ -120,7 +124,7 @@ def _points(polygon: Element) -> list[list[float]]:
 
 
 def _values(parent: Element, *tags: str) -> list[float]:
-    return [number(parent.findtext(tag), f"<{tag}>") for tag in tags]
+    return [required_number(parent.findtext(tag), f"<{tag}>") for tag in tags]
 
 
 def _box(element: Element, degrees: float) -> Box:
@@ -142,10 +146,8 @@ def _box(element: Element, degrees: float) -> Box:
 
 def _with_listed_splits(folder: Folder, samples: list[Sample], warnings: list[str]) -> list[Sample]:
     """Apply the lists in `ImageSets/Main`, each to the images of its own devkit year."""
-    lists = defaultdict(list)
-    for path in folder.with_suffix(".txt"):
-        if [part.lower() for part in path.parts[-3:-1]] == ["imagesets", "main"]:
-            lists[path.parts[:-3]].append(path)
+    texts = folder.with_suffix(".txt")
+    lists = grouped((p.parts[:-3], p) for p in texts if "/".join(p.parts[-3:-1]).lower() == "imagesets/main")
     with_id: dict[tuple[str, ...], dict[object, list[Sample]]] = defaultdict(lambda: defaultdict(list))
     for sample in samples if lists else ():
         for depth in range(len(sample.source.parts)):
@@ -170,9 +172,8 @@ def _entries(paths: list[Path], ids: dict[object, list[Sample]]) -> dict[tuple[s
     of_classes: dict[tuple[str, str], Path] = {}
     for path in paths:
         lines = read_lines(path)
-        if not all(
-            line not in ids and line.split()[-1] in ("-1", "0", "1") and line.split()[1:] for line in lines
-        ):
+        has_flags = all(line not in ids and _FLAGGED.fullmatch(line) for line in lines)
+        if not has_flags:
             of_splits |= {(canonical_split(path.stem), line): path for line in lines}
         elif not of_splits and (split := canonical_split(path.stem.rpartition("_")[2])) in SPLITS:
             of_classes |= {(split, line.rsplit(maxsplit=1)[0]): path for line in lines}

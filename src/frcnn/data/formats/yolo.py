@@ -8,18 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.data.builder import DatasetBuilder, Labels, NamedBox
+from frcnn.data.box_layouts import keypoint_shape
+from frcnn.data.builder import DatasetBuilder, ImageLabels, NamedBox
 from frcnn.data.dataset import Dataset
 from frcnn.data.deferred import LazyShape
 from frcnn.data.folder import Folder
 from frcnn.data.formats import yolo_config
-from frcnn.data.formats.claims import LIKELY, POSSIBLE, RESEMBLES, Claim, claim_files, row_shapes
+from frcnn.data.formats.claims import LIKELY, POSSIBLE, RESEMBLES, Claim, claim_files, row_patterns
 from frcnn.data.formats.unread import holds_predictions, unread_warnings
 from frcnn.data.formats.yolo_config import Config, folder_for
-from frcnn.data.formats.yolo_scope import NameLists, Scope, is_name_list
+from frcnn.data.formats.yolo_scope import ConfigLookup, NameLists, is_name_list
 from frcnn.data.geometry import Box, box_from_centre
 from frcnn.data.images import inspect_image
-from frcnn.data.text_rows import finite_numbers, is_number, keypoint_shape, numbered_fields
+from frcnn.data.tables import finite_numbers, is_number, numbered_fields
 from frcnn.structures.boxes import Size
 from frcnn.structures.shapes import Polygons
 from frcnn.utils.errors import DatasetError, ImageError
@@ -45,7 +46,7 @@ class _File:
 def claim(folder: Folder) -> Claim | None:
     texts = [path for path in folder.with_suffix(".txt") if not is_name_list(path)]
     with_rows = dict.fromkeys(
-        path for path in texts if any(map(_ROW_SHAPE.fullmatch, folder.sniff(row_shapes, path)))
+        path for path in texts if any(map(_ROW_SHAPE.fullmatch, folder.sniff(row_patterns, path)))
     )
     configs = yolo_config.config_files(folder)
     files = [path for path in texts if path in with_rows or folder.image_of(path)]
@@ -56,7 +57,7 @@ def claim(folder: Folder) -> Claim | None:
         reason = f"{next(iter(with_rows))} has rows of `{_ROW}`, but no image has its name"
         return Claim(RESEMBLES + 0.1, reason, files)
     # Empty label files show the format only beside a list of names.
-    is_empty = any(not folder.sniff(row_shapes, path) for path in files)
+    is_empty = any(not folder.sniff(row_patterns, path) for path in files)
     if is_empty and (configs or any(map(is_name_list, folder.files))):
         return claim_files(files, "and its like hold no rows, but there is a list of classes", POSSIBLE)
     if configs:
@@ -97,7 +98,7 @@ def read_config(path: Path) -> Dataset:
 def _read(
     builder: DatasetBuilder, paths: list[Path], configs: list[Config], *, lists_unread: bool
 ) -> Dataset:
-    scope = Scope(builder.folder, configs)
+    scope = ConfigLookup(builder.folder, configs)
     warnings = builder.warnings
     files = _files(builder, _without_predictions(builder, scope, paths, lists_unread=lists_unread))
     if scope.is_declared:
@@ -137,7 +138,7 @@ def _read(
 
 
 def _without_predictions(
-    builder: DatasetBuilder, scope: Scope, paths: list[Path], *, lists_unread: bool
+    builder: DatasetBuilder, scope: ConfigLookup, paths: list[Path], *, lists_unread: bool
 ) -> list[Path]:
     """A project often keeps a model's output beside its labels, in the same form."""
     folder = builder.folder
@@ -149,7 +150,7 @@ def _without_predictions(
         if not (image and scope.is_listed(image) and folder.lies_with(path, image)):
             predictions[path] = "such files are a detector's results; to read them, name their folder"
     labels = [path for path in paths if path not in predictions]
-    if predictions and not any(folder.sniff(row_shapes, path) for path in labels):
+    if predictions and not any(folder.sniff(row_patterns, path) for path in labels):
         first = next(iter(predictions))
         builder.warnings.append(
             f"{first} and its like seem to be a detector's results; they were taken for labels"
@@ -181,7 +182,7 @@ def _files(builder: DatasetBuilder, paths: list[Path]) -> list[_File]:
 
 
 def _configs(
-    files: list[_File], scope: Scope, lists: NameLists, warnings: list[str]
+    files: list[_File], scope: ConfigLookup, lists: NameLists, warnings: list[str]
 ) -> dict[Path, Config | None]:
     """What names the classes of each label file."""
     groups = grouped(((scope.config_of(file.image), file.path.parent), file) for file in files)
@@ -227,7 +228,7 @@ def _keypoint_values(files: list[_File], warnings: list[str]) -> int:
     return 0
 
 
-def _labels(file: _File, config: Config | None, keypoint_values: int) -> Labels:
+def _labels(file: _File, config: Config | None, keypoint_values: int) -> ImageLabels:
     size, _ = inspect_image(file.image)
 
     def parse(fields: list[str]) -> NamedBox:
@@ -241,7 +242,9 @@ def _labels(file: _File, config: Config | None, keypoint_values: int) -> Labels:
         name = config.names[index] if config else str(index)
         return NamedBox(name, box, outline=_UNREAD if points else None)
 
-    labels = Labels(file.path, size=size, read_outlines=partial(_outlines, file.path, size, keypoint_values))
+    labels = ImageLabels(
+        file.path, size=size, read_outlines=partial(_outlines, file.path, size, keypoint_values)
+    )
     return labels.read("line", numbered_fields(file.path, 5), parse)
 
 

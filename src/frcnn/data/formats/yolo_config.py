@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from frcnn.data.dataset import canonical_split
-from frcnn.data.files import SPLITS, opening, read_lines, read_yaml, splits_named_in, walk, written_path
+from frcnn.data.files import SPLITS, first_bytes, read_lines, read_yaml, splits_named_in, walk, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.images import is_image
 from frcnn.utils.errors import DatasetError
@@ -51,7 +51,8 @@ def config_files(folder: Folder) -> list[Path]:
     files = [
         path
         for path in folder.with_suffix(*SUFFIXES)
-        if path.name.lower() in ("data.yaml", "data.yml") or _DECLARES_NAMES.search(opening(path, 1 << 20))
+        if path.name.lower() in ("data.yaml", "data.yml")
+        or _DECLARES_NAMES.search(first_bytes(path, 1 << 20))
     ]
     return sorted(files, key=lambda path: (len(path.parts), path.stem != "data"))
 

@@ -19,7 +19,7 @@ def is_name_list(path: Path) -> bool:
     return path.name.lower() in _NAME_LISTS or path.suffix.lower() == ".names"
 
 
-class Scope:
+class ConfigLookup:
     """Finds the config of each image, and the splits that configs and lists such as `train.txt` give it."""
 
     def __init__(self, folder: Folder, configs: Iterable[Config]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.writers import coco, csv, cvat, labelme, labelstudio, voc, yolo
-from frcnn.data.writers.common import Places, split_folder
+from frcnn.data.writers.common import ImagePaths, split_folder
 from frcnn.utils.errors import SettingError
 
 
@@ -13,7 +13,7 @@ from frcnn.utils.errors import SettingError
 class Writer:
     name: str
     suffix: str
-    files: Callable[[Dataset, Places], dict[str, str]]
+    files: Callable[[Dataset, ImagePaths], dict[str, str]]
     """The contents of the label files, by name."""
     image_folder: Callable[[Sample], str] = lambda _: "images"
     one_file: bool = False

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from frcnn.data.dataset import Dataset, Sample
-from frcnn.data.writers.common import DIGITS, SCORE_DIGITS, Places, attributes_in, known_size, shapes_of
+from frcnn.data.writers.common import DIGITS, SCORE_DIGITS, ImagePaths, attributes_in, known_size, shapes_of
 from frcnn.structures.shapes import Polygons
 
 _Id = int | str
 _Entry = dict[str, object]
 
 
-def files(dataset: Dataset, places: Places) -> dict[str, str]:
-    image_ids = _image_ids(dataset, places)
+def files(dataset: Dataset, image_paths: ImagePaths) -> dict[str, str]:
+    image_ids = _image_ids(dataset, image_paths)
     category_ids = _category_ids(dataset)
     content = {
         "info": {},
@@ -25,19 +25,19 @@ def files(dataset: Dataset, places: Places) -> dict[str, str]:
             {"id": category_id, "name": name, "supercategory": dataset.superclasses.get(name, name)}
             for category_id, name in zip(category_ids, dataset.classes, strict=True)
         ],
-        "images": list(map(_image, image_ids, dataset.samples, map(str, places))),
+        "images": list(map(_image, image_ids, dataset.samples, map(str, image_paths))),
         "annotations": list(_annotations(dataset, image_ids, category_ids)),
     }
     return {"annotations.json": json.dumps(content, separators=(",", ":")) + "\n"}
 
 
-def _image_ids(dataset: Dataset, places: Places) -> list[_Id]:
+def _image_ids(dataset: Dataset, image_paths: ImagePaths) -> list[_Id]:
     """Ids that other detectors' results will fit: a COCO file's own, or else stems that are numbers."""
     ids: list[_Id] = []
     if dataset.category_ids:
         ids = [sample.id for sample in dataset.samples]
-    elif all(re.fullmatch("[0-9]{1,15}", place.stem) for place in places):
-        ids = [int(place.stem) for place in places]
+    elif all(re.fullmatch("[0-9]{1,15}", place.stem) for place in image_paths):
+        ids = [int(place.stem) for place in image_paths]
     return ids if len(set(map(str, ids))) == len(dataset) else list(range(1, len(dataset) + 1))
 
 

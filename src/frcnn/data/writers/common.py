@@ -17,7 +17,7 @@ from frcnn.structures.boxes import Floats, Size
 from frcnn.structures.shapes import Polygons, Shape
 from frcnn.utils.errors import DatasetError
 
-Places = Sequence[PurePosixPath]
+ImagePaths = Sequence[PurePosixPath]
 """Where each image lies, from the dataset's folder."""
 DIGITS = 4
 SCORE_DIGITS = 6
@@ -50,7 +50,7 @@ def only_polygon(outline: LazyShape) -> Floats | None:
     return outline.parts[0] if isinstance(outline, Polygons) and len(outline.parts) == 1 else None
 
 
-def steadied(points: Floats) -> Floats:
+def stable_points(points: Floats) -> Floats:
     """Points that cover the same pixels after they have been rounded, or turned into fractions and back.
 
     COCO's rasteriser rounds to fifths of a pixel, so a point that is halfway between two moves a hair off it.

@@ -9,14 +9,14 @@ from frcnn.data.builder import NamedBox, natural_order
 from frcnn.data.dataset import Dataset
 from frcnn.data.formats.voc import CORNERS
 from frcnn.data.tables import csv_text
-from frcnn.data.writers.common import Places, named_objects
+from frcnn.data.writers.common import ImagePaths, named_objects
 
 _Row = dict[str, str | float]
 
 
-def files(dataset: Dataset, places: Places) -> dict[str, str]:
+def files(dataset: Dataset, image_paths: ImagePaths) -> dict[str, str]:
     rows: list[_Row] = []
-    for sample, place in zip(dataset.samples, places, strict=True):
+    for sample, place in zip(dataset.samples, image_paths, strict=True):
         image: _Row = {"filename": str(place), "split": " ".join(sorted(sample.splits))}
         if sample.size:
             image |= sample.size._asdict()

@@ -8,14 +8,14 @@ from frcnn.data.builder import NamedBox
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.outlines import has_outline
 from frcnn.data.writers.common import (
-    Places,
+    ImagePaths,
     add_texts,
     known_size,
     main_split,
     named_objects,
     number_text,
     only_polygon,
-    steadied,
+    stable_points,
     xml_text,
 )
 from frcnn.structures.shapes import Shape
@@ -27,11 +27,11 @@ _CHECKBOX = ("checkbox", "false", "false")
 _TEXT = ("text", "", "")
 
 
-def files(dataset: Dataset, places: Places) -> dict[str, str]:
+def files(dataset: Dataset, image_paths: ImagePaths) -> dict[str, str]:
     root = Element("annotations")
     add_texts(root, version="1.1")
     _add_labels(SubElement(SubElement(SubElement(root, "meta"), "task"), "labels"), dataset)
-    for number, (sample, place) in enumerate(zip(dataset.samples, places, strict=True)):
+    for number, (sample, place) in enumerate(zip(dataset.samples, image_paths, strict=True)):
         # CVAT knows an image by its path under `images`.
         image = SubElement(root, "image", id=str(number), name=str(place).removeprefix("images/"))
         if sample.splits:
@@ -85,7 +85,7 @@ def _element(named: NamedBox, sample: Sample) -> Element:
 
 def _geometry(named: NamedBox, sample: Sample) -> tuple[str, dict[str, str]]:
     if (points := only_polygon(named.outline)) is not None:
-        pairs = (",".join(map(number_text, point)) for point in steadied(points).tolist())
+        pairs = (",".join(map(number_text, point)) for point in stable_points(points).tolist())
         return "polygon", {"points": ";".join(pairs)}
     if isinstance(named.outline, Shape):
         patch = named.outline.patch(known_size(sample, "CVAT")).trimmed()

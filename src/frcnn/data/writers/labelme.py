@@ -6,17 +6,17 @@ from pathlib import PurePosixPath
 from frcnn.data.attributes import as_text
 from frcnn.data.builder import NamedBox
 from frcnn.data.dataset import Dataset, Sample
-from frcnn.data.writers.common import Places, known_size, named_objects
+from frcnn.data.writers.common import ImagePaths, known_size, named_objects
 from frcnn.structures.shapes import Shape
 from frcnn.structures.tracing import polygons_of
 
 _VERSION = "5.0.1"  # of the file's layout
 
 
-def files(dataset: Dataset, places: Places) -> dict[str, str]:
+def files(dataset: Dataset, image_paths: ImagePaths) -> dict[str, str]:
     return {
         str(place.with_suffix(".json")): json.dumps(_file(dataset, sample, place), indent=2) + "\n"
-        for sample, place in zip(dataset.samples, places, strict=True)
+        for sample, place in zip(dataset.samples, image_paths, strict=True)
         if sample.labelled
     }
 

@@ -14,11 +14,11 @@ from frcnn.data.formats.labelstudio import MODEL_VERSION
 from frcnn.data.outlines import has_outline
 from frcnn.data.writers.common import (
     SCORE_DIGITS,
-    Places,
+    ImagePaths,
     known_size,
     named_objects,
     only_polygon,
-    steadied,
+    stable_points,
     xml_text,
 )
 from frcnn.structures.boxes import Size
@@ -30,12 +30,13 @@ _TOOLS = {"RectangleLabels": "label", "PolygonLabels": "polygon", "BrushLabels":
 _LOCAL_FILES = "/data/local-files/?d="
 
 
-def files(dataset: Dataset, places: Places) -> dict[str, str]:
+def files(dataset: Dataset, image_paths: ImagePaths) -> dict[str, str]:
     # Pre-labels are for a person to correct, so none of their tasks is done, not even one without boxes.
     scores = dataset.all_objects()["score"]
     is_done = len(scores) > 0 and not np.isfinite(scores).any()
     tasks = [
-        _task(dataset, sample, place, is_done) for sample, place in zip(dataset.samples, places, strict=True)
+        _task(dataset, sample, place, is_done)
+        for sample, place in zip(dataset.samples, image_paths, strict=True)
     ]
     return {"tasks.json": json.dumps(tasks, indent=1) + "\n", "label_config.xml": _config(dataset)}
 
@@ -95,7 +96,7 @@ def _result(number: int, named: NamedBox, size: Size) -> dict[str, object]:
 
 def _geometry(named: NamedBox, size: Size) -> tuple[str, dict[str, object]]:
     if (points := only_polygon(named.outline)) is not None:
-        return "PolygonLabels", {"points": (100 * steadied(points) / size).tolist(), "closed": True}
+        return "PolygonLabels", {"points": (100 * stable_points(points) / size).tolist(), "closed": True}
     if isinstance(named.outline, Shape) and (patch := named.outline.patch(size)).pixels.any():
         return "BrushLabels", {"format": "rle", "rle": brush_bytes(patch, size)}
     x1, y1, x2, y2 = (100 * value / side for value, side in zip(named.box, (*size, *size), strict=True))

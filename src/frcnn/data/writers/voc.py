@@ -9,13 +9,13 @@ from frcnn.data.builder import NamedBox
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import as_file_name
 from frcnn.data.formats.voc import CORNERS, ONE_BASED
-from frcnn.data.writers.common import Places, add_texts, named_objects, number_text, xml_text
+from frcnn.data.writers.common import ImagePaths, add_texts, named_objects, number_text, xml_text
 
 
-def files(dataset: Dataset, places: Places) -> dict[str, str]:
+def files(dataset: Dataset, image_paths: ImagePaths) -> dict[str, str]:
     annotations = {}
     lists = defaultdict(list)
-    for sample, place in zip(dataset.samples, places, strict=True):
+    for sample, place in zip(dataset.samples, image_paths, strict=True):
         if not sample.labelled:  # an XML file without objects would make it a background
             continue
         annotations[f"Annotations/{place.stem}.xml"] = xml_text(_annotation(dataset, sample, place))

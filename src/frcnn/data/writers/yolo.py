@@ -9,7 +9,14 @@ from frcnn.data.dataset import Dataset, Objects, Sample
 from frcnn.data.formats.yolo_config import PLACEHOLDERS
 from frcnn.data.geometry import corners
 from frcnn.data.outlines import has_outline
-from frcnn.data.writers.common import Places, known_size, only_polygon, shapes_of, split_folder, steadied
+from frcnn.data.writers.common import (
+    ImagePaths,
+    known_size,
+    only_polygon,
+    shapes_of,
+    split_folder,
+    stable_points,
+)
 from frcnn.structures.tracing import joined, traced
 from frcnn.utils.console import log
 
@@ -26,15 +33,15 @@ def takes_polygons(objects: Objects) -> bool:
     return 2 * int(has_outline(objects).sum()) >= max(len(objects), 1)
 
 
-def files(dataset: Dataset, places: Places) -> dict[str, str]:
+def files(dataset: Dataset, image_paths: ImagePaths) -> dict[str, str]:
     has_polygons = takes_polygons(dataset.all_objects())
     rows = _polygon_rows if has_polygons else _box_rows
     labels = {
         str(PurePosixPath("labels", *place.parent.parts[1:], f"{place.stem}.txt")): rows(sample)
-        for sample, place in zip(dataset.samples, places, strict=True)
+        for sample, place in zip(dataset.samples, image_paths, strict=True)
         if sample.labelled
     }
-    return labels | {"data.yaml": _config(dataset, places, has_polygons)}
+    return labels | {"data.yaml": _config(dataset, image_paths, has_polygons)}
 
 
 def _box_rows(sample: Sample) -> str:
@@ -54,13 +61,15 @@ def _polygon_rows(sample: Sample) -> str:
         if points is None or (points < 0).any() or (points > size).any():
             parts = traced(shape, size) if shape else []
             points = joined(parts) if parts else np.array(corners(*record["box"]))
-        fractions = (steadied(points) / size).ravel().tolist()
+        fractions = (stable_points(points) / size).ravel().tolist()
         rows.append(f"{record['label']} {' '.join(f'{value:.8f}' for value in fractions)}\n")
     return "".join(rows)
 
 
-def _config(dataset: Dataset, places: Places, has_polygons: bool) -> str:
-    folders = {place.parent.name: str(place.parent) for place in places if str(place.parent) != _UNLABELLED}
+def _config(dataset: Dataset, image_paths: ImagePaths, has_polygons: bool) -> str:
+    folders = {
+        place.parent.name: str(place.parent) for place in image_paths if str(place.parent) != _UNLABELLED
+    }
     splits: dict[str, str] = {name: folders[name] for name in ("train", "val", "test") if name in folders}
     # Ultralytics refuses a file without `train` and `val`. Test images stand in only if there are no others.
     others = sorted(path for name, path in folders.items() if name not in splits)

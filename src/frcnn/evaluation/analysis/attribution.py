@@ -12,7 +12,7 @@ import numpy as np
 from frcnn.evaluation.matching import NO_MATCH, overlapping_pairs
 from frcnn.evaluation.metric_values import read_metric
 from frcnn.evaluation.outcomes import DROPPED, FALSE_POSITIVE, TRUE_POSITIVE, Outcomes, thresholds_by_object
-from frcnn.evaluation.rules import Metric, Protocol
+from frcnn.evaluation.protocols import Metric, Protocol
 from frcnn.structures.boxes import Flags, Ints
 
 Kind = Literal["wrong class", "loose box", "duplicate", "background", "missed"]
@@ -33,13 +33,9 @@ class ErrorAttribution:
     targets: Ints
 
     @property
-    def hits(self) -> Flags:
-        return np.equal(self.outcomes.states[0, 0], TRUE_POSITIVE)
-
-    @property
     def imprecise(self) -> Flags:
         """The true positives that a stricter IoU threshold of the headline turns into something else."""
-        return self.hits & (self.outcomes.states[0] != TRUE_POSITIVE).any(axis=0)
+        return self.outcomes.hits & (self.outcomes.states[0] != TRUE_POSITIVE).any(axis=0)
 
     def of_kind(self, kind: Kind) -> Flags:
         return np.equal(self.kinds, FALSE_KINDS.index(kind))
@@ -50,7 +46,7 @@ class ErrorAttribution:
     def unfound(self, threshold: float = -np.inf) -> Flags:
         """The counted objects that no detection of this score hits."""
         unfound = self.outcomes.counted[0].copy()
-        unfound[self.outcomes.matches[self.kept(threshold) & self.hits]] = False
+        unfound[self.outcomes.matches[self.kept(threshold) & self.outcomes.hits]] = False
         return unfound
 
     def missed(self, threshold: float = -np.inf) -> Flags:

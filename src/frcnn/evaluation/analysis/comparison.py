@@ -16,7 +16,7 @@ from frcnn.evaluation.masks import detected_areas, has_masks, with_masks
 from frcnn.evaluation.matching import NO_MATCH, Overlap, overlapping_pairs
 from frcnn.evaluation.metric_values import RESAMPLES
 from frcnn.evaluation.outcomes import match_detections, match_for_metrics
-from frcnn.evaluation.rules import Metric, Protocol
+from frcnn.evaluation.protocols import Metric, Protocol
 from frcnn.evaluation.scores import Scores
 from frcnn.structures.boxes import Flags
 from frcnn.utils.console import track

@@ -22,8 +22,8 @@ from frcnn.evaluation.curves import Curve, OperatingPoint, best_threshold
 from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.matching import NO_MATCH
 from frcnn.evaluation.metric_values import read_metric
-from frcnn.evaluation.outcomes import DROPPED, TRUE_POSITIVE, Outcomes, match_detections
-from frcnn.evaluation.rules import Protocol
+from frcnn.evaluation.outcomes import Outcomes, match_detections
+from frcnn.evaluation.protocols import Protocol
 from frcnn.structures.boxes import SIZES
 
 
@@ -108,7 +108,7 @@ def diagnose(inputs: EvaluationInput, protocol: Protocol, threshold: float | Non
     return Diagnosis(
         iou=outcomes.thresholds[0],
         score=score,
-        detections=int((outcomes.states[0, 0] != DROPPED).sum()),
+        detections=int(outcomes.judged.sum()),
         overall=overall,
         interval=(float(low[0]), float(high[0])),
         errors={
@@ -133,9 +133,9 @@ def diagnose(inputs: EvaluationInput, protocol: Protocol, threshold: float | Non
 
 
 def _overall(outcomes: Outcomes, threshold: float | None) -> OperatingPoint:
-    order = np.flatnonzero(outcomes.states[0, 0] != DROPPED)
+    order = np.flatnonzero(outcomes.judged)
     order = order[np.argsort(-outcomes.found["score"][order], kind="stable")]
-    right = (outcomes.states[0, 0][order] == TRUE_POSITIVE).cumsum()
+    right = outcomes.hits[order].cumsum()
     objects = int(outcomes.counted[0].sum())
     pooled = Curve(outcomes.found["score"][order], right, objects, len(outcomes.dataset))
     if threshold is None:
@@ -155,9 +155,9 @@ def _by_class(attribution: ErrorAttribution, threshold: float) -> dict[Kind, Cou
 def _confusion(attribution: ErrorAttribution, threshold: float) -> dict[tuple[str | None, str | None], int]:
     outcomes = attribution.outcomes
     mistaken = attribution.of_kind("wrong class")
-    true = np.where(attribution.hits, outcomes.found["label"], -1)
+    true = np.where(outcomes.hits, outcomes.found["label"], -1)
     true[mistaken] = outcomes.truth["label"][attribution.targets[mistaken]]
-    shown = attribution.kept(threshold) & (outcomes.states[0, 0] != DROPPED)
+    shown = attribution.kept(threshold) & outcomes.judged
     cells = Counter(zip(true[shown].tolist(), outcomes.found["label"][shown].tolist(), strict=True))
     cells.update((label, -1) for label in outcomes.truth["label"][attribution.missed(threshold)].tolist())
     names = (*outcomes.dataset.classes, None)

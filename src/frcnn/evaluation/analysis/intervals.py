@@ -15,7 +15,7 @@ import scipy  # whose parts load on first use
 
 from frcnn.evaluation.metric_values import MetricReader, MetricValues
 from frcnn.evaluation.outcomes import Outcomes
-from frcnn.evaluation.rules import Metric, Protocol
+from frcnn.evaluation.protocols import Metric, Protocol
 from frcnn.structures.boxes import Floats, Ints, ratio
 
 ROUNDING = 1e-12

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from frcnn.data.dataset import Dataset
-from frcnn.data.files import json_opening, walk
-from frcnn.data.formats.claims import row_shapes
+from frcnn.data.files import first_json_bytes, walk
+from frcnn.data.formats.claims import row_patterns
 from frcnn.data.images import is_image
 from frcnn.evaluation.results import NameResolver, Results
 from frcnn.evaluation.submissions import coco, detect_lines, openimages, per_image, text_files
@@ -45,7 +45,7 @@ def read_results(path: Path, resolver: NameResolver) -> Results:
         raise DatasetError(f"{path} does not exist")
     check_whole(path)
     files = _files(path) if path.is_dir() else [path]
-    start = json_opening(files[0])
+    start = first_json_bytes(files[0])
     suffix = files[0].suffix.lower()
     if start.startswith((b"[", b"{")) or suffix in (".json", ".jsonl"):
         if b'"detections"' in start or suffix == ".jsonl":
@@ -68,7 +68,7 @@ def _text_reader(files: list[Path], resolver: NameResolver) -> _Reader:
         return openimages.read
     if text_files.VOC_FILE.fullmatch(files[0].stem):
         return text_files.read_voc
-    rows = {shape for path in files[:_SAMPLED_FILES] for shape in row_shapes(path) if len(shape) >= 5}
+    rows = {shape for path in files[:_SAMPLED_FILES] for shape in row_patterns(path) if len(shape) >= 5}
     are_fractions = bool(rows) and all("n" not in shape[1:5] for shape in rows)
     truth = resolver.dataset.format
     if truth == "visdrone" and (are_fractions or (rows and all(shape[0] == "w" for shape in rows))):

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from frcnn.data.dataset import Dataset
-from frcnn.data.files import json_opening, read_json, read_json_list
+from frcnn.data.files import first_json_bytes, read_json, read_json_list
 from frcnn.data.formats.coco import Category, Encoded, Id, Image, Segmentation, as_shape
 from frcnn.evaluation.masks import has_masks, with_masks
 from frcnn.evaluation.results import RESULT, UNKNOWN, NameResolver, Results, pack_result
@@ -49,7 +49,7 @@ class _File(msgspec.Struct, Generic[_AnyEntry]):
 def read(path: Path, resolver: NameResolver) -> list[Results]:
     kind: Any = _MaskEntry if resolver.wants_masks else _Entry
     what = f"{_WHAT} with masks" if resolver.wants_masks else _WHAT
-    file = read_json(path, _File[kind], what) if json_opening(path).startswith(b"{") else None
+    file = read_json(path, _File[kind], what) if first_json_bytes(path).startswith(b"{") else None
     names = {str(c.id): str(c.name) for c in (file.categories if file else ()) if c.name is not None}
     file_names = {image.id: image.file_name for image in (file.images if file else ()) if image.file_name}
     # Until the end, an entry's image and label only count the distinct ids in the order in which they came.

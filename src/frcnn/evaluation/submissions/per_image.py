@@ -6,18 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from frcnn.data.box_layouts import are_fractions, as_corners, keypoint_shape, layout_of, lie_in_image
 from frcnn.data.files import read_lines
 from frcnn.data.formats.yolo_scope import is_name_list
-from frcnn.data.text_rows import (
-    are_fractions,
-    as_corners,
-    finite_numbers,
-    is_number,
-    keypoint_shape,
-    layout_of,
-    lie_in_image,
-    numbered_fields,
-)
+from frcnn.data.tables import finite_numbers, is_number, numbered_fields
 from frcnn.evaluation.results import NameResolver, Results, image_scales, make_results
 from frcnn.evaluation.submissions.numbering import names_by_index
 from frcnn.structures.boxes import Floats

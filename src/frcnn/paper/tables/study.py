@@ -26,7 +26,7 @@ from frcnn.data.outlines import without_outlines
 from frcnn.evaluation.inputs import evaluation_input
 from frcnn.evaluation.protocols import protocol_named
 from frcnn.evaluation.results import NameResolver, collect
-from frcnn.evaluation.scoring import score
+from frcnn.evaluation.scores import score
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.model.torch_backend import TorchBackend, two_stage_head

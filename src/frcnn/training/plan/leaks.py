@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.data.dataset import Dataset
-from frcnn.data.fingerprints import have_fingerprints
-from frcnn.data.groups import Groups
+from frcnn.data.groups import Groups, have_fingerprints
 from frcnn.evaluation.fairness import FEW_IMAGES
 from frcnn.structures.boxes import Flags
 from frcnn.structures.provenance import Provenance, split_digests

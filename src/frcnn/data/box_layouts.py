@@ -1,48 +1,18 @@
-"""Rows of a text file that describes one image, whether they are labels or detections."""
+"""Telling from bare numbers how they give boxes, whether they are labels or detections."""
 
-import math
-from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
 
 from frcnn.data.dataset import MAX_FRACTION
-from frcnn.data.files import numbered_lines
-from frcnn.data.tables import split_fields, to_number
+from frcnn.data.tables import to_number
 from frcnn.structures.boxes import Floats
 
 Layout = Literal["corners", "corner and size", "centre and size"]
 _MAX_REVERSED_FRACTION = 0.1  # a few reversed boxes are slips of the hand
 _MIN_INSIDE_FRACTION = 0.9
 _MARGIN = 0.02  # of the image
-
-
-def numbered_fields(path: Path, count: int) -> list[tuple[int, list[str]]]:
-    """The fields of each line that is no comment, where a row has at least `count`."""
-    rows = ((number, split_fields(line, count)) for number, line in numbered_lines(path) if line[0] != "#")
-    return [(number, fields) for number, fields in rows if fields]
-
-
-def is_number(text: str) -> bool:
-    return not text.isalpha() and math.isfinite(to_number(text))  # a class may be called `true`
-
-
-def finite_numbers(fields: Sequence[str]) -> list[float]:
-    """A `ValueError` names a field that is no finite number."""
-    with suppress(ValueError):
-        values = [float(text.replace(",", ".")) for text in fields]
-        if all(map(math.isfinite, values)):
-            return values
-    faulty = next(text for text in fields if not is_number(text))
-    raise ValueError(f"{faulty[:40]!r} is not a number")
-
-
-def split_name(fields: list[str]) -> tuple[str, list[str]]:
-    """The words that a row begins with, and its other fields."""
-    count = next((index for index, text in enumerate(fields) if is_number(text)), len(fields))
-    return " ".join(fields[:count]), fields[count:]
 
 
 def are_fractions(values: Floats) -> bool:
@@ -93,4 +63,22 @@ def keypoint_shape(rows: Sequence[Sequence[float]]) -> tuple[int, int] | None:
             points = values[:, 4:].reshape(len(rows), count, dimensions)[..., :2]
             if inside(points) >= _MIN_INSIDE_FRACTION:
                 return count, dimensions
+    return None
+
+
+def class_column(rows: Iterable[Sequence[str]]) -> int | None:
+    """Which end holds the class, 0 or 4, if the rows of five numbers show it.
+
+    A class is a whole number, repeats more often than a coordinate, and leaves four numbers that are corners.
+    """
+    values = np.array([list(map(to_number, row)) for row in rows if len(row) == 5]).reshape(-1, 5)
+    values = values[np.isfinite(values).all(axis=1)]
+    distinct = {end: len(set(values[:, end])) for end in (0, 4)}
+    leaves_corners = {end: layout_of(np.delete(values, end, axis=1)) == "corners" for end in (0, 4)}
+    for end, other in ((0, 4), (4, 0)):
+        # In a few rows nothing may repeat, and then the corners alone decide.
+        is_tied = distinct[end] == distinct[other]
+        is_likelier = not leaves_corners[other] if is_tied else distinct[end] < distinct[other]
+        if is_likelier and leaves_corners[end] and not (values[:, end] % 1).any():
+            return end
     return None
