@@ -9,8 +9,8 @@ import time
 import torch
 import torchvision.ops
 
-from frcnn.model.boxes import nms
-from frcnn.model.pooler import roi_align
+from frcnn.model.ops.roi_align import roi_align
+from frcnn.model.suppression import nms
 
 REPEATS = 7
 

@@ -16,8 +16,8 @@ from frcnn.model.backbones import build_backbone, with_pixel_statistics
 from frcnn.model.backbones.choosing import preset_around
 from frcnn.model.backbones.dinov2 import WIDTHS_AND_DEPTHS
 from frcnn.model.backbones.timm_models import IsotropicBackbone
+from frcnn.model.layers import bake_norms
 from frcnn.model.network import Network
-from frcnn.model.tuning import bake_norms
 from frcnn.paper.presets import PAPER_PRESETS
 from frcnn.training.plan.planner import trained_stages
 from frcnn.training.procedure import Procedure

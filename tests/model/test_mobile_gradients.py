@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from frcnn.model.mobile_gradients import MobileGradients
+from frcnn.model.ops.mobile_gradients import MobileGradients
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2)])

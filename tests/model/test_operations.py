@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 from torchvision.models.detection._utils import BoxCoder
 
 from frcnn.config.two_stage_spec import PoolerSpec
-from frcnn.model.boxes import decode, encode, giou_loss, iou, nms
+from frcnn.model.boxes import decode, encode, iou
 from frcnn.model.layers import Conv3x3
-from frcnn.model.pooler import Pooler, Rois, means_by_product, roi_align
-from frcnn.model.suppression import nms_in_each_image, nms_in_one_call
-from frcnn.model.winograd import FixedWinograd, Winograd
+from frcnn.model.losses import giou_loss
+from frcnn.model.ops.roi_align import means_by_product, roi_align
+from frcnn.model.ops.winograd import FixedWinograd, Winograd
+from frcnn.model.pooler import Pooler, Rois
+from frcnn.model.suppression import nms, nms_in_each_image, nms_in_one_call
 
 seeds = st.integers(0, 2**31)
 

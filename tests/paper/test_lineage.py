@@ -30,7 +30,7 @@ from frcnn.paper.training import svms
 from frcnn.paper.training.multibox import clustered
 from frcnn.structures.boxes import Size
 from frcnn.weights.importing.convert import _convert
-from frcnn.weights.importing.pixel_format import PixelFormat
+from frcnn.weights.importing.layouts import PixelFormat
 from networks import noise, target
 from shapes import NARROW, SMALL_FROZEN_MODEL, as_options, without_rpn
 

@@ -22,11 +22,13 @@ from frcnn.model.anchors import AnchorGenerator
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.backbones.chain import WithinChannelNorm
 from frcnn.model.batch import Batch
-from frcnn.model.boxes import box_regression_losses, clip, encode, iou
+from frcnn.model.boxes import clip, encode, iou
+from frcnn.model.losses import box_regression_losses
 from frcnn.model.matcher import BACKGROUND, IGNORED, match
 from frcnn.model.neck import Neck
 from frcnn.model.network import Network
-from frcnn.model.pooler import Pooler, Rois, roi_align
+from frcnn.model.ops.roi_align import roi_align
+from frcnn.model.pooler import Pooler, Rois
 from frcnn.model.runtime import Runtime
 from frcnn.model.two_stage.box_head import BoxHead
 from frcnn.model.two_stage.rpn import Rpn

@@ -52,7 +52,7 @@ def import_model(
     guard_outputs([path], [Path(checkpoint)], may_replace=lambda _: False)
     names = read_class_names(Path(classes)) if isinstance(classes, str | OsPath) else classes
     from frcnn.weights.importing.convert import import_checkpoint
-    from frcnn.weights.importing.pixel_format import PixelFormat
+    from frcnn.weights.importing.layouts import PixelFormat
     from frcnn.weights.model_file import save_model
 
     given = PixelFormat(pixel_mean, pixel_std, channel_order)

@@ -40,3 +40,8 @@ def anchor_grid(shapes: Tensor, height: int, width: int, steps: Size, offset: fl
     ys = (torch.arange(height, device=shapes.device) + float(offset)) * steps.height
     x, y = torch.meshgrid(xs, ys, indexing="xy")
     return (torch.stack([x, y, x, y], dim=-1)[:, :, None] + shapes).reshape(-1, 4)
+
+
+def by_anchor(x: Tensor, values: int) -> Tensor:
+    """A layer's [N, A * V, H, W] outputs in the order of the anchors: [N, H * W * A, V]."""
+    return x.permute(0, 2, 3, 1).reshape(x.shape[0], -1, values)

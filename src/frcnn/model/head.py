@@ -48,13 +48,13 @@ class ParameterGroups(NamedTuple):
     def of_new_layers(cls, part: nn.Module, output_layers: Sequence[nn.Module] = ()) -> Self:
         in_outputs = {parameter for layer in output_layers for parameter in layer.parameters()}
         groups = cls([], [], [])
-        for parameter in learning(part):
+        for parameter in trainable_parameters(part):
             is_hidden = parameter.ndim > 1 and parameter not in in_outputs
             (groups.hidden if is_hidden else groups.other).append(parameter)
         return groups
 
 
-def learning(part: nn.Module) -> list[nn.Parameter]:
+def trainable_parameters(part: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in part.parameters() if parameter.requires_grad]
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from frcnn.inference.backend import Selection
 from frcnn.model.backbones import build_backbone, with_pixel_statistics
 from frcnn.model.batch import Batch
 from frcnn.model.dense.head import DenseHead
-from frcnn.model.head import FeatureMaps, Head, Losses, ParameterGroups, learning
+from frcnn.model.head import FeatureMaps, Head, Losses, ParameterGroups, trainable_parameters
 from frcnn.model.neck import build_neck
 from frcnn.model.two_stage.head import TwoStageHead
 from frcnn.structures.boxes import Size
@@ -33,7 +32,8 @@ HEADS: dict[type, type[Head]] = {TwoStageSpec: TwoStageHead, DenseSpec: DenseHea
 class Network(nn.Module):
     def __init__(self, spec: ModelSpec, classes: Sequence[str]) -> None:
         super().__init__()
-        self.spec = spec = replace(spec, backbone=with_pixel_statistics(spec.backbone))
+        spec = replace(spec, backbone=with_pixel_statistics(spec.backbone))
+        self.spec = spec
         self.classes = tuple(classes)
         self.provenance = Provenance()
         self.calibration = Calibration()
@@ -43,7 +43,7 @@ class Network(nn.Module):
         if spec.input.square:
             self.backbone.pad_to_square(spec.input.size_for(Size(1, 1)).width)
         self.neck = build_neck(spec.neck, self.backbone.channels, self.backbone.strides)
-        head_type = HEADS.get(type(spec.head)) or from_paper("models.heads:HEADS")[type(spec.head)]
+        head_type = HEADS.get(type(spec.head)) or from_paper("models:HEADS")[type(spec.head)]
         self.head: Head = head_type(spec, self.backbone, self.neck, len(classes))
         self.to(memory_format=torch.channels_last)
         self.eval()  # for good: batch norms stay frozen, and dropout goes by whether there is a generator
@@ -84,9 +84,8 @@ class Network(nn.Module):
                 module.requires_grad_(False)
 
     def parameter_groups(self) -> ParameterGroups:
-        parts = (
-            ParameterGroups(learning(self.backbone), [], []),
-            ParameterGroups.of_new_layers(self.neck),
-            self.head.parameter_groups(),
+        neck = ParameterGroups.of_new_layers(self.neck)
+        head = self.head.parameter_groups()
+        return ParameterGroups(
+            trainable_parameters(self.backbone), neck.hidden + head.hidden, neck.other + head.other
         )
-        return ParameterGroups(*(list(chain(*groups)) for groups in zip(*parts, strict=True)))

@@ -1,4 +1,4 @@
-"""Pooling a fixed grid of features from each region of interest (RoI)."""
+"""Pooling a fixed grid of features, or of pixels, from each region of interest (RoI)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from frcnn.config.two_stage_spec import PoolerSpec
-from frcnn.model.boxes import area, enlarge
+from frcnn.model.boxes import area, clip, enlarge
+from frcnn.model.ops.roi_align import roi_align
+from frcnn.structures.boxes import Size
 
 # The FPN paper's rule: a box of 224 pixels belongs to the level of stride 16.
 _CELLS_PER_BOX = 14
+_MIN_CONTRAST = 6  # grey levels; keeps the noise of a flat crop from being blown up
 
 
 @dataclass(frozen=True)
@@ -73,75 +76,29 @@ class Pooler:
         return roi_align(features, cells, rois.images, spec.output_size, spec.sampling_ratio)
 
 
-def roi_align(features: Tensor, boxes: Tensor, images: Tensor, bins: int, sampling_ratio: int) -> Tensor:
-    """Aligned RoIAlign of [R, 4] boxes, in cells of [N, C, H, W] features, giving [R, bins, bins, C].
-
-    Each bin is a weighted sum of a few cells. With the cells as the rows of a table that is one
-    `embedding_bag`, which on a CPU is many times as fast as torchvision's kernel. Unlike that kernel it
-    is differentiable in the boxes, by way of the weights.
-    """
-    features = features.to(boxes.dtype)
-    if torch.compiler.is_exporting() and bins == 1 and sampling_ratio and features.shape[0] == 1:
-        return means_by_product(features[0], boxes, sampling_ratio)[:, None, None]
-    if torch.compiler.is_exporting() or not (features.is_cpu or boxes.requires_grad):
-        import torchvision.ops
-
-        rois = torch.cat([images[:, None], boxes], dim=1)
-        pooled = torchvision.ops.roi_align(features, rois, bins, 1, sampling_ratio, aligned=True)
-        return pooled.permute(0, 2, 3, 1)  # [R, C, bins, bins] -> [R, bins, bins, C]
-    table = features.permute(0, 2, 3, 1).contiguous()
-    if sampling_ratio:
-        return _sample(table, boxes, images, bins, sampling_ratio, sampling_ratio)
-    counts = ((boxes[:, 2:] - boxes[:, :2]) / bins).ceil().long()
-    pooled = table.new_zeros(len(boxes), bins, bins, table.shape[3])
-    for pair in counts[counts.amin(dim=1) > 0].unique(dim=0):
-        rows = (counts == pair).all(dim=1).nonzero()[:, 0]
-        pooled.index_copy_(0, rows, _sample(table, boxes[rows], images[rows], bins, *pair.tolist()))
-    return pooled
+def crop_pixels(pixels: Tensor, sizes: Sequence[Size], rois: Rois, side: int) -> Tensor:
+    """[R, 3, side, side] crops of [N, H, W, 3] images. Beyond an image's own size, its border goes on."""
+    count, height, width, _ = pixels.shape
+    boxes = rois.boxes
+    fractions = cell_centres(side, rois.boxes.device)
+    far_corners = torch.stack([clip(boxes.new_full((4,), torch.inf), size)[2:] for size in sizes])
+    points = boxes[:, :2, None] + (boxes[:, 2:] - boxes[:, :2])[..., None] * fractions  # [R, 2, side]
+    x, y = torch.minimum(points.clamp(min=0.5), far_corners[rois.images, :, None] - 0.5).unbind(dim=1)
+    # The images lie one below the other, as do the crops, so that one call samples them all.
+    column = pixels.reshape(1, count * height, width, 3).permute(0, 3, 1, 2).float()
+    x = 2 * x / width - 1
+    y = 2 * (y + rois.images[:, None] * height) / (count * height) - 1
+    grid = torch.stack([x[:, None, :].expand(-1, side, -1), y[:, :, None].expand(-1, -1, side)], dim=-1)
+    crops = F.grid_sample(column, grid.flatten(0, 1)[None], align_corners=False)  # [1, 3, R * side, side]
+    return crops[0].unflatten(1, (boxes.shape[0], side)).transpose(0, 1)
 
 
-def means_by_product(features: Tensor, boxes: Tensor, samples: int) -> Tensor:
-    """RoIAlign of [C, H, W] features to one bin, as a matrix product, which ONNX Runtime does much sooner."""
-
-    def weights_along(start: Tensor, end: Tensor, length: int) -> Tensor:
-        points, weights = _points(start, end, length, 1, samples)
-        distances = (points[..., None] - torch.arange(length)).abs()
-        return ((1 - distances).relu() * weights[..., None]).sum(dim=1)  # [R, length]
-
-    rows = weights_along(boxes[:, 1], boxes[:, 3], features.shape[1])
-    columns = weights_along(boxes[:, 0], boxes[:, 2], features.shape[2])
-    return (rows[:, :, None] * columns[:, None, :]).flatten(1) @ features.permute(1, 2, 0).flatten(0, 1)
+def standardised(crops: Tensor) -> Tensor:
+    """The same brightness and contrast for every crop, so that a faint edge looks like a strong one."""
+    centred = crops - crops.mean(dim=(2, 3), keepdim=True)
+    contrast = centred.square().mean(dim=(1, 2, 3), keepdim=True).sqrt()
+    return (centred / (contrast + _MIN_CONTRAST)).contiguous(memory_format=torch.channels_last)
 
 
-def _sample(table: Tensor, boxes: Tensor, images: Tensor, bins: int, across: int, down: int) -> Tensor:
-    """RoIAlign on [N, H, W, C] features, with `across` by `down` samples in a bin."""
-    _, height, width, channels = table.shape
-    rows, row_weights = _taps(boxes[:, 1], boxes[:, 3], height, bins, down)
-    columns, column_weights = _taps(boxes[:, 0], boxes[:, 2], width, bins, across)
-    rows = (rows + images[:, None, None] * height) * width
-    # [R, bins, taps] of each axis -> [R, bins, bins, taps, taps]
-    cells = rows[:, :, None, :, None] + columns[:, None, :, None, :]
-    weights = row_weights[:, :, None, :, None] * column_weights[:, None, :, None, :]
-    taps = 4 * across * down
-    pooled = F.embedding_bag(
-        cells.view(-1, taps), table.view(-1, channels), mode="sum", per_sample_weights=weights.view(-1, taps)
-    )
-    return pooled.view(len(boxes), bins, bins, channels)
-
-
-def _taps(start: Tensor, end: Tensor, length: int, bins: int, samples: int) -> tuple[Tensor, Tensor]:
-    """Along one axis, the [R, bins, 2 * samples] cells that each bin reads, and their weights."""
-    points, weight = _points(start, end, length, bins, samples)
-    before = points.long()
-    beyond = points - before
-    cells = torch.stack([before, (before + 1).clamp(max=length - 1)], dim=-1)
-    weights = torch.stack([weight * (1 - beyond), weight * beyond], dim=-1)
-    return cells.view(-1, bins, 2 * samples), weights.view(-1, bins, 2 * samples)
-
-
-def _points(start: Tensor, end: Tensor, length: int, bins: int, samples: int) -> tuple[Tensor, Tensor]:
-    """Along one axis, the [R, bins * samples] points that are read, and their weights."""
-    fractions = (torch.arange(bins * samples).to(start) + 0.5) / (bins * samples)
-    points = start[:, None] - 0.5 + (end - start)[:, None] * fractions
-    weights = ((points >= -1) & (points <= length)) / samples  # points further out read zero
-    return points.clamp(0, length - 1), weights
+def cell_centres(count: int, device: torch.device | None = None) -> Tensor:
+    return (torch.arange(count, device=device) + 0.5) / count

@@ -8,8 +8,8 @@ from typing import Self
 import torch
 import torch.nn.functional as F
 
-from frcnn.model.boxes import nms
-from frcnn.model.pooler import roi_align
+from frcnn.model.ops.roi_align import roi_align
+from frcnn.model.suppression import nms
 from frcnn.utils.errors import SettingError
 from frcnn.utils.process_group import ProcessGroup
 

@@ -6,11 +6,43 @@ import torch
 from torch import Tensor
 
 from frcnn.inference.backend import Selection
-from frcnn.model.boxes import MAX_EXPORTED_SIZE, area, iou, nms
+from frcnn.model.boxes import area, iou
+from frcnn.structures import boxes as arrays
 from frcnn.structures.instances import Instances
 
+# From a size without a bound, the exporter derives bounds that are too large for ONNX's integers.
+_MAX_EXPORTED_SIZE = 2**31
 _MAX_VOTERS = 1000
 _CROWD_SCORE = 0.2  # a pair that scores so much goes into NMS, however many others do
+
+
+def nms(boxes: Tensor, scores: Tensor, threshold: float, limit: int, groups: Tensor | None = None) -> Tensor:
+    """The indices, best first, of the first `limit` boxes that non-maximum suppression keeps."""
+    # The first call of a custom operation imports PyTorch's compiler, which takes a second.
+    suppress = _nms_operation if torch.compiler.is_exporting() else _nms
+    return suppress(boxes, scores, threshold, limit, groups)
+
+
+def _nms(boxes: Tensor, scores: Tensor, threshold: float, limit: int, groups: Tensor | None = None) -> Tensor:
+    boxes = boxes.detach()
+    scores = scores.detach()
+    if boxes.is_cpu:
+        within = None if groups is None else groups.numpy()
+        return torch.from_numpy(arrays.nms(boxes.numpy(), scores.numpy(), threshold, limit, within))
+    import torchvision.ops
+
+    if groups is None:
+        return torchvision.ops.nms(boxes, scores, threshold)[:limit]
+    return torchvision.ops.batched_nms(boxes, scores, groups, threshold)[:limit]
+
+
+# An operation of its own, so that an exporter sees one step and not the loop inside it.
+_nms_operation = torch.library.custom_op("frcnn::nms", _nms, mutates_args=())
+
+
+@_nms_operation.register_fake
+def _(boxes: Tensor, *_: object) -> Tensor:
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(max=_MAX_EXPORTED_SIZE), dtype=torch.long)
 
 
 def select_detections(
@@ -54,7 +86,7 @@ def select_best_pairs(
 
 def room_for(are_likely: Tensor, cap: int) -> int:
     """The cap, or the number of likely boxes if that is more. An exported graph counts them in each image."""
-    count = torch.sym_min(are_likely.nonzero().shape[0], MAX_EXPORTED_SIZE)
+    count = torch.sym_min(are_likely.nonzero().shape[0], _MAX_EXPORTED_SIZE)
     return cast(int, torch.sym_max(cap, count))
 
 

@@ -9,9 +9,9 @@ from frcnn.config.two_stage_spec import PROPOSALS_PER_OBJECT, TwoStageSpec
 from frcnn.data.images import Pixels
 from frcnn.inference.backend import Selection
 from frcnn.model.batch import Batch
+from frcnn.model.layers import bake_norms, use_winograd
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
-from frcnn.model.tuning import bake_norms, use_winograd
 from frcnn.model.two_stage.head import TwoStageHead
 from frcnn.structures.boxes import Floats
 from frcnn.structures.instances import ArrayInstances, Instances

@@ -9,8 +9,7 @@ from frcnn.config.spec import ModelSpec
 from frcnn.model.network import Network
 from frcnn.paper.models.ssd import SsdHead
 from frcnn.paper.presets import TORCHVISION_SSD
-from frcnn.weights.importing.layouts import Layout
-from frcnn.weights.importing.pixel_format import PixelFormat
+from frcnn.weights.importing.layouts import Layout, PixelFormat
 
 _CLASSIFIERS = "head.classification_head.module_list"
 _REGRESSORS = "head.regression_head.module_list"

@@ -47,7 +47,8 @@ def tiles_of(size: Size, side: int, overlap: float = _OVERLAP) -> list[Tile]:
         for (top, bottom), (left, right) in product(rows, columns):
             seams = left > 0, top > 0, right < size.width, bottom < size.height
             tiles.append(Tile((left, top, right, bottom), seams, min_side))
-        side, min_side = 2 * side, (overlap - 2 * _EDGE) * side
+        min_side = (overlap - 2 * _EDGE) * side
+        side *= 2
     return [*tiles, Tile((0, 0, *size), (False,) * 4, min_side)]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from frcnn.config.recipe import Recipe
-from frcnn.model.head import Losses, learning
+from frcnn.model.head import Losses, trainable_parameters
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 
@@ -70,8 +70,14 @@ def _optimisers(network: Network, recipe: Recipe) -> list[torch.optim.Optimizer]
     if recipe.optimiser == "sgd":  # as in Caffe, a bias learns twice as fast
         biases = {getattr(module, "bias", None) for module in network.modules()}
         groups = [
-            {"params": [weight for weight in learning(network) if weight not in biases], "lr": rate},
-            {"params": [weight for weight in learning(network) if weight in biases], "lr": 2 * rate},
+            {
+                "params": [weight for weight in trainable_parameters(network) if weight not in biases],
+                "lr": rate,
+            },
+            {
+                "params": [weight for weight in trainable_parameters(network) if weight in biases],
+                "lr": 2 * rate,
+            },
         ]
         return [torch.optim.SGD(groups, momentum=_MOMENTUM, weight_decay=decay)]
     backbone, hidden, other = network.parameter_groups()

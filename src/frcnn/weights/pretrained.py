@@ -16,16 +16,17 @@ from frcnn.config.spec import BackboneSpec
 from frcnn.model.network import Network
 from frcnn.model.two_stage.box_head import BoxHead
 from frcnn.model.two_stage.head import TwoStageHead
+from frcnn.utils.console import log
 from frcnn.utils.errors import ModelError
 from frcnn.utils.files import home, write_durably
 from frcnn.weights.hub import fetch, retried
-from frcnn.weights.licences import warn_of_licence
 
 Weights = dict[str, Tensor]
 
 BATCH_COUNTER = "num_batches_tracked"
 """A batch norm's count of its updates, which a frozen one does not need and many files lack."""
 
+_PERMISSIVE_LICENCES = {"apache-2.0", "mit", "bsd-3-clause"}
 _CAFFE_MEAN = (122.7717, 115.9465, 102.9801)  # red, green, blue
 _CAFFE_FIRST_LAYER = {"vgg16": "conv1_1.weight", "zf": "conv1.weight"}
 _VGG16 = [f"conv{block}_{n}" for block, count in enumerate((2, 2, 3, 3, 3), 1) for n in range(1, count + 1)]
@@ -101,12 +102,7 @@ def load_pretrained(network: Network, path: Path) -> None:
         published = _with_fused_attention(_renamed(published, _TRANSFORMERS_TO_TIMM))
     if list(children := dict(body.named_children())) in (["model"], ["body"]):
         (body,) = children.values()  # timm wraps some networks whole, to take their feature maps
-    _fill(
-        body,
-        published,
-        path,
-        "features." if architecture == "mobilenet_v3_large" else "",
-    )
+    _fill(body, published, path, "features." if architecture == "mobilenet_v3_large" else "")
     if box_head and box_head.spec.kind == "residual":
         _fill(box_head.convolutions, published, path, "layer4.")
 
@@ -135,19 +131,15 @@ def _fill(module: nn.Module, published: Weights, path: Path, prefix: str = "") -
 def _fill_fully_connected(box_head: BoxHead, network: Network, published: Weights, path: Path) -> None:
     """The paper's box head is the classifier's fc6 and fc7. One of another kind or size starts afresh."""
     fc6 = published.get("fc6.weight")
-    if (
-        box_head.spec.kind != "mlp"
-        or not box_head.grid
-        or fc6 is None
-        or fc6.numel() != box_head.grid.weight.numel()
-    ):
+    grid = box_head.grid
+    if box_head.spec.kind != "mlp" or not grid or fc6 is None or fc6.numel() != grid.weight.numel():
         return
     top = {name: tensor for name, tensor in published.items() if name.startswith(("fc6.", "fc7."))}
     top["fc6.weight"] = cells_first(fc6, network.spec.two_stage.pooler.output_size)
     # ZF halves these layers' outputs at test time, where our dropout doubles them in training.
     scale = 0.5 if network.spec.backbone.architecture == "zf" else 1
     top = {name: scale * (tensor.flatten(1) if tensor.ndim > 1 else tensor) for name, tensor in top.items()}
-    _fill(box_head.grid, top, path, "fc6.")
+    _fill(grid, top, path, "fc6.")
     _fill(box_head.hidden[1], top, path, "fc7.")
 
 
@@ -177,3 +169,22 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except (SafetensorError, OSError) as error:
         raise ModelError(f"{path} cannot be read as a safetensors file: {error}") from error
+
+
+def warn_of_licence(weights: str) -> None:
+    """A trained model inherits the terms of its backbone's weights, which only timm records."""
+    owner, _, name = weights.partition("/")
+    if owner != "timm":
+        return
+    import timm
+
+    if name not in timm.list_pretrained():
+        return
+    config = timm.get_pretrained_cfg(name)
+    if config and config.license not in _PERMISSIVE_LICENCES:
+        log.warning(
+            "timm gives the licence of %s as %s, and the model is built on those weights; "
+            "read their terms before you use it commercially or share it",
+            name,
+            config.license or "unknown",
+        )

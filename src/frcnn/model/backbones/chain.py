@@ -50,7 +50,8 @@ def _windows(network: nn.Module) -> list[Window]:
 
 def _reach(windows: list[Window]) -> tuple[int, int]:
     """The receptive field and the stride of a chain of layers."""
-    field = stride = 1
+    field = 1
+    stride = 1
     for window in windows:
         field += (_along_one_axis(window.kernel_size) - 1) * stride
         stride *= _along_one_axis(window.stride)

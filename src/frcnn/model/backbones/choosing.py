@@ -18,7 +18,7 @@ _OTHER_REPOSITORIES = {
 }
 _PYRAMID_PRESET = "resnet18-fpn"
 _SINGLE_LEVEL_STRIDE = 16  # the paper's
-_MIN_PYRAMID_STRIDE, _MAX_PYRAMID_STRIDE = 7, 32
+_PYRAMID_STRIDES = range(7, 33)
 _TRIAL_SHAPES = ((3, 5), (7, 2))  # in cells of the coarsest map
 
 
@@ -38,9 +38,7 @@ def preset_around(name: str, preset_name: str | None) -> Preset:
         neck = "none" if neck == "none" or stage_strides[0] % 2 else "simple_pyramid"
     else:
         last_at = {stride: layer for layer, stride in enumerate(stage_strides, 1)}
-        layers = [
-            last_at[stride] for stride in last_at if _MIN_PYRAMID_STRIDE <= stride <= _MAX_PYRAMID_STRIDE
-        ]
+        layers = [last_at[stride] for stride in last_at if stride in _PYRAMID_STRIDES]
         if neck == "none" or len(layers) < 2:
             layers = [last_at[min(last_at, key=lambda stride: abs(stride - _SINGLE_LEVEL_STRIDE))]]
         neck = "none" if len(layers) == 1 else "fpn"

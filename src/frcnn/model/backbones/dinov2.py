@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from frcnn.config.spec import BackboneSpec
-from frcnn.model.attention import quickest_attention
 from frcnn.model.backbones.base import Backbone, check_layers, side_by_side
+from frcnn.model.ops.overrides import quickest_attention
 
 WIDTHS_AND_DEPTHS = {
     "vit_small_patch14_dinov2": (384, 12),

@@ -10,11 +10,10 @@ from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 
 from frcnn.config.spec import BackboneSpec
-from frcnn.model.attention import quickest_attention
 from frcnn.model.backbones.base import Backbone, check_layers, side_by_side
-from frcnn.model.depthwise import quickest_depthwise
 from frcnn.model.layers import fold_norms
-from frcnn.model.mobile_gradients import quickest_gradients
+from frcnn.model.ops.mobile_gradients import quickest_gradients
+from frcnn.model.ops.overrides import quickest_attention, quickest_depthwise
 from frcnn.utils.errors import SettingError
 
 FIRST_STAGE_STRIDE = 4

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from frcnn.config.head_spec import MaskHeadSpec
 from frcnn.inference.backend import Selection
 from frcnn.model.head import FeatureMaps, Head, Losses, Positives, RoiBranch
+from frcnn.model.layers import copy_outputs
 from frcnn.model.pooler import Rois
 from frcnn.structures.boxes import Flags, Size
 from frcnn.structures.instances import Instances
@@ -100,16 +101,14 @@ class MaskHead(RoiBranch):
     def class_layers(self) -> list[nn.Module]:
         return self.output_layers() if self.spec.class_specific else []
 
-    @torch.no_grad()
     def copy_classes(self, source: RoiBranch, source_labels: Mapping[int, int]) -> None:
         assert isinstance(source, MaskHead)
         designs = {(head.spec.kind, head.spec.channels, head.spec.class_specific) for head in (self, source)}
         if len(designs) > 1:
             return
         for layer, source_layer in zip(self.class_layers(), source.class_layers(), strict=True):
-            for ours, theirs in zip(layer.parameters(), source_layer.parameters(), strict=True):
-                rows = theirs.unflatten(0, (source.class_count, -1))[list(source_labels.values())]
-                ours.unflatten(0, (self.class_count, -1))[list(source_labels)] = rows
+            width = len(layer.get_parameter("bias")) // self.class_count
+            copy_outputs(layer, source_layer, source_labels, width=width)
 
 
 def mask_head_of(head: Head) -> MaskHead | None:

@@ -12,8 +12,7 @@ from frcnn.model.branches.mask_head import MaskHead
 from frcnn.model.head import FeatureMaps
 from frcnn.model.layers import ChannelNorm, Conv3x3, init_normal
 from frcnn.model.neck import Neck
-from frcnn.model.pixel_crops import crop_pixels, standardised
-from frcnn.model.pooler import Pooler, Rois
+from frcnn.model.pooler import Pooler, Rois, crop_pixels, standardised
 
 _ENLARGEMENT = 8  # two stages double the grid, and the output layer doubles it again
 _DILATIONS = (1, 2, 4)  # with which three convolutions see the whole grid

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from frcnn.model.boxes import centres_and_sides, iou
+from frcnn.model.losses import quality_focal_losses
 from frcnn.model.matcher import BACKGROUND
 from frcnn.model.pooler import Rois
 
@@ -31,7 +31,7 @@ def assign(cells: Cells, boxes: Tensor, logits: Tensor, objects: Rois, labels: T
     image_count, cell_count = boxes.shape[:2]
     top_k = min(_TOP_K, cell_count)
     step = max(_PAIRS_AT_ONCE // cell_count, 1)
-    offers = []
+    wanted_costs = []
     wanted_cells = []
     # Objects go a few at a time, so that a crowded batch needs no more memory than a sparse one.
     for start in range(0, max(len(labels), 1), step):
@@ -40,21 +40,23 @@ def assign(cells: Cells, boxes: Tensor, logits: Tensor, objects: Rois, labels: T
         costs, ious = _costs(cells, boxes[part.images], class_logits, part.boxes)  # [G, A]
         counts = ious.topk(top_k).values.sum(dim=1, keepdim=True).floor().clamp(min=1)
         cheapest = costs.topk(top_k, largest=False)
-        offers.append(cheapest.values.where(torch.arange(top_k, device=costs.device) < counts, torch.inf))
+        wanted_costs.append(
+            cheapest.values.where(torch.arange(top_k, device=costs.device) < counts, torch.inf)
+        )
         wanted_cells.append(cheapest.indices + part.images[:, None] * cell_count)
-    matches = _cheapest_objects(torch.cat(offers), torch.cat(wanted_cells), image_count * cell_count)
+    matches = _cheapest_objects(torch.cat(wanted_costs), torch.cat(wanted_cells), image_count * cell_count)
     return matches.view(image_count, cell_count)
 
 
 def _cheapest_objects(costs: Tensor, wanted_cells: Tensor, cell_count: int) -> Tensor:
     """A cell that several objects want goes to the one that it suits best. Both tensors are [G, top_k]."""
-    nobody = len(costs)
+    no_object = len(costs)
     cells = wanted_cells.flatten()
     lowest = costs.new_full((cell_count,), torch.inf).scatter_reduce_(0, cells, costs.flatten(), "amin")
     wins = costs.isfinite() & (costs == lowest[wanted_cells])
-    winners = torch.arange(nobody, device=costs.device)[:, None].where(wins, nobody)
-    matches = cells.new_full((cell_count,), nobody).scatter_reduce_(0, cells, winners.flatten(), "amin")
-    return matches.where(matches < nobody, BACKGROUND)
+    winners = torch.arange(no_object, device=costs.device)[:, None].where(wins, no_object)
+    matches = cells.new_full((cell_count,), no_object).scatter_reduce_(0, cells, winners.flatten(), "amin")
+    return matches.where(matches < no_object, BACKGROUND)
 
 
 def _costs(cells: Cells, boxes: Tensor, logits: Tensor, true_boxes: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,9 +66,7 @@ def _costs(cells: Cells, boxes: Tensor, logits: Tensor, true_boxes: Tensor) -> t
     # An object that is smaller than a cell holds no cell's centre, so it counts as one cell large.
     is_inside = (2 * offsets <= torch.maximum(sides, cells.strides[:, None])).all(dim=-1)
     ious = iou(true_boxes[:, None], boxes) * is_inside
-    class_cost = F.binary_cross_entropy_with_logits(logits, ious, reduction="none")
-    class_cost *= (logits.sigmoid() - ious).square()
     beyond_radius = offsets.norm(dim=-1) / cells.strides - _CENTRE_RADIUS
     centre_cost = 10 ** beyond_radius.clamp(max=_MAX_CENTRE_EXPONENT)
-    costs = class_cost - _IOU_WEIGHT * (ious + 1e-7).log() + centre_cost
+    costs = quality_focal_losses(logits, ious) - _IOU_WEIGHT * (ious + 1e-7).log() + centre_cost
     return costs.where(is_inside, torch.inf), ious

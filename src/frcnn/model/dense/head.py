@@ -1,6 +1,5 @@
 """The dense head's layers, its losses and its detections."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,19 +12,18 @@ from frcnn.inference.backend import Selection
 from frcnn.model.anchors import anchor_grid
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.batch import Batch
-from frcnn.model.boxes import clip, decode, from_centres, giou_loss, iou
+from frcnn.model.boxes import clip, decode, from_centres, iou
 from frcnn.model.branches import build_branches
 from frcnn.model.dense.assigner import Cells, assign
 from frcnn.model.head import FeatureMaps, Head, Losses, Positives
-from frcnn.model.layers import Conv3x3, init_normal
+from frcnn.model.layers import conv_relu_stack, copy_outputs, init_normal
+from frcnn.model.losses import PRIOR_LOGIT, giou_loss, quality_focal_losses
 from frcnn.model.neck import Neck
 from frcnn.model.pooler import Rois
 from frcnn.model.suppression import select_best_pairs
-from frcnn.model.two_stage.rpn_losses import quality_focal_losses
 from frcnn.structures.boxes import Size
 from frcnn.structures.instances import Instances
 
-_PRIOR_SCORE = 0.01  # nearly every cell is background, so scores start low
 _FIRST_SIDE = 4  # in strides, of the box that a cell gives before it has learned
 
 
@@ -43,11 +41,11 @@ class DenseHead(Head):
         assert isinstance(model.head, DenseSpec)
         self.spec = model.head
         self.strides = neck.strides
-        self.class_branch = _branch(neck.channels, self.spec.convolutions)
-        self.box_branch = _branch(neck.channels, self.spec.convolutions)
+        self.class_branch = conv_relu_stack(neck.channels, self.spec.convolutions)
+        self.box_branch = conv_relu_stack(neck.channels, self.spec.convolutions)
         self.classifier = nn.Conv2d(neck.channels, class_count, 1)
         self.regressor = nn.Conv2d(neck.channels, 4, 1)
-        init_normal(self.classifier, 0.01, bias=math.log(_PRIOR_SCORE / (1 - _PRIOR_SCORE)))
+        init_normal(self.classifier, 0.01, bias=PRIOR_LOGIT)
         init_normal(self.regressor, 0.01)
         self.add_branches(build_branches(model, backbone, neck, class_count))
 
@@ -104,20 +102,11 @@ class DenseHead(Head):
     def class_layers(self) -> list[nn.Module]:
         return [self.classifier]
 
-    @torch.no_grad()
     def copy_classes(self, source: Head, source_labels: Mapping[int, int]) -> bool:
         if not isinstance(source, DenseHead) or source.classifier.in_channels != self.classifier.in_channels:
             return False
-        for ours, theirs in zip(self.classifier.parameters(), source.classifier.parameters(), strict=True):
-            ours[list(source_labels)] = theirs[list(source_labels.values())]
+        copy_outputs(self.classifier, source.classifier, source_labels)
         return True
-
-
-def _branch(channels: int, depth: int) -> nn.Module:
-    """Convolutions that all levels share."""
-    return nn.Sequential(
-        *(layer for _ in range(depth) for layer in (Conv3x3(channels, channels), nn.ReLU(inplace=True)))
-    )
 
 
 def _by_cell(levels: Sequence[Tensor]) -> Tensor:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from frcnn.config.spec import ModelSpec
 from frcnn.model.batch import Target
-from frcnn.model.boxes import box_regression_losses, decode
+from frcnn.model.boxes import decode
 from frcnn.model.head import Losses
-from frcnn.model.layers import Conv3x3, dropout, init_normal
+from frcnn.model.layers import conv_relu_stack, copy_outputs, dropout, init_normal
+from frcnn.model.losses import box_regression_losses
 from frcnn.model.pooler import Rois
 from frcnn.model.two_stage.roi_sampler import SampledRois
 from frcnn.utils.errors import SettingError
@@ -31,7 +32,8 @@ class BoxOutputs(NamedTuple):
 class BoxHead(nn.Module):
     def __init__(self, model: ModelSpec, channels: int, backbone_channels: int, class_count: int) -> None:
         super().__init__()
-        self.spec = spec = model.two_stage.box_head
+        spec = model.two_stage.box_head
+        self.spec = spec
         self.class_count = class_count
         width = spec.width
         self.convolutions: nn.Module = nn.Sequential()
@@ -46,8 +48,7 @@ class BoxHead(nn.Module):
             self.convolutions, width = resnet_top(model.backbone)
         else:
             if spec.kind == "convolutional":
-                pairs = ((Conv3x3(channels, channels), nn.ReLU(inplace=True)) for _ in range(_CONVOLUTIONS))
-                self.convolutions = nn.Sequential(*(layer for pair in pairs for layer in pair))
+                self.convolutions = conv_relu_stack(channels, _CONVOLUTIONS)
             self.grid = _bounded_linear(channels * model.two_stage.pooler.output_size**2, width)
         # The neck is narrow to be fast. This path gives the head all that the backbone knows of a class.
         self.summary = nn.Linear(backbone_channels, width) if spec.reads_backbone else None
@@ -121,24 +122,23 @@ class BoxHead(nn.Module):
         deltas = outputs.deltas[:, 1:] if self.spec.class_specific_boxes else outputs.deltas
         return decode(deltas, references[:, None], DELTA_WEIGHTS).nan_to_num()
 
-    @torch.no_grad()
     def copy_classes(self, source: "BoxHead", source_labels: Mapping[int, int]) -> bool:
         def layout(head: BoxHead) -> tuple[str, int, int]:
             return head.spec.kind, head.classifier.in_features, head.regressor.in_features
 
         if layout(self) != layout(source):
             return False
-        rows = [0, *(label + 1 for label in source_labels)]  # background comes first
-        source_rows = [0, *(label + 1 for label in source_labels.values())]
-        for ours, theirs in zip(self.classifier.parameters(), source.classifier.parameters(), strict=True):
-            ours[rows] = theirs[source_rows]
-        if self.spec.class_specific_boxes != source.spec.class_specific_boxes:
-            return True
-        if not self.spec.class_specific_boxes:
-            rows = source_rows = [0]
-        for ours, theirs in zip(self.regressor.parameters(), source.regressor.parameters(), strict=True):
-            ours.unflatten(0, (-1, 4))[rows] = theirs.unflatten(0, (-1, 4))[source_rows]
+        rows = with_background(source_labels)
+        copy_outputs(self.classifier, source.classifier, rows)
+        if self.spec.class_specific_boxes == source.spec.class_specific_boxes:
+            box_rows = rows if self.spec.class_specific_boxes else {0: 0}
+            copy_outputs(self.regressor, source.regressor, box_rows, width=4)
         return True
+
+
+def with_background(source_labels: Mapping[int, int]) -> dict[int, int]:
+    """The same pairs of labels, as rows of a softmax in which background comes first."""
+    return {0: 0} | {label + 1: source_label + 1 for label, source_label in source_labels.items()}
 
 
 def _bounded_linear(inputs: int, outputs: int) -> nn.Linear:

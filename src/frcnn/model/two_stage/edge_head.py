@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from frcnn.config.two_stage_spec import EdgeHeadSpec, PoolerSpec
-from frcnn.model.boxes import centres_and_sides, decode, enlarge, giou_loss
+from frcnn.model.boxes import centres_and_sides, decode, enlarge
 from frcnn.model.head import FeatureMaps, Losses
 from frcnn.model.layers import init_normal
-from frcnn.model.pixel_crops import cell_centres, crop_pixels, standardised
-from frcnn.model.pooler import Pooler, Rois
+from frcnn.model.losses import giou_loss
+from frcnn.model.pooler import Pooler, Rois, cell_centres, crop_pixels, standardised
 
 _PIXELS_PER_BIN = 2
 _PRIOR_SCALE = 0.12  # of a side; at first an edge is expected about this near to where it is

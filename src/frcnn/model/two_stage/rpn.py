@@ -1,23 +1,21 @@
 """The region proposal network."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from frcnn.config.two_stage_spec import QualityFocalLoss, RpnSpec
-from frcnn.model.anchors import AnchorGenerator
+from frcnn.model.anchors import AnchorGenerator, by_anchor
 from frcnn.model.boxes import clip, decode
 from frcnn.model.head import FeatureMaps, Losses
 from frcnn.model.layers import Conv3x3, init_normal
+from frcnn.model.losses import PRIOR_LOGIT
 from frcnn.model.suppression import nms_in_each_image, room_for
 from frcnn.model.two_stage.proposals import Proposals, ProposalSource, as_proposals
 from frcnn.model.two_stage.rpn_losses import RpnOutputs, rpn_losses
 from frcnn.structures.boxes import Size
 from frcnn.structures.instances import Instances
-
-_PRIOR_OBJECTNESS = 0.01  # under a focal loss nearly every anchor is background, so scores start low
 
 
 class Rpn(ProposalSource):
@@ -37,8 +35,7 @@ class Rpn(ProposalSource):
         init_normal(self.regressor, 0.01)
         if isinstance(spec.objectness_loss, QualityFocalLoss):
             assert self.objectness.bias is not None
-            prior_logit = math.log(_PRIOR_OBJECTNESS / (1 - _PRIOR_OBJECTNESS))
-            nn.init.constant_(self.objectness.bias[:: self._logit_count], prior_logit)
+            nn.init.constant_(self.objectness.bias[:: self._logit_count], PRIOR_LOGIT)
         else:
             init_normal(window, 0.01)
 
@@ -64,7 +61,7 @@ class Rpn(ProposalSource):
 
     def proposals_and_losses(self, maps: FeatureMaps, generator: torch.Generator) -> tuple[Proposals, Losses]:
         outputs = self.outputs(maps)
-        with torch.no_grad():  # which makes this the paper's approximate joint training
+        with torch.no_grad():  # no gradient flows back through the proposals' corners
             proposals = self.select_for_training(outputs, maps.batch.sizes)
         return proposals, rpn_losses(outputs, maps.batch, self.spec, generator)
 
@@ -77,8 +74,8 @@ class Rpn(ProposalSource):
         for x in maps.levels:
             for conv in self.convolutions:
                 x = conv(x).relu_()
-            logits.append(_by_anchor(self.objectness(x), self._logit_count))
-            deltas.append(_by_anchor(self.regressor(x), 4))
+            logits.append(by_anchor(self.objectness(x), self._logit_count))
+            deltas.append(by_anchor(self.regressor(x), 4))
         pairs = torch.cat(logits, dim=1).float()
         grids = self.anchors(maps.levels)
         return RpnOutputs(
@@ -122,10 +119,6 @@ class Rpn(ProposalSource):
         return [
             as_proposals(boxes[image][rows], logits[image][rows].sigmoid()) for image, rows in enumerate(kept)
         ]
-
-
-def _by_anchor(x: Tensor, values: int) -> Tensor:
-    return x.permute(0, 2, 3, 1).reshape(x.shape[0], -1, values)  # [N, A*V, H, W] -> [N, H*W*A, V]
 
 
 def _top_k_of_each_level(logits: Tensor, level_sizes: list[int], count: int) -> tuple[Tensor, Tensor]:

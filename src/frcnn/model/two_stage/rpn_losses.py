@@ -10,8 +10,9 @@ from torch import Tensor
 
 from frcnn.config.two_stage_spec import RpnSpec, SampledCrossEntropy
 from frcnn.model.batch import Batch, Target
-from frcnn.model.boxes import box_regression_losses, clip, decode, iou
+from frcnn.model.boxes import clip, decode, iou
 from frcnn.model.head import Losses
+from frcnn.model.losses import box_regression_losses, quality_focal_losses
 from frcnn.model.matcher import BACKGROUND, IGNORED, index_in_batch, match, sample
 from frcnn.structures.boxes import Size
 
@@ -81,12 +82,6 @@ def _without_likely_objects(matched: Tensor, logits: Tensor, targets: Sequence[T
     for image, target in enumerate(targets):
         is_likely[image] &= False if target.unverified is None else target.unverified.any()
     return matched.masked_fill(is_likely, IGNORED)
-
-
-def quality_focal_losses(logits: Tensor, quality: Tensor) -> Tensor:
-    """Cross-entropy against each box's IoU, in which the many that are right count for next to nothing."""
-    cross_entropy = F.binary_cross_entropy_with_logits(logits, quality, reduction="none")
-    return cross_entropy * (logits.sigmoid() - quality).square()
 
 
 def match_anchors(anchors: Tensor, size: Size, target: Target[Tensor], spec: RpnSpec) -> Tensor:

@@ -15,8 +15,7 @@ from frcnn.model.boxes import enlarge
 from frcnn.model.head import FeatureMaps, Losses
 from frcnn.model.layers import init_normal
 from frcnn.model.neck import Neck
-from frcnn.model.pixel_crops import crop_pixels
-from frcnn.model.pooler import Pooler, Rois
+from frcnn.model.pooler import Pooler, Rois, crop_pixels
 from frcnn.model.two_stage.box_head import BoxHead, BoxOutputs
 from frcnn.model.two_stage.head import Pooled
 from frcnn.model.two_stage.roi_sampler import SampledRois

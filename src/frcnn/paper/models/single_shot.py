@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from frcnn.config.spec import ModelSpec
 from frcnn.inference.backend import Selection
@@ -52,11 +52,3 @@ class SingleShotHead(Head):
             by_class = clip(boxes[image], size)[:, None].expand(-1, self.class_count, -1)
             found.append(select_detections(by_class, scores[image], selection, self.nms_iou))
         return found
-
-
-@torch.no_grad()
-def copy_rows(ours: nn.Module, theirs: nn.Module, groups: int, source_rows: dict[int, int]) -> None:
-    """Copy some outputs between two layers whose outputs come in as many groups, one for each box or cell."""
-    for own, source in zip(ours.parameters(), theirs.parameters(), strict=True):
-        copied = source.unflatten(0, (groups, -1))[:, list(source_rows.values())]
-        own.unflatten(0, (groups, -1))[:, list(source_rows)] = copied

@@ -11,19 +11,21 @@ from torch import Tensor, nn
 
 from frcnn.config.spec import ModelSpec
 from frcnn.config.two_stage_spec import BoxLossSpec, MatcherSpec
-from frcnn.model.anchors import anchor_grid
+from frcnn.model.anchors import anchor_grid, by_anchor
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.batch import Target
-from frcnn.model.boxes import box_regression_losses, decode, from_centres, iou
+from frcnn.model.boxes import decode, from_centres, iou
 from frcnn.model.head import FeatureMaps, Head, Losses, Positives
+from frcnn.model.layers import copy_outputs
+from frcnn.model.losses import box_regression_losses
 from frcnn.model.matcher import BACKGROUND, index_in_batch, match
 from frcnn.model.neck import Neck
 from frcnn.model.pooler import Rois
-from frcnn.paper.models.single_shot import SingleShotHead, copy_rows
+from frcnn.model.two_stage.box_head import DELTA_WEIGHTS, with_background
+from frcnn.paper.models.single_shot import SingleShotHead
 from frcnn.paper.specs import SsdSpec
 from frcnn.structures.boxes import Size
 
-_DELTA_WEIGHTS = (10, 5)  # which SSD writes as variances of 0.1 and 0.2
 _FIRST_NORM = 20  # of each cell of the first map, whose own values are far larger than those of the others
 _SMOOTH_L1 = BoxLossSpec("smooth_l1")
 
@@ -60,10 +62,8 @@ class SsdHead(SingleShotHead):
         self._shapes = default_shapes(self.spec)
         self._logit_count = 1 + class_count + self.spec.unused_logits
         by_map = list(zip([given[0], wide, wide // 2, *[wide // 4] * 3], map(len, self._shapes), strict=True))
-        self.classifiers, self.regressors = (
-            nn.ModuleList(nn.Conv2d(channels, boxes * values, 3, padding=1) for channels, boxes in by_map)
-            for values in (self._logit_count, 4)
-        )
+        self.classifiers = _output_layers(by_map, self._logit_count)
+        self.regressors = _output_layers(by_map, 4)
         for part in (self.fc6, self.fc7, self.extras, self.classifiers, self.regressors):
             for layer in part.modules():
                 if isinstance(layer, nn.Conv2d) and layer.bias is not None:
@@ -73,13 +73,11 @@ class SsdHead(SingleShotHead):
     @torch.no_grad()
     def start_from_classifier(self, weights: Mapping[str, Tensor]) -> None:
         """Take every fourth unit of VGG-16's fc6 and fc7, and 3 by 3 of fc6's 7 by 7 cells, if they fit."""
-        if (
-            "fc6.weight" not in weights
-            or weights["fc6.weight"].numel() * 9 != self.fc6.weight.numel() * 4 * 49
-        ):
+        fc6 = weights.get("fc6.weight")
+        if fc6 is None or fc6.numel() * 9 != self.fc6.weight.numel() * 4 * 49:
             return
         units = 4 * self.spec.channels
-        self.fc6.weight.copy_(weights["fc6.weight"].reshape(units, -1, 7, 7)[::4, :, ::3, ::3])
+        self.fc6.weight.copy_(fc6.reshape(units, -1, 7, 7)[::4, :, ::3, ::3])
         self.fc7.weight.copy_(weights["fc7.weight"].reshape(units, units, 1, 1)[::4, ::4])
         for layer, name in ((self.fc6, "fc6.bias"), (self.fc7, "fc7.bias")):
             assert layer.bias is not None
@@ -117,7 +115,7 @@ class SsdHead(SingleShotHead):
         default_boxes, deltas, logits = self(maps)
         scores = logits.softmax(dim=-1)[..., 1 : 1 + self.class_count]
         lowest = scores.topk(min(self.spec.pre_nms_top_k, len(default_boxes)), dim=1).values[:, -1:]
-        return decode(deltas, default_boxes, _DELTA_WEIGHTS), scores.where(scores >= lowest, -1)
+        return decode(deltas, default_boxes, DELTA_WEIGHTS), scores.where(scores >= lowest, -1)
 
     def box_losses(self, maps: FeatureMaps, generator: torch.Generator) -> tuple[Losses, Positives]:
         default_boxes, deltas, logits = self(maps)
@@ -132,16 +130,14 @@ class SsdHead(SingleShotHead):
         classes[images, positives] = torch.cat([target.objects.labels for target in targets])[objects] + 1
 
         logits = torch.stack([self._verified(*image) for image in zip(logits, classes, targets, strict=True)])
-        entropies = F.cross_entropy(logits.flatten(0, 1), classes.flatten(), reduction="none").view_as(
-            classes
-        )
-        counted = (matched >= 0) | hard_negatives(
-            entropies.detach(), matched, self.spec.negatives_per_positive
-        )
+        entropies = F.cross_entropy(logits.flatten(0, 1), classes.flatten(), reduction="none")
+        entropies = entropies.view_as(classes)
+        negatives = hard_negatives(entropies.detach(), matched, self.spec.negatives_per_positive)
+        counted = (matched >= 0) | negatives
         deltas = deltas[images, positives]
         count = max(len(objects), 1)
-        errors = box_regression_losses(deltas, references, true_boxes, _SMOOTH_L1, _DELTA_WEIGHTS)
-        boxes = decode(deltas.detach(), references, _DELTA_WEIGHTS)
+        errors = box_regression_losses(deltas, references, true_boxes, _SMOOTH_L1, DELTA_WEIGHTS)
+        boxes = decode(deltas.detach(), references, DELTA_WEIGHTS)
         losses = {"ssd_class": (entropies * counted).sum() / count, "ssd_box": errors.sum() / count}
         return losses, Positives(Rois(boxes, images), objects)
 
@@ -172,9 +168,8 @@ class SsdHead(SingleShotHead):
 
         if not isinstance(source, SsdHead) or shapes(source) != shapes(self):
             return False
-        rows = {0: 0} | {label + 1: theirs + 1 for label, theirs in source_labels.items()}
         for ours, theirs, boxes in zip(self.classifiers, source.classifiers, self._shapes, strict=True):
-            copy_rows(ours, theirs, len(boxes), rows)
+            copy_outputs(ours, theirs, with_background(source_labels), groups=len(boxes))
         return True
 
 
@@ -219,7 +214,13 @@ class _Extra(nn.Module):
         return self.window(F.pad(self.reduce(x).relu_(), (missing // 2, missing - missing // 2) * 2)).relu_()
 
 
+def _output_layers(channels_and_boxes: Sequence[tuple[int, int]], values: int) -> nn.ModuleList:
+    return nn.ModuleList(
+        nn.Conv2d(channels, boxes * values, 3, padding=1) for channels, boxes in channels_and_boxes
+    )
+
+
 def _by_box(layers: nn.ModuleList, own_maps: Sequence[Tensor], values: int) -> Tensor:
     """[N, B*V, H, W] for each map -> [N, A, V]"""
-    outputs = [layer(x).permute(0, 2, 3, 1) for layer, x in zip(layers, own_maps, strict=True)]
-    return torch.cat([output.reshape(len(output), -1, values) for output in outputs], dim=1).float()
+    outputs = [by_anchor(layer(x), values) for layer, x in zip(layers, own_maps, strict=True)]
+    return torch.cat(outputs, dim=1).float()

@@ -12,11 +12,11 @@ from frcnn.model.backbones.base import Backbone
 from frcnn.model.batch import Target
 from frcnn.model.boxes import centres_and_sides, from_centres, iou
 from frcnn.model.head import FeatureMaps, Head, Losses, Positives
-from frcnn.model.layers import dropout, init_normal
+from frcnn.model.layers import copy_outputs, dropout, init_normal
 from frcnn.model.matcher import index_in_batch
 from frcnn.model.neck import Neck
 from frcnn.model.pooler import Rois
-from frcnn.paper.models.single_shot import SingleShotHead, copy_rows
+from frcnn.paper.models.single_shot import SingleShotHead
 from frcnn.paper.specs import YoloSpec
 
 _LEAK = 0.1
@@ -29,7 +29,8 @@ class YoloHead(SingleShotHead):
     def __init__(self, model: ModelSpec, backbone: Backbone, neck: Neck, class_count: int) -> None:
         super().__init__(model, backbone, neck, class_count)
         assert isinstance(model.head, YoloSpec)
-        self.spec = spec = model.head
+        spec = model.head
+        self.spec = spec
         self.nms_iou = spec.nms_iou
         self._box_values = 5 * spec.boxes_per_cell
         self.convolutions = nn.ModuleList(
@@ -52,11 +53,8 @@ class YoloHead(SingleShotHead):
         for convolution in self.convolutions:
             x = F.leaky_relu(convolution(x), _LEAK)
         x = F.leaky_relu(self.hidden(x.permute(0, 2, 3, 1).flatten(1)), _LEAK)
-        return (
-            self.output(dropout(x, self.spec.hidden_dropout, generator))
-            .float()
-            .unflatten(1, (grid, grid, -1))
-        )
+        x = dropout(x, self.spec.hidden_dropout, generator)
+        return self.output(x).float().unflatten(1, (grid, grid, -1))
 
     def scored_boxes(self, maps: FeatureMaps) -> tuple[Tensor, Tensor]:
         codes, confidences, classes = self._split(self(maps))
@@ -111,7 +109,7 @@ class YoloHead(SingleShotHead):
         first = self._box_values
         rows = {row: row for row in range(first)}
         rows |= {first + label: first + theirs for label, theirs in source_labels.items()}
-        copy_rows(self.output, source.output, self.spec.grid**2, rows)
+        copy_outputs(self.output, source.output, rows, groups=self.spec.grid**2)
         return True
 
     def _split(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,7 +16,8 @@ _DTYPES = {"f": torch.float32, "i": torch.long, "u": torch.long, "b": torch.bool
 
 def collate(views: Sequence[View], device: torch.device) -> Batch:
     """The views must all have features, or pixels, or both."""
-    pixels = features = None
+    pixels = None
+    features = None
     if views[0].pixels is not None:
         pixels = _stacked([view.pixels for view in views], torch.uint8, device)
     if views[0].features is not None:

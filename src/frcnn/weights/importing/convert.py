@@ -20,8 +20,7 @@ from frcnn.utils.console import log
 from frcnn.utils.errors import ModelError, SettingError
 from frcnn.weights.hub import retried, sha256_of
 from frcnn.weights.importing.foreign import read_tensors
-from frcnn.weights.importing.layouts import Detectron2, FasterRcnnLayout, Layout, Torchvision
-from frcnn.weights.importing.pixel_format import PixelFormat
+from frcnn.weights.importing.layouts import Detectron2, FasterRcnnLayout, Layout, PixelFormat, Torchvision
 from frcnn.weights.model_file import is_model_file
 from frcnn.weights.pretrained import BATCH_COUNTER, Weights
 

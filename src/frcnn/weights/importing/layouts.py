@@ -1,8 +1,9 @@
 """How torchvision and Detectron2 lay a Faster R-CNN out, and which of their layers each of ours is."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from frcnn.model.network import Network
 from frcnn.model.torch_backend import two_stage_head
 from frcnn.model.two_stage.box_head import BoxHead
 from frcnn.model.two_stage.rpn import Rpn
-from frcnn.weights.importing.pixel_format import PixelFormat
+from frcnn.utils.errors import SettingError
 from frcnn.weights.pretrained import BATCH_COUNTER, Weights, cells_first
 
 _PREDICTOR = "roi_heads.box_predictor"
@@ -28,6 +29,40 @@ _RESNETS = {
     (36, False): "resnet152",
     (23, True): "resnext101_32x8d",
 }
+
+
+class PixelFormat(NamedTuple):
+    """The pixels that a checkpoint's model takes, in its library's units and order of channels."""
+
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    channel_order: str | None = None
+
+    def filled_from(self, usual: "PixelFormat") -> "PixelFormat":
+        order = (self.channel_order or usual.channel_order or "").upper()
+        if order not in ("RGB", "BGR"):
+            raise SettingError(f"the channel order must be RGB or BGR, not {self.channel_order!r}")
+        if order != usual.channel_order and (self.mean is None or self.std is None):
+            raise SettingError(
+                f"with the channel order {order}, give --pixel-mean and --pixel-std too, in that order"
+            )
+        mean = usual.mean if self.mean is None else self.mean
+        std = usual.std if self.std is None else self.std
+        return PixelFormat(mean, std, order)
+
+    def as_changes(self, scale: float) -> dict[str, object]:
+        """The backbone's settings, which are in red, green and blue from 0 to 255."""
+        changes: dict[str, object] = {}
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if values is None or len(values) != 3:
+                raise SettingError(f"the pixel {name} must be three numbers, one for each channel")
+            in_rgb = values[::-1] if self.channel_order == "BGR" else values
+            changes[f"backbone.pixel_{name}"] = [scale * float(value) for value in in_rgb]
+        return changes
+
+    def __str__(self) -> str:
+        mean, std = (", ".join(f"{value:g}" for value in values or ()) for values in (self.mean, self.std))
+        return f"{self.channel_order} pixels with the mean {mean} and the deviation {std}"
 
 
 class Layout:

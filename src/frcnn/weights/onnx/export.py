@@ -28,8 +28,8 @@ from frcnn.inference.onnx_backend import (
 from frcnn.model.batch import Batch
 from frcnn.model.boxes import clip
 from frcnn.model.branches.mask_head import mask_head_of
+from frcnn.model.layers import bake_norms
 from frcnn.model.network import Network
-from frcnn.model.tuning import bake_norms
 from frcnn.structures.boxes import Size
 from frcnn.utils.outputs import SIGNATURE
 from frcnn.weights.onnx.blocks import rearrange_blocks

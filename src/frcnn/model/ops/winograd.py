@@ -1,7 +1,10 @@
 """Winograd's F(4x4, 3x3) convolution (Lavin and Gray, 2016), which needs a quarter of the multiplications.
 
 A map is cut into tiles. Each is transformed, multiplied by the transformed kernel and transformed back. The
-transforms are sparse sums of cells, so each is one `embedding_bag`, as in the pooler.
+transforms are sparse sums of cells, so each is one `embedding_bag`, as in RoIAlign.
+
+In float32 with only AVX2, a training step takes 0.83 (`fast`) to 0.88 (`resnet18-fpn`) of the time with it,
+and a detection by `builtin-fast` 0.90. On an AMD EPYC with AVX-512 they take up to 1.07 of the time.
 """
 
 import math
@@ -60,17 +63,20 @@ class Winograd(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        of_x = of_weight = None
+        x_gradient = None
+        weight_gradient = None
         if ctx.needs_input_grad[0]:
-            of_x = _convolved(gradient, _transformed(weight.flip(2, 3).transpose(0, 1)), x.new_zeros(()))
+            x_gradient = _convolved(
+                gradient, _transformed(weight.flip(2, 3).transpose(0, 1)), x.new_zeros(())
+            )
         if ctx.needs_input_grad[1]:
             total = x.new_zeros(36, weight.shape[1], weight.shape[0])
             for band, gradient_band in zip(_bands(x), _bands(gradient), strict=True):
                 total.baddbmm_(band.through("input").mT, gradient_band.through("gradient"))
-            of_weight = (
+            weight_gradient = (
                 torch.tensordot(_on_both_axes(_KERNEL).T, total, 1).permute(2, 1, 0).unflatten(2, (3, 3))
             )
-        return of_x, of_weight, gradient.sum(dim=(0, 2, 3))
+        return x_gradient, weight_gradient, gradient.sum(dim=(0, 2, 3))
 
 
 class FixedWinograd(nn.Module):
