@@ -33,14 +33,14 @@ def trained(data, run, minutes, *flags):
 def our_models(source, folder, options):
     data, teacher = folder / "data", folder / "teacher"
     models = {"Teacher": trained(data, teacher, options.teacher_minutes)}
-    students = {"alone": [], "taught": ["--teacher", teacher]}
+    students = {"alone": []}
     if options.photos:
         # Training leaves out those of them that are labelled.
         (unlabelled := folder / "other photos").mkdir(exist_ok=True)
         for sample in frcnn.read_dataset(source).split("train").samples:
             shutil.copy(sample.path, unlabelled)
-        students["unlabelled"] = [*students["taught"], "--unlabelled", unlabelled]
-    for name in options.students or students:
+        students["unlabelled"] = ["--teacher", teacher, "--unlabelled", unlabelled]
+    for name in students:
         flags = ["--preset", "fast", *students[name]]
         models[f"Student, {name}"] = trained(data, folder / name, options.student_minutes, *flags)
     return models
@@ -74,13 +74,10 @@ def main():
     parser.add_argument("--yolo", type=Path, help="the peer's weights, to train for both minutes together")
     parser.add_argument("--teacher-minutes", type=float, default=10)
     parser.add_argument("--student-minutes", type=float, default=20)
-    parser.add_argument("--students", nargs="+", choices=["alone", "taught", "unlabelled"])
     parser.add_argument("--photos", type=int, help="how many photos keep their labels")
     parser.add_argument("--split", choices=["val", "test"], default="val", help="choose designs on val")
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
-    if "unlabelled" in (options.students or ()) and not options.photos:
-        parser.error("an unlabelled student needs --photos")
     with contextlib.redirect_stdout(sys.stderr):
         rows = [row for source in options.data for row in rows_of(source, options)]
     print("| Data | Model | AP | AP50 | Share of the teacher's AP50 | Time | Times as fast as the teacher |")

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
@@ -42,7 +42,9 @@ def with_changes(settings: S, changes: Changes) -> S:
         if other := re.fullmatch(r"Object contains unknown field `(\w+)` - at `head`", reason):
             reason = f"the {trees[ModelSpec]['head'][TAG]} head has no {other[1]}"
         raise SettingError(f"a setting cannot be used: {reason}") from error
-    return cast(S, Preset(*changed) if isinstance(settings, Preset) else changed[0])
+    if isinstance(settings, Preset):
+        return Preset(*changed)
+    return changed[0]
 
 
 def from_tree(tree: Tree, kind: type[G]) -> G:
