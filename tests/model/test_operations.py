@@ -11,7 +11,7 @@ from frcnn.config.two_stage_spec import PoolerSpec
 from frcnn.model.boxes import decode, encode, iou
 from frcnn.model.layers import Conv3x3
 from frcnn.model.losses import giou_loss
-from frcnn.model.ops.roi_align import means_by_product, roi_align
+from frcnn.model.ops.roi_align import roi_align
 from frcnn.model.ops.winograd import FixedWinograd, Winograd
 from frcnn.model.pooler import Pooler, Rois
 from frcnn.model.suppression import nms, nms_in_each_image, nms_in_one_call
@@ -47,16 +47,6 @@ def test_roi_align_and_its_gradient(seed, count, height, width, bins, samples):
         return
     gradients = [torch.autograd.grad(pooled, features, upstream) for pooled in (ours, theirs)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
-
-
-@given(seeds, st.integers(1, 12), st.integers(1, 12), st.integers(1, 4))
-def test_an_onnx_files_means_over_boxes_are_roi_align_to_one_bin(seed, height, width, samples):
-    torch.manual_seed(seed)
-    features, boxes = torch.randn(3, height, width), random_boxes(9, max(height, width), degenerate=True)
-    theirs = torchvision.ops.roi_align(features[None], [boxes], 1, 1, samples, aligned=True)
-    torch.testing.assert_close(
-        means_by_product(features, boxes, samples), theirs.flatten(1), atol=1e-4, rtol=0
-    )
 
 
 @given(seeds, st.integers(0, 3), st.integers(1, 70), st.integers(1, 70))

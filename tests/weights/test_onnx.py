@@ -21,14 +21,12 @@ from frcnn.config.changes import with_changes
 from frcnn.config.spec import InputSpec
 from frcnn.data.images import resized_pixels
 from frcnn.inference.onnx_backend import OnnxBackend
-from frcnn.model.backbones.dinov2 import VisionTransformer
 from frcnn.model.network import Network
 from frcnn.paper.presets import PAPER_PRESETS
 from frcnn.structures.boxes import Size, iou
 from frcnn.weights.model_file import save_model
 from frcnn.weights.onnx import export as onnx_export
 from frcnn.weights.onnx import int8 as onnx_int8
-from frcnn.weights.onnx.blocks import rearrange_blocks
 from manual import names_from_the_manuals_example
 from shapes import CLASSES, NARROW
 
@@ -41,18 +39,6 @@ def exported(run, made_once):
 @pytest.fixture(scope="module")
 def photo(shapes):
     return max(frcnn.read_dataset(shapes).split("test").samples, key=lambda sample: len(sample.objects)).path
-
-
-@pytest.mark.parametrize("count", [1, 2, 37])
-def test_a_rearranged_block_gives_the_tokens_of_the_original(count):
-    torch.manual_seed(count)
-    body, tokens = VisionTransformer(128, 1).requires_grad_(False), torch.randn(1, count, 128)
-    for parameter in body.blocks.parameters():  # a fresh block's layer scales are nearly zero
-        parameter.add_(0.1 * torch.randn_like(parameter))
-    original = body.blocks[0]
-    rearrange_blocks(body)
-    assert body.blocks[0] is not original
-    torch.testing.assert_close(body.blocks[0](tokens), original(tokens))
 
 
 @pytest.mark.parametrize("size", [(160, 120), (700, 330), (150, 400), (60, 45)])

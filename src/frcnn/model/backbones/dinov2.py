@@ -20,7 +20,7 @@ WIDTHS_AND_DEPTHS = {
 }
 _PATCH = 14
 _PRETRAINED_GRID = 37  # patches along each side
-HEAD_WIDTH = 64
+_HEAD_WIDTH = 64
 _NORM_EPSILON = 1e-6
 
 
@@ -90,10 +90,10 @@ class Attention(nn.Module):
         super().__init__()
         self.qkv = nn.Linear(width, 3 * width)
         self.proj = nn.Linear(width, width)
-        self._heads = width // HEAD_WIDTH
+        self._heads = width // _HEAD_WIDTH
 
     def forward(self, tokens: Tensor) -> Tensor:
-        parts = self.qkv(tokens).unflatten(2, (3, self._heads, HEAD_WIDTH))
+        parts = self.qkv(tokens).unflatten(2, (3, self._heads, _HEAD_WIDTH))
         queries, keys, values = parts.permute(2, 0, 3, 1, 4).unbind()  # each [N, heads, tokens, C]
         return self.proj(F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2))
 

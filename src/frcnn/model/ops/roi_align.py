@@ -12,8 +12,6 @@ def roi_align(features: Tensor, boxes: Tensor, images: Tensor, bins: int, sampli
     `embedding_bag`. Unlike torchvision's kernel it is differentiable in the boxes, by way of the weights.
     """
     features = features.to(boxes.dtype)
-    if torch.compiler.is_exporting() and bins == 1 and sampling_ratio and features.shape[0] == 1:
-        return means_by_product(features[0], boxes, sampling_ratio)[:, None, None]
     if torch.compiler.is_exporting() or not (features.is_cpu or boxes.requires_grad):
         import torchvision.ops
 
@@ -29,19 +27,6 @@ def roi_align(features: Tensor, boxes: Tensor, images: Tensor, bins: int, sampli
         rows = (counts == pair).all(dim=1).nonzero()[:, 0]
         pooled.index_copy_(0, rows, _sample(table, boxes[rows], images[rows], bins, *pair.tolist()))
     return pooled
-
-
-def means_by_product(features: Tensor, boxes: Tensor, samples: int) -> Tensor:
-    """RoIAlign of [C, H, W] features to one bin, as a matrix product, which ONNX Runtime does much sooner."""
-
-    def weights_along(start: Tensor, end: Tensor, length: int) -> Tensor:
-        points, weights = _points(start, end, length, 1, samples)
-        distances = (points[..., None] - torch.arange(length)).abs()
-        return ((1 - distances).relu() * weights[..., None]).sum(dim=1)  # [R, length]
-
-    rows = weights_along(boxes[:, 1], boxes[:, 3], features.shape[1])
-    columns = weights_along(boxes[:, 0], boxes[:, 2], features.shape[2])
-    return (rows[:, :, None] * columns[:, None, :]).flatten(1) @ features.permute(1, 2, 0).flatten(0, 1)
 
 
 def _sample(table: Tensor, boxes: Tensor, images: Tensor, bins: int, across: int, down: int) -> Tensor:
@@ -62,17 +47,12 @@ def _sample(table: Tensor, boxes: Tensor, images: Tensor, bins: int, across: int
 
 def _taps(start: Tensor, end: Tensor, length: int, bins: int, samples: int) -> tuple[Tensor, Tensor]:
     """Along one axis, the [R, bins, 2 * samples] cells that each bin reads, and their weights."""
-    points, weight = _points(start, end, length, bins, samples)
+    fractions = (torch.arange(bins * samples).to(start) + 0.5) / (bins * samples)
+    points = start[:, None] - 0.5 + (end - start)[:, None] * fractions
+    weight = ((points >= -1) & (points <= length)) / samples  # points further out read zero
+    points = points.clamp(0, length - 1)
     before = points.long()
     beyond = points - before
     cells = torch.stack([before, (before + 1).clamp(max=length - 1)], dim=-1)
     weights = torch.stack([weight * (1 - beyond), weight * beyond], dim=-1)
     return cells.view(-1, bins, 2 * samples), weights.view(-1, bins, 2 * samples)
-
-
-def _points(start: Tensor, end: Tensor, length: int, bins: int, samples: int) -> tuple[Tensor, Tensor]:
-    """Along one axis, the [R, bins * samples] points that are read, and their weights."""
-    fractions = (torch.arange(bins * samples).to(start) + 0.5) / (bins * samples)
-    points = start[:, None] - 0.5 + (end - start)[:, None] * fractions
-    weights = ((points >= -1) & (points <= length)) / samples  # points further out read zero
-    return points.clamp(0, length - 1), weights
