@@ -8,7 +8,7 @@ import torch
 import frcnn
 from frcnn.api.conversion import SAMPLE_PHOTO
 from frcnn.model.runtime import agrees_with_cpu
-from frcnn.training.optimiser import OptimizerStep
+from frcnn.training.trainer import Trainer
 from shapes import SMALL_FROZEN_MODEL, SMALL_MODEL
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -45,21 +45,21 @@ def test_a_model_learns_in_mixed_precision(precision, shapes, tmp_path):
     assert frcnn.evaluate(shapes, detector).summary["AP50"] > 0.8
 
 
-def test_a_step_on_cached_features_waits_for_the_host_at_most_15_times(few_shapes, tmp_path, monkeypatch):
-    waits, step = [], OptimizerStep.step
+def test_no_step_on_cached_features_waits_for_the_host_more_than_15_times(few_shapes, tmp_path, monkeypatch):
+    waits = []
+    step = Trainer.step
 
     def counted(*given):
-        values = step(*given)
-        waits.append(sum("synchroniz" in str(warning.message) for warning in caught))
-        caught.clear()
-        return values
+        """Caching and validation lie between the steps, and may wait as they like."""
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                step(*given)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        waits.append(sum("called a synchronizing" in str(warning.message) for warning in caught))
 
-    monkeypatch.setattr(OptimizerStep, "step", counted)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            frcnn.train(few_shapes, tmp_path, settings=SMALL_FROZEN_MODEL, epochs=2, device="cuda")
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert 0 < min(waits) <= 15
+    monkeypatch.setattr(Trainer, "step", counted)
+    frcnn.train(few_shapes, tmp_path, settings=SMALL_FROZEN_MODEL, epochs=2, device="cuda")
+    assert min(waits) > 0  # or nothing was counted
+    assert max(waits) <= 15
