@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from frcnn.config.spec import BackboneSpec
 from frcnn.model.backbones.base import Backbone, check_layers, side_by_side
 from frcnn.model.layers import fold_norms
-from frcnn.model.ops.mobile_gradients import quickest_gradients
-from frcnn.model.ops.overrides import quickest_attention, quickest_depthwise
+from frcnn.model.ops.overrides import quickest_attention, quickest_depthwise, quickest_gradients
 from frcnn.utils.errors import SettingError
 
 FIRST_STAGE_STRIDE = 4

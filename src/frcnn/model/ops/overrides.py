@@ -1,6 +1,6 @@
 """Quicker kernels for some calls of PyTorch's, in networks whose code may be timm's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,24 +13,23 @@ _ROWS_AT_ONCE = 512
 _SCORES_AT_ONCE = 2_000_000
 
 
-class Override(TorchFunctionMode):
-    """In this context, each call of one of PyTorch's functions goes to a replacement."""
+class Overrides(TorchFunctionMode):
+    """In this context, the calls of some of PyTorch's functions go to their replacements."""
 
-    def __init__(self, function: Callable[..., Tensor], replacement: Callable[..., Tensor]) -> None:
-        self._function = function
-        self._replacement = replacement
+    def __init__(self, replacements: Mapping[Any, Callable[..., Tensor]]) -> None:
+        self._replacements = replacements
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return (self._replacement if func is self._function else func)(*args, **kwargs or {})
+        return self._replacements.get(func, func)(*args, **kwargs or {})
 
 
 def quickest_attention(x: Tensor) -> AbstractContextManager[object]:
     """The context in which a transformer should run on this input."""
     in_bfloat16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
     if x.is_cpu and in_bfloat16 and not torch.cpu._is_amx_tile_supported():
-        return Override(F.scaled_dot_product_attention, blocked_attention)
+        return Overrides({F.scaled_dot_product_attention: blocked_attention})
     return nullcontext()
 
 
@@ -58,7 +57,7 @@ def blocked_attention(*tensors: Tensor, **options: Any) -> Tensor:
 
 def quickest_depthwise(x: Tensor) -> AbstractContextManager[object]:
     """The context in which a network that may have depthwise convolutions should run on this input."""
-    return Override(torch.conv2d, _depthwise_without_cudnn) if x.is_cuda else nullcontext()
+    return Overrides({torch.conv2d: _depthwise_without_cudnn}) if x.is_cuda else nullcontext()
 
 
 def _depthwise_without_cudnn(x: Tensor, weight: Tensor, *arguments: Any, **options: Any) -> Tensor:
@@ -73,3 +72,35 @@ def _depthwise_without_cudnn(x: Tensor, weight: Tensor, *arguments: Any, **optio
     with torch.autocast("cuda", enabled=False):
         result = torch.conv2d(channels_first, weight, *arguments, **options)
     return result.to(x.dtype, memory_format=torch.channels_last)
+
+
+def quickest_gradients(x: Tensor) -> AbstractContextManager[object]:
+    """The context in which a mobile network should learn from this input."""
+    if x.is_cpu and torch.is_grad_enabled() and torch.is_autocast_enabled("cpu"):
+        return Overrides({torch.conv2d: _depthwise_in_float32, Tensor.mean: _mean_with_channels_last})
+    return nullcontext()
+
+
+def _depthwise_in_float32(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1, *rest: Any, **options: Any
+) -> Tensor:
+    """Of depthwise convolutions, only 3 by 3 ones without a stride have quick gradients in bfloat16.
+
+    With the others in float32, a training step of `fast` takes 0.66 of the time on an AMD EPYC.
+    """
+    is_quick = weight.shape[1] != 1 or (weight.shape[-1] <= 3 and stride in (1, (1, 1)))
+    if is_quick or not (x.requires_grad or weight.requires_grad):
+        return torch.conv2d(x, weight, bias, stride, *rest, **options)
+    with torch.autocast("cpu", enabled=False):
+        result = torch.conv2d(x.float(), weight, bias, stride, *rest, **options)
+    return result.to(torch.get_autocast_dtype("cpu"))
+
+
+def _mean_with_channels_last(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    """Squeeze-and-excitation's mean, whose gradient is then laid out like the one that it is added to.
+
+    With it, the same step takes 0.96 of the time. In float32 it gains nothing.
+    """
+    if x.ndim == 4 and arguments == ((2, 3),) and options == {"keepdim": True}:
+        return x.permute(0, 2, 3, 1).mean(dim=(1, 2))[..., None, None]
+    return x.mean(*arguments, **options)

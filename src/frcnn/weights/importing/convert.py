@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from http.client import HTTPException
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -35,15 +34,10 @@ _WITHOUT_EPSILON = ("fasterrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn")
 _NO_EPSILON = {"backbone.norm_epsilon": 0}
 
 
-class Imported(NamedTuple):
-    network: Network
-    pixels: PixelFormat
-    """What the checkpoint was taken to expect."""
-
-
 def import_checkpoint(
     path: Path, preset: str | None, names: Sequence[str] | None, changes: Changes, pixels: PixelFormat
-) -> Imported:
+) -> tuple[Network, PixelFormat]:
+    """The network, and the pixels that the checkpoint was taken to expect."""
     if is_model_file(path):
         raise ModelError(f"{path} is a model of frcnn already; give it to --model as it is")
     tensors = read_tensors(path)
@@ -65,7 +59,8 @@ def import_released(name: str) -> Network:
             f"{Path(torch.hub.get_dir()) / 'checkpoints'}"
         ) from error
     changes = _NO_EPSILON if name in _WITHOUT_EPSILON else {}
-    return _convert(tensors, name, name, released.meta["categories"], changes, PixelFormat()).network
+    network, _ = _convert(tensors, name, name, released.meta["categories"], changes, PixelFormat())
+    return network
 
 
 def _convert(
@@ -75,7 +70,7 @@ def _convert(
     names: Sequence[str] | None,
     changes: Changes,
     pixels: PixelFormat,
-) -> Imported:
+) -> tuple[Network, PixelFormat]:
     layout = _layout(tensors, source)
     spec = _chosen(layout.candidates(), source, preset)
     names = _row_names(layout, names, source)
@@ -95,7 +90,7 @@ def _convert(
         first_layer = next(layer for layer in network.backbone.modules() if isinstance(layer, nn.Conv2d))
         first_layer.weight.data = first_layer.weight.data.flip(1)
     _check_fit(layout, source)
-    return Imported(network, pixels)
+    return network, pixels
 
 
 def _check_fit(layout: Layout, source: str) -> None:

@@ -133,6 +133,7 @@ class Layout:
 class FasterRcnnLayout(Layout):
     mark = f"{_PREDICTOR}.cls_score.weight"  # whose rows are the classes and background
     spare_logits = "head.box_head.spare_logits"
+    _body: str
     _first_linear: str
     _second_linear: str
     _mask_layers: tuple[str, ...]
@@ -152,7 +153,7 @@ class FasterRcnnLayout(Layout):
         head = two_stage_head(network)
         box_head = head.box_head
         bins = head.spec.pooler.output_size
-        self._fill_backbone(network.backbone.body)
+        self._copy(network.backbone.body, self._body)
         if isinstance(network.neck, Fpn):
             self._fill_fpn(network.neck)
         if isinstance(head.proposal_source, Rpn):
@@ -186,9 +187,6 @@ class FasterRcnnLayout(Layout):
         """The [1 + K, 4, ...] rows of the box regressor, background first."""
         return rows.unflatten(0, (-1, 4))
 
-    def _fill_backbone(self, body: nn.Module) -> None:
-        raise NotImplementedError
-
     def _fill_fpn(self, fpn: Fpn) -> None:
         raise NotImplementedError
 
@@ -203,6 +201,7 @@ class Torchvision(FasterRcnnLayout):
     first_label = 1
     pixel_scale = 255
     usual_pixels = PixelFormat((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "RGB")
+    _body = "backbone.body"
     _second_linear = "roi_heads.box_head.fc7"
     _mask_layers = (
         *(f"roi_heads.mask_head.{index}.0" for index in range(4)),
@@ -220,9 +219,6 @@ class Torchvision(FasterRcnnLayout):
             return {name: spec for name, spec in TORCHVISION.items() if "mobilenet" in name}
         name = "fasterrcnn_resnet50_fpn_v2" if self._is_v2 else "fasterrcnn_resnet50_fpn"
         return {name: _with_depth(TORCHVISION[name], self.tensors, "backbone.body.layer3")}
-
-    def _fill_backbone(self, body: nn.Module) -> None:
-        self._copy(body, "backbone.body")
 
     def _fill_fpn(self, fpn: Fpn) -> None:
         for level, (lateral, output) in enumerate(zip(fpn.laterals, fpn.outputs, strict=True)):
@@ -281,9 +277,6 @@ class Detectron2(FasterRcnnLayout):
     def candidates(self) -> dict[str, ModelSpec]:
         name = "detectron2_fpn" if self._has_fpn else "detectron2_c4"
         return {name: _with_depth(DETECTRON2[name], self.tensors, f"{self._body}.res4")}
-
-    def _fill_backbone(self, body: nn.Module) -> None:
-        self._copy(body, self._body)
 
     def _fill_fpn(self, fpn: Fpn) -> None:
         for level, (lateral, output) in enumerate(zip(fpn.laterals, fpn.outputs, strict=True), 2):
