@@ -27,7 +27,7 @@ from frcnn.model.pooler import Rois
 from frcnn.paper.models.multibox import bipartite_matching
 from frcnn.paper.specs import SvmSpec
 from frcnn.paper.training import svms
-from frcnn.paper.training.multibox import clustered
+from frcnn.paper.training.procedure import clustered
 from frcnn.structures.boxes import Size
 from frcnn.weights.importing.convert import _convert
 from frcnn.weights.importing.layouts import PixelFormat

@@ -10,11 +10,10 @@ import typer
 from PIL.Image import DecompressionBombWarning
 
 from frcnn.cli import data
-from frcnn.cli.anatomy import bench, info, steps
 from frcnn.cli.detect import detect
 from frcnn.cli.evaluate import evaluate
 from frcnn.cli.models import export, import_
-from frcnn.cli.paper import propose, recall, tables
+from frcnn.cli.paper import bench, info, propose, recall, steps, tables
 from frcnn.cli.serve import serve
 from frcnn.cli.stopping import unwinding_on_signals
 from frcnn.cli.train import train

@@ -10,7 +10,16 @@ from typer import Argument, Exit, Option, Typer
 
 from frcnn.api.datasets import check_dataset, describe_dataset, draw_dataset, write_dataset
 from frcnn.api.review import PAGE_NAME, TABLE_NAME, mend_dataset, review_dataset
-from frcnn.cli.options import ClassMap, DataFormat, Device, Precision, Preset, Settings, parse_settings
+from frcnn.cli.options import (
+    AsJson,
+    ClassMap,
+    DataFormat,
+    Device,
+    Precision,
+    Preset,
+    Settings,
+    parse_settings,
+)
 from frcnn.config.presets import DEFAULT_PRESET
 from frcnn.data.dataset import Dataset
 from frcnn.data.export import guard_export
@@ -29,7 +38,6 @@ Data = Annotated[
     list[Path], Argument(help="A dataset's folder, .zip or annotation file. Several join by class name.")
 ]
 Split = Annotated[str | None, Option(help="Take only this split.", show_default="all")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 @app.command()
@@ -38,7 +46,7 @@ def check(
     split: Split = None,
     preset: Preset = DEFAULT_PRESET,
     strict: Annotated[bool, Option("--strict", help="Exit with status 1 if there is a problem.")] = False,
-    as_json: Json = False,
+    as_json: AsJson = False,
     data_format: DataFormat = None,
 ) -> None:
     """List every problem with the labels and the images, and how to mend it."""
@@ -67,7 +75,7 @@ def stats(
     split: Split = None,
     preset: Preset = DEFAULT_PRESET,
     out: Annotated[Path | None, Option(help="A .png, .svg or .pdf file, or a folder, for plots.")] = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
     data_format: DataFormat = None,
 ) -> None:
     """Count the images, objects, classes and sizes, and see how well anchors cover the boxes."""
@@ -144,8 +152,7 @@ def convert(
         Path, Option(help="A .json, .csv or .xml file for the labels alone, or a folder for images too.")
     ],
     apply: Annotated[
-        list[Path] | None,
-        Option(metavar="FILE", help="Mend the copy as a review's decisions.csv says."),
+        list[Path] | None, Option(metavar="FILE", help="Mend the copy as a review's decisions.csv says.")
     ] = None,
     masks: Annotated[bool, Option(help="Keep the outlines, or write boxes alone.")] = True,
     split: Split = None,

@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Context, Option
 
 from frcnn.api import evaluation
 from frcnn.api.datasets import read_dataset
 from frcnn.api.distributed import join_process_group
 from frcnn.api.entries import Source
-from frcnn.cli.options import ClassMap, DataFormat, ModelOptions, with_model_options
+from frcnn.cli.options import ClassMap, DataFormat, ModelOptions, ScoredSplit, Truth, with_model_options
 from frcnn.evaluation.analysis.comparison import Comparison, Difference, signed
 from frcnn.evaluation.protocols import PROTOCOLS, protocol_named
 from frcnn.evaluation.scores import UNDEFINED, Scores
@@ -29,7 +29,7 @@ _MAX_COLUMNS = 6
 
 @with_model_options
 def evaluate(
-    truth: Annotated[Path, Argument(help="A dataset's folder, or its annotation file.")],
+    truth: Truth,
     context: Context,
     options: ModelOptions,
     model: Annotated[
@@ -43,9 +43,7 @@ def evaluate(
         list[Path] | None,
         Option(help="Results in a benchmark's format, or the output of detect --json. Repeat it to compare."),
     ] = None,
-    split: Annotated[
-        str | None, Option(help="The split to score.", show_default="test, else val, else all")
-    ] = None,
+    split: ScoredSplit = None,
     protocol: Annotated[
         str | None,
         Option(
@@ -65,8 +63,7 @@ def evaluate(
     ] = None,
     class_map: ClassMap = None,
     report: Annotated[
-        Path | None,
-        Option(metavar="FILE.html", help="Write a page that shows what to fix."),
+        Path | None, Option(metavar="FILE.html", help="Write a page that shows what to fix.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
     data_format: DataFormat = None,

@@ -65,8 +65,7 @@ def export(
     ] = False,
     masks: Masks = None,
     data: Annotated[
-        Path | None,
-        Option(help="A dataset on which to score the file, and to calibrate --int8.", show_default=False),
+        Path | None, Option(help="A dataset on which to score the file, and to calibrate --int8.")
     ] = None,
     settings: ModelSettings = None,
 ) -> None:

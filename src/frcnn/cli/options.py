@@ -8,7 +8,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from frcnn.api.models import load
 from frcnn.config.presets import PRESETS
@@ -60,12 +60,15 @@ Tile = Annotated[
         help="Cut large images into tiles of this many pixels, or 0 for none.", show_default="as in training"
     ),
 ]
+Truth = Annotated[Path, Argument(help="A dataset's folder, or its annotation file.")]
+ScoredSplit = Annotated[
+    str | None, Option(help="The split to score.", show_default="test, else val, else all")
+]
 DataFormat = Annotated[
     str | None, Option("--format", help=f"{', '.join(FORMATS)}.", show_default="recognised from the files")
 ]
 ClassMap = Annotated[
-    Path | None,
-    Option(help="A CSV, JSON or YAML file that renames the detector's classes.", show_default=False),
+    Path | None, Option(help="A CSV, JSON or YAML file that renames the detector's classes.")
 ]
 
 

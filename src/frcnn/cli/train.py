@@ -26,20 +26,14 @@ def train(
     backbone: Backbone = None,
     weights: Annotated[
         Path | None,
-        Option(
-            help="A model to start from, or builtin. Classes of the same name carry over.", show_default=False
-        ),
+        Option(help="A model to start from, or builtin. Classes of the same name carry over."),
     ] = None,
     masks: Annotated[
         bool | None,
         Option("--masks/--no-masks", help="Learn masks too.", show_default="if most objects have outlines"),
     ] = None,
-    teacher: Annotated[
-        Path | None, Option(help="A slower, better model that labels --unlabelled.", show_default=False)
-    ] = None,
-    unlabelled: Annotated[
-        Path | None, Option(help="Photos or videos for the teacher to label.", show_default=False)
-    ] = None,
+    teacher: Annotated[Path | None, Option(help="A slower, better model that labels --unlabelled.")] = None,
+    unlabelled: Annotated[Path | None, Option(help="Photos or videos for the teacher to label.")] = None,
     train_split: Annotated[str | None, Option(help="The split to learn from.", show_default="train")] = None,
     val_split: Annotated[
         str | None,
@@ -52,8 +46,7 @@ def train(
     seed: Annotated[int, Option(help="Sets the first weights, the order and the augmentation.")] = 0,
     resume: Annotated[bool, Option("--resume", help="Go on from what an interrupted run saved.")] = False,
     log: Annotated[
-        str | None,
-        Option(metavar="tensorboard", help="Also write event files, in OUT/tensorboard.", show_default=False),
+        str | None, Option(metavar="tensorboard", help="Also write event files, in OUT/tensorboard.")
     ] = None,
     settings: Settings = None,
     data_format: DataFormat = None,

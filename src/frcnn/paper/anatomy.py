@@ -1,16 +1,19 @@
-"""A network's shapes and sizes, and what each of its steps takes and gives."""
+"""A network's shapes and sizes, and how long each of its steps takes."""
 
 import statistics
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
+from frcnn.config.changes import Changes, with_changes
+from frcnn.config.presets import preset_named
 from frcnn.config.spec import ModelSpec
 from frcnn.config.two_stage_spec import TwoStageSpec
 from frcnn.data.images import Pixels, resized_pixels
@@ -18,27 +21,60 @@ from frcnn.inference.backend import Selection
 from frcnn.model.anchors import AnchorGenerator
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.backbones.chain import ChainBackbone
-from frcnn.model.batch import Batch, Target
+from frcnn.model.backbones.choosing import preset_around
+from frcnn.model.batch import Batch
 from frcnn.model.head import RoiBranch
-from frcnn.model.matcher import BACKGROUND, IGNORED
 from frcnn.model.neck import Neck
 from frcnn.model.network import Network
-from frcnn.model.torch_backend import TorchBackend, two_stage_head
+from frcnn.model.runtime import Runtime
+from frcnn.model.torch_backend import TorchBackend
 from frcnn.model.two_stage.box_head import BoxHead
 from frcnn.model.two_stage.edge_head import EdgeHead
 from frcnn.model.two_stage.head import TwoStageHead
-from frcnn.model.two_stage.rpn import Rpn
-from frcnn.model.two_stage.rpn_losses import match_anchors
 from frcnn.paper.models.single_shot import SingleShotHead
 from frcnn.paper.proposers import proposer_of
 from frcnn.paper.specs import RcnnSpec, paper_head
-from frcnn.paper.steps import Steps
 from frcnn.structures.boxes import Floats, Size, rescale
-from frcnn.structures.instances import Instances
 from frcnn.utils.console import note
+from frcnn.utils.errors import SettingError
+from frcnn.weights.model_file import read_header
+from frcnn.weights.sources import model_path
 
+_USUAL_IMAGE = Size(1000, 600)  # the paper's example
+_MAX_SIDE = 10_000
 _THRESHOLD = 0.05  # the paper's
 _MAX_TIMED_CROPS = 20  # R-CNN would take a CPU minutes for them all
+
+
+def design(
+    preset: str | None, backbone: str | None, model: Path | None, class_count: int, changes: Changes
+) -> tuple[ModelSpec, tuple[str, ...]]:
+    """The settings and the classes of a preset, or else of a model, whose weights are not read."""
+    if model and (preset or backbone):
+        raise SettingError(f"give {'--preset' if preset else '--backbone'} or --model, not both")
+    numbered = tuple(map(str, range(class_count)))
+    if backbone:
+        return with_changes(preset_around(backbone, preset), changes).model, numbered
+    if preset:
+        return with_changes(preset_named(preset), changes).model, numbered
+    header = read_header(model_path(model))
+    return with_changes(header.spec, changes), header.classes
+
+
+def input_size(spec: ModelSpec, size: Size | None) -> Size:
+    if size is None:
+        return spec.input.size_for(_USUAL_IMAGE)
+    if not 1 <= min(size) <= max(size) <= _MAX_SIDE:
+        raise SettingError(f"an input's sides must measure from 1 to {_MAX_SIDE:,} pixels")
+    if spec.input.square and size != (square := spec.input.size_for(size)):
+        raise SettingError(
+            f"this network takes a square of {square.width} pixels; for another, --set input.long_side=N"
+        )
+    if spec.neck.kind == "simple_pyramid" and any(side % spec.input.size_divisor for side in size):
+        step = spec.input.size_divisor
+        size = Size(*(max(round(side / step), 1) * step for side in size))
+        note(f"This network's sides are multiples of {step}, so the input is {size.height}x{size.width}.")
+    return size
 
 
 def describe(spec: ModelSpec, classes: Sequence[str], size: Size) -> dict[str, Any]:
@@ -52,9 +88,8 @@ def describe(spec: ModelSpec, classes: Sequence[str], size: Size) -> dict[str, A
     if spec.head.learned_proposals == "multibox":
         anchors = paper_head(spec).multibox.priors
     elif isinstance(spec.head, TwoStageSpec) and not spec.head.needs_proposals:
-        anchors = sum(
-            map(len, AnchorGenerator(spec.head.anchors, network.neck.strides).to("meta")(maps.levels))
-        )
+        generator = AnchorGenerator(spec.head.anchors, network.neck.strides).to("meta")
+        anchors = sum(map(len, generator(maps.levels)))
     if spec.has_rpn and isinstance(network.backbone, ChainBackbone) and spec.neck.kind == "none":
         field = network.backbone.receptive_field(spec.two_stage.rpn.convolutions)
     return {
@@ -114,9 +149,17 @@ def time_steps(
     return dict(zip(steps, [*medians, sum(medians)], strict=True))
 
 
-def time_photo(backend: TorchBackend, photo: Image.Image, size: Size, repeats: int) -> dict[str, float]:
+def time_photo(
+    network: Network, runtime: Runtime, photo: Image.Image, repeats: int, size: Size | None = None
+) -> dict[str, float]:
     """The same for a photo, of which a classical method may have to find the proposals first."""
-    spec = backend.network.spec
+    spec = network.spec
+    if spec.head.needs_proposals and paper_head(spec).proposals.method == "file":
+        raise SettingError(
+            "proposals from a file cannot be timed; --set head.proposals.method=selective-search"
+        )
+    backend = TorchBackend(network, runtime)
+    size = size or spec.input.size_for(Size(*photo.size))
     pixels = resized_pixels(photo, size)
     if (proposer := proposer_of(spec)) is None:
         return time_steps(backend, pixels, repeats)
@@ -124,39 +167,10 @@ def time_photo(backend: TorchBackend, photo: Image.Image, size: Size, repeats: i
     boxes = rescale(proposer(photo, None), Size(*photo.size), size)[: spec.two_stage.rpn.post_nms_top_k]
     searching = 1000 * (time.perf_counter() - started)
     timed = boxes
-    if isinstance(spec.head, RcnnSpec) and backend.runtime.on_cpu and len(boxes) > _MAX_TIMED_CROPS:
+    if isinstance(spec.head, RcnnSpec) and runtime.on_cpu and len(boxes) > _MAX_TIMED_CROPS:
         timed = boxes[:_MAX_TIMED_CROPS]
         note(f"The regions' time is that of {len(timed)} crops, scaled up to all {len(boxes):,}.")
     convolutions, _, regions, _ = time_steps(backend, pixels, repeats, [timed]).values()
     regions *= max(len(boxes), 1) / max(len(timed), 1)
     times = {"convolutions": convolutions, "proposals": searching, "regions": regions}
     return times | {"total": sum(times.values())}
-
-
-def trace_steps(backend: TorchBackend, pixels: Pixels, objects: Floats, ignored: Floats) -> Steps:
-    """The anchors and proposals of one [H, W, 3] input, with the anchors matched to these objects."""
-    network = backend.network
-    batch = backend.batch(pixels[None])
-    rpn = two_stage_head(network).proposal_source
-    assert isinstance(rpn, Rpn)
-
-    def tensor(boxes: Floats) -> Tensor:
-        return torch.from_numpy(boxes).float().to(backend.runtime.device)
-
-    ones = tensor(objects).new_ones(len(objects))
-    target = Target(Instances(tensor(objects), ones, ones.long()), tensor(ignored))
-    with torch.inference_mode(), backend.runtime.autocast():
-        maps = network.feature_maps(batch)
-        outputs = rpn.outputs(maps)
-        matches = match_anchors(outputs.anchors, batch.sizes[0], target, rpn.spec)
-        (before_nms,) = rpn.select(outputs, batch.sizes, rpn.spec.pre_nms_top_k, len(matches), nms_iou=1)
-        (after_nms,) = rpn(maps)
-        return Steps(
-            batch.sizes[0],
-            objects,
-            positive=outputs.anchors[matches >= 0].cpu().numpy(),
-            negative=outputs.anchors[matches == BACKGROUND].cpu().numpy(),
-            ignored=outputs.anchors[matches == IGNORED].cpu().numpy(),
-            before_nms=before_nms.boxes.cpu().numpy(),
-            after_nms=after_nms.boxes.cpu().numpy(),
-        )

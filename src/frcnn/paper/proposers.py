@@ -19,30 +19,34 @@ from frcnn.inference.detector import PROPOSAL_CLASSES, Proposer
 from frcnn.paper.specs import PaperHeadSpec, ProposalSpec
 from frcnn.structures.boxes import Floats, Size, area, clip, rescale
 from frcnn.utils.errors import DatasetError, FrcnnError, ModelError, SettingError
+from frcnn.utils.files import PathLike
 
-CLASSICAL = ("selective-search", "edge-boxes")
+SELECTIVE_SEARCH = "selective-search"
+EDGE_BOXES = "edge-boxes"
+CLASSICAL = (SELECTIVE_SEARCH, EDGE_BOXES)
 _LONG_SIDE = 500  # that of VOC's photos, on which both methods were tuned
 _MIN_SIDE = 16  # the edge detector's own patch
 _MAX_EDGE_BOXES = 10_000
 
 
 def proposer_of(model: ModelSpec) -> Proposer | None:
-    return proposer_for(model.head.proposals) if isinstance(model.head, PaperHeadSpec) else None
-
-
-def proposer_for(spec: ProposalSpec) -> Proposer | None:
     """None, where the network makes its own proposals."""
-    if not spec.is_external:
-        if spec.path:
-            raise SettingError(f"to take the proposals in {spec.path}, add --set head.proposals.method=file")
-        return None
+    spec = model.head.proposals if isinstance(model.head, PaperHeadSpec) else ProposalSpec()
+    if spec.method in CLASSICAL:
+        return classical_proposer(spec.method, spec.path)
     if spec.method == "file":
         if not Path(spec.path).is_file():
             fault = f"{spec.path} is no file; " if spec.path else ""
             raise SettingError(f"{fault}give the file of proposals with --set head.proposals.path=FILE")
         return ProposalFile(Path(spec.path))
-    _require_opencv_contrib(spec.method)
-    find = _selective_search() if spec.method == "selective-search" else _edge_boxes(spec.path)
+    if spec.path:
+        raise SettingError(f"to take the proposals in {spec.path}, add --set head.proposals.method=file")
+    return None
+
+
+def classical_proposer(method: str, edge_model: PathLike | None = None) -> Proposer:
+    _require_opencv_contrib(method)
+    find = _selective_search if method == SELECTIVE_SEARCH else _edge_boxes(str(edge_model or ""))
 
     def propose(image: Image.Image, _: Path | None) -> Floats:
         size = Size(*(max(round(side * _LONG_SIDE / max(image.size)), _MIN_SIDE) for side in image.size))
@@ -62,11 +66,8 @@ def ranked(proposer: Proposer, image: Image.Image, path: Path | None, count: int
 
 def proposal_line(found: Detections) -> str:
     """A line of a file of proposals: that of `detect --json`, rounded, since there are thousands of boxes."""
-    return json.dumps(
-        replace(
-            found, boxes=found.boxes.astype(float).round(1), scores=found.scores.astype(float).round(6)
-        ).to_dict()
-    )
+    boxes = found.boxes.astype(float).round(1)
+    return json.dumps(replace(found, boxes=boxes, scores=found.scores.astype(float).round(6)).to_dict())
 
 
 def _require_opencv_contrib(method: str) -> None:
@@ -85,16 +86,13 @@ def _require_opencv_contrib(method: str) -> None:
         )
 
 
-def _selective_search() -> Callable[[Pixels], object]:
+def _selective_search(pixels: Pixels) -> object:
     from cv2 import ximgproc
 
-    def find(pixels: Pixels) -> object:
-        search = ximgproc.segmentation.createSelectiveSearchSegmentation()
-        search.setBaseImage(np.ascontiguousarray(pixels[..., ::-1]))
-        search.switchToSelectiveSearchFast()
-        return search.process()
-
-    return find
+    search = ximgproc.segmentation.createSelectiveSearchSegmentation()
+    search.setBaseImage(np.ascontiguousarray(pixels[..., ::-1]))
+    search.switchToSelectiveSearchFast()
+    return search.process()
 
 
 def _edge_boxes(model: str) -> Callable[[Pixels], object]:
@@ -140,9 +138,12 @@ class ProposalFile:
     def __call__(self, image: Image.Image, path: Path | None) -> Floats:
         if path is None:
             raise SettingError(f"{self._path} holds the proposals of files, and this image is none")
-        return self.boxes_of(path, Size(*image.size))
+        return self._boxes_of(path, Size(*image.size))
 
-    def boxes_of(self, path: Path, size: Size) -> Floats:
+    def boxes_for(self, dataset: Dataset) -> list[Floats]:
+        return [self._boxes_of(sample.path, sample.size or Size(0, 0)) for sample in dataset.samples]
+
+    def _boxes_of(self, path: Path, size: Size) -> Floats:
         naming, lines = self._content
         try:
             boxes, stated = lines[naming.image_at(str(path.absolute()), "")]

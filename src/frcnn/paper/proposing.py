@@ -5,26 +5,31 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 
-import msgspec
+import numpy as np
 
 from frcnn.api.datasets import as_dataset
 from frcnn.api.evaluation import chosen_split
 from frcnn.api.models import load
 from frcnn.config.changes import Changes
 from frcnn.data.cleaning import check_images
-from frcnn.data.dataset import Dataset
+from frcnn.data.dataset import Dataset, is_ordinary
 from frcnn.data.detections import Detections
 from frcnn.data.images import ImageSource, read_image
 from frcnn.inference.detector import Detector
 from frcnn.paper.presets import proposing
-from frcnn.paper.proposers import CLASSICAL, ProposalFile, proposer_for, ranked
-from frcnn.paper.recall import Recalls, plot_recall, recall_curves
-from frcnn.paper.specs import LEARNED_PROPOSALS, ProposalSpec
-from frcnn.report.saving import PLOT_SUFFIXES
-from frcnn.structures.boxes import Size
+from frcnn.paper.proposers import CLASSICAL, ProposalFile, classical_proposer, ranked
+from frcnn.paper.specs import LEARNED_PROPOSALS
+from frcnn.report.saving import PLOT_SUFFIXES, save_plot
+from frcnn.structures.boxes import Floats, iou
 from frcnn.utils.errors import DatasetError, SettingError
 from frcnn.utils.files import PathLike
 from frcnn.utils.outputs import guard_outputs
+
+COUNTS = (300, 1000, 2000)
+IOUS = tuple(np.linspace(0.5, 1, 11).round(2).tolist())
+
+Recalls = dict[str, dict[int, list[float]]]
+"""By the proposals' name and by their count, the recall at each of `IOUS`."""
 
 
 def propose(
@@ -47,13 +52,11 @@ def propose(
         )
     if count < 1:
         raise SettingError(f"the count of proposals must be 1 or more, not {count}")
-    proposer = proposer_for(msgspec.convert({"method": method, "path": str(edge_model)}, ProposalSpec))
-    assert proposer
+    proposer = classical_proposer(method, edge_model)
 
     def of(source: ImageSource) -> Detections:
-        return ranked(
-            proposer, read_image(source), Path(source) if isinstance(source, str | Path) else None, count
-        )
+        path = Path(source) if isinstance(source, str | Path) else None
+        return ranked(proposer, read_image(source), path, count)
 
     return map(of, images)
 
@@ -95,12 +98,38 @@ def proposal_recall(
     dataset, _ = check_images(chosen_split(everything, split))
     if not len(dataset.all_objects()):
         raise DatasetError(f"{dataset.path} has no objects in readable images")
-    recalls = {}
-    for name, path in files.items():
-        file = ProposalFile(Path(path))
-        recalls[name] = recall_curves(
-            dataset, (file.boxes_of(s.path, Size(*s.size or (0, 0))) for s in dataset.samples)
-        )
+    recalls = {
+        name: recall_curves(dataset, ProposalFile(Path(path)).boxes_for(dataset))
+        for name, path in files.items()
+    }
     if plot is not None:
         plot_recall(recalls, Path(plot))
     return recalls
+
+
+def recall_curves(dataset: Dataset, proposals: Iterable[Floats]) -> dict[int, list[float]]:
+    """The share of the objects that some proposal overlaps enough. Difficult ones and crowds do not count."""
+    best: dict[int, list[Floats]] = {count: [] for count in COUNTS}
+    for sample, boxes in zip(dataset.samples, proposals, strict=True):
+        objects = sample.objects[is_ordinary(sample.objects)]
+        overlaps = iou(objects["box"], boxes[: max(COUNTS)])
+        for count, best_ious in best.items():
+            best_ious.append(overlaps[:, :count].max(axis=1, initial=0))
+    return {
+        count: (np.concatenate(best_ious)[:, None] >= IOUS).mean(axis=0).tolist()
+        for count, best_ious in best.items()
+    }
+
+
+def plot_recall(recalls: Recalls, path: Path) -> None:
+    from matplotlib.figure import Figure  # which is slow to import
+
+    figure = Figure(figsize=(3.8 * len(COUNTS), 3.6), layout="constrained")
+    for axes, count in zip(figure.subplots(1, len(COUNTS), sharey=True), COUNTS, strict=True):
+        lines = [axes.plot(IOUS, curves[count], marker="o", markersize=3)[0] for curves in recalls.values()]
+        axes.set(title=f"{count:,} proposals", xlabel="IoU", xlim=(IOUS[0], IOUS[-1]), ylim=(0, 1))
+        axes.grid(alpha=0.3)
+    figure.axes[0].set_ylabel("recall")
+    for text in figure.axes[-1].legend(lines, list(recalls)).get_texts():
+        text.set_parse_math(False)  # a name with dollar signs is no formula
+    save_plot(figure, path)

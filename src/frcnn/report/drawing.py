@@ -69,13 +69,17 @@ def _caption(one: Detection, with_score: bool) -> Caption:
     return [f"{short[0]} {one.score:.0%}", *short] if with_score else short
 
 
+def with_long_side(image: Image.Image, long_side: int) -> Image.Image:
+    scale = long_side / max(image.size)
+    return image.resize(Size(*(max(round(side * scale), 1) for side in image.size)))
+
+
 def draw_labels(sample: Sample, classes: Sequence[str], long_side: int = _LABELS_SIDE) -> Image.Image:
     """An image with its true boxes on it. Those that training ignores say so, and regions are grey."""
     image = read_image(sample.path)
     objects = sample.objects
-    scale = long_side / max(image.size)
-    size = Size(*(max(round(side * scale), 1) for side in image.size))
-    picture = image.resize(size)
+    picture = with_long_side(image, long_side)
+    size = Size(*picture.size)
     for box in rescale(sample.regions["box"], Size(*image.size), size).tolist():
         if box[0] < box[2] and box[1] < box[3]:
             ImageDraw.Draw(picture, "RGBA").rectangle(box, fill="#80808090")

@@ -1,6 +1,6 @@
 """The lineage table: Faster R-CNN between its ancestors and its successors, all on one backbone."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,8 +9,9 @@ from frcnn.config.settings import variant
 from frcnn.config.spec import InputSpec, ModelSpec
 from frcnn.paper import presets as published
 from frcnn.paper.presets import VGG16
+from frcnn.paper.proposers import SELECTIVE_SEARCH
 from frcnn.paper.specs import RcnnSpec, SppSpec, SsdSpec, YoloSpec, as_head, paper_head
-from frcnn.paper.tables.rows import SELECTIVE_SEARCH, Row, Training
+from frcnn.paper.tables.rows import Row, Training
 
 _PROPOSAL_COUNT = "head.rpn.post_nms_top_k"
 _SMALLEST_SQUARE = 224  # a backbone sees little of a whole scene in fewer pixels than it was pretrained on
@@ -19,8 +20,7 @@ _K40 = "VOC 2007, a K40"
 _TITAN_X = "VOC 2007 and 2012, a Titan X"
 
 
-@dataclass(frozen=True)
-class Relative:
+class Relative(NamedTuple):
     row: Row
     published_milliseconds: float | None
     """Without Selective Search."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from frcnn.config.changes import Changes
 from frcnn.config.spec import ModelSpec
 from frcnn.paper.presets import five_scales, proposing
+from frcnn.paper.proposers import EDGE_BOXES, SELECTIVE_SEARCH
 
-SELECTIVE_SEARCH = "selective-search"
-EDGE_BOXES = "edge-boxes"
+TABLES = ("base", "II", "III", "V", "VIII", "IX", "X", "recall", "schemes", "noise", "lineage")
 
 
 @dataclass(frozen=True)
@@ -84,13 +84,7 @@ def tables_for(spec: ModelSpec) -> dict[str, tuple[str, list[Row]]]:
                     ablation(" without box regression", count, published, {"head.ablation.use_deltas": False})
                     for count, published in ((300, 52.1), (1000, 51.3))
                 ),
-                Row(
-                    "Selective Search; a stronger network's RPN, 300",
-                    59.2,
-                    searched,
-                    RIVAL,
-                    proposing(300),
-                ),
+                Row("Selective Search; a stronger network's RPN, 300", 59.2, searched, RIVAL, proposing(300)),
             ],
         ),
         "III": (
@@ -120,11 +114,7 @@ def tables_for(spec: ModelSpec) -> dict[str, tuple[str, list[Row]]]:
             "Two stages against one (the paper: ZF)",
             [
                 Row("Two stages, unshared", 58.7, UNSHARED),
-                Row(
-                    "One stage, on dense windows",
-                    53.8,
-                    Training("windows", windows),
-                ),
+                Row("One stage, on dense windows", 53.8, Training("windows", windows)),
                 Row(
                     "One stage, on dense windows at five image scales",
                     53.9,

@@ -4,41 +4,46 @@ import hashlib
 import json
 import re
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from timeit import timeit
 from typing import Any
 
-import msgspec
 import torch
 
 from frcnn.config.changes import Changes, plain_changes, with_changes
 from frcnn.config.presets import MASKS, Preset, preset_named, without_edge_head
 from frcnn.config.settings import leaves
 from frcnn.config.upgrade import current_name, upgraded_changes
+from frcnn.data.cleaning import check_images
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import read_json
 from frcnn.data.images import read_image, resized_pixels
 from frcnn.data.outlines import without_outlines
 from frcnn.evaluation.inputs import evaluation_input
-from frcnn.evaluation.protocols import protocol_named
+from frcnn.evaluation.protocols import VOC2007
 from frcnn.evaluation.results import NameResolver, collect
 from frcnn.evaluation.scores import score
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.model.torch_backend import TorchBackend, two_stage_head
-from frcnn.paper.anatomy import time_steps
+from frcnn.paper.anatomy import time_photo, time_steps
 from frcnn.paper.presets import proposing
-from frcnn.paper.proposers import ProposalFile, proposal_line, proposer_for, ranked
-from frcnn.paper.recall import COUNTS, recall_curves
-from frcnn.paper.specs import ProposalSpec, paper_head
-from frcnn.paper.tables.rows import BASE, EDGE_BOXES, RIVAL, SELECTIVE_SEARCH, Row, Training
+from frcnn.paper.proposers import (
+    EDGE_BOXES,
+    SELECTIVE_SEARCH,
+    ProposalFile,
+    classical_proposer,
+    proposal_line,
+    ranked,
+)
+from frcnn.paper.proposing import COUNTS, recall_curves
+from frcnn.paper.specs import paper_head
+from frcnn.paper.tables.rows import BASE, RIVAL, Row, Training
 from frcnn.paper.training.schemes import phase_count
 from frcnn.structures.boxes import Floats, Size, rescale
-from frcnn.training.budget import Budget
+from frcnn.training.budget import Budget, seconds_for
 from frcnn.training.data.cache import FeatureCache
 from frcnn.training.data.cached_views import CachedViews
 from frcnn.training.data.loading import Loader
@@ -47,10 +52,10 @@ from frcnn.training.data.warming import CacheWarmer
 from frcnn.training.plan.options import TrainOptions
 from frcnn.training.plan.splits import NO_VALIDATION
 from frcnn.training.run import run_training
-from frcnn.training.run_folder import fingerprints, holds_keys
+from frcnn.training.run_folder import fingerprints
 from frcnn.training.validation import predict
 from frcnn.utils.console import note, track
-from frcnn.utils.errors import TrainingError
+from frcnn.utils.errors import DatasetError, TrainingError
 from frcnn.utils.files import replacing, write_text
 from frcnn.weights.hub import sha256_of
 from frcnn.weights.model_file import MODEL_NAME, load_model, read_header
@@ -60,8 +65,18 @@ RESULTS_NAME = "study.json"
 _REPEATS = 5
 
 
-def holds_a_study(folder: Path) -> bool:
-    return holds_keys(folder / RESULTS_NAME, {"format_version", "preset", "results"})
+def train_and_test(dataset: Dataset, images: int | None, test_images: int | None) -> tuple[Dataset, Dataset]:
+    """So many readable images from outside the test split, and so many from it."""
+
+    def some(part: Dataset, count: int | None) -> Dataset:
+        readable, _ = check_images(part.shuffled(0)[:count])
+        if not len(readable):
+            raise DatasetError(f"{dataset.path} needs readable images both in its test split and outside it")
+        return readable
+
+    test = some(dataset.split("test"), test_images)
+    train = (replace(s, splits=frozenset(["train"])) for s in dataset.samples if "test" not in s.splits)
+    return some(dataset.with_samples(train), images), test
 
 
 @dataclass(frozen=True)
@@ -80,7 +95,7 @@ class Study:
     def __post_init__(self) -> None:
         # A mistyped path should not wait for hours of training to be noticed.
         if self.edge_model:
-            proposer_for(ProposalSpec("edge-boxes", str(self.edge_model)))
+            classical_proposer(EDGE_BOXES, self.edge_model)
         if self.rival:
             read_header(self.rival)
 
@@ -89,9 +104,9 @@ class Study:
         return with_changes(preset_named(self.preset_name), self._implied_changes | self._shared_changes)
 
     def can_measure(self, row: Row) -> bool:
-        return not (row.proposer is RIVAL and not self.rival) and not (
-            row.detector.proposals == EDGE_BOXES and not self.edge_model
-        )
+        if row.proposer is RIVAL:
+            return self.rival is not None
+        return row.detector.proposals != EDGE_BOXES or self.edge_model is not None
 
     def mean_ap(self, row: Row) -> float:
         """By VOC 2007's protocol, in percent."""
@@ -112,7 +127,7 @@ class Study:
                 )
             found, _ = predict(self._loader(network, samples), range(len(samples)))
             case = evaluation_input(self.test, collect(NameResolver(self.test), found.values()))
-            return 100 * score(case, protocol_named("voc2007")).summary["mAP"]
+            return 100 * score(case, VOC2007).summary["mAP"]
 
         tested = f" with {row.proposer.name} {dict(row.changes)}" if row.proposer else ""
         if row.proposer is RIVAL and self.rival:
@@ -123,35 +138,21 @@ class Study:
         """The recall of `rpn` or of a classical method."""
 
         def measure() -> dict[int, list[float]]:
-            most = proposing(max(COUNTS))
-            return recall_curves(
-                self.test, self._proposals(BASE, most) if method == "rpn" else self._read(method)
-            )
+            found = self._proposals(BASE, proposing(max(COUNTS))) if method == "rpn" else self._read(method)
+            return recall_curves(self.test, found)
 
-        return {
-            int(count): curve for count, curve in self._remembered(f"recall of {method}", measure).items()
-        }
+        curves = self._remembered(f"recall of {method}", measure)
+        return {int(count): curve for count, curve in curves.items()}
 
     def times(self) -> dict[str, list[float]]:
         """Table V, on the first test image."""
 
         def measure() -> dict[str, list[float]]:
             image = read_image(self.test.samples[0].path)
-            with_rpn, without_rpn = (
-                TorchBackend(self._network(BASE, changes), self.runtime)
-                for changes in ({}, {"head.proposals.method": SELECTIVE_SEARCH, **proposing(max(COUNTS))})
-            )
-            size = with_rpn.input.size_for(Size(*image.size))
-            search = proposer_for(ProposalSpec("selective-search"))
-            assert search
-            started = time.perf_counter()
-            boxes = rescale(search(image, None)[: max(COUNTS)], Size(*image.size), size)
-            searching = 1000 * (time.perf_counter() - started)
-            pixels = resized_pixels(image, size)
-            convolutions, _, rois, _ = time_steps(without_rpn, pixels, _REPEATS, [boxes]).values()
+            searching = {"head.proposals.method": SELECTIVE_SEARCH, **proposing(max(COUNTS))}
             return {
-                "Selective Search": [convolutions, searching, rois, convolutions + searching + rois],
-                "RPN": list(time_steps(with_rpn, pixels, _REPEATS).values()),
+                name: list(time_photo(self._network(BASE, changes), self.runtime, image, _REPEATS).values())
+                for name, changes in (("Selective Search", searching), ("RPN", {}))
             }
 
         return self._remembered("times", measure)
@@ -176,11 +177,9 @@ class Study:
         """The same for Selective Search."""
 
         def measure() -> float:
-            search = proposer_for(ProposalSpec("selective-search"))
-            assert search
+            search = classical_proposer(SELECTIVE_SEARCH)
             images = (read_image(sample.path) for sample in self.test.samples[:_REPEATS])
-            seconds = [timeit(partial(search, image, None), number=1) for image in images]
-            return 1000 * statistics.median(seconds)
+            return 1000 * statistics.median(seconds_for(search, image, None) for image in images)
 
         return self._remembered(f"time of {SELECTIVE_SEARCH}", measure)
 
@@ -211,10 +210,8 @@ class Study:
             path = self.out / "runs" / self._name(training)
             trained = self._shared_changes | ({} if path.name == BASE.name else dict(training.changes))
             if training.proposals:
-                trained |= {
-                    "head.proposals.method": "file",
-                    "head.proposals.path": str(self._file(training.proposals)),
-                }
+                trained["head.proposals.method"] = "file"
+                trained["head.proposals.path"] = str(self._file(training.proposals))
             preset = with_changes(self.preset, trained)
             epochs = self.epochs * training.epoch_factor * phase_count(preset.model, preset.recipe)
             options = TrainOptions(
@@ -231,19 +228,14 @@ class Study:
 
     def _loader(self, network: Network, samples: tuple[Sample, ...]) -> Loader:
         recipe = self.preset.recipe
-        views = Views(
-            dict(enumerate(without_outlines(self.train.with_samples(samples)).samples)),
-            network.classes,
-            network.spec.input,
-            recipe.augmentation,
-        )
+        numbered = dict(enumerate(without_outlines(self.train.with_samples(samples)).samples))
+        views = Views(numbered, network.classes, network.spec.input, recipe.augmentation)
         of_pixels = Loader(views, network, self.runtime)
         has_two_backbones = network.spec.has_rpn and paper_head(network.spec).ablation.unshared == "backbone"
         if recipe.trained_stages or has_two_backbones:
             return of_pixels
-        cached = CachedViews(
-            views, FeatureCache(recipe.cache, Path(recipe.cache.folder)), network, self.runtime
-        )
+        cache = FeatureCache(recipe.cache, Path(recipe.cache.folder))
+        cached = CachedViews(views, cache, network, self.runtime)
         CacheWarmer(cached, of_pixels).cache(range(len(samples)), 0, Budget(), "Test features")
         return Loader(cached, network, self.runtime)
 
@@ -263,20 +255,15 @@ class Study:
     def _file(self, method: str) -> Path:
         """The file of a classical method's proposals for all the images."""
         if not (path := self.out / f"{method}.jsonl").exists():
-            spec = {"method": method, "path": "" if method == SELECTIVE_SEARCH else str(self.edge_model)}
-            proposer = proposer_for(msgspec.convert(spec, ProposalSpec))
-            assert proposer
-            paths = list(
-                dict.fromkeys(sample.path.absolute() for sample in self.train.samples + self.test.samples)
-            )
+            proposer = classical_proposer(method, self.edge_model)
+            paths = dict.fromkeys(sample.path.absolute() for sample in self.train.samples + self.test.samples)
             with replacing(path) as draft, draft.open("w") as file:
                 for image in track(paths, method):
                     print(proposal_line(ranked(proposer, read_image(image), image, max(COUNTS))), file=file)
         return path
 
     def _read(self, method: str) -> list[Floats]:
-        file = ProposalFile(self._file(method))
-        return [file.boxes_of(sample.path, sample.size or Size(0, 0)) for sample in self.test.samples]
+        return ProposalFile(self._file(method)).boxes_for(self.test)
 
     def _remembered(self, name: str, measure: Callable[[], Any]) -> Any:
         path = self.out / RESULTS_NAME
@@ -289,9 +276,9 @@ class Study:
             "test_images": len(self.test),
             "data": self._digest,
         }
-        kept: dict[str, Any] = (
-            read_json(path, dict[str, Any], "a study's results") if path.exists() else asked | {"results": {}}
-        )
+        kept: dict[str, Any] = asked | {"results": {}}
+        if path.exists():
+            kept = read_json(path, dict[str, Any], "a study's results")
         if kept.get("format_version") in (1, 2):
             kept = _upgraded(kept)
         for key, value in asked.items():

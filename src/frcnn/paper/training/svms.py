@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -141,8 +141,8 @@ class _BoxExamples:
         if count := min(len(features), self.room):
             self._features.append(features[:count].half())
             self._deltas.append(deltas[:count])
-        self.room = self.room - count
-        self.left_out = self.left_out + len(features) - count
+        self.room -= count
+        self.left_out += len(features) - count
 
     def solved(self, ridge: float) -> tuple[Tensor, Tensor] | None:
         """The [4, D] weight and the [4] bias."""
@@ -156,14 +156,11 @@ class _BoxExamples:
         return torch.from_numpy(solver.coef_ * scale), torch.from_numpy(solver.intercept_)
 
 
-@dataclass(frozen=True)
 class _SvmFitter:
-    loader: Loader
-
-    @property
-    def _head(self) -> SvmHead:
-        assert isinstance(self.loader.network.head, SvmHead)
-        return self.loader.network.head
+    def __init__(self, loader: Loader) -> None:
+        assert isinstance(loader.network.head, SvmHead)
+        self.loader = loader
+        self._head = loader.network.head
 
     @torch.no_grad()
     def fit(self, images: Sequence[int], budget: Budget) -> None:
@@ -181,11 +178,8 @@ class _SvmFitter:
         classes = range(box_head.class_count)
         scale = _scale_of(positives)
         svms = [MinedSvm(scale * positives[torch.cat(labels) == label].numpy(), spec) for label in classes]
-        if unseen := [
-            name
-            for name, svm in zip(self.loader.network.classes, svms, strict=True)
-            if not len(svm.positives)
-        ]:
+        names = self.loader.network.classes
+        if unseen := [names[label] for label in classes if not len(svms[label].positives)]:
             log.warning("the SVMs saw no example of %s, which will not be detected", shortened(unseen))
 
         room = _MAX_REGRESSION_VALUES // (box_head.regressor.in_features * len(classes))
@@ -219,9 +213,8 @@ class _SvmFitter:
         for label, (svm, kept) in enumerate(zip(svms, examples, strict=True)):
             of_class = objects.labels == label
             if target.unverified is None or not target.unverified[label]:
-                matches = match(
-                    boxes, Target(objects[of_class], target.ignored), MatcherSpec(1, spec.negative_iou)
-                )
+                own = Target(objects[of_class], target.ignored)
+                matches = match(boxes, own, MatcherSpec(1, spec.negative_iou))
                 svm.offer(fc7[(matches == BACKGROUND).cpu().numpy()])
             near = torch.isin(nearest, of_class.nonzero())
             deltas = encode(objects.boxes[nearest[near]], boxes[near], DELTA_WEIGHTS)
