@@ -78,7 +78,7 @@ class NameResolver:
         self.class_map = class_map or {}
         self._key_of = {old.casefold(): old for old in self.class_map}
         self._source_classes: set[str] = set()
-        self._images = ImageIndex(dataset.samples)
+        self.index = ImageIndex(dataset.samples)
         self._drops_unknown_images = drops_unknown_images
         exact = dataset.label_of
         self._label_of = {
@@ -116,8 +116,8 @@ class NameResolver:
     def images(self, keys: Collection[Id], where: Callable[[int], str]) -> Ints:
         """The images with these ids, or else with these stems. `where` describes the n-th entry."""
         distinct = {key: unescaped(str(key)) for key in dict.fromkeys(keys)}
-        by_id = {key: _only(self._images.with_id(text)) for key, text in distinct.items()}
-        by_stem = {key: _only(self._images.with_stem(text)) for key, text in distinct.items()}
+        by_id = {key: _only(self.index.with_id(text)) for key, text in distinct.items()}
+        by_stem = {key: _only(self.index.with_stem(text)) for key, text in distinct.items()}
         unknown_ids, unknown_stems = (list(found.values()).count(UNKNOWN) for found in (by_id, by_stem))
         # One interpretation must serve for all: a number may be one image's id and another's stem.
         chosen = by_stem if unknown_stems < unknown_ids else by_id
@@ -134,24 +134,17 @@ class NameResolver:
         images = look_up_indices(chosen.__getitem__, keys)
         if (images == UNKNOWN).any():
             key = next(key for key in distinct if chosen[key] == UNKNOWN)
-            matches = self._images.with_id(distinct[key]) or self._images.with_stem(distinct[key])
+            matches = self.index.with_id(distinct[key]) or self.index.with_stem(distinct[key])
             self._refuse(str(key), where(int(images.argmin())), several=len(matches) > 1)
         return images
 
-    def find(self, path: str) -> int:
-        """The image that a path means, if it means one."""
-        return _only(self._images.at(path))
-
     def image_at(self, path: str, where: str) -> int:
         """The image whose path shares the longest ending with this one, which may be another machine's."""
-        return self._one_of(self._images.at(path), path, where)
+        return self._one_of(self.index.at(path), path, where)
 
     def image_of_file(self, path: Path) -> int:
         """The image after which a file of detections is named."""
-        return self._one_of(self._images.named_like(path), path.stem, str(path))
-
-    def has_image(self, path: Path) -> bool:
-        return bool(self._images.named_like(path))
+        return self._one_of(self.index.named_like(path), path.stem, str(path))
 
     def finish(self, parts: Iterable[Results], source: str) -> Results:
         """Join the parts. Detections of unknown classes stay, since they can use up a protocol's places."""

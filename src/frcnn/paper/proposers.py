@@ -13,7 +13,7 @@ from frcnn.config.spec import ModelSpec
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.detections import Detections
 from frcnn.data.images import Pixels, resized_pixels
-from frcnn.evaluation.results import NameResolver
+from frcnn.evaluation.image_index import ImageIndex
 from frcnn.evaluation.submissions.detect_lines import read_detections
 from frcnn.inference.detector import PROPOSAL_CLASSES, Proposer
 from frcnn.paper.specs import PaperHeadSpec, ProposalSpec
@@ -125,7 +125,7 @@ class ProposalFile:
         self._path = path
 
     @cached_property
-    def _content(self) -> tuple[NameResolver, list[tuple[Floats, Size]]]:
+    def _content(self) -> tuple[ImageIndex, list[tuple[Floats, Size]]]:
         samples = []
         lines = []
         for found in read_detections(self._path):
@@ -133,7 +133,7 @@ class ProposalFile:
             samples.append(Sample(found.image.stem, found.image, self._path))
             boxes = found.boxes.reshape(-1, 4)[np.argsort(-found.scores, kind="stable")]
             lines.append((boxes.astype(np.float32), Size(found.width, found.height)))
-        return NameResolver(Dataset(self._path, (), tuple(samples))), lines
+        return ImageIndex(samples), lines
 
     def __call__(self, image: Image.Image, path: Path | None) -> Floats:
         if path is None:
@@ -144,14 +144,13 @@ class ProposalFile:
         return [self._boxes_of(sample.path, sample.size or Size(0, 0)) for sample in dataset.samples]
 
     def _boxes_of(self, path: Path, size: Size) -> Floats:
-        naming, lines = self._content
-        try:
-            boxes, stated = lines[naming.image_at(str(path.absolute()), "")]
-        except DatasetError:
+        index, lines = self._content
+        if len(matches := index.at(str(path.absolute()))) != 1:
             raise DatasetError(
                 f"{self._path} must have exactly one line for {path}; make it with `frcnn propose`, "
                 "or --set head.proposals.method=selective-search"
-            ) from None
+            )
+        boxes, stated = lines[matches[0]]
         # They may have been found in a resized copy. A line without a size has sides of 1.
         boxes = clip(rescale(boxes, stated, size) if min(stated) > 1 else boxes, size)
         return boxes[area(boxes) > 0]

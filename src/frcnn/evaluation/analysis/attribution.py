@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import permutations
 from statistics import fmean
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
@@ -31,28 +31,36 @@ class ErrorAttribution:
     kinds: Ints
     """Indices into `FALSE_KINDS`, or `NO_MATCH`."""
     targets: Ints
+    threshold: float = -np.inf
+    """The least score of a detection that is kept."""
+
+    def at(self, threshold: float) -> Self:
+        return replace(self, threshold=threshold)
+
+    @property
+    def kept(self) -> Flags:
+        return self.outcomes.found["score"] >= self.threshold
 
     @property
     def imprecise(self) -> Flags:
         """The true positives that a stricter IoU threshold of the headline turns into something else."""
-        return self.outcomes.hits & (self.outcomes.states[0] != TRUE_POSITIVE).any(axis=0)
+        return self.kept & self.outcomes.hits & (self.outcomes.states[0] != TRUE_POSITIVE).any(axis=0)
 
-    def of_kind(self, kind: Kind) -> Flags:
-        return np.equal(self.kinds, FALSE_KINDS.index(kind))
+    def false_positives(self, kind: Kind | None = None) -> Flags:
+        return self.kept & (self.kinds == FALSE_KINDS.index(kind) if kind else self.kinds != NO_MATCH)
 
-    def kept(self, threshold: float) -> Flags:
-        return self.outcomes.found["score"] >= threshold
-
-    def unfound(self, threshold: float = -np.inf) -> Flags:
-        """The counted objects that no detection of this score hits."""
+    @property
+    def unfound(self) -> Flags:
+        """The counted objects that no kept detection hits."""
         unfound = self.outcomes.counted[0].copy()
-        unfound[self.outcomes.matches[self.kept(threshold) & self.outcomes.hits]] = False
+        unfound[self.outcomes.matches[self.kept & self.outcomes.hits]] = False
         return unfound
 
-    def missed(self, threshold: float = -np.inf) -> Flags:
+    @property
+    def missed(self) -> Flags:
         """Those of them that none even aims at."""
-        missed = self.unfound(threshold)
-        missed[self.targets[self.kept(threshold) & (self.targets != NO_MATCH)]] = False
+        missed = self.unfound
+        missed[self.targets[self.kept & (self.targets != NO_MATCH)]] = False
         return missed
 
 
@@ -112,7 +120,7 @@ class _Oracle:
         outcomes = attribution.outcomes
         found = attribution.outcomes.found
         tries = np.flatnonzero(attribution.targets != NO_MATCH)
-        tries = tries[attribution.unfound()[attribution.targets[tries]]]
+        tries = tries[attribution.unfound[attribution.targets[tries]]]
         tries = tries[np.argsort(-found["score"][tries], kind="stable")]
         originals = np.append(np.arange(len(found)), tries)
         labels = np.append(found["label"], outcomes.truth["label"][attribution.targets[tries]])
@@ -124,7 +132,7 @@ class _Oracle:
         self._twins = np.argsort(order)[len(found) :]  # best first
         self._kinds = attribution.kinds[originals]
         self._targets = attribution.targets[originals]
-        self._missed = attribution.missed()
+        self._missed = attribution.missed
         self._outcomes = replace(
             outcomes,
             found=ranked,

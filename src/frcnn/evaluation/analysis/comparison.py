@@ -13,7 +13,7 @@ from frcnn.evaluation.analysis.examples import Example, highest_scoring, largest
 from frcnn.evaluation.analysis.intervals import ROUNDING, Estimate, difference_interval, estimate
 from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.masks import detected_areas, has_masks, with_masks
-from frcnn.evaluation.matching import NO_MATCH, Overlap, overlapping_pairs
+from frcnn.evaluation.matching import Overlap, overlapping_pairs
 from frcnn.evaluation.metric_values import RESAMPLES
 from frcnn.evaluation.outcomes import match_detections, match_for_metrics
 from frcnn.evaluation.protocols import Metric, Protocol
@@ -146,52 +146,35 @@ class Disagreement(NamedTuple):
     false_examples: tuple[Example, ...]
 
 
-class _Side(NamedTuple):
-    attribution: ErrorAttribution
-    threshold: float
-
-    def false_positives(self) -> Flags:
-        return self.attribution.kept(self.threshold) & (self.attribution.kinds != NO_MATCH)
-
-
 def disagreements(
     inputs_by_name: Mapping[str, EvaluationInput], scores: Mapping[str, Scores], protocol: Protocol
 ) -> dict[str, tuple[Disagreement, Disagreement]]:
     """For each detector after the first, what it alone does and what the first alone does."""
-    sides = (_side(inputs, scores[name], protocol) for name, inputs in inputs_by_name.items())
-    baseline = next(sides)
-    return {
-        name: (
-            _disagreement(side, baseline, protocol.overlap),
-            _disagreement(baseline, side, protocol.overlap),
-        )
-        for name, side in zip(list(inputs_by_name)[1:], sides, strict=True)
-    }
+
+    def errors_of(name: str) -> ErrorAttribution:
+        diagnosis = scores[name].diagnosis
+        assert diagnosis is not None
+        outcomes = match_detections(inputs_by_name[name], protocol, [protocol.headline_metric])
+        return attribute_errors(outcomes, protocol).at(diagnosis.overall.threshold)
+
+    def only_in(one: ErrorAttribution, other: ErrorAttribution) -> Disagreement:
+        finds = other.unfound & ~one.unfound
+        false = _unshared_false_positives(one, other, protocol.overlap)
+        found_examples = largest(one.outcomes, finds)
+        return Disagreement(int(finds.sum()), found_examples, int(false.sum()), highest_scoring(one, false))
+
+    first, *others = inputs_by_name
+    baseline = errors_of(first)
+    rivals = zip(others, map(errors_of, others), strict=True)
+    return {name: (only_in(errors, baseline), only_in(baseline, errors)) for name, errors in rivals}
 
 
-def _side(inputs: EvaluationInput, scores: Scores, protocol: Protocol) -> _Side:
-    assert scores.diagnosis is not None
-    outcomes = match_detections(inputs, protocol, [protocol.headline_metric])
-    return _Side(attribute_errors(outcomes, protocol), scores.diagnosis.overall.threshold)
-
-
-def _disagreement(one: _Side, other: _Side, overlap: Overlap) -> Disagreement:
-    finds = other.attribution.unfound(other.threshold) & ~one.attribution.unfound(one.threshold)
-    false_positives = _unshared_false_positives(one, other, overlap)
-    return Disagreement(
-        int(finds.sum()),
-        largest(one.attribution, finds),
-        int(false_positives.sum()),
-        highest_scoring(one.attribution, false_positives),
-    )
-
-
-def _unshared_false_positives(one: _Side, other: _Side, overlap: Overlap) -> Flags:
+def _unshared_false_positives(one: ErrorAttribution, other: ErrorAttribution, overlap: Overlap) -> Flags:
     """Those of `one` where `other` has no false positive of the same class."""
     is_ours = one.false_positives()
-    ours = one.attribution.outcomes.found[is_ours]
-    theirs = other.attribution.outcomes.found[other.false_positives()]
-    images = len(one.attribution.outcomes.dataset)
+    ours = one.outcomes.found[is_ours]
+    theirs = other.outcomes.found[other.false_positives()]
+    images = len(one.outcomes.dataset)
     as_objects = make_objects(theirs["box"], theirs["label"])
     if has_masks(theirs):
         as_objects = with_masks(as_objects, theirs["mask"].tolist())
@@ -200,5 +183,5 @@ def _unshared_false_positives(one: _Side, other: _Side, overlap: Overlap) -> Fla
     pairs = overlapping_pairs(ours, our_groups, as_objects, their_groups, min_overlap, overlap)
     is_ours[np.flatnonzero(is_ours)[pairs.detection]] = False
     # An empty box or mask overlaps nothing, not even its own copy, and so would always seem to be unshared.
-    found = one.attribution.outcomes.found
+    found = one.outcomes.found
     return is_ours & (found["sides"].min(axis=1) > 0) & (detected_areas(found) > 0)

@@ -20,7 +20,6 @@ from frcnn.evaluation.analysis.examples import Example, highest_scoring, largest
 from frcnn.evaluation.analysis.intervals import estimate, interval
 from frcnn.evaluation.curves import Curve, OperatingPoint, best_threshold
 from frcnn.evaluation.inputs import EvaluationInput
-from frcnn.evaluation.matching import NO_MATCH
 from frcnn.evaluation.metric_values import read_metric
 from frcnn.evaluation.outcomes import Outcomes, match_detections
 from frcnn.evaluation.protocols import Protocol
@@ -90,45 +89,42 @@ def diagnose(inputs: EvaluationInput, protocol: Protocol, threshold: float | Non
     by_size = {size: read_metric(outcomes, metric, protocol) for size, metric in sized.items()}
     attribution = attribute_errors(outcomes, protocol)
     overall = _overall(outcomes, threshold)
-    kept = attribution.kept(overall.threshold)
-    by_class = _by_class(attribution, overall.threshold)
+    kept = attribution.at(overall.threshold)
+    by_class = _by_class(kept)
 
     lenient = replace(headline, iou=outcomes.thresholds[0])
     score = read_metric(outcomes, lenient, protocol).mean
     costs = error_costs(attribution, lenient, protocol)
     strictness = float(np.nan_to_num(score - read_metric(outcomes, headline, protocol).mean))
     costs["loose box"] += strictness
+    costliest_first = sorted(KINDS, key=lambda kind: -costs[kind])
     low, high = interval(estimate(outcomes, headline, protocol))
     examples = {
-        kind: highest_scoring(attribution, attribution.of_kind(kind) & kept)
-        or highest_scoring(attribution, attribution.of_kind(kind))
+        kind: highest_scoring(kept, kept.false_positives(kind))
+        or highest_scoring(attribution, attribution.false_positives(kind))
         for kind in FALSE_KINDS
     }
-    examples["missed"] = largest(attribution, attribution.missed(overall.threshold))
+    examples["missed"] = largest(outcomes, kept.missed)
     return Diagnosis(
         iou=outcomes.thresholds[0],
         score=score,
         detections=int(outcomes.judged.sum()),
         overall=overall,
         interval=(float(low[0]), float(high[0])),
-        errors={
-            kind: Errors(by_class[kind].total(), costs[kind])
-            for kind in sorted(KINDS, key=lambda kind: -costs[kind])
-        },
-        imprecise=Errors(int((attribution.imprecise & kept).sum()), strictness),
-        at_any_score={kind: counts.total() for kind, counts in _by_class(attribution, -np.inf).items()},
-        found_below=int((attribution.missed(overall.threshold) & ~attribution.unfound()).sum()),
+        errors={kind: Errors(by_class[kind].total(), costs[kind]) for kind in costliest_first},
+        imprecise=Errors(int(kept.imprecise.sum()), strictness),
+        at_any_score={kind: counts.total() for kind, counts in _by_class(attribution).items()},
+        found_below=int((kept.missed & ~attribution.unfound).sum()),
         by_class=by_class,
-        confusion=_confusion(attribution, overall.threshold),
+        confusion=_confusion(kept),
         by_size={
             size: SizeScore(int(values.objects.sum()), values.mean)
             for size, values in by_size.items()
             if values.objects.any()
         },
         examples=examples,
-        imprecise_examples=loosest(attribution, attribution.imprecise & kept, protocol.overlap)
-        or loosest(attribution, attribution.imprecise, protocol.overlap),
-        false_positives=highest_scoring(attribution, attribution.kinds != NO_MATCH),
+        imprecise_examples=loosest(kept, protocol.overlap) or loosest(attribution, protocol.overlap),
+        false_positives=highest_scoring(attribution, attribution.false_positives()),
     )
 
 
@@ -144,21 +140,20 @@ def _overall(outcomes: Outcomes, threshold: float | None) -> OperatingPoint:
     return pooled.at(float(pooled.scores.min(initial=0)) if threshold is None else threshold)
 
 
-def _by_class(attribution: ErrorAttribution, threshold: float) -> dict[Kind, Counter[str]]:
+def _by_class(attribution: ErrorAttribution) -> dict[Kind, Counter[str]]:
     outcomes = attribution.outcomes
-    kept = attribution.kept(threshold)
-    labels = {kind: outcomes.found["label"][kept & attribution.of_kind(kind)] for kind in FALSE_KINDS}
-    labels["missed"] = outcomes.truth["label"][attribution.missed(threshold)]
+    labels = {kind: outcomes.found["label"][attribution.false_positives(kind)] for kind in FALSE_KINDS}
+    labels["missed"] = outcomes.truth["label"][attribution.missed]
     return {kind: Counter(map(outcomes.dataset.classes.__getitem__, labels[kind].tolist())) for kind in KINDS}
 
 
-def _confusion(attribution: ErrorAttribution, threshold: float) -> dict[tuple[str | None, str | None], int]:
+def _confusion(attribution: ErrorAttribution) -> dict[tuple[str | None, str | None], int]:
     outcomes = attribution.outcomes
-    mistaken = attribution.of_kind("wrong class")
+    mistaken = attribution.false_positives("wrong class")
     true = np.where(outcomes.hits, outcomes.found["label"], -1)
     true[mistaken] = outcomes.truth["label"][attribution.targets[mistaken]]
-    shown = attribution.kept(threshold) & outcomes.judged
+    shown = attribution.kept & outcomes.judged
     cells = Counter(zip(true[shown].tolist(), outcomes.found["label"][shown].tolist(), strict=True))
-    cells.update((label, -1) for label in outcomes.truth["label"][attribution.missed(threshold)].tolist())
+    cells.update((label, -1) for label in outcomes.truth["label"][attribution.missed].tolist())
     names = (*outcomes.dataset.classes, None)
     return {(names[row], names[column]): count for (row, column), count in cells.items()}

@@ -9,6 +9,7 @@ from frcnn.data.dataset import box_areas
 from frcnn.evaluation.analysis.attribution import FALSE_KINDS, ErrorAttribution, Kind
 from frcnn.evaluation.masks import has_masks
 from frcnn.evaluation.matching import NO_MATCH, Overlap
+from frcnn.evaluation.outcomes import Outcomes
 from frcnn.structures.boxes import Flags, Floats, Ints
 from frcnn.structures.shapes import Bitmap, Shape
 
@@ -32,52 +33,42 @@ class Example(NamedTuple):
 
 def highest_scoring(attribution: ErrorAttribution, false_positives: Flags) -> tuple[Example, ...]:
     """Those of these false positives that score highest."""
-    found = attribution.outcomes.found
-    candidates = np.flatnonzero(false_positives)
-    chosen = candidates[_worst(found["score"][candidates], found["image"][candidates])]
-    return tuple(
-        _detection(attribution, index, FALSE_KINDS[attribution.kinds[index]], attribution.targets)
-        for index in chosen
-    )
-
-
-def loosest(attribution: ErrorAttribution, true_positives: Flags, overlap: Overlap) -> tuple[Example, ...]:
-    """Those of these true positives that overlap their objects least."""
     outcomes = attribution.outcomes
-    candidates = np.flatnonzero(true_positives)
+    candidates = np.flatnonzero(false_positives)
+    chosen = candidates[_worst(outcomes.found["score"][candidates], outcomes.found["image"][candidates])]
+    errors = zip(chosen, attribution.kinds[chosen], attribution.targets[chosen], strict=True)
+    return tuple(_detection(outcomes, index, FALSE_KINDS[kind], target) for index, kind, target in errors)
+
+
+def loosest(attribution: ErrorAttribution, overlap: Overlap) -> tuple[Example, ...]:
+    """The imprecise true positives that overlap their objects least."""
+    outcomes = attribution.outcomes
+    candidates = np.flatnonzero(attribution.imprecise)
     overlaps = overlap(outcomes.found, outcomes.truth)(candidates, outcomes.matches[candidates])
     chosen = candidates[_worst(-overlaps, outcomes.found["image"][candidates])]
-    return tuple(_detection(attribution, index, "loose box", outcomes.matches) for index in chosen)
+    return tuple(_detection(outcomes, index, "loose box", outcomes.matches[index]) for index in chosen)
 
 
-def largest(attribution: ErrorAttribution, objects: Flags) -> tuple[Example, ...]:
+def largest(outcomes: Outcomes, objects: Flags) -> tuple[Example, ...]:
     """Those of these objects that are hardest to overlook."""
-    classes = attribution.outcomes.dataset.classes
-    truth = attribution.outcomes.truth[objects]
-    return tuple(
-        _example("missed", classes[record["label"]], record)
-        for record in truth[_worst(box_areas(truth), truth["image"])]
-    )
+    truth = outcomes.truth[objects]
+    chosen = truth[_worst(box_areas(truth), truth["image"])]
+    return tuple(_example(outcomes, "missed", record) for record in chosen)
 
 
-def _detection(attribution: ErrorAttribution, index: int, kind: Kind, targets: Ints) -> Example:
-    classes = attribution.outcomes.dataset.classes
-    record = attribution.outcomes.found[index]
-    example = _example(kind, classes[record["label"]], record)._replace(score=float(record["score"]))
-    if targets[index] == NO_MATCH:
+def _detection(outcomes: Outcomes, index: int, kind: Kind, target: int) -> Example:
+    record = outcomes.found[index]
+    example = _example(outcomes, kind, record)._replace(score=float(record["score"]))
+    if target == NO_MATCH:
         return example
-    target = attribution.outcomes.truth[targets[index]]
-    return example._replace(
-        true_name=classes[target["label"]], true_box=tuple(target["box"]), true_mask=_mask(target)
-    )
+    true = _example(outcomes, kind, outcomes.truth[target])
+    return example._replace(true_name=true.name, true_box=true.box, true_mask=true.mask)
 
 
-def _example(kind: Kind, name: str, record: np.void) -> Example:
-    return Example(kind, name, int(record["image"]), tuple(record["box"]), mask=_mask(record))
-
-
-def _mask(record: np.void) -> Shape | None:
-    return Bitmap.of_image(record["mask"]) if has_masks(record) else None
+def _example(outcomes: Outcomes, kind: Kind, record: np.void) -> Example:
+    name = outcomes.dataset.classes[record["label"]]
+    mask = Bitmap.of_image(record["mask"]) if has_masks(record) else None
+    return Example(kind, name, int(record["image"]), tuple(record["box"]), mask=mask)
 
 
 def _worst(badness: Floats, images: Ints) -> list[int]:

@@ -77,6 +77,6 @@ def _text_reader(files: list[Path], resolver: NameResolver) -> _Reader:
         return _READERS_BY_TRUTH[truth]
     # A file is named after an image or after a class, and one name can be both.
     classes = {*resolver.dataset.classes, *resolver.class_map}
-    if are_fractions or any(resolver.has_image(path) and path.stem not in classes for path in files):
+    if are_fractions or any(resolver.index.named_like(path) and path.stem not in classes for path in files):
         return per_image.read
     return text_files.read_voc

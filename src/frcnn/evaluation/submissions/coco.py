@@ -79,7 +79,7 @@ def read(path: Path, resolver: NameResolver) -> list[Results]:
 
     is_named = file_names.keys() >= images.keys()
     # A bare list's names are extras, which count only if the truth knows them.
-    if is_named and (file or all(resolver.find(file_names[key]) != UNKNOWN for key in images)):
+    if is_named and (file or all(len(resolver.index.at(file_names[key])) == 1 for key in images)):
         places = np.array([resolver.image_at(file_names[key], f"{path}, image {key}") for key in images])
     else:
         places = resolver.images(list(images), where)

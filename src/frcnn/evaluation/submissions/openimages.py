@@ -23,17 +23,14 @@ def recognises(path: Path) -> bool:
 
 
 def read(files: list[Path], resolver: NameResolver) -> Iterator[Results]:
-    return (_read_file(path, resolver) for path in files)
-
-
-def _read_file(path: Path, resolver: NameResolver) -> Results:
     columns = ("imageid", "predictionstring", *_PACKED)
-    table = read_table(path, _fits, columns, "lacks the columns of Open Images' results")
-    table = _unpacked(table) if "predictionstring" in table.columns else table
-    ids, names = (list(map(unguarded, table.columns[column].tolist())) for column in ("imageid", "labelname"))
-    images = resolver.images(ids, table.where)
-    boxes = table.numbers(*CORNERS) * image_scales(resolver.dataset)[images]
-    return make_results(images, resolver.labels(names), table.numbers("score")[:, 0], boxes)
+    for path in files:
+        table = read_table(path, _fits, columns, "lacks the columns of Open Images' results")
+        table = _unpacked(table) if "predictionstring" in table.columns else table
+        images = resolver.images(list(map(unguarded, table.columns["imageid"].tolist())), table.where)
+        boxes = table.numbers(*CORNERS) * image_scales(resolver.dataset)[images]
+        labels = resolver.labels(list(map(unguarded, table.columns["labelname"].tolist())))
+        yield make_results(images, labels, table.numbers("score")[:, 0], boxes)
 
 
 def _unpacked(table: Table) -> Table:
