@@ -19,12 +19,14 @@ from pathlib import Path
 import numpy as np
 
 import frcnn
-from frcnn.api.review import cross_validate, mend_dataset
+from frcnn.api.review import mend_dataset
 from frcnn.data.cleaning import clean
 from frcnn.data.dataset import by_image, is_ordinary, make_objects
+from frcnn.labelling.cross_validation import held_out_detections
 from frcnn.labelling.ranking import rank_suspects
 from frcnn.labelling.suspects import Kind
 from frcnn.labelling.table import HEADER, undecided_row
+from frcnn.model.runtime import Runtime
 from frcnn.structures.boxes import clip, iou, sides
 from frcnn.structures.instances import Instances
 from frcnn.training.budget import Budget
@@ -154,7 +156,9 @@ def held_out(faulty, options):
     if not path.exists():
         settings = {"cache.folder": str(options.out / "features"), **options.size}
         budget, started = Budget.of(minutes=options.minutes), time.monotonic()
-        found = cross_validate(faulty.shuffled(0), options.out, budget, settings, "auto", "auto")
+        found = held_out_detections(
+            faulty.shuffled(0), settings, budget, Runtime.choose("auto", "auto"), options.out
+        )
         print(f"Cross-validation took {time.monotonic() - started:.0f} seconds.")
         path.write_bytes(pickle.dumps({s.path: (d.boxes, d.scores, d.labels) for s, d in found.items()}))
     stored = pickle.loads(path.read_bytes())

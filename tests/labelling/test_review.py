@@ -16,7 +16,7 @@ from frcnn.data.cleaning import clean
 from frcnn.data.dataset import Dataset, Sample, make_objects
 from frcnn.data.detections import Detections
 from frcnn.labelling import cross_validation
-from frcnn.labelling.folds import deal, fold_count
+from frcnn.labelling.cross_validation import deal, fold_count
 from frcnn.labelling.ranking import rank_suspects
 from frcnn.labelling.suspects import Kind
 from frcnn.model.runtime import Runtime

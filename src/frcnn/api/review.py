@@ -1,25 +1,24 @@
 """Finding the wrong labels of a dataset, and mending them."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from frcnn.api.datasets import as_dataset
 from frcnn.api.models import load
-from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.cleaning import clean
+from frcnn.data.dataset import Dataset
+from frcnn.data.problems import summarise
 from frcnn.evaluation.results import read_class_map
 from frcnn.inference.detector import Detector
 from frcnn.labelling.given_model import model_detections
 from frcnn.labelling.mending import mended
-from frcnn.labelling.scope import reviewable
 from frcnn.labelling.suspects import Suspect
 from frcnn.labelling.table import is_table, table_text
-from frcnn.structures.instances import ArrayInstances
 from frcnn.training.budget import Budget
+from frcnn.training.plan.splits import checkable_images, has_objects
 from frcnn.utils.console import log, recorded_warnings
-from frcnn.utils.errors import SettingError
-from frcnn.utils.files import DRAFT_PREFIX, PathLike, write_with_backup
+from frcnn.utils.errors import DatasetError, SettingError
+from frcnn.utils.files import PathLike, write_with_backup
 from frcnn.utils.outputs import guard_outputs, is_ours
 
 TABLE_NAME = "suspects.csv"
@@ -59,9 +58,13 @@ def review_dataset(
     renaming = read_class_map(class_map)
     warnings: list[str] = []
     with recorded_warnings(warnings):
-        dataset, unchecked = reviewable(everything, whole.share(_CHECKING_FRACTION))
+        dataset, unchecked = _reviewable(everything, whole.share(_CHECKING_FRACTION))
         if model is None:
-            found = cross_validate(dataset, folder, finding, settings or {}, device, precision)
+            from frcnn.labelling.cross_validation import held_out_detections
+            from frcnn.model.runtime import Runtime
+
+            runtime = Runtime.choose(device, precision)
+            found = held_out_detections(dataset, settings or {}, finding, runtime, folder)
             is_known = None
             source = "heads that were trained on the other images"
         else:
@@ -94,28 +97,22 @@ def mend_dataset(data: Dataset | PathLike | Sequence[PathLike], *decisions: Path
     return mended(as_dataset(data), list(map(Path, decisions)))
 
 
-def cross_validate(
-    dataset: Dataset,
-    folder: Path,
-    budget: Budget,
-    settings: Mapping[str, object],
-    device: str,
-    precision: str,
-) -> dict[Sample, ArrayInstances]:
-    from frcnn.labelling.cross_validation import held_out_detections
-    from frcnn.model.runtime import Runtime
+def _reviewable(dataset: Dataset, budget: Budget) -> tuple[Dataset, int]:
+    """The cleaned images that can be checked in this time, and how many there was no time for.
 
-    runtime = Runtime.choose(device, precision)
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        # The features lie beside the results, since the system's temporary folder may be held in memory.
-        with TemporaryDirectory(prefix=DRAFT_PREFIX, dir=folder) as scratch:
-            return held_out_detections(dataset, settings, budget, runtime, Path(scratch))
-    finally:
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()
+    They are shuffled, so that a review that runs out of time has still seen some of every split.
+    """
+    if unlabelled := dataset.awaiting_labels():
+        log.warning("%d images have not been labelled yet, and were not reviewed", len(unlabelled))
+    labelled = dataset.only_labelled().shuffled(0)
+    chosen = labelled[: checkable_images(labelled, budget)]
+    cleaned, problems = clean(chosen)
+    summarise(problems)
+    if not has_objects(cleaned):
+        raise DatasetError(f"{dataset.path} has no objects to review in its {len(cleaned)} readable images")
+    if unreadable := len(chosen) - len(cleaned):
+        log.warning("%d images cannot be read, and were not reviewed", unreadable)
+    return cleaned, len(labelled) - len(chosen)
 
 
 def _guard(dataset: Dataset, folder: Path) -> None:

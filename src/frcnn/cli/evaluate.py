@@ -1,7 +1,7 @@
 """`frcnn evaluate`."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from frcnn.api.entries import Source
 from frcnn.cli.options import ClassMap, DataFormat, ModelOptions, ScoredSplit, Truth, with_model_options
 from frcnn.evaluation.analysis.comparison import Comparison, Difference, signed
 from frcnn.evaluation.protocols import PROTOCOLS, protocol_named
-from frcnn.evaluation.scores import UNDEFINED, Scores
+from frcnn.evaluation.scores import Scores, as_cells
 from frcnn.evaluation.windows import USUAL_RATE, WindowCurve, evaluate_window_file
 from frcnn.utils.console import note, print_table
 from frcnn.utils.errors import SettingError
@@ -113,10 +113,6 @@ def evaluate(
         note(f"The report is in {report}.")
 
 
-def _cells(values: Iterable[float]) -> list[str]:
-    return ["-" if value == UNDEFINED else f"{value:.3f}" for value in values]
-
-
 def _heading(scores: Scores) -> str:
     of_masks = "The masks in " if scores.iou_type == "segm" else ""
     return f"{of_masks}{scores.images} images, by the {scores.protocol} protocol"
@@ -128,23 +124,23 @@ def _print_scores(scores: Scores) -> None:
     objects = scores.objects
 
     def row(figures: Mapping[str, float]) -> list[str]:
-        return _cells(figures[name] for name in names)
+        return as_cells(figures[name] for name in names)
 
     rows = ([name, str(objects[name]), *row(figures)] for name, figures in scores.per_class.items())
     print_table(["class", "objects", *names], rows, ["all", str(sum(objects.values())), *row(scores.summary)])
     if scores.subsets:
         rows = (
-            [name, str(subset.counted_boxes), *_cells([subset.log_average_miss_rate])]
+            [name, str(subset.counted_boxes), *as_cells([subset.log_average_miss_rate])]
             for name, subset in scores.subsets.items()
         )
         print_table(["subset", "objects", "log-average miss rate"], rows)
     elif rest := list(scores.summary.items())[len(names) :]:
-        print("\n" + "  ".join(f"{name} {_cells([value])[0]}" for name, value in rest))
+        print("\n" + "  ".join(f"{name} {as_cells([value])[0]}" for name, value in rest))
     for title, groups in (("superclass", scores.per_superclass), ("relabelled to", scores.relabelled)):
         if groups:
             print_table([title, *names], ([name, *row(figures)] for name, figures in groups.items()))
     if (threshold := scores.threshold) is not None:
-        rows = ([name, *_cells(curve.at(threshold)[1:])] for name, curve in scores.curves.items())
+        rows = ([name, *as_cells(curve.at(threshold)[1:])] for name, curve in scores.curves.items())
         print_table([f"at a score of {threshold}", "precision", "recall", "F1"], rows)
 
 
@@ -158,13 +154,13 @@ def _print_comparison(comparison: Comparison) -> None:
     if len(letters) > 2:
         everyone = comparison.scores.values()
         rows = (
-            [figure, *_cells(scores.summary[figure] for scores in everyone)] for figure in baseline.summary
+            [figure, *as_cells(scores.summary[figure] for scores in everyone)] for figure in baseline.summary
         )
         print_table(["figure", *letters.values()], rows)
 
     def row(name: str, before: float, after: float, difference: Difference) -> list[str]:
         value, low, high = map(signed, difference[:3])
-        return [name, *_cells([before, after]), value, f"{low} to {high}", difference.verdict]
+        return [name, *as_cells([before, after]), value, f"{low} to {high}", difference.verdict]
 
     for name, differences in comparison.differences.items():
         scores = comparison.scores[name]
@@ -182,7 +178,7 @@ def _print_comparison(comparison: Comparison) -> None:
         print_table(["figure", *columns], rows)
     if (threshold := baseline.threshold) is not None:
         rows = (
-            [f"{group} in {letters[name]}", *_cells(scores.curves[group].at(threshold)[1:])]
+            [f"{group} in {letters[name]}", *as_cells(scores.curves[group].at(threshold)[1:])]
             for group in baseline.curves
             for name, scores in comparison.scores.items()
         )
@@ -196,5 +192,5 @@ def _print_windows(curve: WindowCurve, as_json: bool) -> None:
         print(json.dumps({"protocol": _WINDOWS, "miss_rate_at_fppw": rates, "curve": points}))
     else:
         print_table(
-            ["false positives per window", "miss rate"], zip(rates, _cells(rates.values()), strict=True)
+            ["false positives per window", "miss rate"], zip(rates, as_cells(rates.values()), strict=True)
         )

@@ -1,7 +1,7 @@
 """From truth and detections to a benchmark's figures."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -95,6 +95,11 @@ class Scores:
                 name: curve.at(self.threshold)._asdict() for name, curve in self.curves.items()
             }
         return record | {f"relabelled_to_{level}": figures for level, figures in self.relabelled.items()}
+
+
+def as_cells(values: Iterable[float]) -> list[str]:
+    """Figures as a table shows them."""
+    return ["-" if value == UNDEFINED else f"{value:.3f}" for value in values]
 
 
 def score(inputs: EvaluationInput, protocol: Protocol) -> Scores:

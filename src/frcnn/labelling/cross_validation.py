@@ -1,24 +1,22 @@
 """Detections for every image from a head that never saw it. All heads share one cache of features."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 
 from frcnn.config.changes import Changes, with_changes
 from frcnn.config.presets import DEFAULT_PRESET, preset_named, without_edge_head
-from frcnn.config.recipe import Recipe
 from frcnn.data.dataset import Dataset, Sample, is_ordinary
 from frcnn.inference.detector import in_original
-from frcnn.labelling.folds import EPOCHS_PER_HEAD, MAX_FOLDS, MIN_FOLDS, deal, fold_count
 from frcnn.labelling.suspects import MIN_DETECTION_SCORE
-from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
-from frcnn.structures.boxes import Size
+from frcnn.structures.boxes import MERGING_IOU, Size
 from frcnn.structures.instances import ArrayInstances, Instances
 from frcnn.structures.tiles import merge
 from frcnn.structures.transform import Transform
@@ -40,20 +38,24 @@ from frcnn.training.trainer import State, Trainer
 from frcnn.training.validation import predict
 from frcnn.utils.console import log, note
 from frcnn.utils.errors import DatasetError, SettingError
+from frcnn.utils.files import DRAFT_PREFIX
+from frcnn.utils.iteration import grouped
 
 # Covering every image matters more here than detail does, so the input may shrink further than in training.
 # The ranking's odds were fitted to the scores of a head that does not weigh in how sharp a box's edges are.
 _DEFAULT = preset_named(DEFAULT_PRESET)
 _PRESET = with_changes(_DEFAULT, without_edge_head(_DEFAULT) | {"input.long_side": 392})
+MIN_FOLDS = 2
+MAX_FOLDS = 5
+EPOCHS_PER_HEAD = 8  # until each head gets so many, longer training gains more than a further fold would
 _CUTTING_FRACTION = 0.1  # of the time, for tiles
 _TIMED_IMAGES = 8
 _STEP_PER_PREDICTION = 3  # how much longer it takes to learn from an image than to detect in it
 _FEW_STEPS = 50
-_MERGING_IOU = 0.5
 
 
 def held_out_detections(
-    dataset: Dataset, changes: Changes, budget: Budget, runtime: Runtime, scratch: Path
+    dataset: Dataset, changes: Changes, budget: Budget, runtime: Runtime, folder: Path
 ) -> dict[Sample, ArrayInstances]:
     """Cross-validate on as many of a cleaned dataset's images as there is time for, from the first on."""
     preset = with_changes(_PRESET, changes)
@@ -65,30 +67,59 @@ def held_out_detections(
     options = TrainOptions(DEFAULT_PRESET, changes)
     plan = TrainPlan(options, budget, runtime, preset, dataset, val=dataset.with_samples(()))
     # The caller's random state and gradient mode are its own.
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), stopping():
-        plan = plan.after(pixel_range, input_size, head)
-        return _CrossValidation(dataset, Procedure().first_network(plan), plan.recipe, runtime, scratch).run(
-            budget
-        )
+    with _scratch_in(folder) as scratch, torch.random.fork_rng([]), torch.inference_mode(False), stopping():
+        return _CrossValidation(plan.after(pixel_range, input_size, head), scratch).run(budget)
+
+
+@contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    """The features lie beside the results, since the system's temporary folder may be held in memory."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with TemporaryDirectory(prefix=DRAFT_PREFIX, dir=folder) as scratch:
+            yield Path(scratch)
+    finally:
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def fold_count(passes: float, images: int) -> int:
+    """The folds to use if there is time for so many passes over all the images.
+
+    With K folds, every image is learned by K - 1 heads, so each head gets `passes / (K - 1)` epochs.
+    """
+    return min(int(np.clip(1 + passes / EPOCHS_PER_HEAD, MIN_FOLDS, MAX_FOLDS)), images)
+
+
+def deal(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
+    """Divide images into folds, in turn and by their rarest class, so that every head meets every class."""
+    present = {sample: np.unique(sample.objects["label"]) for sample in samples}
+    frequencies = np.bincount(np.concatenate(list(present.values())))
+
+    def rarest_class(sample: Sample) -> tuple[int, int]:
+        return min(((int(frequencies[label]), int(label)) for label in present[sample]), default=(0, 0))
+
+    ordered = sorted(samples, key=rarest_class)
+    return [ordered[fold::count] for fold in range(count)]
 
 
 class _CrossValidation:
     """The network sees *inputs*, which are the images themselves or else their tiles."""
 
-    def __init__(
-        self, dataset: Dataset, network: Network, recipe: Recipe, runtime: Runtime, scratch: Path
-    ) -> None:
-        self._network = network
-        self._recipe = recipe
-        self._runtime = runtime
+    def __init__(self, plan: TrainPlan, scratch: Path) -> None:
+        dataset = plan.train
+        network = self._network = Procedure().first_network(plan)
+        recipe = self._recipe = plan.recipe
+        runtime = self._runtime = plan.runtime
         self._tiler = Tiler(network.spec.input, scratch / "tiles") if network.spec.input.tile else None
         # Most tiles without objects are left out of training, but each is searched.
         self._learned = set((self._tiler.tiled(dataset) if self._tiler else dataset).samples)
         self._inputs = dict(enumerate(self._tiler.all_tiles if self._tiler else dataset.samples))
-        by_path = defaultdict(list)
-        for number, part in self._inputs.items():
-            by_path[self._tiler.source_of(part) if self._tiler else part.path].append(number)
-        self._numbers = {sample: by_path[sample.path] for sample in dataset.samples}
+        source_of = self._tiler.source_of if self._tiler else lambda part: part.path
+        by_path = grouped((source_of(part), number) for number, part in self._inputs.items())
+        self._numbers = {sample: by_path.get(sample.path, []) for sample in dataset.samples}
         views = Views(self._inputs, dataset.classes, network.spec.input, recipe.augmentation)
         cache = FeatureCache(recipe.cache, Path(recipe.cache.folder or scratch / "features"))
         self._cached = CachedViews(views, cache, network, runtime)
@@ -182,4 +213,4 @@ class _CrossValidation:
             in_original(part, Transform(tile.window, Size(found.width, found.height)), sample.size)
             for part, tile, found in zip(parts, tiles, by_input.values(), strict=True)
         ]
-        return merge(tiles, in_image, _MERGING_IOU)
+        return merge(tiles, in_image, MERGING_IOU)

@@ -17,10 +17,7 @@ from frcnn.utils.errors import DatasetError
 
 
 def model_detections(
-    dataset: Dataset,
-    detector: Detector,
-    class_map: Mapping[str, str],
-    budget: Budget,
+    dataset: Dataset, detector: Detector, class_map: Mapping[str, str], budget: Budget
 ) -> tuple[dict[Sample, ArrayInstances], Flags]:
     """What the model finds in as many images as there is time for, and which of the classes it knows."""
     labels = NameResolver(dataset, class_map).labels(detector.classes)

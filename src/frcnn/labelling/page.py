@@ -15,7 +15,7 @@ from frcnn.data.images import read_image
 from frcnn.data.writers import WRITERS
 from frcnn.labelling.suspects import Kind, Suspect, image_name
 from frcnn.labelling.table import HEADER, undecided_row
-from frcnn.report.crops import base64_jpeg
+from frcnn.report.saving import base64_jpeg
 from frcnn.structures.boxes import Floats, intersection, sides
 from frcnn.training.budget import Budget
 from frcnn.utils.console import log, recorded_warnings, track

@@ -80,22 +80,14 @@ class Confused(NamedTuple):
     number: int
 
 
-@dataclass(frozen=True)
 class Confusion:
     """The diagnosis's counts, laid out by class. Every layout adds up to the table of errors."""
 
-    diagnosis: Diagnosis
-    classes: Sequence[str]
-    """Those that have an object or a kept detection."""
-
-    @classmethod
-    def of(cls, diagnosis: Diagnosis, classes: Sequence[str]) -> "Confusion":
-        present = {name for pair in diagnosis.confusion for name in pair}
-        return cls(diagnosis, [name for name in classes if name in present])
-
-    @property
-    def fits_matrix(self) -> bool:
-        return len(self.classes) <= _MAX_IN_MATRIX
+    def __init__(self, diagnosis: Diagnosis, classes: Sequence[str]) -> None:
+        present = {name for pair in diagnosis.confusion for name in pair}  # as an object or a kept detection
+        self.diagnosis = diagnosis
+        self.classes = [name for name in classes if name in present]
+        self.fits_matrix = len(self.classes) <= _MAX_IN_MATRIX
 
     def class_rows(self) -> dict[str, list[Cell]]:
         """For each true class, a cell for each detected one and a last for its misses."""

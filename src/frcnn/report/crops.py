@@ -1,7 +1,5 @@
 """A close look at each error."""
 
-import base64
-import io
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,6 +10,7 @@ from frcnn.data.images import read_image
 from frcnn.evaluation.analysis.examples import Example
 from frcnn.report.inputs import ReportInput
 from frcnn.report.overlay import draw_mask
+from frcnn.report.saving import base64_jpeg
 from frcnn.structures.boxes import Size
 from frcnn.structures.transform import Transform
 from frcnn.utils.errors import ImageError
@@ -43,12 +42,6 @@ def pictures_of(examples: Iterable[Example], report_input: ReportInput) -> dict[
         else:
             pictures |= {example: Picture(base64_jpeg(crop(image, example))) for example in held}
     return pictures
-
-
-def base64_jpeg(picture: Image.Image) -> str:
-    data = io.BytesIO()
-    picture.save(data, "JPEG", quality=85)
-    return base64.b64encode(data.getvalue()).decode()
 
 
 def crop(image: Image.Image, example: Example) -> Image.Image:

@@ -1,17 +1,16 @@
 """The HTML with which results show themselves in a notebook, whose own style sheet formats it."""
 
-from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from html import escape
-from io import BytesIO
 
 import numpy as np
 
-from frcnn.data.dataset import Dataset, LabelledImage, is_ordinary
+from frcnn.data.dataset import Dataset, LabelledImage
 from frcnn.data.detections import CORNERS, Detections, photo_of
 from frcnn.data.images import read_image
-from frcnn.evaluation.scores import UNDEFINED, Figures, Scores
+from frcnn.evaluation.scores import Scores, as_cells
 from frcnn.report.drawing import draw
+from frcnn.report.saving import base64_jpeg
 from frcnn.structures.boxes import Ints, Size
 from frcnn.utils.errors import ImageError
 
@@ -52,18 +51,13 @@ def _dataset_html(dataset: Dataset) -> str:
 
 
 def _objects_by_class(dataset: Dataset) -> Ints:
-    objects = dataset.all_objects()
-    return np.bincount(objects["label"][is_ordinary(objects)], minlength=len(dataset.classes))
+    return np.bincount(dataset.ordinary_objects()["label"], minlength=len(dataset.classes))
 
 
 def _scores_html(scores: Scores) -> str:
-    def cells(figures: Figures) -> list[str]:
-        values = (figures.get(name, UNDEFINED) for name in scores.summary)
-        return ["-" if value == UNDEFINED else f"{value:.3f}" for value in values]
-
     objects = scores.objects
-    rows = [["(all)", sum(objects.values()), *cells(scores.summary)]]
-    rows += [[name, objects.get(name, 0), *cells(figures)] for name, figures in scores.per_class.items()]
+    rows = [["(all)", sum(objects.values()), *as_cells(scores.summary.values())]]
+    rows += [[name, objects[name], *as_cells(own.values())] for name, own in scores.per_class.items()]
     return _heading(scores) + _table(["class", "objects", *scores.summary], rows, _MAX_CLASS_ROWS)
 
 
@@ -97,8 +91,7 @@ def _picture(found: Detections, bounds: Size) -> str:
         return _paragraph(f"There is no picture, since {error}.")
     photo.thumbnail(bounds)
     picture = draw(photo, found, scores=not isinstance(found, LabelledImage))
-    picture.save(content := BytesIO(), "JPEG", quality=85, subsampling=0)
-    source = b64encode(content.getvalue()).decode()
+    source = base64_jpeg(picture, subsampling=0)
     name = escape(str(path))
     style = "display: inline-block; max-width: 100%; margin: 0 4px 4px 0"
     return f'<img src="data:image/jpeg;base64,{source}" alt="{name}" title="{name}" style="{style}">'

@@ -48,7 +48,7 @@ def write_report(path: Path, report_input: ReportInput, scores: Scores) -> None:
         chart=MISS_RATE if scores.subsets else PRECISION_RECALL,
         colours=dict(zip(sorted(commonest, key=lacking.__contains__), _COLOURS, strict=False)),
         worst_first=sorted(commonest, key=rank),
-        confusion=Confusion.of(diagnosis, report_input.dataset.classes),
+        confusion=Confusion(diagnosis, report_input.dataset.classes),
     )
     write_text(path, page)
 

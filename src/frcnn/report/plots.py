@@ -21,7 +21,6 @@ _PANELS = {
         "dense_score": "dense head score",
         "dense_box": "dense head box",
         "head_mask": "mask head",
-        "imitation": "imitation of the teacher",
     },
     "Validation AP": {
         "AP50": "AP50",

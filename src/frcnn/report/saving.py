@@ -1,5 +1,7 @@
 """Writing pictures and plots, signed so that a later command may replace them."""
 
+from base64 import b64encode
+from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +22,12 @@ def save_picture(picture: Image.Image, path: Path) -> None:
     png_text = PngImagePlugin.PngInfo()
     png_text.add_text("Comment", SIGNATURE)
     save_image(picture, path, quality=92, comment=SIGNATURE, pnginfo=png_text)
+
+
+def base64_jpeg(picture: Image.Image, **options: int) -> str:
+    """For a page that holds its own pictures."""
+    picture.save(content := BytesIO(), "JPEG", quality=85, **options)
+    return b64encode(content.getvalue()).decode()
 
 
 def save_plot(figure: "Figure", path: Path, dpi: int = 110) -> None:

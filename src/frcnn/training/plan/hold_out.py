@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections import defaultdict
 from itertools import takewhile
 
 import numpy as np
@@ -12,6 +11,7 @@ from frcnn.data.files import numbered_name, roboflow_original
 from frcnn.data.groups import Groups
 from frcnn.structures.boxes import Flags, Ints
 from frcnn.utils.console import note
+from frcnn.utils.iteration import grouped
 
 _LONG_CLIP = 100  # images
 _GAP_FRACTION = 1 / 3  # of a clip's held-out frames
@@ -51,11 +51,8 @@ def hold_out(
 
 def _members(groups: Groups, pool: Flags) -> list[Ints]:
     """The images of each group, in the order of their names."""
-    members = defaultdict(list)
-    for image in sorted(
-        np.flatnonzero(pool).tolist(), key=lambda image: numbered_name(groups.samples[image].path)
-    ):
-        members[groups.labels[image]].append(image)
+    by_name = sorted(np.flatnonzero(pool), key=lambda image: numbered_name(groups.samples[image].path))
+    members = grouped((groups.labels[image], image) for image in by_name)
     return [np.array(images) for images in members.values()]
 
 
@@ -117,9 +114,7 @@ class _Split:
 
     def hold_end(self, clip: Ints, learned: Flags, fraction: float) -> int:
         """Hold out a clip's last frames, and leave a gap before them. Returns how many were held out."""
-        copies = defaultdict(list)
-        for image in clip:
-            copies[self.groups.photos[image]].append(image)
+        copies = grouped((self.groups.photos[image], image) for image in clip)
         # The first frame is always learned from.
         frames = [np.array(images) for images in copies.values()][:0:-1]
         frames = list(takewhile(lambda images: not learned[images].any(), frames))
