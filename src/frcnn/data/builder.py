@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
 from frcnn.data.attributes import NO_ATTRIBUTES, Attributes, Value, attributes_of, is_true
-from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, make_objects
+from frcnn.data.dataset import NO_OBJECTS, NO_SHAPE, Dataset, Objects, Sample, make_objects
 from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.data.files import written_path
 from frcnn.data.folder import Folder
@@ -216,22 +216,19 @@ class DatasetBuilder:
         label_of = {name: label for label, name in enumerate(classes)}
         samples = []
         for image, (labels, splits) in self._images.items():
-            objects = as_objects(labels.objects, label_of)
-            labelled = labels.labelled or bool(labels.objects)
             sample = Sample(
                 image.stem,
                 image,
                 labels.source,
-                objects,
+                as_objects(labels.objects, label_of),
                 labels.size,
                 splits,
+                make_objects(labels.regions, 0, crowd=True) if labels.regions else NO_OBJECTS,
                 verified=labels.verified,
                 shapes=labels.shapes(),
                 attributes=[named.attributes for named in labels.objects],
-                labelled=labelled,
+                labelled=labels.labelled or bool(labels.objects),
             )
-            if labels.regions:
-                sample = replace(sample, regions=make_objects(labels.regions, 0, crowd=True))
             samples.append(sample)
         if with_backgrounds:
             samples += self.folder.backgrounds([*self._images, *self.left_out])

@@ -118,7 +118,7 @@ def canonical_split(name: str) -> str:
     return _SPLIT_SYNONYMS.get(name.lower(), name.lower())
 
 
-_NO_OBJECTS = make_objects()
+NO_OBJECTS = make_objects()
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -131,10 +131,10 @@ class Sample:
     """The image file, which need not exist."""
     source: Path
     """The file that describes it."""
-    objects: Objects = field(default_factory=lambda: _NO_OBJECTS)
+    objects: Objects = field(default_factory=lambda: NO_OBJECTS)
     size: Size | None = None
     splits: frozenset[str] = frozenset()
-    regions: Objects = field(default_factory=lambda: _NO_OBJECTS)
+    regions: Objects = field(default_factory=lambda: NO_OBJECTS)
     """Boxes of no class, which are not background. Scoring skips what lies in those marked as crowds."""
     verified: frozenset[str] | None = None
     """The only classes that were looked for in this image, if not all were."""
@@ -156,11 +156,18 @@ class Sample:
         """False for an image that only lies beside labelled ones."""
         return self.source != self.path
 
+    def outlines(self) -> Sequence[Shape | None]:
+        """Each object's outline, which is read when it is asked for."""
+        return PickedShapes(self.shapes, self.objects["shape"])
+
+    def object_attributes(self) -> list[Attributes]:
+        indices = self.objects["attributes"].tolist()
+        return [() if index == NO_ATTRIBUTES else self.attributes[index] for index in indices]
+
     def instances(self) -> ArrayInstances:
         """All the objects, in the container that training and drawing take."""
         boxes, labels = (np.ascontiguousarray(self.objects[name]) for name in ("box", "label"))
-        is_outlined = (self.objects["shape"] != NO_SHAPE).any()
-        shapes = PickedShapes(self.shapes, self.objects["shape"]) if is_outlined else None
+        shapes = self.outlines() if (self.objects["shape"] != NO_SHAPE).any() else None
         return Instances(boxes, np.ones(len(boxes)), labels, shapes=shapes)
 
     def resized(self, resize: Resize) -> Self:

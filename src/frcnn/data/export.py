@@ -1,19 +1,18 @@
 """Writing a dataset: where its files go, and what the format cannot hold."""
 
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from io import BytesIO
 from itertools import count
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 import numpy as np
 
 from frcnn.config.spec import PixelRange
 from frcnn.data.attributes import NO_ATTRIBUTES
 from frcnn.data.class_names import CLASS_LISTS, class_list
-from frcnn.data.dataset import FRACTIONS, Dataset, Objects, box_areas, is_ordinary
+from frcnn.data.dataset import FRACTIONS, Dataset, box_areas, is_ordinary
 from frcnn.data.files import as_file_name, folder_of, walk
 from frcnn.data.image_files import opened
 from frcnn.data.images import inspect_image, is_image, pixel_range_of, read_image
@@ -28,90 +27,26 @@ from frcnn.utils.outputs import check_writable, guard_outputs, is_ours
 _SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "TIFF": ".tif", "HEIF": ".heic"}
 _PHOTOS = ("HEIF", "AVIF")  # which are lossy already, and would be many times as large as PNG
 _OFTEN_UNTURNED = ("PNG", "WEBP")  # not every program applies their EXIF orientation
-# Each loss's warning, and how many things it touches.
-LOSSES: dict[str, tuple[str, Callable[[Dataset, Objects], int]]] = {
-    "crowd as difficult": (
-        "crowds will pass for difficult objects, except in frcnn",
-        lambda _, o: (o["crowd"] & ~o["brushed"]).sum(),
-    ),
-    "marks": (
-        "crowds and difficult objects were written as ordinary ones",
-        lambda _, o: (~is_ordinary(o)).sum(),
-    ),
-    "attributes": (
-        "objects' attributes, such as `truncated`, were left out",
-        lambda _, o: (o["attributes"] != NO_ATTRIBUTES).sum(),
-    ),
-    "areas": (
-        "masks' areas were left out",
-        lambda _, o: ((abs(o["area"] - box_areas(o)) > 0.1 * o["area"]) & ~has_outline(o)).sum(),
-    ),
-    "outlines": ("outlines were left out, and their boxes kept", lambda _, o: has_outline(o).sum()),
-    "bare boxes": (
-        "boxes without an outline were written as polygons, like the other objects",
-        lambda _, o: (~has_outline(o)).sum() if yolo.takes_polygons(o) else 0,
-    ),
-    "few outlines": (
-        "outlines were left out, and their boxes kept, since most objects have none",
-        lambda _, o: 0 if yolo.takes_polygons(o) else has_outline(o).sum(),
-    ),
-    "unused classes": (
-        "classes without objects were left out",
-        lambda d, o: len(d.classes) - len(set(o["label"])),
-    ),
-    "several splits": (
-        "images in several splits went into one",
-        lambda d, _: sum(len(s.splits) > 1 for s in d.samples),
-    ),
-    "scores": ("scores were left out", lambda _, o: np.isfinite(o["score"]).sum()),
-    "missing labels": (
-        "images that nobody has labelled will pass for backgrounds, except in frcnn",
-        lambda d, _: sum(not s.labelled for s in d.samples),
-    ),
-    "regions": (
-        "ignored regions of no class were left out",
-        lambda d, _: sum(len(s.regions) for s in d.samples),
-    ),
-    "verified": (
-        "images were not searched for every class, and will pass for backgrounds of the others",
-        lambda d, _: sum(s.verified is not None for s in d.samples),
-    ),
-    "verified in frcnn": (
-        "images were not searched for every class, which only frcnn will know",
-        lambda d, _: sum(s.verified is not None for s in d.samples),
-    ),
-    "visible": ("objects' visible fractions were left out", lambda _, o: np.isfinite(o["visible"]).sum()),
-    "hierarchy": ("classes' parents were left out", lambda d, _: sum(map(bool, d.ancestors.values()))),
-}
 _LOST_BY_ALL = ("regions", "visible", "hierarchy")
 _LABEL_SUFFIXES = (".json", ".jsonl", ".csv", ".xml", ".yaml", ".txt")
 
 
-class ImageCopy(NamedTuple):
-    suffix: str
-    content: Content
-
-
-def image_copies(paths: Sequence[Path], suffixes: Collection[str] | None) -> list[ImageCopy]:
-    """Each file for a tool that opens these `suffixes`. Its pixels are saved anew only if need be."""
-    if suffixes is None:
-        return [ImageCopy(path.suffix, path) for path in paths]
-    copies = {}
+def _image_copies(paths: Sequence[Path], suffixes: Collection[str]) -> dict[Path, tuple[str, Content]]:
+    """Each copy's suffix and content, for a tool that opens `suffixes`. Pixels are saved anew if need be."""
+    copies: dict[Path, tuple[str, Content]] = {path: (path.suffix, path) for path in paths}
     to_save = {}
-    for path in paths:
-        copies[path] = ImageCopy(path.suffix, path)
-        with suppress(ImageError):  # which has been reported
-            with opened(path, path) as image:
-                kind = image.format or ""
+    for path in paths if suffixes else ():
+        with suppress(ImageError), opened(path, path) as image:  # the error has been reported
+            kind = image.format or ""
             true_suffix = _SUFFIXES.get(kind, f".{kind.lower()}")
             if true_suffix not in suffixes or (kind in _OFTEN_UNTURNED and inspect_image(path)[1] != 1):
                 to_save[path] = "JPEG" if kind in _PHOTOS else "PNG"
             elif path.suffix.lower() not in suffixes:
-                copies[path] = ImageCopy(true_suffix, path)
+                copies[path] = true_suffix, path
     pixel_range = pixel_range_of(list(to_save))
     for path, kind in to_save.items():
-        copies[path] = ImageCopy(_SUFFIXES.get(kind, ".png"), partial(_saved, path, kind, pixel_range))
-    return [copies[path] for path in paths]
+        copies[path] = _SUFFIXES.get(kind, ".png"), partial(_saved, path, kind, pixel_range)
+    return copies
 
 
 def _saved(path: Path, kind: str, pixel_range: PixelRange | None) -> bytes:
@@ -165,30 +100,67 @@ def export(dataset: Dataset, out: Path, writer: Writer) -> None:
         write_with_backup(out, text)
     else:
         _write_with_images(dataset, out, writer)
-    objects = dataset.all_objects()
     losses = [*writer.loses, *_LOST_BY_ALL, "verified in frcnn" if writer.name == "coco" else "verified"]
     if _is_one_file(out, writer) and writer.name in CLASS_LISTS:
         losses.append("unused classes")
-    for loss in losses:
-        warning, counted = LOSSES[loss]
-        if number := counted(dataset, objects):
+    for number, warning in map(_possible_losses(dataset).__getitem__, losses):
+        if number:
             log.warning("%s cannot hold everything: %d %s", writer.name, number, warning)
 
 
-def _write_with_images(dataset: Dataset, folder: Path, writer: Writer) -> None:
-    copies = image_copies([sample.path for sample in dataset.samples], writer.image_suffixes)
-    image_paths = list(_new_image_paths(dataset, copies, writer))
-    contents: dict[str, Content] = {
-        str(place): copy.content
-        for place, copy, sample in zip(image_paths, copies, dataset.samples, strict=True)
-        if sample.path.exists()
+def _possible_losses(dataset: Dataset) -> dict[str, tuple[int, str]]:
+    """For each thing that some format cannot hold, how many the dataset has, and the warning."""
+    samples = dataset.samples
+    objects = dataset.all_objects()
+    is_outlined = has_outline(objects)
+    crowds = (objects["crowd"] & ~objects["brushed"]).sum()
+    marked = (~is_ordinary(objects)).sum()
+    described = (objects["attributes"] != NO_ATTRIBUTES).sum()
+    areas = ((abs(objects["area"] - box_areas(objects)) > 0.1 * objects["area"]) & ~is_outlined).sum()
+    bare, few = ((~is_outlined).sum(), 0) if yolo.takes_polygons(objects) else (0, is_outlined.sum())
+    unused = len(dataset.classes) - len(np.unique(objects["label"]))
+    unlabelled = len(dataset.awaiting_labels())
+    verified = sum(sample.verified is not None for sample in samples)
+    unsearched = "images were not searched for every class"
+    return {
+        "crowd as difficult": (crowds, "crowds will pass for difficult objects, except in frcnn"),
+        "marks": (marked, "crowds and difficult objects were written as ordinary ones"),
+        "attributes": (described, "objects' attributes, such as `truncated`, were left out"),
+        "areas": (areas, "masks' areas were left out"),
+        "outlines": (is_outlined.sum(), "outlines were left out, and their boxes kept"),
+        "bare boxes": (bare, "boxes without an outline were written as polygons, like the other objects"),
+        "few outlines": (few, "outlines were left out, and their boxes kept, since most objects have none"),
+        "unused classes": (unused, "classes without objects were left out"),
+        "several splits": (sum(len(s.splits) > 1 for s in samples), "images in several splits went into one"),
+        "scores": (np.isfinite(objects["score"]).sum(), "scores were left out"),
+        "missing labels": (
+            unlabelled,
+            "images that nobody has labelled will pass for backgrounds, except in frcnn",
+        ),
+        "regions": (sum(len(s.regions) for s in samples), "ignored regions of no class were left out"),
+        "verified": (verified, f"{unsearched}, and will pass for backgrounds of the others"),
+        "verified in frcnn": (verified, f"{unsearched}, which only frcnn will know"),
+        "visible": (np.isfinite(objects["visible"]).sum(), "objects' visible fractions were left out"),
+        "hierarchy": (sum(map(bool, dataset.ancestors.values())), "classes' parents were left out"),
     }
+
+
+def _write_with_images(dataset: Dataset, folder: Path, writer: Writer) -> None:
+    copies = _image_copies([sample.path for sample in dataset.samples], writer.image_suffixes)
+    image_paths = []
+    contents: dict[str, Content] = {}
+    for sample, stem in zip(dataset.samples, _new_stems(dataset), strict=True):
+        suffix, content = copies[sample.path]
+        place = PurePosixPath(writer.image_folder(sample), as_file_name(stem + (suffix or ".jpg")))
+        image_paths.append(place)
+        if sample.path.exists():
+            contents[str(place)] = content
     contents |= writer.files(dataset, image_paths)
     if writer.name in CLASS_LISTS:
         contents.setdefault(CLASS_LISTS[writer.name], class_list(dataset.classes))
     refuse_other_data(folder, contents)
     write_folder(folder, contents)
-    if saved := [s.path for s, copy in zip(dataset.samples, copies, strict=True) if callable(copy.content)]:
+    if saved := [path for path, (_, content) in copies.items() if callable(content)]:
         note(
             f"{len(saved)} images, such as {saved[0]}, are not fit for {writer.name}'s tool, "
             "so their copies were saved as upright 8-bit JPEG or PNG."
@@ -199,15 +171,13 @@ def _is_one_file(out: Path, writer: Writer) -> bool:
     return writer.one_file and out.suffix.lower() == writer.suffix
 
 
-def _new_image_paths(
-    dataset: Dataset, copies: Sequence[ImageCopy], writer: Writer
-) -> Iterator[PurePosixPath]:
-    """A place for each image's copy. Labels go by the stem, so no two share one, even in another case."""
+def _new_stems(dataset: Dataset) -> Iterator[str]:
+    """A name for each image's copy. Labels go by the stem, so no two share one, even in another case."""
     taken = {"classes", "labels"}  # which would pass for YOLO's lists of names
     numbers = count(2)
-    for sample, copy in zip(dataset.samples, copies, strict=True):
+    for sample in dataset.samples:
         stem = first_choice = as_file_name(sample.path.stem.strip()) or "image"
         while stem.casefold() in taken:
             stem = f"{first_choice}-{next(numbers)}"
         taken.add(stem.casefold())
-        yield PurePosixPath(writer.image_folder(sample), as_file_name(stem + (copy.suffix or ".jpg")))
+        yield stem

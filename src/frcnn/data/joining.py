@@ -40,10 +40,7 @@ def _with_other_classes(first: Sample, second: Sample, classes: tuple[str, ...])
         None if index == NO_SHAPE else partial(owner.shapes.__getitem__, index)
         for owner, index in zip(owners, objects["shape"].tolist(), strict=True)
     ]
-    attributes = [
-        () if index == NO_ATTRIBUTES else owner.attributes[index]
-        for owner, index in zip(owners, objects["attributes"].tolist(), strict=True)
-    ]
+    attributes = first.object_attributes() + replace(second, objects=added).object_attributes()
     for name, none in (("shape", NO_SHAPE), ("attributes", NO_ATTRIBUTES)):
         objects[name] = np.where(objects[name] == none, none, np.arange(len(objects)))
     shapes = DeferredShapes(first.source, len(outlines), partial(list, outlines)) if any(outlines) else ()

@@ -91,11 +91,7 @@ def required_number(text: str | None, name: str) -> float:
     """A finite number. A `ValueError` says why there is none."""
     if not (text := (text or "").strip()):
         raise ValueError(f"{name} is missing")
-    try:
-        value = float(text if THOUSANDS.fullmatch(text) else text.replace(",", "."))
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
+    if not math.isfinite(value := to_number(text)) or text.isalpha() or THOUSANDS.fullmatch(text):
         raise ValueError(f"{name} is {text[:40]!r}, not a number")
     return value
 

@@ -131,7 +131,7 @@ def _without_duplicate(objects: Objects, row: int, mend: Mend) -> Objects:
 def _with_box(sample: Sample, row: int, box: Floats) -> Sample:
     """The sample with one object in a new box. All else that is known of the object stays."""
     objects = sample.objects.copy()
-    shapes = list(sample.instances().shapes or [None] * len(objects))
+    shapes = list(sample.outlines())
     record = objects[row]
     width, height = sides(box)
     area = record["area"]

@@ -2,7 +2,6 @@
 
 import math
 import re
-from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -10,7 +9,7 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, count
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -39,7 +38,6 @@ _WHAT = "a COCO annotation file"
 _KEYS = {"images[", "annotations[", "categories[", "file_name", "image_id", "supercategory"}
 _USUAL_AREA_SHARES = (0.1, 1.5)
 _MIN_AREAS = 20
-_MANY_KEYS = 10_000
 _NO_BOX = (math.nan,) * 4
 
 
@@ -199,18 +197,15 @@ def assemble(
     if len(place_of) < len(images):
         repeated = Counter(str(image.id) for image in images).most_common(1)[0][0]
         raise DatasetError(f"{path} gives the id {repeated} to several images; make the ids unique")
-    names = _class_names(categories, {str(used) for used in {entry.category_id for entry in annotations}})
+    image_ids = [entry.image_id for entry in annotations]
+    category_ids = [entry.category_id for entry in annotations]
+    names = _class_names(categories, set(map(str, set(category_ids))))
     classes = {name: label for label, name in enumerate(dict.fromkeys(names.values()))}
     label_of = {str(category): classes[name] for category, name in names.items()}
 
-    places = look_up_indices(
-        lambda key: place_of.get(str(key), -1), [entry.image_id for entry in annotations]
-    )
-    labels = look_up_indices(
-        lambda key: label_of.get(str(key), -1), [entry.category_id for entry in annotations]
-    )
-    objects = _objects(annotations, labels, fields)
-    attributes = _attribute_store(annotations, objects)
+    places = look_up_indices(lambda key: place_of.get(str(key), -1), image_ids)
+    labels = look_up_indices(lambda key: label_of.get(str(key), -1), category_ids)
+    objects, attributes = _objects(annotations, labels, fields)
     faulty = (places < 0) | (labels < 0) | ~np.isfinite(objects["box"]).all(axis=1)
     warnings = _doubts_about_areas(path, objects)
     for index in np.flatnonzero(faulty).tolist():
@@ -225,18 +220,16 @@ def assemble(
         name = image.file_name or f"{image.id}.jpg"
         splits = splits_listed_in(image.split) if isinstance(image.split, str) else file_splits
         found = folder.find_image(name, near, splits) or near / unescaped(name.strip()).replace("\\", "/")
-        size = recorded_size(image.width, image.height)
-        labelled = image.labelled is not False or len(image_objects) > 0
         sample = Sample(
             image.id,
             found,
             path,
             image_objects,
-            size,
+            recorded_size(image.width, image.height),
             splits,
             shapes=shapes,
             attributes=attributes,
-            labelled=labelled,
+            labelled=image.labelled is not False or len(image_objects) > 0,
         )
         if isinstance(image.verified, list):
             sample = replace(sample, verified=frozenset(map(str, image.verified)).intersection(classes))
@@ -254,7 +247,10 @@ def assemble(
     )
 
 
-def _objects(annotations: Sequence[Annotation], labels: Ints, fields: dict[str, Sequence[float]]) -> Objects:
+def _objects(
+    annotations: Sequence[Annotation], labels: Ints, fields: dict[str, Sequence[float]]
+) -> tuple[Objects, list[Attributes]]:
+    """The annotations' records, and the store that their `attributes` point into."""
     bboxes = [entry.bbox or _NO_BOX for entry in annotations]
     if set(map(len, bboxes)) != {4}:
         bboxes = [bbox if len(bbox) == 4 else _NO_BOX for bbox in bboxes]
@@ -267,24 +263,14 @@ def _objects(annotations: Sequence[Annotation], labels: Ints, fields: dict[str, 
     areas = np.array([entry.area for entry in annotations], np.float64)  # None becomes NaN
     objects["area_is_stated"] = np.isfinite(areas)
     objects["area"] = np.where(objects["area_is_stated"], areas, objects["area"])
+    store: list[Attributes] = []
     for index, entry in enumerate(annotations):
         if entry.attributes is not None or entry.score is not None:
-            _add_details(objects[index], entry)
+            _add_details(objects[index], entry, store)
     # A brushed mask is scored as the crowd that the file calls it, unless its class has nothing else.
     if objects["brushed"].any():
         objects["crowd"] &= ~objects["brushed"] | np.isin(labels, labels[~objects["crowd"]])
-    return objects
-
-
-def _attribute_store(annotations: Sequence[Annotation], objects: Objects) -> list[Attributes]:
-    """The objects' attributes, under CVAT's key for them. Each object is given its index."""
-    store: list[Attributes] = []
-    for index, entry in enumerate(annotations):
-        given = entry.attributes
-        if isinstance(given, dict) and (pairs := attributes_of(given, ("rotation", "is_crowd"))):
-            objects["attributes"][index] = len(store)
-            store.append(pairs)
-    return store
+    return objects, store
 
 
 def _doubts_about_areas(path: Path, objects: Objects) -> list[str]:
@@ -301,11 +287,14 @@ def _doubts_about_areas(path: Path, objects: Objects) -> list[str]:
     ]
 
 
-def _add_details(record: np.void, entry: Annotation) -> None:
+def _add_details(record: np.void, entry: Annotation, store: list[Attributes]) -> None:
     if entry.score is not None and (score := optional_number(str(entry.score))) is not None:
         record["score"] = score
     if not isinstance(attributes := entry.attributes, dict):
         return
+    if pairs := attributes_of(attributes, without=("rotation", "is_crowd")):
+        record["attributes"] = len(store)
+        store.append(pairs)
     # CVAT sets `iscrowd` on whatever it saves as a mask, and gives a box as it was before it was turned.
     is_from_cvat = attributes.get("occluded") is not None
     record["brushed"] = bool(entry.iscrowd) and is_from_cvat and not is_true(attributes.get("is_crowd"))
@@ -327,11 +316,7 @@ def _fault(entry: Annotation, place: int, label: int) -> str:
 
 def look_up_indices(index_of: Callable[[Id], int], keys: Collection[Id]) -> Ints:
     """An index for each of many keys, asking only once about each distinct one."""
-    if len(keys) > _MANY_KEYS:
-        with suppress(TypeError, OverflowError):  # whole numbers are sorted faster than they are hashed
-            distinct, places = np.unique(array("q", cast(Collection[int], keys)), return_inverse=True)
-            return np.fromiter(map(index_of, distinct.tolist()), np.int64)[places]
-    return np.fromiter(map(cache(index_of), keys), np.int64)
+    return np.fromiter(map(cache(index_of), keys), np.int64, len(keys))
 
 
 def _class_names(categories: Sequence[Category], used: set[str]) -> dict[Id, str]:

@@ -56,29 +56,27 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 def _read_labels(path: Path) -> ImageLabels:
     file = read_json(path, _File, "a LabelMe file")
     labels = ImageLabels(path, file.image_path or "", recorded_size(file.image_width, file.image_height))
-    index_of_group: dict[tuple[str, int | str], int] = {}
-    parts_of: dict[int, list[NamedBox]] = defaultdict(list)
+    # Shapes with one label and one group are the parts of one object, such as a car behind a pole.
+    parts_of: dict[object, list[NamedBox]] = defaultdict(list)
 
-    def parse(entry: object) -> NamedBox | None:
+    def parse(entry: object) -> NamedBox:
         shape = convert(entry, _Shape)
         name = class_name(shape.label)
         box, outline = _geometry(shape)
         named = NamedBox(name, box, score=shape.score, outline=outline).with_marks(shape.marks())
-        if shape.group_id in (None, "") or named.name == _IGNORED:
-            return named
-        # Shapes with one label and one group are the parts of one object, such as a car behind a pole.
-        index = index_of_group.setdefault((named.name, shape.group_id), len(labels.objects))
-        parts_of[index].append(named)
-        if index == len(labels.objects):
-            return named
-        first = labels.objects[index]
-        parts = parts_of[index]
-        whole = envelope([first.box[:2], first.box[2:], named.box[:2], named.box[2:]])
-        outline = partial(_united, parts, whole) if any(part.outline for part in parts) else None
-        labels.objects[index] = first._replace(box=whole, outline=outline)
-        return None
+        is_alone = shape.group_id in (None, "") or name == _IGNORED
+        parts_of[len(parts_of) if is_alone else (name, shape.group_id)].append(named)
+        return named
 
-    return labels.read("shape", enumerate(file.shapes, 1), parse).ignore_class(_IGNORED)
+    labels.read("shape", enumerate(file.shapes, 1), parse)
+    labels.objects = [_joined(parts) if len(parts) > 1 else parts[0] for parts in parts_of.values()]
+    return labels.ignore_class(_IGNORED)
+
+
+def _joined(parts: list[NamedBox]) -> NamedBox:
+    whole = envelope([corner for part in parts for corner in corners(*part.box)])
+    outline = partial(_united, parts, whole) if any(part.outline for part in parts) else None
+    return parts[0]._replace(box=whole, outline=outline)
 
 
 def _united(parts: list[NamedBox], whole: Box) -> Shape:

@@ -6,9 +6,10 @@ from itertools import chain
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from frcnn.data.attributes import FLAG_STORE, flag_indices
-from frcnn.data.dataset import FRACTIONS, MAX_FRACTION, Dataset, Objects, Sample, by_image, make_objects
+from frcnn.data.dataset import FRACTIONS, MAX_FRACTION, Dataset, Sample, by_image, make_objects
 from frcnn.data.files import first_bytes, outermost, read_json, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files
@@ -96,26 +97,23 @@ def _assemble(
     corners = boxes.numbers(*CORNERS)
     in_pixels = corners.max(axis=1) > MAX_FRACTION
     boxes.refuse(in_pixels, "the corners are not fractions of the image; for pixels, use --format csv")
+    splits = folder.splits_of_file(boxes.path)
+    images = [folder.find_image(key, boxes.path.parent, splits) for key in verified]
+    sizes = [(image and size_if_readable(image)) or FRACTIONS for image in images]
+    places = look_up_indices(lambda image: place_of[str(image)], boxes.columns["imageid"])
     objects = make_objects(
-        corners,
+        corners * np.tile(np.reshape(sizes, (-1, 2)), 2)[places],
         look_up_indices(lambda code: label_of[str(code)], boxes.columns["labelname"]),
         crowd=boxes.numbers("isgroupof", default=0)[:, 0] == 1 if "isgroupof" in boxes.columns else False,
     )
     if boxes.columns.keys() >= set(_FLAGS):
         objects["attributes"] = flag_indices(*(boxes.columns[name] == "1" for name in _FLAGS))
-    places = look_up_indices(lambda image: place_of[str(image)], boxes.columns["imageid"])
     samples = []
-    splits = folder.splits_of_file(boxes.path)
-    for (key, codes), image_objects in zip(
-        verified.items(), by_image(objects, places, len(verified)), strict=True
-    ):
-        image = folder.find_image(key, boxes.path.parent, splits)
-        size = (image and size_if_readable(image)) or FRACTIONS
-        known = frozenset(name_of[code] for code in codes if code in name_of)
+    dealt = by_image(objects, places, len(verified))
+    for key, image, size, image_objects in zip(verified, images, sizes, dealt, strict=True):
+        known = frozenset(name_of[code] for code in verified[key] if code in name_of)
         name = key if is_image(written_path(key)) else f"{key}.jpg"
         path = image or boxes.path.with_name("images") / name
-        if size != FRACTIONS:
-            image_objects = _in_pixels(image_objects, *size)
         samples.append(
             Sample(key, path, boxes.path, image_objects, size, splits, verified=known, attributes=FLAG_STORE)
         )
@@ -149,8 +147,3 @@ def _verified(boxes: Table, labels: list[Table], ancestors: dict[str, set[str]])
         for image, code, is_there in zip(*(table.columns[key] for key in _KEYS), present, strict=True):
             verified[image].update([code], (ancestors if is_there else descendants).get(code, ()))
     return verified
-
-
-def _in_pixels(objects: Objects, width: int, height: int) -> Objects:
-    boxes = objects["box"] * [width, height, width, height]
-    return make_objects(boxes, objects["label"], crowd=objects["crowd"], attributes=objects["attributes"])

@@ -18,8 +18,8 @@ class Writer:
     image_folder: Callable[[Sample], str] = lambda _: "images"
     one_file: bool = False
     loses: tuple[str, ...] = ()
-    """What the format cannot hold, as keys of `export.LOSSES`."""
-    image_suffixes: tuple[str, ...] | None = None
+    """What the format cannot hold, by the names that `export` warns of."""
+    image_suffixes: tuple[str, ...] = ()
     """The image files that the format's tool opens, if it belongs to one."""
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from frcnn.data.dataset import Dataset, Sample
-from frcnn.data.writers.common import DIGITS, SCORE_DIGITS, ImagePaths, attributes_in, known_size, shapes_of
+from frcnn.data.writers.common import DIGITS, SCORE_DIGITS, ImagePaths, known_size
 from frcnn.structures.shapes import Polygons
 
 _Id = int | str
@@ -66,8 +66,8 @@ def _annotations(dataset: Dataset, image_ids: list[_Id], category_ids: list[_Id]
     objects = dataset.all_objects()
     bboxes = np.hstack([objects["box"][:, :2], objects["sides"]]).round(DIGITS).tolist()
     fields = ("image", "label", "area", "crowd", "difficult", "brushed", "score")
-    shapes = (shape for sample in dataset.samples for shape in shapes_of(sample))
-    attributes = (dict(pairs) for sample in dataset.samples for pairs in attributes_in(sample))
+    shapes = (shape for sample in dataset.samples for shape in sample.outlines())
+    attributes = (dict(pairs) for sample in dataset.samples for pairs in sample.object_attributes())
     rows = zip(bboxes, shapes, attributes, *(objects[field].tolist() for field in fields), strict=True)
     for number, row in enumerate(rows, 1):
         bbox, shape, others, image, label, area, crowd, difficult, brushed, score = row

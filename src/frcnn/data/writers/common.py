@@ -8,13 +8,12 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import numpy as np
 
-from frcnn.data.attributes import NO_ATTRIBUTES, Attributes
 from frcnn.data.builder import NamedBox
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.deferred import LazyShape
 from frcnn.data.files import as_file_name
 from frcnn.structures.boxes import Floats, Size
-from frcnn.structures.shapes import Polygons, Shape
+from frcnn.structures.shapes import Polygons
 from frcnn.utils.errors import DatasetError
 
 ImagePaths = Sequence[PurePosixPath]
@@ -28,21 +27,10 @@ def named_objects(dataset: Dataset, sample: Sample) -> Iterator[NamedBox]:
     objects = sample.objects
     crowds = objects["crowd"] & ~objects["brushed"]
     columns = objects["label"], objects["box"].round(DIGITS), crowds, objects["difficult"], objects["score"]
-    rows = zip(
-        *(column.tolist() for column in columns), shapes_of(sample), attributes_in(sample), strict=True
-    )
+    rows = zip(*map(np.ndarray.tolist, columns), sample.outlines(), sample.object_attributes(), strict=True)
     for label, box, crowd, difficult, score, shape, attributes in rows:
         rounded = None if math.isnan(score) else round(score, SCORE_DIGITS)
         yield NamedBox(dataset.classes[label], box, crowd, difficult, rounded, shape, attributes)
-
-
-def attributes_in(sample: Sample) -> list[Attributes]:
-    indices = sample.objects["attributes"].tolist()
-    return [() if index == NO_ATTRIBUTES else sample.attributes[index] for index in indices]
-
-
-def shapes_of(sample: Sample) -> Sequence[Shape | None]:
-    return sample.instances().shapes or [None] * len(sample.objects)
 
 
 def only_polygon(outline: LazyShape) -> Floats | None:

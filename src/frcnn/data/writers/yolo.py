@@ -13,7 +13,6 @@ from frcnn.data.writers.common import (
     ImagePaths,
     known_size,
     only_polygon,
-    shapes_of,
     split_folder,
     stable_points,
 )
@@ -56,7 +55,7 @@ def _polygon_rows(sample: Sample) -> str:
     """An object without an outline gets the corners of its box."""
     size = known_size(sample, "YOLO")
     rows = []
-    for record, shape in zip(sample.objects, shapes_of(sample), strict=True):
+    for record, shape in zip(sample.objects, sample.outlines(), strict=True):
         points = only_polygon(shape)
         if points is None or (points < 0).any() or (points > size).any():
             parts = traced(shape, size) if shape else []
