@@ -23,8 +23,7 @@ import frcnn.cli
 from clips import GREEN, RED, colour_detector, picture_of, write_clip
 from frcnn.cli.options import ModelOptions
 from frcnn.data.image_files import save_image
-from frcnn.utils.files import DRAFT_PREFIX
-from frcnn.utils.folders import was_cut_short
+from frcnn.utils.files import DRAFT_PREFIX, was_cut_short
 from frcnn.weights.sources import UNFINISHED_MARK
 from full_disk import room_for
 from shapes import SMALL_MODEL, as_options, write_shapes

@@ -12,7 +12,7 @@ import yaml
 from PIL import ExifTags, Image
 
 import frcnn
-from frcnn.utils import folders
+from frcnn.utils.files import was_cut_short
 from layouts import contents, write_coco, write_files, write_image, write_voc
 
 CAT = [("cat", 10, 20, 50, 60)]
@@ -71,7 +71,7 @@ def test_prelabels_that_stop_between_their_last_moves_are_finished(
             patch.setattr(shutil, "rmtree", lambda *_, **__: None)
         frcnn.write_detections(found, out, "yolo")
     if is_killed:
-        assert folders.was_cut_short(out)
+        assert was_cut_short(out)
         assert not (out / "images").exists()
         frcnn.write_detections(found, out, "yolo")
     assert files_in(out) == files_in(tmp_path / "whole")

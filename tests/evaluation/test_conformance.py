@@ -27,7 +27,7 @@ from benchmark_files import WRITERS
 from frcnn.evaluation.protocols import PROTOCOLS
 from frcnn.evaluation.results import NameResolver
 from frcnn.evaluation.submissions import SUBMISSIONS, read_results
-from frcnn.utils.folders import write_folder
+from frcnn.utils.files import write_folder
 
 # Each protocol's folders, truth, detections and format of results.
 CALLS = {

@@ -21,8 +21,7 @@ from frcnn.structures.boxes import Size
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.console import log
 from frcnn.utils.errors import SettingError
-from frcnn.utils.files import PathLike
-from frcnn.utils.folders import was_cut_short, write_folder
+from frcnn.utils.files import PathLike, was_cut_short, write_folder
 from frcnn.utils.outputs import check_writable
 
 SUFFIXES = {name: writer.suffix for name, writer in WRITERS.items()} | {

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -176,7 +176,7 @@ class DatasetBuilder:
                     f"{path} says that it describes {declared}; it was paired with {image.name}"
                 )
 
-    def pair(self, declared: Mapping[Path, str]) -> Iterator[tuple[Path, Path]]:
+    def pair(self, declared: Mapping[Path, str]) -> list[tuple[Path, Path]]:
         """Each label file with its image, given the names that the files declare.
 
         Where several files fit one image, the one that lies with it comes first.
@@ -184,9 +184,8 @@ class DatasetBuilder:
         images = {path: image for path, name in declared.items() if (image := self._image_of(path, name))}
         at_home = {path for path, image in images.items() if self.folder.lies_with(path, image)}
         taken = {images[path] for path in at_home}
-        displaced = {path: image for path, image in images.items() if image in taken and path not in at_home}
-        yield from ((path, image) for path, image in images.items() if path not in displaced)
-        yield from displaced.items()
+        displaced = {path for path, image in images.items() if image in taken} - at_home
+        return sorted(images.items(), key=lambda pair: pair[0] in displaced)
 
     def _image_of(self, path: Path, declared: str) -> Path | None:
         """The shared stem decides, since renaming a pair of files leaves the declared name stale."""

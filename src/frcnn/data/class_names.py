@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from frcnn.data.dataset import Dataset
-from frcnn.data.files import read_json, read_lines, read_yaml
+from frcnn.data.files import read_json, read_lines, read_xml, read_yaml
 from frcnn.data.folder import Folder
-from frcnn.data.markup import read_xml
 from frcnn.data.tables import Header, find_header, read_csv
 from frcnn.utils.errors import DatasetError
 

@@ -26,15 +26,10 @@ def clean(dataset: Dataset, *, outlines: bool = False) -> tuple[Dataset, list[Pr
 
 def check_images(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
     """Leave out the images that cannot be read. Give the others a thumbnail, and labels that fit them."""
-    headers = {}
-    problems = []
     with ThreadPoolExecutor() as pool:
-        for checked in pool.map(_check_image, dataset.samples):
-            if isinstance(checked, Problem):
-                problems.append(checked)
-            else:
-                sample, header = checked
-                headers[sample] = header
+        checked = list(pool.map(_check_image, dataset.samples))
+    problems = [one for one in checked if isinstance(one, Problem)]
+    headers = dict(one for one in checked if not isinstance(one, Problem))
     readable, of_sizes = dataset.with_samples(headers).fitted_to_images(headers)
     return readable, problems + of_sizes
 

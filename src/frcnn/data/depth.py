@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile
 
 from frcnn.config.spec import PixelRange
-from frcnn.data.image_files import BandedTiff, tiff_bands
+from frcnn.data.image_files import BandedTiff, load_pixels, tiff_bands
 
 Bands = NDArray[Any]
 """[H, W, C] values as the file holds them."""
@@ -26,6 +26,7 @@ def bands_of(image: Image.Image) -> Bands | None:
     if isinstance(image, BandedTiff):
         return tiff_bands(image)
     if image.mode.startswith(("I", "F")):
+        load_pixels(image)
         return np.asarray(image)[..., None]
     if not (isinstance(image, ImageFile.ImageFile) and image.tile and image.fp) or image.mode == "CMYK":
         return None

@@ -15,16 +15,14 @@ from frcnn.data.class_names import CLASS_LISTS, class_list
 from frcnn.data.dataset import FRACTIONS, Dataset, box_areas, is_ordinary
 from frcnn.data.files import as_file_name, folder_of, walk
 from frcnn.data.image_files import opened
-from frcnn.data.images import inspect_image, is_image, pixel_range_of, read_image
+from frcnn.data.images import SUFFIXES, inspect_image, is_image, pixel_range_of, read_image
 from frcnn.data.outlines import has_outline, with_mask_areas
 from frcnn.data.writers import Writer, yolo
 from frcnn.utils.console import log, note
 from frcnn.utils.errors import DatasetError, ImageError, SettingError
-from frcnn.utils.files import relative_path, write_with_backup
-from frcnn.utils.folders import Content, write_folder
+from frcnn.utils.files import Content, relative_path, write_folder, write_with_backup
 from frcnn.utils.outputs import check_writable, guard_outputs, is_ours
 
-_SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "TIFF": ".tif", "HEIF": ".heic"}
 _PHOTOS = ("HEIF", "AVIF")  # which are lossy already, and would be many times as large as PNG
 _OFTEN_UNTURNED = ("PNG", "WEBP")  # not every program applies their EXIF orientation
 _LOST_BY_ALL = ("regions", "visible", "hierarchy")
@@ -37,15 +35,15 @@ def _image_copies(paths: Sequence[Path], suffixes: Collection[str]) -> dict[Path
     to_save = {}
     for path in paths if suffixes else ():
         with suppress(ImageError), opened(path, path) as image:  # the error has been reported
-            kind = image.format or ""
-            true_suffix = _SUFFIXES.get(kind, f".{kind.lower()}")
+            kind = "JPEG" if image.format == "MPO" else image.format or ""  # a JPEG with more after it
+            true_suffix = SUFFIXES[kind][0] if kind in SUFFIXES else ""
             if true_suffix not in suffixes or (kind in _OFTEN_UNTURNED and inspect_image(path)[1] != 1):
                 to_save[path] = "JPEG" if kind in _PHOTOS else "PNG"
             elif path.suffix.lower() not in suffixes:
                 copies[path] = true_suffix, path
     pixel_range = pixel_range_of(list(to_save))
     for path, kind in to_save.items():
-        copies[path] = _SUFFIXES.get(kind, ".png"), partial(_saved, path, kind, pixel_range)
+        copies[path] = SUFFIXES[kind][0], partial(_saved, path, kind, pixel_range)
     return copies
 
 

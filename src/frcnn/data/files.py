@@ -8,9 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, TextIO, TypeVar
+from xml.etree.ElementTree import Element, ParseError, TreeBuilder
 
 import msgspec
 import yaml
+from defusedxml import DefusedXmlException
+from defusedxml.ElementTree import DefusedXMLParser
 
 from frcnn.data.dataset import canonical_split
 from frcnn.utils.console import log
@@ -26,6 +29,8 @@ _MAX_BYTES = {".yaml": 10**7, ".yml": 10**7, ".xml": 10**9, "": 8 * 10**9}
 _ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9A-Za-z]+")
 _NUMBER = re.compile("[0-9]+")
+_MAX_XML_DEPTH = 100
+_DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*\sencoding\s*=\s*["']([\w.-]+)""")
 
 
 @contextmanager
@@ -239,3 +244,40 @@ def splits_listed_in(text: object) -> frozenset[str]:
 def splits_named_in(name: str) -> frozenset[str]:
     """The split that a name such as `valid` or `instances_train2017` stands for, if any."""
     return frozenset(map(canonical_split, re.findall(r"[A-Za-z]+", name))) & SPLITS
+
+
+class _PlainTreeBuilder(TreeBuilder):
+    """Gives tags and attributes in lower case and without a namespace."""
+
+    depth = 0
+
+    def start(self, tag: str, attrs: dict[str, str]) -> Element:
+        self.depth += 1
+        if self.depth > _MAX_XML_DEPTH:
+            raise ParseError(f"it is nested more than {_MAX_XML_DEPTH} deep")
+        return super().start(_plain(tag), {_plain(name): value for name, value in attrs.items()})
+
+    def end(self, tag: str) -> Element:
+        self.depth -= 1
+        return super().end(_plain(tag))
+
+
+def _plain(name: str) -> str:
+    return name.rpartition("}")[2].lower()
+
+
+def read_xml(path: Path) -> Element:
+    parser = DefusedXMLParser(target=_PlainTreeBuilder())
+    data = read_bytes(path).lstrip()
+    declared = _DECLARED_ENCODING.match(data)
+    try:
+        # The parser by itself knows no encoding with several bytes to a character but Unicode's.
+        parser.feed(data.decode(declared[1].decode()) if declared else data)
+        return parser.close()
+    except DefusedXmlException:
+        raise DatasetError(
+            f"{path} defines XML entities, which are not expanded; remove its DOCTYPE"
+        ) from None
+    except (ParseError, ValueError, LookupError) as error:
+        hint = "" if declared or data.isascii() else "; if it is not UTF-8, save it as that"
+        raise DatasetError(f"{path} cannot be read as XML: {error}{hint}") from error

@@ -152,6 +152,9 @@ class BandedTiff(ImageFile.ImageFile):
     def tell(self) -> int:
         return self._page
 
+    def getexif(self) -> Image.Exif:
+        return Image.Exif()
+
     def load(self) -> None:
         tiff_bands(self)
 

@@ -14,15 +14,7 @@ from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from frcnn.config.spec import PixelRange
 from frcnn.data.depth import Bands, bands_of, in_eight_bits, range_of
-from frcnn.data.image_files import (
-    BandedTiff,
-    check_one_page,
-    load_pixels,
-    opened,
-    page_numbers,
-    pages_of,
-    reading,
-)
+from frcnn.data.image_files import check_one_page, load_pixels, opened, page_numbers, pages_of, reading
 from frcnn.data.pixels import array_image, is_tensor, tensor_image
 from frcnn.structures.boxes import Floats, Size
 from frcnn.structures.transform import Transform
@@ -36,24 +28,19 @@ Pixels = NDArray[np.uint8]
 """[..., H, W, 3] RGB."""
 ImageSource: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | Pixels | Tensor"
 
-IMAGE_SUFFIXES = frozenset(
-    {
-        ".avif",
-        ".bmp",
-        ".gif",
-        ".heic",
-        ".heif",
-        ".hif",
-        ".jfif",
-        ".jpeg",
-        ".jpg",
-        ".png",
-        ".tif",
-        ".tiff",
-        ".webp",
-    }
-)
-TIFF_SUFFIXES = (".tif", ".tiff")
+SUFFIXES = {
+    "JPEG": (".jpg", ".jpeg", ".jfif"),
+    "PNG": (".png",),
+    "TIFF": (".tif", ".tiff"),
+    "WEBP": (".webp",),
+    "AVIF": (".avif",),
+    "HEIF": (".heic", ".heif", ".hif"),
+    "BMP": (".bmp",),
+    "GIF": (".gif",),
+}
+"""By Pillow's name for the format, with the usual one first."""
+TIFF_SUFFIXES = SUFFIXES["TIFF"]
+_IMAGE_SUFFIXES = frozenset().union(*SUFFIXES.values())
 QUARTER_TURNS = frozenset({5, 6, 7, 8})
 """The EXIF orientations that swap width and height."""
 THUMBNAIL_SIDE = 32
@@ -75,7 +62,7 @@ class ImageHeader(NamedTuple):
 
 
 def is_image(path: PurePath) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES
+    return path.suffix.lower() in _IMAGE_SUFFIXES
 
 
 def read_image(
@@ -154,7 +141,7 @@ def pixel_range_of(paths: Sequence[Path]) -> PixelRange | None:
             with suppress(ImageError):  # which is reported when the image is needed
                 for page in pages_of(path, _RANGE_IMAGES // len(sample)):
                     with reading(path):
-                        bands = _bands(page)
+                        bands = bands_of(page)
                     yield from () if bands is None else [bands]
 
     return range_of(deep_images())
@@ -252,7 +239,7 @@ def resampled_without_antialias(image: Image.Image, transform: Transform) -> NDA
 def inspect_image(path: Path) -> ImageHeader:
     with opened(path, path) as image:
         size = Size(*image.size)
-        exif = _png_exif(image, path) if image.format == "PNG" else _exif(image)
+        exif = _png_exif(image, path) if image.format == "PNG" else image.getexif()
         orientation = exif.get(ExifTags.Base.Orientation, 1)
         if image.format == "HEIF":
             orientation = image.info["original_orientation"] or 1
@@ -297,22 +284,12 @@ def _png_exif(image: Image.Image, path: Path) -> Image.Exif:
     return Image.Image.getexif(image)
 
 
-def _exif(image: Image.Image) -> Image.Exif:
-    return Image.Exif() if isinstance(image, BandedTiff) else image.getexif()
-
-
-def _bands(image: Image.Image) -> Bands | None:
-    if image.mode.startswith(("I", "F")):
-        load_pixels(image)
-    return bands_of(image)
-
-
 def _upright_rgb(image: Image.Image, name: Path, pixel_range: PixelRange | None) -> Image.Image:
     may_have_infrared = image.format == "TIFF"
-    if (bands := _bands(image)) is None:
+    if (bands := bands_of(image)) is None:
         load_pixels(image)
     else:
-        orientation = _exif(image).get(ExifTags.Base.Orientation, 1)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         image = in_eight_bits(bands, pixel_range)
         image.getexif()[ExifTags.Base.Orientation] = orientation
         _warn_of_lost_values(bands, name, pixel_range)

@@ -5,7 +5,7 @@ so `areas` must have passed whatever comes from a file.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict
 
 import numpy as np
 from pycocotools import mask as coco
@@ -162,11 +162,8 @@ def ious(rles: list[Rle], other: Rle, *, is_crowd: bool = False) -> Floats:
     return coco.iou(rles, [other], [is_crowd])[:, 0]
 
 
-def _as_text(rle: dict[str, list[int] | bytes]) -> Rle:
-    size = rle["size"]
-    counts = rle["counts"]
-    assert isinstance(counts, bytes)
-    return {"size": [int(side) for side in size], "counts": counts.decode()}
+def _as_text(rle: dict[str, Any]) -> Rle:
+    return {"size": [int(side) for side in rle["size"]], "counts": rle["counts"].decode()}
 
 
 def _runs(texts: Sequence[str]) -> tuple[Ints, Ints, Ints]:

@@ -12,14 +12,12 @@ from frcnn.data.files import folder_of
 from frcnn.data.folder import Folder
 from frcnn.data.formats import csv, yolo, yolo_config
 from frcnn.data.formats.claims import POSSIBLE, json_keys
-from frcnn.data.formats.csv import with_sibling_images
 from frcnn.data.formats.recognition import FORMATS, ONE_FILE, claims_to, describe_unknown, read_folder
 from frcnn.data.joining import join
 from frcnn.data.unlabelled import with_labelled_decided
 from frcnn.utils.console import note
 from frcnn.utils.errors import DatasetError, SettingError
-from frcnn.utils.files import PathLike
-from frcnn.utils.folders import check_whole
+from frcnn.utils.files import PathLike, check_whole
 
 __all__ = ["FORMATS", "read_dataset"]
 
@@ -66,7 +64,7 @@ def _read_source(path: Path, format: str | None) -> Dataset:
     if path.is_dir():
         folder = Folder(path)
         if not folder.images and (tables := folder.with_suffix(*csv.SUFFIXES)):
-            folder = with_sibling_images(folder, tables[0])
+            folder = csv.with_sibling_images(folder, tables[0])
         return _found_in(folder, read_folder(folder, format))
     if path.suffix.lower() == ".zip":
         folder = Folder(unpacked(path))
@@ -89,7 +87,7 @@ def _read_file(path: Path, format: str | None) -> Dataset:
         )
     folder = Folder(root)
     if path.suffix.lower() in csv.SUFFIXES:
-        folder = with_sibling_images(folder, path)
+        folder = csv.with_sibling_images(folder, path)
         path = path if folder.root == root else folder.rooted(path)
     return _found_in(folder, replace(FORMATS[name].read(folder, [path]), format=name))
 

@@ -1,39 +1,36 @@
-"""CSV: a row for each box, under any of the usual names for the columns."""
+"""CSV: a row for each box, whose columns are known by their names, their values or their order."""
 
 import math
 import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import islice, repeat
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from frcnn.data.attributes import Attributes, attributes_of, from_text, is_true
-from frcnn.data.box_layouts import as_corners
+from frcnn.data.box_layouts import Layout, as_corners, class_column
 from frcnn.data.builder import UNNAMED, DatasetBuilder, ImageLabels, NamedBox, recorded_size
 from frcnn.data.dataset import MAX_FRACTION, Dataset
 from frcnn.data.files import decode_json, splits_listed_in, walk, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import POSSIBLE, RESEMBLES, Claim, claim_files, most_confident
-from frcnn.data.formats.csv_columns import (
-    ATTRIBUTES,
-    FLAGS,
-    IMAGE,
-    NO_HEADER,
-    Columns,
-    columns_of,
-    confidence_column,
-    header_of,
-)
 from frcnn.data.images import inspect_image, is_image
 from frcnn.data.tables import (
     THOUSANDS,
     Header,
     Table,
+    csv_rows,
+    find_header,
     first_rows,
+    is_number,
     optional_number,
     read_csv,
+    to_number,
     to_numbers,
     unguarded,
 )
@@ -48,6 +45,52 @@ _SPLIT = r"(train|val|valid|validation|test)"
 _IMAGE_FOLDER = re.compile(
     rf"(?i){_SPLIT}|({_SPLIT}[-_ ])?(jpeg|png)?(images?|imgs?|photos?|pictures?|frames?)([-_ ]{_SPLIT})?"
 )
+NO_HEADER = "has no header that names an image and a box, such as image,class,xmin,ymin,xmax,ymax"
+# Names as `find_header` gives them, the likeliest first.
+_IMAGE = (
+    *("imagepath", "filepath", "filename", "imagefilename", "imagefile", "imagename", "imgpath", "imgname"),
+    *("path", "file", "image", "img", "photo", "imageid", "imgid", "frame", "name", "id"),
+)
+_ATTRIBUTES = ("pose", "truncated", "occluded")
+_FLAGS = ("iscrowd", "crowd", "difficult", "score", "attributes", *_ATTRIBUTES)
+_CONFIDENCE = ("scores", "confidence", "confidencescore", "conf", "probability", "prob")
+_CLASS = (
+    *("classname", "labelname", "categoryname", "class", "label", "category", "classes", "labels", "species"),
+    *("object", "name", "classid", "labelid", "categoryid"),
+)
+_STARTS = ("xmin ymin", "x1 y1", "x0 y0", "left top", "minx miny", "xtl ytl", "x y")
+_ENDS = ("xmax ymax", "x2 y2", "x1 y1", "right bottom", "maxx maxy", "xbr ybr")
+_CENTRES = ("xcenter ycenter", "xcentre ycentre", "centerx centery", "centrex centrey", "cx cy", "xc yc")
+_SIDES = ("w h", "width height")
+_LAYOUTS: dict[Layout, tuple[str, ...]] = {
+    "corners": tuple(f"{start} {end}" for start, end in zip(_STARTS, _ENDS, strict=False)),
+    "centre and size": tuple(f"{centre} {sides}" for centre in _CENTRES for sides in _SIDES),
+    "corner and size": (*(f"{start} {sides}" for start in _STARTS for sides in _SIDES), "bbox"),
+}
+_SIZES = ("imagewidth imageheight", "imgwidth imgheight", "width height")
+_SPLIT_COLUMNS = ("split", "subset", "set")
+_CLASS_FIRST = "image class x1 y1 x2 y2"
+# Tables without a header, by their cells: an image, a number, other text, or nothing.
+_BARE_LAYOUTS = {
+    "innnn[tn]": "image x1 y1 x2 y2 class",  # Keras RetinaNet
+    "itnnnn": _CLASS_FIRST,
+    "[tn]nnnninn": "class x y w h image imagewidth imageheight",  # makesense.ai
+    "inntnnnn": "image width height class x1 y1 x2 y2",  # TensorFlow's tutorials
+}
+_SAMPLED_ROWS = 1000
+_CHANCE_HITS = 5
+_MAX_TITLE_CELLS = 4
+
+
+class _Columns(NamedTuple):
+    layout: Layout
+    box: list[str]
+    image: str
+    label: list[str]
+    """This and the next two are empty where the table lacks them."""
+    size: list[str]
+    split: list[str]
+    unused: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,11 +114,11 @@ def claim(folder: Folder) -> Claim | None:
     results = []
     imageless = []
     for path in folder.with_suffix(*SUFFIXES):
-        if not (header := folder.sniff(header_of, path)):
+        if not (header := folder.sniff(_header_of, path)):
             continue
         if "score" in header.names and "difficult" not in header.names:  # our pre-labels have both
             results.append(path)
-        elif set(header.names).isdisjoint(IMAGE) and not _names_images(folder, path, header):
+        elif set(header.names).isdisjoint(_IMAGE) and not _names_images(folder, path, header):
             imageless.append(path)
         elif has_confidences(folder, path):
             scored.append(path)
@@ -92,13 +135,13 @@ def claim(folder: Folder) -> Claim | None:
 
 
 def has_confidences(folder: Folder, path: Path) -> bool:
-    header = folder.sniff(header_of, path) if path.suffix.lower() in SUFFIXES else None
-    return header is not None and confidence_column(path, header) is not None
+    header = folder.sniff(_header_of, path) if path.suffix.lower() in SUFFIXES else None
+    return header is not None and _confidence_column(path, header) is not None
 
 
 def _names_images(folder: Folder, path: Path, header: Header) -> bool:
     try:
-        return bool(columns_of(folder, path, header))
+        return bool(_columns_of(folder, path, header))
     except DatasetError:
         return False
 
@@ -149,10 +192,10 @@ def _object(row: _Row) -> NamedBox | None:
 
 
 def _rows(builder: DatasetBuilder, path: Path) -> list[_Row]:
-    if not (header := builder.folder.sniff(header_of, path)):
+    if not (header := builder.folder.sniff(_header_of, path)):
         raise DatasetError(f"{path} {NO_HEADER}")
-    columns = columns_of(builder.folder, path, header)
-    wanted = [*columns.box, *FLAGS, columns.image, *columns.label, *columns.size, *columns.split]
+    columns = _columns_of(builder.folder, path, header)
+    wanted = [*columns.box, *_FLAGS, columns.image, *columns.label, *columns.size, *columns.split]
     if header.names.count(_CLASS_ID) == 1 and _CLASS_ID in columns.unused:
         wanted.append(_CLASS_ID)
     table = read_csv(path, header, wanted)
@@ -163,7 +206,7 @@ def _rows(builder: DatasetBuilder, path: Path) -> list[_Row]:
             f"{path} has no column called class, so every box is an {UNNAMED!r}; "
             f"if the classes are under {' or '.join(columns.unused)}, rename that column"
         )
-    if confidence := confidence_column(path, header):
+    if confidence := _confidence_column(path, header):
         builder.warnings.append(
             f"{path} has the column {confidence}, as a detector's results do; its boxes were taken for labels"
         )
@@ -185,7 +228,7 @@ def _rows(builder: DatasetBuilder, path: Path) -> list[_Row]:
         builder.classes += [
             name for _, name in sorted(pair for pair in numbered if pair[1] and pair[0] is not None)
         ]
-    attributes = map(_attributes, texts("attributes"), *map(texts, ATTRIBUTES))
+    attributes = map(_attributes, texts("attributes"), *map(texts, _ATTRIBUTES))
     objects = map(NamedBox, names, boxes.tolist(), crowd, difficult, scores, repeat(None), attributes)
     return list(
         map(_Row, table.lines.tolist(), texts(columns.image), texts(*columns.split), sizes, objects, blanks)
@@ -193,9 +236,9 @@ def _rows(builder: DatasetBuilder, path: Path) -> list[_Row]:
 
 
 def _attributes(packed: str, *cells: str) -> Attributes:
-    """From a JSON object, and from the columns of `ATTRIBUTES`."""
+    """From a JSON object, and from the columns of `_ATTRIBUTES`."""
     given: dict[str, object] = {
-        name: from_text(cell) for name, cell in zip(ATTRIBUTES, cells, strict=True) if cell
+        name: from_text(cell) for name, cell in zip(_ATTRIBUTES, cells, strict=True) if cell
     }
     if packed:
         try:
@@ -205,7 +248,7 @@ def _attributes(packed: str, *cells: str) -> Attributes:
     return attributes_of(given)
 
 
-def _boxes(table: Table, columns: Columns) -> tuple[Floats, list[bool]]:
+def _boxes(table: Table, columns: _Columns) -> tuple[Floats, list[bool]]:
     """Each row's corners, NaN where it has none, and whether it leaves the box empty."""
     cells = np.stack([table.columns[name] for name in columns.box], axis=1)
     blanks = [not re.sub(r"(?i)nan|n/?a|null|none|[\W_]", "", "".join(row)) for row in cells.tolist()]
@@ -252,3 +295,103 @@ def with_sibling_images(folder: Folder, table: Path) -> Folder:
     widened = Folder(root.parent, [*(root / path.relative_to(folder.root) for path in folder.files), *images])
     widened.warnings += warnings
     return widened if any(map(widened.has_image_called, cells)) else folder
+
+
+def _header_of(path: Path) -> Header | None:
+    """The row that names a box's columns, or the names that a known table without a header would have."""
+    if header := find_header(path, lambda names: _layout(names) is not None):
+        return header
+    rows = defaultdict(list)
+    for line, delimiter, cells in first_rows(path):
+        rows[delimiter].append((line, "".join(_letter(cell.strip(' "')) for cell in cells).rstrip("_")))
+    for delimiter, shapes in rows.items():
+        start = next((line for line, shape in shapes if "i" in shape), 0)
+        if any(line < start and len(shape.replace("_", "")) > _MAX_TITLE_CELLS for line, shape in shapes):
+            continue  # a header that is not understood, whose columns may mean anything
+        cut = (cells for _, used, cells in first_rows(path) if used == delimiter)
+        if class_column(cells[1:] for cells in cut if _letter(cells[0].strip(' "')) == "i") == 0:
+            return Header(start - 1, delimiter, _CLASS_FIRST.split())
+        for pattern, names in _BARE_LAYOUTS.items():
+            if any(re.fullmatch(pattern, shape) for _, shape in shapes):
+                return Header(start - 1, delimiter, names.split())
+    return None
+
+
+def _confidence_column(path: Path, header: Header) -> str | None:
+    """A column that holds a detector's scores under another name. A person's would be whole numbers."""
+    rows = [
+        cells for line, used, cells in first_rows(path) if used == header.delimiter and line > header.line
+    ]
+    for index, name in enumerate(header.names):
+        values = (to_number(cells[index].strip(' "')) for cells in rows if index < len(cells))
+        if name in _CONFIDENCE and any(value % 1 > 0 for value in values):
+            return name
+    return None
+
+
+def _letter(cell: str) -> str:
+    if is_image(written_path(cell)):
+        return "i"
+    return "n" if is_number(cell) else "t" if cell else "_"
+
+
+def _layout(names: set[str]) -> tuple[Layout, list[str]] | None:
+    """How the boxes are given, and in which columns."""
+    for kind, spellings in _LAYOUTS.items():
+        for spelling in spellings:
+            for prefix in ("bbox", "box", ""):
+                columns = [prefix + name for name in spelling.split()]
+                if names.issuperset(columns):
+                    return kind, columns
+    return None
+
+
+def _columns_of(folder: Folder, path: Path, header: Header) -> _Columns:
+    layout, box = _layout(set(header.names)) or ("corners", [])
+    spare = set(header.names) - {*box, *_FLAGS, ""}
+    size = _take(_SIZES, spare)
+    split = _take(_SPLIT_COLUMNS, spare)
+    image = _image_column(folder, path, header, spare)
+    spare.remove(image)
+    label = _take(_CLASS, spare)
+    return _Columns(layout, box, image, label, size, split, sorted(spare))
+
+
+def _take(spellings: Iterable[str], spare: set[str]) -> list[str]:
+    """The columns of the first spelling that is there, which are then no longer spare."""
+    found = next((names for names in map(str.split, spellings) if spare.issuperset(names)), [])
+    spare.difference_update(found)
+    return found
+
+
+def _image_column(folder: Folder, path: Path, header: Header, spare: set[str]) -> str:
+    """The column whose values name images, which counts for more than what the column is called."""
+    rows = [row for _, row in islice(csv_rows(path, header.delimiter, header.line), _SAMPLED_ROWS)]
+
+    def evidence(column: str) -> tuple[bool, bool, int, int]:
+        index = header.names.index(column)
+        values = {unguarded(row[index].strip()) for row in rows if index < len(row)}
+        found = sum(map(folder.has_image_called, values))
+        has_extension = any(is_image(written_path(value)) for value in values)
+        usualness = len(_IMAGE) - _IMAGE.index(column) if column in _IMAGE else 0
+        # A stray number among scores or flags may happen to be an image's stem.
+        is_found = (
+            found > 0 if usualness or has_extension else found > len(values) / 2 or found > _CHANCE_HITS
+        )
+        return is_found, has_extension, usualness, found if is_found else 0
+
+    candidates = [
+        column for column in header.names if column in spare and (column in _IMAGE or column not in _CLASS)
+    ]
+    evidence_of = {column: evidence(column) for column in candidates}
+    best = max(evidence_of.values(), default=())
+    if not any(best):
+        raise DatasetError(
+            f"{path} has boxes, but no column whose values name images here; call that column image"
+        )
+    column, *rivals = (column for column, found in evidence_of.items() if found == best)
+    if rivals:
+        raise DatasetError(
+            f"{path}: both {column} and {rivals[0]} may name the images; call the right one image"
+        )
+    return column

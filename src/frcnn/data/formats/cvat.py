@@ -9,11 +9,10 @@ from frcnn.data.attributes import from_text, is_true
 from frcnn.data.bitmaps import cvat_bitmap
 from frcnn.data.builder import DatasetBuilder, ImageLabels, NamedBox, class_name, recorded_size
 from frcnn.data.dataset import Dataset
-from frcnn.data.files import splits_named_in
+from frcnn.data.files import read_xml, splits_named_in
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, root_tag
 from frcnn.data.geometry import Geometry, NoAreaError, box_from_corner, ellipse, polygon, turned_box
-from frcnn.data.markup import read_xml
 from frcnn.data.tables import optional_number, required_number
 from frcnn.utils.errors import DatasetError
 

@@ -1,6 +1,7 @@
 """Instance masks in PNG or TIFF files, in which each object has a value, a colour or a file of its own.
 
 They give outlines to the boxes of any other format, as in VOC and Penn-Fudan, or else are the only labels.
+CVAT and LabelMe paint the classes into a second mask, and name them in a list.
 """
 
 import re
@@ -15,23 +16,15 @@ import scipy  # whose parts load on first use
 from frcnn.data.builder import UNNAMED, DatasetBuilder, ImageLabels, NamedBox
 from frcnn.data.dataset import OBJECT, Dataset, Sample, make_objects
 from frcnn.data.deferred import DeferredShapes, LazyShape
+from frcnn.data.files import read_lines
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import POSSIBLE, Claim, claim_files
-from frcnn.data.mask_images import (
-    as_one_object,
-    check_instances,
-    class_names,
-    is_binary,
-    legend_of,
-    objects_by_region,
-    objects_by_value,
-    read_values,
-    size_before_resizing,
-)
+from frcnn.data.images import inspect_image, read_raw_pixels, size_if_readable
 from frcnn.structures.boxes import MAX_PIXELS, Floats, Ints, Size, iou
+from frcnn.structures.rle import Patch
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.console import note
-from frcnn.utils.errors import DatasetError
+from frcnn.utils.errors import DatasetError, ImageError
 from frcnn.utils.iteration import grouped
 
 _SUFFIXES = (".png", ".tif", ".tiff")
@@ -40,6 +33,18 @@ _LABELS_FOLDER = re.compile(r"(?i)labels?")  # beside other labels, its pictures
 _OTHER_PICTURES = re.compile(r"(?i)segmentation(class|object)\w*")
 _ENDING = re.compile(r"(?i)[_-]masks?$")
 _MIN_FIT = 0.3  # the IoU of a mask's envelope with the box that it belongs to
+_VOID = 255  # in a palette, the rim around VOC's objects
+_MAX_OBJECTS = 5000
+_MAX_FLAT_FRACTION = 0.05  # of the greys in a soft edge, those that equal their neighbours
+_SCATTERED = 5  # an object's largest part holds more than one part in so many of its pixels
+_MAX_BORDER_FRACTION = 0.8  # of an image's border, that which one object may cover
+_MAX_STRETCH = 0.02
+_NEIGHBOURS = np.ones((3, 3))
+_OBJECTS = "SegmentationObject"
+_CLASSES = "SegmentationClass"
+_COLOURS = "labelmap.txt"  # CVAT's list
+_INDICES = "class_names.txt"  # LabelMe's
+_COLOURED_NAME = re.compile(r"([^#].*?):\s*(\d+),\s*(\d+),\s*(\d+)")
 
 
 def claim(folder: Folder) -> Claim | None:
@@ -98,8 +103,8 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     for image, paths in masks.items():
         try:
             size, shapes = _objects(paths, image, by_region)
-            legend = legend_of(paths[0])
-            names = class_names(paths[0], legend, image, shapes) if legend else [UNNAMED] * len(shapes)
+            legend = _legend_of(paths[0])
+            names = _class_names(paths[0], legend, image, shapes) if legend else [UNNAMED] * len(shapes)
         except DatasetError as error:
             builder.leave_out(image, error)
             continue
@@ -112,20 +117,20 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 
 def _tells_objects_apart(paths: list[Path]) -> bool:
     try:
-        return len(paths) > 1 or bool(legend_of(paths[0])) or not is_binary(read_values(paths[0]))
+        return len(paths) > 1 or bool(_legend_of(paths[0])) or not _is_binary(read_values(paths[0]))
     except DatasetError:  # which is reported when the file is read again
         return False
 
 
 def _objects(paths: list[Path], image: Path, by_region: bool) -> tuple[Size, list[Bitmap]]:
-    recorded = size_before_resizing(paths[0], image)
+    recorded = _size_before_resizing(paths[0], image)
     values = read_values(paths[0], image, recorded)
     if len(paths) > 1:
         each = (read_values(path, image, recorded) for path in paths)
         objects = [as_one_object(one) for one in each if one.any()]
     else:
-        objects = (objects_by_region if by_region else objects_by_value)(values, paths[0])
-        check_instances(values, objects, paths[0])
+        objects = (_objects_by_region if by_region else _objects_by_value)(values, paths[0])
+        _check_instances(values, objects, paths[0])
     return Size(*values.shape[::-1]), objects
 
 
@@ -144,7 +149,7 @@ def with_png_masks(dataset: Dataset, folder: Folder) -> Dataset:
         objects = sample.objects.copy()
         path = masks[sample.path]
         notices = list[str]()
-        if legend := legend_of(path):
+        if legend := _legend_of(path):
             try:
                 return _with_all_objects(sample, path, legend, classes)
             except DatasetError as error:
@@ -162,8 +167,8 @@ def with_png_masks(dataset: Dataset, folder: Folder) -> Dataset:
 
 def _with_all_objects(sample: Sample, path: Path, legend: Path, classes: list[str]) -> Sample:
     """CVAT writes only its rectangles as boxes, so the mask's other objects are added, and their classes."""
-    shapes = objects_by_value(read_values(path, sample.path, sample.size), path)
-    names = class_names(path, legend, sample.path, shapes)
+    shapes = _objects_by_value(read_values(path, sample.path, sample.size), path)
+    names = _class_names(path, legend, sample.path, shapes)
     classes += [name for name in dict.fromkeys(names) if name not in classes]
     painted = make_objects([shape.window for shape in shapes], [classes.index(name) for name in names])
     painted["shape"] = np.arange(len(shapes))
@@ -189,10 +194,10 @@ def _outlines(path: Path, sample: Sample, notices: list[str]) -> list[LazyShape]
     if size and size != values.shape[::-1] and size.width * size.height <= MAX_PIXELS:
         # The mask may have been resized with its photo, while the boxes were not.
         both = values, _resized(values, size)
-        values = max(both, key=lambda one: fits(objects_by_value(one, path)).max(axis=1, initial=0).sum())
-    shapes = objects_by_value(values, path)
+        values = max(both, key=lambda one: fits(_objects_by_value(one, path)).max(axis=1, initial=0).sum())
+    shapes = _objects_by_value(values, path)
     if len(shapes) == 1:  # which is one object, or else a binary mask of several
-        shapes = max(shapes, objects_by_region(values, path), key=lambda found: len(_matched(fits(found))))
+        shapes = max(shapes, _objects_by_region(values, path), key=lambda found: len(_matched(fits(found))))
     matched = _matched(fits(shapes))
     if left_out := len(shapes) - len(matched):
         notices.append(
@@ -213,3 +218,119 @@ def _matched(fits: Floats) -> dict[int, int]:
     """The column of each row that has one."""
     pairs = zip(*scipy.optimize.linear_sum_assignment(fits * (fits >= _MIN_FIT), maximize=True), strict=True)
     return {row: column for row, column in pairs if fits[row, column] >= _MIN_FIT}
+
+
+def read_values(path: Path, image: Path | None = None, recorded: Size | None = None) -> Ints:
+    """A number for each pixel, which is 0 for the background.
+
+    The mask must have the size of `image`, or the one that is `recorded` for it from before it was resized.
+    """
+    try:
+        pixels, mode = read_raw_pixels(path)
+        size = inspect_image(image)[0] if image else None
+    except ImageError as error:
+        raise DatasetError(str(error)) from error
+    height, width = pixels.shape[:2]
+    if size and Size(width, height) not in (size, recorded):
+        raise DatasetError(f"{path} measures {width}x{height}, but its image {size.width}x{size.height}")
+    if mode in ("LA", "RGBA"):
+        pixels = pixels[..., :-1] * (pixels[..., -1:] > 0)
+    values = pixels @ 256 ** np.arange(pixels.shape[2]) if pixels.ndim == 3 else pixels.astype(np.int64)
+    if mode == "P":
+        return values * (values != _VOID) if len(np.unique(values[values > 0])) > 1 else values
+    return (2 * values > values.max()).astype(np.int64) if _has_soft_edges(values) else values
+
+
+def _size_before_resizing(path: Path, image: Path) -> Size | None:
+    """The mask's size, if its image has the same proportions."""
+    of_mask, of_image = map(size_if_readable, (path, image))
+    if not (of_mask and of_image):
+        return None
+    widening, heightening = np.divide(of_image, of_mask)
+    return of_mask if abs(widening / heightening - 1) < _MAX_STRETCH else None
+
+
+def _has_soft_edges(values: Ints) -> bool:
+    """Resizing or JPEG leaves a black-and-white mask with a fringe of greys, which form no areas."""
+    inner = values[:-1, :-1]
+    is_grey = (inner > 0.1 * values.max()) & (inner < 0.9 * values.max())
+    is_flat = (inner == values[1:, :-1]) & (inner == values[:-1, 1:])
+    is_bright = values.max() in (255, 0xFFFFFF)
+    return bool(is_bright and is_grey.any() and is_flat[is_grey].mean() < _MAX_FLAT_FRACTION)
+
+
+def _is_binary(values: Ints) -> bool:
+    return bool(np.isin(values, (0, values.max())).all())
+
+
+def _objects_by_value(values: Ints, path: Path) -> list[Bitmap]:
+    present = np.unique(values[values > 0])
+    return _bitmaps((np.searchsorted(present, values) + 1) * (values > 0), len(present), path)
+
+
+def _objects_by_region(values: Ints, path: Path) -> list[Bitmap]:
+    """In a binary mask, only a gap tells one object from the next."""
+    numbers, count = scipy.ndimage.label(values, _NEIGHBOURS)
+    return _bitmaps(numbers, count, path)
+
+
+def as_one_object(values: Ints) -> Bitmap:
+    return Bitmap.of(Patch(0, 0, values > 0))
+
+
+def _check_instances(values: Ints, objects: list[Bitmap], path: Path) -> None:
+    """Refuse what only looks like a mask of instances, where no boxes can tell."""
+    border = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
+    numbers, counts = np.unique(border, return_counts=True)
+    if numbers[counts.argmax()] and counts.max() > _MAX_BORDER_FRACTION * len(border):
+        raise DatasetError(f"{path} seems to have a background that is not black")
+    for shape in objects:
+        parts, count = scipy.ndimage.label(shape.patch(Size(*values.shape[::-1])).pixels, _NEIGHBOURS)
+        areas = np.bincount(parts.ravel())[1:]
+        if count and _SCATTERED * areas.max() < areas.sum():
+            raise DatasetError(
+                f"{path} has one value in {count} separate places, so it marks classes and not objects"
+            )
+
+
+def _bitmaps(numbers: Ints, count: int, path: Path) -> list[Bitmap]:
+    if count > _MAX_OBJECTS:
+        raise DatasetError(f"{path} would hold {count:,} objects, so it is no mask of instances")
+    return [
+        Bitmap.of(Patch(columns.start, rows.start, numbers[rows, columns] == number))
+        for number, (rows, columns) in enumerate(scipy.ndimage.find_objects(numbers), 1)
+    ]
+
+
+def _legend_of(mask: Path) -> Path | None:
+    """The list of names that belongs to a mask of objects, if it has one."""
+    for folder in mask.parents:
+        if folder.name == _OBJECTS and (folder.parent / _CLASSES).is_dir():
+            return next(filter(Path.is_file, (folder.parent / _COLOURS, folder.parent / _INDICES)), None)
+    return None
+
+
+def _class_names(mask: Path, legend: Path, image: Path, objects: list[Bitmap]) -> list[str]:
+    """Each object gets the class that most of its pixels have."""
+    path = legend.parent / _CLASSES / mask.relative_to(legend.parent / _OBJECTS)
+    values = read_values(path, image)
+    known = _names_by_value(legend)
+    names = []
+    for shape in objects:
+        left, top, pixels = shape.patch(Size(*values.shape[::-1]))
+        under = values[top : top + pixels.shape[0], left : left + pixels.shape[1]]
+        found, counts = np.unique(under[pixels], return_counts=True)
+        if not (value := int(found[counts.argmax()])) or value not in known:
+            raise DatasetError(f"{path} gives an object no class that {legend.name} names")
+        names.append(known[value])
+    return names
+
+
+def _names_by_value(legend: Path) -> Mapping[int, str]:
+    lines = read_lines(legend)
+    if legend.name == _INDICES:
+        return dict(enumerate(lines))
+    entries = [entry.groups() for line in lines if (entry := _COLOURED_NAME.match(line))]
+    colours = {int(red) + 256 * int(green) + 256**2 * int(blue): name for name, red, green, blue in entries}
+    # A file with a palette holds each class's place in the list, which no likely colour equals.
+    return dict(enumerate(name for name, *_ in entries)) | colours

@@ -10,7 +10,6 @@ from frcnn.data.files import first_bytes, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats import csv, masks
 from frcnn.data.formats.claims import POSSIBLE, RESEMBLES, Claim, json_keys, quoted
-from frcnn.data.formats.csv_columns import NO_HEADER
 from frcnn.data.formats.unread import is_json_as_text, possible_label_files, unread_warnings
 from frcnn.utils.errors import DatasetError
 
@@ -148,7 +147,7 @@ def describe_unknown(path: Path) -> str:
     """Why a file that resembles no format cannot be read."""
     suffix = path.suffix.lower()
     if suffix in csv.SUFFIXES:
-        return f"{path} {NO_HEADER}"
+        return f"{path} {csv.NO_HEADER}"
     if is_json_as_text(path):
         return f"{path} holds JSON, which is read only from a file whose name ends in .json"
     if suffix not in (".json", ".jsonl", ".txt", ".xml"):

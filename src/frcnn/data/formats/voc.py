@@ -15,13 +15,12 @@ from frcnn.data.attributes import from_text, is_true
 from frcnn.data.builder import ImageLabels, NamedBox, read_each
 from frcnn.data.dataset import Dataset, Sample, canonical_split
 from frcnn.data.deferred import LazyShape
-from frcnn.data.files import SPLITS, read_lines, unescaped, written_path
+from frcnn.data.files import SPLITS, read_lines, read_xml, unescaped, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import LIKELY, Claim, root_tag
+from frcnn.data.formats.masks import as_one_object, read_values
 from frcnn.data.geometry import Box, NoAreaError, box_from_centre, envelope, turned_box
 from frcnn.data.images import is_image
-from frcnn.data.markup import read_xml
-from frcnn.data.mask_images import as_one_object, read_values
 from frcnn.data.tables import optional_number, required_number
 from frcnn.structures.boxes import Size
 from frcnn.structures.shapes import Bitmap, Polygons

@@ -112,7 +112,7 @@ def _read(
     for config in used:
         builder.classes += config.names.values()
         warnings += config.warnings
-        if config.entries and not scope.lists_images(config):
+        if config.entries and not scope.listed[config]:
             warnings.append(
                 f"none of the splits in {config.path} can be found, so every label file here was read"
             )
@@ -161,13 +161,10 @@ def _without_predictions(
 
 
 def _files(builder: DatasetBuilder, paths: list[Path]) -> list[_File]:
+    paired = dict.fromkeys(filter(builder.folder.image_of, paths), "")
+    unpaired = (path for path in paths if path not in paired)
+    builder.warnings += [f"{path} has no image of the same name; it was left out" for path in unpaired]
     files = []
-    paired = {}
-    for path in paths:
-        if builder.folder.image_of(path):
-            paired[path] = ""
-        else:
-            builder.warnings.append(f"{path} has no image of the same name; it was left out")
     for path, image in builder.pair(paired):
         try:
             rows = [fields for _, fields in numbered_fields(path, 5)]
@@ -193,7 +190,7 @@ def _configs(
         other = lists.of_labelimg(home)
         if config is None:
             followed = lists.nearest(home, used)
-        elif config.is_darknet and config.entries and not scope.lists_images(config):
+        elif config.is_darknet and config.entries and not scope.listed[config]:
             # Darknet comes with the `.data` files of other datasets, which list none of these images.
             followed = other or (config if config.path.stem == "obj" else lists.nearest(home, used) or config)
             other = config

@@ -24,7 +24,7 @@ class ConfigLookup:
 
     def __init__(self, folder: Folder, configs: Iterable[Config]) -> None:
         self._folder = folder
-        self._listed: dict[Config, Mapping[Path, set[str]]] = {}
+        self.listed: dict[Config, Mapping[Path, set[str]]] = {}
         # A config has the images that it lists, the others in their folders, and the splits that it omits.
         self._by_image: dict[Path, list[Config]] = defaultdict(list)
         self._by_folder: dict[Path, list[Config]] = defaultdict(list)
@@ -34,7 +34,7 @@ class ConfigLookup:
         for config in configs:
             located = locate(config, within=folder.root)
             used_lists |= {folder.rooted(path) for _, path in located}
-            listed = self._listed[config] = listed_images(folder, located)
+            listed = self.listed[config] = listed_images(folder, located)
             self._splits[config] = {split for splits in listed.values() for split in splits}
             for image in listed:
                 self._by_image[image].append(config)
@@ -47,13 +47,10 @@ class ConfigLookup:
             if canonical_split(path.stem) in SPLITS and path.parent == folder.root and path not in used_lists
         ]
         self._in_lists = listed_images(folder, lists)
-        self._unplaced = [config for config, listed in self._listed.items() if not listed]
+        self._unplaced = [config for config, listed in self.listed.items() if not listed]
         self._unplaced_in = grouped((folder.rooted(config.path.parent), config) for config in self._unplaced)
-
-    @property
-    def is_declared(self) -> bool:
+        self.is_declared = bool(self._by_image)
         """Whether some config says which images make up the dataset."""
-        return bool(self._by_image)
 
     def config_of(self, image: Path) -> Config | None:
         splits = self._folder.splits_of(image)
@@ -78,13 +75,10 @@ class ConfigLookup:
     def is_listed(self, image: Path) -> bool:
         return image in self._by_image
 
-    def lists_images(self, config: Config) -> bool:
-        return bool(self._listed[config])
-
     def splits_of(self, image: Path) -> frozenset[str]:
         """What is declared counts before a folder's name."""
         config = self.config_of(image)
-        declared = self._listed[config].get(image) if config else None
+        declared = self.listed[config].get(image) if config else None
         if declared is None and (config is None or config.is_darknet or not config.entries):
             declared = self._in_lists.get(image)
         return frozenset(declared or self._folder.splits_of(image))

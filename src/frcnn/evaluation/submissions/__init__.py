@@ -11,7 +11,7 @@ from frcnn.data.images import is_image
 from frcnn.evaluation.results import NameResolver, Results
 from frcnn.evaluation.submissions import coco, detect_lines, openimages, per_image, text_files
 from frcnn.utils.errors import DatasetError
-from frcnn.utils.folders import check_whole
+from frcnn.utils.files import check_whole
 
 _Reader = Callable[[list[Path], NameResolver], Iterable[Results]]
 
