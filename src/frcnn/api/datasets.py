@@ -90,7 +90,7 @@ def draw_dataset(data: Dataset | PathLike, out: PathLike, *, count: int = 24) ->
         for number, sample in enumerate(dataset.samples[:count], 1)
     }
     guard_outputs(pictures.values(), dataset.files())
-    shown, problems = clean(dataset.with_samples(dataset.samples[:count]), outlines=True)
+    shown, problems = clean(dataset[:count], outlines=True)
     summarise(problems)
     if not len(shown):
         raise DatasetError(f"none of the chosen images of {dataset.path} can be read")

@@ -191,6 +191,5 @@ def _print_windows(curve: WindowCurve, as_json: bool) -> None:
         points = {name: values.tolist() for name, values in vars(curve).items()}
         print(json.dumps({"protocol": _WINDOWS, "miss_rate_at_fppw": rates, "curve": points}))
     else:
-        print_table(
-            ["false positives per window", "miss rate"], zip(rates, as_cells(rates.values()), strict=True)
-        )
+        rows = zip(rates, as_cells(rates.values()), strict=True)
+        print_table(["false positives per window", "miss rate"], rows)

@@ -75,9 +75,9 @@ def export(
 
 
 def _numbers(text: str | None) -> list[float] | None:
+    if text is None:
+        return None
     try:
-        return (
-            None if text is None else [float(part) for part in text.strip("[]() ").replace(",", " ").split()]
-        )
+        return [float(part) for part in text.strip("[]() ").replace(",", " ").split()]
     except ValueError:
         raise SettingError(f"{text!r} is not three numbers, such as 0.485,0.456,0.406") from None

@@ -27,9 +27,8 @@ def evaluation_input(dataset: Dataset, results: Results) -> EvaluationInput:
     """Results that have masks are held against the true masks."""
     truth = _with_ancestors(true_masks(dataset) if has_masks(results) else dataset.all_objects(), dataset)
     truth = truth[_verified(truth, dataset) & ~_in_ignored_regions(truth, dataset)]
-    return EvaluationInput(dataset, truth, results).with_detections(
-        _verified(results, dataset) & ~_in_ignored_regions(results, dataset)
-    )
+    is_scored = _verified(results, dataset) & ~_in_ignored_regions(results, dataset)
+    return EvaluationInput(dataset, truth, results).with_detections(is_scored)
 
 
 def _with_ancestors(truth: Objects, dataset: Dataset) -> Objects:

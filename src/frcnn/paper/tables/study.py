@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from frcnn.config.presets import MASKS, Preset, preset_named, without_edge_head
 from frcnn.config.settings import leaves
 from frcnn.config.upgrade import current_name, upgraded_changes
 from frcnn.data.cleaning import check_images
-from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.dataset import Dataset
 from frcnn.data.files import read_json
 from frcnn.data.images import read_image, resized_pixels
 from frcnn.data.outlines import without_outlines
@@ -113,21 +113,16 @@ class Study:
 
         def measure() -> float:
             changes = {}
-            proposals = None
+            proposals = []
             if row.proposer:
                 proposals = self._proposals(row.proposer, row.changes)
                 changes = {"head.rpn.post_nms_top_k": row.changes["head.rpn.post_nms_top_k"]}
             elif row.detector.proposals:
                 proposals = self._read(row.detector.proposals)
             network = self._network(row.detector, changes)
-            samples = self.test.samples
-            if proposals is not None:
-                samples = tuple(
-                    replace(sample, proposals=boxes) for sample, boxes in zip(samples, proposals, strict=True)
-                )
-            found, _ = predict(self._loader(network, samples), range(len(samples)))
-            case = evaluation_input(self.test, collect(NameResolver(self.test), found.values()))
-            return 100 * score(case, VOC2007).summary["mAP"]
+            found, _ = predict(self._loader(network, proposals), range(len(self.test)))
+            inputs = evaluation_input(self.test, collect(NameResolver(self.test), found.values()))
+            return 100 * score(inputs, VOC2007).summary["mAP"]
 
         tested = f" with {row.proposer.name} {dict(row.changes)}" if row.proposer else ""
         if row.proposer is RIVAL and self.rival:
@@ -226,10 +221,12 @@ class Study:
             run_training(self.train, path, options, Budget(epochs), self.runtime, resume=True)
         return load_model(path, changes).to(self.runtime.device)
 
-    def _loader(self, network: Network, samples: tuple[Sample, ...]) -> Loader:
+    def _loader(self, network: Network, proposals: Sequence[Floats] = ()) -> Loader:
+        """The test images, with any proposals that stand in for the network's own."""
         recipe = self.preset.recipe
-        numbered = dict(enumerate(without_outlines(self.train.with_samples(samples)).samples))
-        views = Views(numbered, network.classes, network.spec.input, recipe.augmentation)
+        samples = dict(enumerate(without_outlines(self.test).samples))
+        samples |= {image: replace(samples[image], proposals=boxes) for image, boxes in enumerate(proposals)}
+        views = Views(samples, network.classes, network.spec.input, recipe.augmentation)
         of_pixels = Loader(views, network, self.runtime)
         has_two_backbones = network.spec.has_rpn and paper_head(network.spec).ablation.unshared == "backbone"
         if recipe.trained_stages or has_two_backbones:
@@ -244,7 +241,7 @@ class Study:
         network = self._network(training, changes)
         samples = self.test.samples
         proposals = []
-        batches = self._loader(network, samples).batches([[ViewKey(image)] for image in range(len(samples))])
+        batches = self._loader(network).batches([[ViewKey(image)] for image in range(len(samples))])
         for sample, batch in zip(track(samples, "Proposing"), batches, strict=True):
             with torch.no_grad(), self.runtime.autocast():
                 (proposed,) = two_stage_head(network).proposal_source(network.feature_maps(batch))

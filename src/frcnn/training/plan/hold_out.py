@@ -51,7 +51,8 @@ def hold_out(
 
 def _members(groups: Groups, pool: Flags) -> list[Ints]:
     """The images of each group, in the order of their names."""
-    by_name = sorted(np.flatnonzero(pool), key=lambda image: numbered_name(groups.samples[image].path))
+    images = np.flatnonzero(pool).tolist()
+    by_name = sorted(images, key=lambda image: numbered_name(groups.samples[image].path))
     members = grouped((groups.labels[image], image) for image in by_name)
     return [np.array(images) for images in members.values()]
 
