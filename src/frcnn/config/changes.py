@@ -43,7 +43,7 @@ def with_changes(settings: S, changes: Changes) -> S:
             reason = f"the {trees[ModelSpec]['head'][TAG]} head has no {other[1]}"
         raise SettingError(f"a setting cannot be used: {reason}") from error
     if isinstance(settings, Preset):
-        return Preset(*changed)
+        return type(settings)(*changed)
     return changed[0]
 
 
