@@ -18,6 +18,8 @@ from shapes import SMALL_DENSE_MODEL, SMALL_MODEL, write_shapes
 # A shell starts a background job with Ctrl-C ignored, and the tests that press it would then never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+SLOW_FIXTURES = {"run", "student_run", "browser"}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -30,8 +32,12 @@ def pytest_configure(config):
         os.environ["MALLOC_TRIM_THRESHOLD_"] = os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**30)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` picks among the tests
 def pytest_collection_modifyitems(items):
-    """Has one process train the shared model at once, so that no other waits for it later."""
+    for item in items:
+        if SLOW_FIXTURES & set(item.fixturenames):
+            item.add_marker("slow")
+    # One process trains the shared model at once, so that no other waits for it later.
     if first := next((item for item in items if "run" in item.fixturenames), None):
         items.sort(key=lambda item: item is not first)
 

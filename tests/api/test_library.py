@@ -17,6 +17,7 @@ from shapes import SMALL_FROZEN_MODEL
 MODEL = Path(__file__).parents[1] / "stored/format-2.safetensors"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_training_and_loading_leave_the_generator_and_the_gradient_mode(mode, few_shapes, tmp_path):
     torch.manual_seed(123)

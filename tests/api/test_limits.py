@@ -102,6 +102,7 @@ def test_a_pngs_size_is_learned_without_decoding_it(exif_first, tmp_path, monkey
     assert inspect_image(path) == ((20, 30), 6)
 
 
+@pytest.mark.slow
 def test_a_check_decodes_one_vast_image_at_a_time(tmp_path, monkeypatch):
     write_voc(tmp_path, {str(number): [("cat", 1, 1, 9, 9)] for number in range(4)})
     for number in range(4):

@@ -74,6 +74,7 @@ def command_names(group, prefix=""):
         yield from command_names(command, f"{name} ") if hasattr(command, "commands") else [prefix + name]
 
 
+@pytest.mark.slow
 def test_no_command_tries_to_connect(offline, few_shapes, tmp_path):
     for backbone in ("facebook/dinov2-small", "timm/resnet18.a1_in1k"):
         hub.fetch(backbone)

@@ -10,6 +10,7 @@ from layouts import write_voc
 from shapes import CLASSES, SMALL_FROZEN_MODEL, as_options
 
 
+@pytest.mark.slow
 def test_help_and_scoring_files_do_not_import_torch(tmp_path):
     write_voc(tmp_path / "data", {"a": [("cat", 0, 0, 10, 10)]})
     (tmp_path / "cat.txt").write_text("a 0.9 1 1 10 10\n")

@@ -25,6 +25,7 @@ def train(cli, out, *arguments):
     return done.err, settings["training_images"] + len(settings["validation_images"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("unlabelled", "options", "used", "said"),
     [
@@ -125,6 +126,7 @@ def test_train_and_check_count_small_objects_at_one_size(tmp_path, cli):
     assert "not the 994 that suit the objects, so 4 more of them measure under 8" in done.err
 
 
+@pytest.mark.slow
 def test_the_data_check_of_a_vast_dataset_takes_only_its_part_of_the_time(tmp_path, monkeypatch, caplog):
     write_voc(tmp_path / "data", {f"cat{number}": CAT for number in range(600)})
     # On a made-up clock, decoding an image takes half a second.

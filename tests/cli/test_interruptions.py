@@ -204,6 +204,7 @@ def apparent_results(command):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.words)
 def test_no_part_passes_for_the_whole_and_the_same_command_finishes(command, run_command):
     unhindered = run_command(command)

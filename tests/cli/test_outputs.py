@@ -89,6 +89,7 @@ def contents(root):
     return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", WRITING, ids=lambda command: command[:45])
 def test_no_output_path_changes_a_file_that_was_there(command, project, cli):
     before, rng = contents(project), np.random.default_rng(0)
@@ -168,6 +169,7 @@ def test_what_a_folder_holds_besides_its_photos_is_left_out_aloud(project, cli, 
     assert cli("detect", "photos/linked", *command[2:]).out.count("\n") == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [

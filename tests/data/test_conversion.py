@@ -36,6 +36,7 @@ def objects(draw):
     return draw(names), xs[0] / 4, ys[0] / 4, xs[1] / 4 + 2, ys[1] / 4 + 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", FORMATS)
 @given(
     images=st.dictionaries(
@@ -248,6 +249,7 @@ JUNK = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_damaged_file_gives_our_error_or_a_result(name, tmp_path):
@@ -256,6 +258,7 @@ def test_a_damaged_file_gives_our_error_or_a_result(name, tmp_path):
     damage(tmp_path, name, SAMPLES[name], 250)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("case", ONE_CAT)
 def test_a_damaged_file_of_any_tool_gives_our_error_or_a_result(case, tmp_path):

@@ -140,6 +140,7 @@ def test_the_reference_images(shared):
             assert abs(np.asarray(image) - reference).mean() <= expected["pixel_tolerance"], name
 
 
+@pytest.mark.slow
 def test_the_reference_exports(shared, subtests, cli, tmp_path):
     expected = json.loads((shared / "inputs/expected.json").read_text())
     for name, case in expected["datasets"].items():
@@ -162,6 +163,7 @@ STILL_MISREAD = [
 ]
 
 
+@pytest.mark.slow
 def test_the_cases_from_the_field(shared, subtests, cli, tmp_path, monkeypatch):
     monkeypatch.setenv("FRCNN_HOME", str(tmp_path / "home"))
     for name, case in json.loads((shared / "inputs/field/expected.json").read_text()).items():

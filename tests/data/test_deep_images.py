@@ -161,6 +161,7 @@ def test_a_damaged_tiff_is_read_or_refused_by_name(tmp_path_factory, damage, ban
         assert "damaged.tif" in str(error)
 
 
+@pytest.mark.slow
 def test_a_vast_image_is_read_and_pillows_own_limit_stays(tmp_path):
     program = """
 import sys, warnings

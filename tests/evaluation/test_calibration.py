@@ -115,6 +115,7 @@ def test_a_run_is_calibrated_and_its_ap_stays(run, shapes, detector, tmp_path):
     assert detector.detect(photo).scores == pytest.approx(everything[everything >= detector.threshold])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("val_split", [None, "none"])
 def test_a_shy_model_with_too_few_photos_to_validate_still_counts_right(
     val_split, few_shapes, tmp_path, monkeypatch

@@ -59,6 +59,7 @@ def official(folder, protocol):
     return results.get(protocol, results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_generated_files_get_the_official_figures(protocol, seed, tmp_path):
@@ -69,6 +70,7 @@ def test_generated_files_get_the_official_figures(protocol, seed, tmp_path):
     assert_holds(scores.to_dict(), figures[protocol][seed])
 
 
+@pytest.mark.slow
 @every_case
 def test_the_command_gives_the_official_figures(protocol, folder, shared, cli, monkeypatch, tmp_path):
     monkeypatch.chdir(folder := shared / "conformance" / folder)
@@ -86,6 +88,7 @@ def test_caltech_as_text_files_scores_as_its_videos_do(shared):
     assert_holds(scores.to_dict(), official(folder, "caltech"))
 
 
+@pytest.mark.slow
 @every_case
 def test_results_come_back_from_their_submission_files(protocol, folder, shared, tmp_path):
     _, truth, detections, kind = CALLS[protocol]

@@ -38,6 +38,7 @@ def random_coco(rng):
     return truth, [found | {"score": round(rng.random(), 1)} for found in detections]
 
 
+@pytest.mark.slow
 @given(seed=st.integers(0, 2**31), cap=st.sampled_from([100, 100, 15, 300]))
 def test_coco_agrees_with_pycocotools(seed, cap, tmp_path_factory):
     folder = tmp_path_factory.mktemp("coco")

@@ -21,6 +21,7 @@ def as_arrays(records, images):
     ]
 
 
+@pytest.mark.slow
 @mock.patch("frcnn.evaluation.metric_values.RESAMPLES", 30)
 def test_with_rare_classes_the_intervals_hold_the_truth_and_favour_neither_kind_of_error():
     _, *coverages, better, worse = measure(RARE_CLASSES, trials=200)

@@ -62,6 +62,7 @@ def as_lines(found):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_the_figures_are_those_of_pycocotools(seed, tmp_path):
     content, entries = random_case(np.random.default_rng(seed))

@@ -70,6 +70,7 @@ def check_export_of_backbone(network):
         torch.testing.assert_close(list(exported(pixels)), backbone(pixels), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "name"), FAMILIES.items())
 def test_each_family_trains_detects_and_exports(family, name, one_batch, tmp_path, cli):
     assert timm.models.is_model_in_modules(name, [family])
@@ -92,6 +93,7 @@ def test_each_family_trains_detects_and_exports(family, name, one_batch, tmp_pat
         check_export_of_backbone(load_model(tmp_path / "model.safetensors"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "indices"),
     [
@@ -187,6 +189,7 @@ def test_the_last_stages_learn_and_the_stem_only_after_them():
     assert "conv_stem.weight" in learning(5) - learning(4)
 
 
+@pytest.mark.slow
 def test_a_network_of_one_size_says_so_when_given_another(one_batch, tmp_path, cli):
     options = ["--epochs=1", "--val-split=none", "--set=backbone.weights="]
     assert (
@@ -231,6 +234,7 @@ def test_dinov2_has_the_shapes_and_the_pixel_statistics_of_timms(architecture):
     assert spec.pixel_mean + spec.pixel_std == pytest.approx(255 * np.array(config.mean + config.std))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(70, 112), (518, 518), (30, 600)])
 def test_dinov2_computes_what_timms_does(shape):
     spec = with_pixel_statistics(BackboneSpec("vit_small_patch14_dinov2", "", (1, 2)))

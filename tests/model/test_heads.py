@@ -59,6 +59,7 @@ class CentreHead(Head):
         return [self.output]
 
 
+@pytest.mark.slow
 def test_a_head_of_another_kind_trains_saves_and_detects_with_no_other_change(shapes, tmp_path, monkeypatch):
     monkeypatch.setitem(network.HEADS, TwoStageSpec, CentreHead)
     frcnn.train(shapes, tmp_path, preset="resnet18-fpn", epochs=8, settings=SMALL_MODEL, precision="float32")

@@ -88,6 +88,7 @@ def test_training_learns_masks_by_itself_and_reports_both_scores(outlined, mask_
     assert min(last["AP50"], last["mask_AP50"]) > 0.75
 
 
+@pytest.mark.slow
 def test_the_labels_or_a_flag_decide_whether_masks_are_learned(few_shapes, few_outlined, tmp_path):
     options = {"epochs": 1, "settings": SMALL_FROZEN_MODEL | {"input.tile": 100}}
     assert frcnn.train(few_outlined, tmp_path / "a", **options).gives_masks

@@ -55,6 +55,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant_learns_and_detects_with_and_without_objects(variant, precision):

@@ -120,10 +120,11 @@ def test_priors_gather_at_the_boxes_and_their_mirror_images():
     )
 
 
+@pytest.mark.slow
 def test_ssds_losses_are_torchvisions():
     torch.manual_seed(0)
     peer = ssd300_vgg16(weights=None, weights_backbone=None, num_classes=3)
-    head = _convert(peer.state_dict(), "", None, None, {}, PixelFormat()).network.head
+    head = _convert(peer.state_dict(), "", None, None, {}, PixelFormat())[0].head
     maps = [torch.rand(2, 512, side, side) for side in (38, 19)]
     boxes = [[[20, 30, 120, 200], [25, 30, 120, 190], [200, 200, 210, 215]], [[0, 0, 300, 280]]]
     batch = Batch([Size(300, 300)] * 2, targets=[target(rows) for rows in boxes])
@@ -230,6 +231,7 @@ def near_misses(shapes, made_once):
     return made_once("near-misses.jsonl", write)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", NARROWED)
 def test_each_learns_shapes_and_runs_through_every_command(preset, shapes, near_misses, cli, tmp_path):
     settings, searching = NARROWED[preset], []
@@ -268,6 +270,7 @@ def test_each_learns_shapes_and_runs_through_every_command(preset, shapes, near_
         )
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_among_the_svms_keeps_its_fine_tuning(
     shapes, near_misses, tmp_path, monkeypatch
 ):
@@ -289,6 +292,7 @@ def test_a_file_of_proposals_that_would_not_be_read_is_refused(few_shapes, tmp_p
         frcnn.train(few_shapes, tmp_path, preset="fast-rcnn", settings={"head.proposals.path": "mine.jsonl"})
 
 
+@pytest.mark.slow
 def test_the_lineage_table_has_all_seven_beside_their_published_figures(few_shapes, cli, tmp_path):
     small = SMALL_FROZEN_MODEL | {"head.rpn.post_nms_top_k": 20}
     options = [

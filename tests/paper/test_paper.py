@@ -181,6 +181,7 @@ def test_the_schedule_drops_to_a_tenth_and_biases_learn_twice_as_fast():
     torch.testing.assert_close((weight.detach(), bias.detach()), (expected, torch.full_like(bias, -2e-3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["vgg16", "zf"])
 def test_the_whole_network_takes_a_step_and_detects(preset):
     torch.manual_seed(0)
@@ -248,6 +249,7 @@ def test_one_stage_takes_every_anchor_and_trains_no_rpn():
     assert set(network.losses(batch, torch.Generator())) == {"head_class", "head_box"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "scheme"), [("zf", "alternating"), ("vgg16", "joint"), ("zf", "full-joint")]
 )
@@ -265,6 +267,7 @@ def test_a_narrow_network_learns_the_shapes(preset, scheme, shapes, tmp_path):
     assert frcnn.evaluate(shapes, detector).summary["AP50"] > 0.6
 
 
+@pytest.mark.slow
 def test_each_of_the_four_steps_changes_only_its_own_layers(few_shapes, tmp_path, monkeypatch):
     starts, ends, begin = [], [], SchemeTrainer.choose_weights
 
@@ -306,6 +309,7 @@ def test_stopping_after_step_two_keeps_two_backbones(few_shapes, tmp_path, cli):
     assert len(frcnn.load(tmp_path).detect(few_shapes / "test/test0.png", 0))
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_in_each_step_ends_with_the_same_weights(few_shapes, tmp_path, monkeypatch):
     def train(out):
         settings = NARROW | {"head.box_head.dropout": 0.5}

@@ -130,6 +130,7 @@ def test_a_file_of_proposals_is_never_passed_over(proposals, message, run):
         frcnn.load(run, settings={"head.proposals": proposals})
 
 
+@pytest.mark.slow
 def test_fast_rcnn_learns_from_a_files_proposals(shapes, true_boxes, tmp_path):
     settings = without_rpn(SMALL_MODEL) | {
         "head.proposals.method": "file",
@@ -159,6 +160,7 @@ def test_the_inner_steps_are_drawn(shapes, run, photo, cli, tmp_path):
     assert {(0x3D, 0xFF, 0x7A), (0xFF, 0x5C, 0x5C)} <= {colour for _, colour in anchors.getcolors(1 << 24)}
 
 
+@pytest.mark.slow
 def test_tables_stand_beside_the_published_figures_and_are_kept(few_shapes, shapes, cli, tmp_path):
     options = [
         "--preset",
@@ -187,6 +189,7 @@ def test_tables_stand_beside_the_published_figures_and_are_kept(few_shapes, shap
     assert (tmp_path / "tables.md").read_text() == page
 
 
+@pytest.mark.slow
 def test_a_tables_score_is_that_of_its_model_by_voc_2007s_protocol(shapes, cli, tmp_path):
     options = ["--preset", "resnet18-fpn", *as_options(SMALL_MODEL), "--epochs", 3, "--precision", "float32"]
     assert cli("tables", shapes, "--out", tmp_path, "--only", "noise", "--images", 48, *options).status == 0

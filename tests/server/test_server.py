@@ -316,6 +316,7 @@ frcnn.cli.main()
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_server_despite_a_long_job_and_a_stalled_upload():
     command = [sys.executable, "-c", ENDLESS_SERVER, "serve", "--port=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:

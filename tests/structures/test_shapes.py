@@ -78,6 +78,7 @@ def test_a_zigzag_far_beyond_the_image_costs_only_what_lies_inside():
     assert Polygons.of(np.add(zigzag, (1000, 0))).mask(Size(100, 2000)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_sieve", [True, False], ids=["holes", "parts"])
 def test_tracing_takes_a_time_in_line_with_the_number_of_rings(is_sieve):
     def seconds(side):
@@ -89,8 +90,8 @@ def test_tracing_takes_a_time_in_line_with_the_number_of_rings(is_sieve):
         assert mask_iou(decoded([polygon.ravel().tolist()], *mask.shape), mask) >= 0.99
         return spent
 
-    seconds(2)
-    assert seconds(80) < 32 * seconds(20)  # 16 times as many rings
+    # There are 16 times as many rings, so comparing each with every other would take 256 times as long.
+    assert min(seconds(80) for _ in range(2)) < 64 * min(seconds(20) for _ in range(2))
 
 
 def test_a_traced_polygon_has_few_enough_points_to_edit():

@@ -62,7 +62,9 @@ def write_clip(path, pictures, **container_options):
         stream = container.add_stream(
             "h264", Fraction(25), options={"crf": "1", "preset": "ultrafast", "g": "25"}
         )
-        stream.width, stream.height, stream.pix_fmt = WIDTH, HEIGHT, "yuv444p"
+        stream.codec_context.width = WIDTH
+        stream.codec_context.height = HEIGHT
+        stream.codec_context.pix_fmt = "yuv444p"
         for pixels in pictures:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
         container.mux(stream.encode(None))
@@ -83,7 +85,7 @@ def write_colour_bars(path, count=30, codec="h264", title=None, pixel_aspect=1):
     ) as container:
         container.metadata["title"] = title or "bars"
         stream = container.add_stream(codec, 10, options={"g": "1"})
-        stream.width, stream.height, stream.codec_context.colorspace = 64, 48, 1
+        stream.codec_context.width, stream.codec_context.height, stream.codec_context.colorspace = 64, 48, 1
         stream.codec_context.sample_aspect_ratio = Fraction(pixel_aspect)
         for _ in range(count):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(planes.reshape(-1, 64), "yuv420p")))

@@ -79,6 +79,7 @@ def score_as(monkeypatch, scores):
     monkeypatch.setattr(validation, "validate", validated_as)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_improving", [False, True])
 def test_a_timed_run_ends_early_only_when_it_has_stopped_improving(
     is_improving, few_shapes, tmp_path, monkeypatch, capsys
@@ -101,6 +102,7 @@ def test_a_timed_run_ends_early_only_when_it_has_stopped_improving(
     assert now[0] - start == pytest.approx(27 if is_improving else 12, abs=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("min_images", "saves"), [(3, 1), (4, 2)])
 def test_too_few_validation_images_do_not_pick_the_weights(
     min_images, saves, few_shapes, tmp_path, monkeypatch, capsys

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -118,6 +119,7 @@ def test_two_processes_train_evaluate_and_detect_as_one(shapes, run, tmp_path, c
     assert validated.summary["AP50"] > 0.7
 
 
+@pytest.mark.slow
 def test_a_dead_process_ends_the_other_and_the_run_can_go_on(few_outlined, tmp_path):
     def start():
         # Without torchrun, which would end the survivor itself.
@@ -162,6 +164,7 @@ def test_a_dead_process_ends_the_other_and_the_run_can_go_on(few_outlined, tmp_p
     assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "model.safetensors").values())
 
 
+@pytest.mark.slow
 def test_two_processes_train_although_some_parameters_get_no_gradient(few_shapes, tmp_path):
     # Without an RPN, nothing reads the second of the neck's two levels at one stride.
     settings = {
@@ -211,6 +214,7 @@ assert group.from_rank_zero(lambda: time.sleep(1) or "done") == "done"
 """
 
 
+@pytest.mark.slow
 def test_processes_share_no_card_and_wait_for_rank_zero_as_long_as_it_takes(tmp_path):
     shared = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     command = [sys.executable, "-c", WAITING]

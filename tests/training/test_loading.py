@@ -84,6 +84,7 @@ def test_whatever_changes_the_features_changes_their_name_in_the_cache(change, w
     assert name({}) == name({"head.box_head.width": 8}) != name(change)
 
 
+@pytest.mark.slow
 def test_a_gpus_batches_give_the_scores_of_single_images(few_shapes, tmp_path, monkeypatch):
     def train(out):
         options = {"epochs": 2, "device": "cpu", "precision": "float32"}

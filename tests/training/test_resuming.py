@@ -66,6 +66,7 @@ def stopped(few_shapes, tmp_path, at_step):
     return data, tmp_path / "run"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "number"), [("dinov2-small", signal.SIGINT), ("resnet18-fpn", signal.SIGTERM)]
 )
@@ -86,6 +87,7 @@ def test_a_signal_saves_and_the_run_goes_on_bit_for_bit(
     assert not (tmp_path / "cut/frcnn-resume").exists()
 
 
+@pytest.mark.slow
 def test_a_multi_scale_run_with_masks_goes_on_bit_for_bit(few_outlined, tmp_path, at_step):
     scales = {"augmentation.scales": [0.5, 1]}
     options = {"epochs": 4, "settings": SMALL_FROZEN_MODEL | SMALL_MASK_HEAD | scales}
@@ -98,6 +100,7 @@ def test_a_multi_scale_run_with_masks_goes_on_bit_for_bit(few_outlined, tmp_path
     assert "head_mask" in outcome(tmp_path / "cut")[1][-1]
 
 
+@pytest.mark.slow
 def test_checkpoints_go_by_the_clock_and_not_by_the_epoch(few_shapes, tmp_path, monkeypatch):
     written, write = [], checkpoints.write_checkpoint
     monkeypatch.setattr(
@@ -116,6 +119,7 @@ def test_a_resumed_run_finds_all_its_features(stopped, monkeypatch):
     train(*stopped)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", MODELS)
 def test_workers_change_nothing_even_across_a_stop(preset, few_shapes, tmp_path, at_step):
     train(few_shapes, tmp_path / "alone", preset, settings=MODELS[preset] | {"workers": 0})
@@ -127,6 +131,7 @@ def test_workers_change_nothing_even_across_a_stop(preset, few_shapes, tmp_path,
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_from_its_checkpoint(shapes, tmp_path):
     def start(name):
         options = ["--epochs=2", "--seed=5", "--resume", "--val-split=none", *as_options(SMALL_FROZEN_MODEL)]
@@ -157,6 +162,7 @@ def test_a_killed_run_goes_on_from_its_checkpoint(shapes, tmp_path):
     assert outcome(tmp_path / "cut") == outcome(tmp_path / "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -203,6 +209,7 @@ main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only forked workers inherit the pipe")
 def test_the_workers_of_a_killed_run_end_with_it(shapes, tmp_path):
     # The workers inherit the pipe, which closes only when the last of them has ended.
@@ -217,6 +224,7 @@ def test_the_workers_of_a_killed_run_end_with_it(shapes, tmp_path):
     assert reader.poll(3)  # PyTorch's own watchdog looks only every five seconds
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_refused_and_a_damaged_cache_is_mended(stopped, tmp_path, caplog):
     checkpoint = stopped[1] / "frcnn-resume/checkpoint.pt"
     whole = checkpoint.read_bytes()
@@ -232,6 +240,7 @@ def test_a_damaged_checkpoint_is_refused_and_a_damaged_cache_is_mended(stopped, 
     assert outcome(stopped[1]) == outcome(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_good_files(few_shapes, tmp_path, at_step, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -252,6 +261,7 @@ def lose(path, how):
         path.write_bytes(path.read_bytes()[:200])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["deleted", "damaged"])
 def test_an_image_that_is_lost_in_mid_run_is_named_and_skipped(how, few_shapes, tmp_path, at_step, caplog):
     data = shutil.copytree(few_shapes, tmp_path / "data")
@@ -261,6 +271,7 @@ def test_an_image_that_is_lost_in_mid_run_is_named_and_skipped(how, few_shapes, 
     assert (caplog.text.count("train3.png"), caplog.text.count("val1.png")) == (1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"input.tile": 100}])
 @pytest.mark.parametrize("how", ["deleted", "damaged"])
 def test_a_run_goes_on_without_an_image_that_was_lost_while_it_stood(how, changes, tmp_path, at_step, caplog):
@@ -290,6 +301,7 @@ def test_a_run_goes_on_without_an_image_that_was_lost_while_it_stood(how, change
     assert set(file_digests(held_out)) <= split_digests(read_header(tmp_path / "run").provenance.held_out)
 
 
+@pytest.mark.slow
 def test_a_run_whose_images_all_vanish_stops_and_can_go_on(few_shapes, tmp_path, at_step):
     data = shutil.copytree(few_shapes, tmp_path / "data")
     at_step(lambda: data.rename(tmp_path / "away"), 1)
@@ -310,6 +322,7 @@ def test_a_file_name_that_is_not_utf_8_survives_a_stop(tmp_path, at_step, caplog
     assert len(outcome(tmp_path / "run")[1]) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resume", [False, True])
 def test_a_second_training_cannot_enter_a_live_runs_folder(resume, few_shapes, tmp_path, at_step):
     def intrude():

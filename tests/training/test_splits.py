@@ -138,6 +138,7 @@ def test_holding_out_is_announced_and_spares_the_last_image_of_a_class(tmp_path,
     assert "8 of the 10 images are held out" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_second_round_validates_on_earlier_and_new_photos_but_on_none_that_was_learned(tmp_path):
     first = train(write(tmp_path / "data", photos(range(20))), tmp_path / "first")
     write(tmp_path / "data", photos(range(20, 26)) | {"copy": ImageOps.mirror(scene(0))})
@@ -217,6 +218,7 @@ def as_format_2(run):
     (run / "settings.json").write_text(json.dumps(settings | {"format_version": 2}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_recorded", [True, False])
 def test_a_stopped_run_keeps_its_split_and_its_classes(is_recorded, tmp_path, monkeypatch):
     data, run = write(tmp_path / "data", photos(range(12))), tmp_path / "run"

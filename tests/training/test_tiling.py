@@ -33,6 +33,7 @@ class BrightThings:
         return Instances(boxes, np.ones(len(boxes), np.float32), np.zeros(len(boxes), int))
 
 
+@pytest.mark.slow
 @given(seed=st.integers(0, 2**31), width=st.integers(400, 1500), height=st.integers(400, 900))
 def test_an_object_of_any_size_gives_one_box_wherever_the_seams_fall(seed, width, height):
     rng, pixels = np.random.default_rng(seed), np.zeros((height, width, 3), np.uint8)

@@ -41,6 +41,7 @@ def test_a_small_model_learns_the_shapes(shapes, detector):
     assert scores.summary["AP"] > 0.5
 
 
+@pytest.mark.slow
 def test_the_default_design_learns_the_shapes_on_cached_features_at_a_fitted_size(shapes, tmp_path, capsys):
     # The backbone has its real weights, and only its depth and the neck's width are cut down, to save time.
     detector = frcnn.train(
@@ -65,7 +66,7 @@ def test_a_run_leaves_its_settings_log_and_pictures(run):
     names = {"model.safetensors", "settings.json", "metrics.jsonl", "curves.png", "predictions"}
     assert {path.name for path in run.iterdir()} == names
     settings = json.loads((run / "settings.json").read_text())
-    assert (settings["format_version"], settings["model"]["input"]["long_side"]) == (2, 128)
+    assert (settings["format_version"], settings["model"]["input"]["long_side"]) == (3, 128)
     assert [record["epoch"] for record in log_of(run)] == list(range(1, 15))
     assert all({"loss", "val_loss", "AP50"} <= record.keys() for record in log_of(run))
     pictures = [Image.open(path) for path in (run / "predictions").iterdir()]
@@ -78,12 +79,14 @@ def test_a_run_never_overwrites_a_model(shapes, run):
         frcnn.train(shapes, run)
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_weights_and_the_place_of_the_cache_does_not(few_shapes, tmp_path):
     in_memory = train_frozen(few_shapes, tmp_path / "memory")
     assert same(in_memory, train_frozen(few_shapes, tmp_path / "disk", {"cache.memory_gb": 0}))
     assert not same(in_memory, train_frozen(few_shapes, tmp_path / "other", seed=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gigabytes", "passes"), [(1, 2 * 8 + 3 + 8), (0, 1 + 1 + 4 * (8 + 3) + 3 + 8 + 3)])
 def test_a_frozen_backbone_runs_again_only_on_what_was_not_cached(
     gigabytes, passes, few_shapes, tmp_path, monkeypatch
@@ -98,6 +101,7 @@ def test_a_frozen_backbone_runs_again_only_on_what_was_not_cached(
     assert next(calls) == passes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [SMALL_MODEL, SMALL_FROZEN_MODEL])
 def test_a_timed_run_uses_its_time_and_no_more(settings, shapes, tmp_path, monkeypatch):
     # A made-up clock, on which each pass of the neck takes a quarter of a second.
@@ -142,6 +146,7 @@ def test_one_bad_step_is_skipped(few_shapes, tmp_path, monkeypatch):
     assert all(tensor.isfinite().all() for tensor in train_frozen(few_shapes, tmp_path).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad_step", [0, 1, 3])
 def test_one_bad_step_that_is_a_whole_epoch_does_not_end_the_run(bad_step, few_shapes, tmp_path, monkeypatch):
     steps, losses = count(), TwoStageHead.losses
@@ -162,6 +167,7 @@ def test_without_validation_all_but_the_test_images_are_learned(few_shapes, tmp_
     assert "AP" not in log_of(tmp_path)[0]
 
 
+@pytest.mark.slow
 def test_a_later_run_finds_its_features_in_a_shared_cache(few_shapes, tmp_path, monkeypatch):
     changes = {"cache.folder": str(tmp_path / "cache"), "augmentation.mirror_features": True}
     first, calls, features = (

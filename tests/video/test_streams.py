@@ -101,6 +101,7 @@ def before_each_detection(monkeypatch, action):
     monkeypatch.setattr(ColourBackend, "detect", lambda *given: (action(), detect(*given))[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "cause"), [("off", ""), ("silent", "nothing came")])
 def test_a_stream_is_taken_up_again_after_a_break(fault, cause, camera, caplog, monkeypatch):
     def restore():
@@ -187,6 +188,7 @@ def test_a_recording_at_an_address_is_read_whole_and_once(camera):
     assert [found.frame for found in colour_detector().detect_video(camera.address)] == list(range(12))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [400, 401, 403, 404, 410, 200])
 def test_a_lasting_refusal_ends_the_command_and_keeps_its_recording(status, camera, cli, monkeypatch):
     def refuse():

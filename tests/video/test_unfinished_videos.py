@@ -55,6 +55,7 @@ def length_of(path):
     return len(path.read_text().splitlines()) - (path.suffix == ".csv")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OUTPUTS)
 @pytest.mark.parametrize("fault", ["SIGINT", "SIGTERM", "SIGKILL", "full disk"])
 def test_what_is_left_is_usable_and_partial_and_the_same_command_finishes(

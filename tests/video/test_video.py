@@ -28,7 +28,7 @@ def write_video(path, photo, degrees=0):
     stored = photo.rotate(-degrees, expand=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream("h264", RATE, options={"crf": "5"})
-        stream.width, stream.height = stored.size
+        stream.codec_context.width, stream.codec_context.height = stored.size
         stream.set_display_rotation(degrees)
         for _ in range(10):
             container.mux(stream.encode(av.VideoFrame.from_image(stored)))
@@ -81,7 +81,7 @@ def test_each_display_matrix_is_followed_and_wide_pixels_turn_with_it(a, b, c, d
     """By the MP4 standard, the point (x, y) is shown at (ax + cy, bx + dy)."""
     with av.open(str(tmp_path / "a.mp4"), "w") as container:
         stream = container.add_stream("h264", 25)
-        stream.width, stream.height = 192, 128
+        stream.codec_context.width, stream.codec_context.height = 192, 128
         stream.codec_context.sample_aspect_ratio = Fraction(2)
         stream.set_display_matrix([a << 16, b << 16, 0, c << 16, d << 16, 0, 0, 0, 1 << 30])
         container.mux(stream.encode(av.VideoFrame.from_ndarray(picture_of((RED, 96 + 60, 64 + 30)))))

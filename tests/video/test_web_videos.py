@@ -151,6 +151,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_a_recording_gives_every_frame_however_it_is_sent_and_despite_a_break(form, serve):
     name, options = FORMS[form]
@@ -192,6 +193,7 @@ def test_ctrl_c_does_not_pass_a_part_of_a_recording_off_as_the_whole(serve, cli,
     assert (done.status, Path("copy.mp4").exists(), len(frames_of("copy.partial.mp4"))) == (130, False, 3)
 
 
+@pytest.mark.slow
 def test_what_comes_as_fast_as_it_plays_is_live_and_is_not_replayed_for_ever(serve, monkeypatch):
     monkeypatch.setattr("frcnn.video.connections._STEADY_SECONDS", 0.05)
     monkeypatch.setattr("frcnn.video.connections._OPTIONS", {"analyzeduration": "1"})
@@ -232,6 +234,7 @@ def test_a_missing_segment_of_a_recording_is_an_error(serve):
         positions_at(f"{serve().url}/a.m3u8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", "#EXT-X-ENDLIST\n"], ids=["stalled", "closed"])
 def test_what_a_server_sends_again_after_a_break_is_not_given_twice(ending, serve, monkeypatch):
     write_clip("a.ts", PICTURES[:5])

@@ -35,6 +35,7 @@ def test_it_is_small_and_is_what_its_preset_trains():
     )
 
 
+@pytest.mark.slow
 def test_a_man_and_his_dog_are_one_of_each(builtin, shared):
     found = builtin.detect(shared / "data/voc2007-sample/JPEGImages/000001.jpg")
     assert found.counts() == {"person": 1, "dog": 1}
@@ -73,6 +74,7 @@ def test_a_fast_model_is_not_chosen_by_a_handful_of_validation_images():
         assert asked.asked_preset().recipe.min_validation_images == 10
 
 
+@pytest.mark.slow
 def test_detect_needs_no_model_and_none_of_the_slow_imports():
     command = [sys.executable, "-X", "importtime", "-m", "frcnn", "detect", SAMPLE_PHOTO, "--json"]
     done = subprocess.run([*command, "--device", "cpu"], capture_output=True, text=True, check=True)
@@ -81,12 +83,14 @@ def test_detect_needs_no_model_and_none_of_the_slow_imports():
     assert imported & {"torch", "timm", "torchvision", "torch._dynamo", "sympy"} == {"torch"}
 
 
+@pytest.mark.slow
 def test_the_fast_models_process_ends_without_a_librarys_complaints():
     command = [sys.executable, "-m", "frcnn", "detect", SAMPLE_PHOTO, "--model", "builtin-fast"]
     done = subprocess.run([*command, "--device=cpu", "--precision=float32"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_it_draws_outlines_only_when_asked(builtin):
     plain, masked = (
         builtin.detect(SAMPLE_PHOTO),
@@ -115,11 +119,13 @@ def test_a_size_out_of_range_is_refused(size):
         frcnn.load(size=size)
 
 
+@pytest.mark.slow
 def test_its_score_has_not_dropped(builtin, shared):
     scores = frcnn.evaluate(shared / "data/voc2007-sample", builtin, protocol="voc2007")
     assert scores.summary["mAP"] >= 0.927  # 0.938 as shipped; the margin is for processors' rounding
 
 
+@pytest.mark.slow
 def test_without_a_network_it_says_what_to_fetch_and_where_to_put_it(tmp_path, monkeypatch):
     def unreachable(*_, **__):
         raise LocalEntryNotFoundError("as the hub's client does without a network")

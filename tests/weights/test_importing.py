@@ -54,6 +54,7 @@ def checkpoint(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in RELEASED if "rcnn" in name])
 def test_an_imported_model_gives_the_detections_of_torchvision(name, tmp_path):
     torch.save(peer(name).state_dict(), tmp_path / "in.pth")
@@ -66,6 +67,7 @@ def test_an_imported_model_gives_the_detections_of_torchvision(name, tmp_path):
         assert fraction_agreeing(peer(name), detector, photo) >= 0.97
 
 
+@pytest.mark.slow
 def test_an_imported_ssd300_gives_the_detections_of_torchvision(tmp_path):
     ssd = torchvision_model(
         "ssd300_vgg16", PHOTO, num_classes=21, score_thresh=0.05, detections_per_img=10_000
@@ -82,6 +84,7 @@ def test_an_imported_ssd300_gives_the_detections_of_torchvision(tmp_path):
     assert np.mean(agreeing(boxes[best], scores[best], labels[best], found)) >= 0.97
 
 
+@pytest.mark.slow
 def test_what_a_training_script_wraps_the_weights_in_is_seen_through(checkpoint, tmp_path):
     weights = torch.load(checkpoint)
     extras = {"args": argparse.Namespace(out=Path("runs")), "best": np.float64(0.5), "epoch": 3}
@@ -246,6 +249,7 @@ def test_background_may_be_named_and_a_gap_is_no_class(checkpoint, tmp_path):
     assert found.scores[:5] == pytest.approx(theirs["scores"][theirs["labels"] == 3][:5].numpy(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_released_model_is_imported_on_first_use_with_the_names_of_coco(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     monkeypatch.setenv("FRCNN_HOME", str(tmp_path / "frcnn"))
@@ -259,6 +263,7 @@ def test_a_released_model_is_imported_on_first_use_with_the_names_of_coco(tmp_pa
     assert frcnn.load(FPN).classes == classes
 
 
+@pytest.mark.slow
 def test_torchvisions_own_pixel_statistics_can_be_given(tmp_path, cli):
     statistics = {"image_mean": [0.2, 0.5, 0.7], "image_std": [0.5, 0.3, 0.1]}
     model = torchvision_model(MOBILENET, PHOTO, num_classes=4, **THEIR_SIZE, **statistics)
@@ -311,6 +316,7 @@ def as_detectron2(weights, sizes, ratios, in_bgr):
     return renamed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["BGR", "RGB"])
 def test_a_file_in_detectron2s_layout_gives_the_detections_of_the_model_it_was_made_from(order, tmp_path):
     sizes = [(size, 1.5 * size) for size in (16, 32, 64, 128, 256)]

@@ -118,6 +118,7 @@ def test_a_threshold_that_is_given_to_the_file_only_cuts_its_list_short(exported
     assert [output.shape for output in nothing] == [(0, 4), (0,), (0,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
 def test_the_files_gelu_is_pytorchs(approximate):
     x, gelu = torch.linspace(-5, 5, 21), torch.nn.GELU(approximate).eval()
@@ -139,6 +140,7 @@ def test_the_file_names_its_classes_and_no_path(exported):
     assert str(Path(frcnn.__file__).parent).encode() not in exported.read_bytes()
 
 
+@pytest.mark.slow
 def test_the_papers_design_exports_too(tmp_path):
     torch.manual_seed(0)
     network = Network(with_changes(PAPER_PRESETS["zf"], NARROW).model, CLASSES)
@@ -179,6 +181,7 @@ def test_the_file_lists_its_operator_set_once_as_the_quantiser_needs(exported):
     assert [(opset.domain, opset.version) for opset in onnx.load(exported).opset_import] == [("", 18)]
 
 
+@pytest.mark.slow
 def test_int8_shrinks_the_built_in_model_and_keeps_what_it_finds(tmp_path, caplog):
     frcnn.export_model(None, path := tmp_path / "int8.onnx", size=224, int8=True)
     wanted, found = (
@@ -229,6 +232,7 @@ def test_a_tiled_file_is_timed_in_tiles_and_data_of_other_classes_is_not_scored(
     assert "the file is not scored" in said
 
 
+@pytest.mark.slow
 def test_int8_calibrates_the_heavy_convolutions_on_readable_training_photos(tmp_path, cli):
     photo, data, path = Image.open(SAMPLE_PHOTO), tmp_path / "data", tmp_path / "int8.onnx"
     data.mkdir()

@@ -68,6 +68,7 @@ def test_every_public_name_argument_and_flag_is_still_there():
     assert gone == []
 
 
+@pytest.mark.slow
 def test_a_program_gets_the_same_results_from_the_same_files(tmp_path, monkeypatch):
     monkeypatch.setitem(PRESETS, "dinov2-small", RELEASED_PRESETS["dinov2-small"])
     results, expected = program.results(tmp_path), deepcopy(EXPECTED["program"])
@@ -109,6 +110,7 @@ def test_a_part_of_the_head_changes_nothing_else():
     assert changed.model.head == msgspec.structs.replace(default.model.head, nms_iou=0.6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stored", sorted(STORED.parent.glob("*/stopped-*")), ids=lambda path: "/".join(path.parts[-2:])
 )
