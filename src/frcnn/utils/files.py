@@ -97,7 +97,7 @@ def write_folder(folder: Path, contents: Mapping[str, Content]) -> None:
         for earlier in _drafts(folder):
             # Should its command still be running, it fails for want of its draft, and leaves no part of it.
             shutil.rmtree(earlier.rename(draft))
-        for subfolder in {draft, *((draft / name).parent for name in new)}:
+        for subfolder in sorted({draft, *((draft / name).parent for name in new)}):
             subfolder.mkdir(parents=True, exist_ok=True)
         for name, content in new.items():
             if isinstance(content, Path):
