@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 import frcnn
 from frcnn.config.spec import InputSpec
 from frcnn.data.images import inspect_image, read_image
+from frcnn.inference.backend import Backend
 from frcnn.model.two_stage.head import TwoStageHead
 from frcnn.structures import boxes
 from frcnn.structures.instances import Instances
@@ -37,7 +38,7 @@ def crowd(tmp_path):
     return tmp_path / "crowd"
 
 
-class Perfect:
+class Perfect(Backend):
     classes, input, batch_size, provenance = ("ant",), InputSpec(100, 1), 1, Provenance()
     threshold = 0.5
 

@@ -13,6 +13,7 @@ from PIL import Image
 
 import frcnn
 from frcnn.config.spec import InputSpec
+from frcnn.inference.backend import Backend
 from frcnn.inference.thresholds import parse_threshold
 from frcnn.structures.instances import Instances
 from frcnn.structures.provenance import Provenance
@@ -32,7 +33,7 @@ def encoded(pixels=PIXELS):
     return file.getvalue()
 
 
-class Recorder:
+class Recorder(Backend):
     """Finds `FOUND`, and keeps the pixels that it was shown."""
 
     classes, input, batch_size, provenance = CLASSES, InputSpec(100, 1), 1, Provenance()

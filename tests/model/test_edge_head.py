@@ -57,7 +57,7 @@ def test_crops_inside_the_images_agree_with_torchvision(seed):
     images = torch.randint(3, (20,))
     planes, rows = batch.pixels.permute(0, 3, 1, 2).float(), torch.cat([images[:, None], boxes], dim=1)
     torch.testing.assert_close(
-        crop_pixels(batch.pixels, batch.sizes, Rois(boxes, images), 8),
+        crop_pixels(batch.pixels, batch.limits, Rois(boxes, images), 8),
         roi_align(planes, rows, 8, sampling_ratio=1, aligned=True),
         atol=0.01,
         rtol=0,
@@ -68,7 +68,7 @@ def test_a_crop_sees_neither_the_padding_nor_another_image():
     pixels = torch.zeros(3, 30, 30, 3, dtype=torch.uint8)
     pixels[1, :20, :10] = 200
     rois = Rois(torch.tensor([[-50.0, -50, 80, 80]]), torch.tensor([1]))
-    crops = crop_pixels(pixels, [Size(30, 30), Size(10, 20), Size(30, 30)], rois, 16)
+    crops = crop_pixels(pixels, Batch([Size(30, 30), Size(10, 20), Size(30, 30)]).limits, rois, 16)
     torch.testing.assert_close(crops, torch.full_like(crops, 200), atol=0.01, rtol=0)
 
 
@@ -142,6 +142,6 @@ def test_cached_pixels_still_show_the_objects_where_their_boxes_are(is_flipped, 
     CacheWarmer(cached, Loader(views, network, runtime)).cache(list(views.samples), 0, Budget(), "Features")
     (batch,) = Loader(cached, network, runtime).batches([[ViewKey(n, 0, is_flipped) for n in views.samples]])
     true = Rois.of([target.objects.boxes for target in batch.targets])
-    centres = crop_pixels(batch.pixels, batch.sizes, true, 1)
+    centres = crop_pixels(batch.pixels, batch.limits, true, 1)
     assert batch.features and len(centres) > 5
     assert centres.min() >= 130  # the darkest of any shape, where the background is under 70

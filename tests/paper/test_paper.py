@@ -112,14 +112,17 @@ def test_the_worked_example_of_the_dog(anchors):
 @pytest.mark.parametrize(("width", "columns", "inside"), [(1000, 63, 8151), (800, 50, 5944)])
 def test_border_anchors_are_left_out_as_in_the_released_code(width, columns, inside):
     assert (
-        match_anchors(anchors_of_vgg16(columns), Size(width, 600), target(), VGG16.rpn) == BACKGROUND
+        match_anchors(anchors_of_vgg16(columns), Batch([Size(width, 600)], targets=[target()]), VGG16.rpn)[0]
+        == BACKGROUND
     ).sum() == inside
 
 
 def test_the_dog_has_fourteen_positives_and_a_tall_shape_has_its_ties(anchors):
-    assert (match_anchors(anchors, INPUT, target(DOG), VGG16.rpn) >= 0).sum() == 14
+    assert (match_anchors(anchors, Batch([INPUT], targets=[target(DOG)]), VGG16.rpn)[0] >= 0).sum() == 14
     tall = torch.tensor([[360.0, 68, 501, 492]])
-    overlaps = iou(anchors[match_anchors(anchors, INPUT, target(tall), VGG16.rpn) >= 0], tall)
+    overlaps = iou(
+        anchors[match_anchors(anchors, Batch([INPUT], targets=[target(tall)]), VGG16.rpn)[0] >= 0], tall
+    )
     assert len(overlaps) > 1
     assert overlaps.min() == overlaps.max() < 0.7
 
@@ -227,7 +230,7 @@ def test_the_ablations_of_the_rpn():
         torch.nn.init.normal_(rpn.regressor.weight, std=0.1)
         with torch.no_grad():
             maps = network.feature_maps(noise(128, 96))
-            return rpn(maps)[0], clip(rpn.anchors(maps.levels)[0], Size(128, 96))
+            return rpn(maps)[0], clip(rpn.anchors(maps.levels)[0], maps.batch.limits)
 
     def most_overlap(boxes):
         return iou(boxes[:, None], boxes).triu(1).max()

@@ -15,6 +15,7 @@ from PIL import Image, ImageColor
 
 import frcnn
 from frcnn.config.spec import InputSpec
+from frcnn.server.batching import Batcher
 from frcnn.structures.shapes import Polygons
 from serving import LIMITS, Scripted, serving
 
@@ -101,9 +102,9 @@ def test_a_full_queue_refuses_at_once_and_then_recovers(detector):
     class Held(frcnn.Detector):
         released = threading.Event()
 
-        def detect(self, *given, **options):
+        def detect_many(self, *given, **options):
             self.released.wait(60)
-            return detector.detect(*given, **options)
+            return detector.detect_many(*given, **options)
 
     with serving(Held(CAT_AND_DOG)) as client, ThreadPoolExecutor(7) as pool:
         answers = [pool.submit(client.post, "/detect", content=flat_png(9)) for _ in range(7)]
@@ -234,14 +235,39 @@ def let_the_server_catch_up(client):
         client.get("/health")
 
 
+def test_requests_that_wait_for_a_gpu_share_a_batch_and_each_gets_its_own_answer():
+    batches = []
+    released = threading.Event()
+
+    class Held(frcnn.Detector):
+        def detect_many(self, images, **options):
+            batches.append(len(images))
+            released.wait(60)
+            return super().detect_many(images, **options)
+
+    batcher = Batcher()
+    held = Held(CAT_AND_DOG)
+    with ThreadPoolExecutor(6) as pool:
+        answers = {}
+        for width, classes in enumerate([None, None, ["cat"], None, ["emu"], None], 10):
+            answers[width] = pool.submit(batcher.detect, held, Image.new("RGB", (width, 9)), classes=classes)
+            while not batches or len(batcher._waiting) < width - 10:
+                time.sleep(0.001)
+        released.set()
+    assert sorted(batches) == [1, 1, 1, 3]
+    assert "emu" in str(answers.pop(14).exception())
+    assert [answer.result().width for answer in answers.values()] == list(answers)
+    assert set(answers[12].result().names) == {"cat"}
+
+
 def test_a_request_whose_client_has_left_gives_up_its_place_and_is_not_worked_on():
     widths, released = [], threading.Event()
 
     class Held(frcnn.Detector):
-        def detect(self, image, *given, **options):
-            widths.append(image.width)
+        def detect_many(self, images, *given, **options):
+            widths.extend(image.width for image in images)
             released.wait(60)
-            return super().detect(image, *given, **options)
+            return super().detect_many(images, *given, **options)
 
     with serving(Held(CAT_AND_DOG)) as client:
         for side in range(10, 20):
@@ -309,7 +335,8 @@ from frcnn.inference.detector import Detector
 
 Detector.__init__ = lambda *_: None
 Detector._pixel_range = None
-Detector.detect = lambda *_, **__: (print("working", flush=True), time.sleep(600))
+Detector._backend = type("Backend", (), {"batch_size": 1})
+Detector.detect_many = lambda *_, **__: (print("working", flush=True), time.sleep(600))
 ModelOptions.load = lambda _: Detector()
 frcnn.cli.serve._SHUTDOWN_SECONDS = 0.2
 frcnn.cli.main()

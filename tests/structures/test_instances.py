@@ -13,6 +13,7 @@ import frcnn
 from frcnn.config.recipe import Augmentation
 from frcnn.config.spec import InputSpec
 from frcnn.data.dataset import NO_SHAPE, Dataset, Sample, make_objects
+from frcnn.inference.backend import Backend
 from frcnn.structures.boxes import Size
 from frcnn.structures.instances import Instances, concatenate, per_instance, transformed
 from frcnn.structures.provenance import Provenance
@@ -109,7 +110,7 @@ def test_a_shape_travels_from_the_dataset_through_tiles_and_views_to_the_batch(n
     assert target.objects.shapes[1:] == (None,)
 
 
-class OutlinesBrightThings:
+class OutlinesBrightThings(Backend):
     classes, input, batch_size, provenance = ("thing",), InputSpec(100, 1, tile=200), 1, Provenance()
     threshold = 0.5
 

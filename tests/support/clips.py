@@ -8,6 +8,7 @@ from scipy import ndimage
 
 import frcnn
 from frcnn.config.spec import InputSpec
+from frcnn.inference.backend import Backend
 from frcnn.structures.instances import Instances
 
 WIDTH, HEIGHT, SIDE = 192, 128, 16
@@ -15,7 +16,7 @@ RED, GREEN, BLUE = range(3)
 WALL = 90
 
 
-class ColourBackend:
+class ColourBackend(Backend):
     """A patch of pure colour is an object, and scores its brightness."""
 
     classes = ("red", "green", "blue")

@@ -7,6 +7,7 @@ from PIL import Image
 from scipy.ndimage import find_objects
 
 from frcnn.config.spec import InputSpec
+from frcnn.inference.backend import Backend
 from frcnn.inference.detector import Detector
 from frcnn.structures.instances import Instances
 from frcnn.structures.provenance import Provenance
@@ -48,7 +49,7 @@ def write_painted(root, labels=FAULTY | SOUND):
     return root
 
 
-class _ShadeReader:
+class _ShadeReader(Backend):
     input, batch_size = InputSpec(100, size_divisor=1), 1
     threshold = 0.5
 

@@ -9,6 +9,7 @@ import numpy as np
 import uvicorn
 
 from frcnn.config.spec import InputSpec
+from frcnn.inference.backend import Backend
 from frcnn.server.app import Limits, create_app
 from frcnn.structures.instances import Instances
 from frcnn.structures.provenance import Provenance
@@ -16,7 +17,7 @@ from frcnn.structures.provenance import Provenance
 LIMITS = Limits(queue=4, max_bytes=200_000, max_pixels=1_000_000)
 
 
-class Scripted:
+class Scripted(Backend):
     """Finds the same objects in any image. Each is a label, a score and a box in shares of the sides."""
 
     input, batch_size, provenance = InputSpec(long_side=64), 1, Provenance()

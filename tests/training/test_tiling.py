@@ -11,6 +11,7 @@ import frcnn
 from frcnn.config.spec import InputSpec
 from frcnn.data.dataset import Dataset, Sample, make_objects
 from frcnn.data.fitting import wanted_input
+from frcnn.inference.backend import Backend
 from frcnn.structures.boxes import Size
 from frcnn.structures.instances import Instances
 from frcnn.structures.provenance import Provenance
@@ -18,7 +19,7 @@ from frcnn.structures.tiles import tiles_of
 from shapes import CLASSES, SMALL_MODEL, draw_shapes
 
 
-class BrightThings:
+class BrightThings(Backend):
     """A perfect detector of whatever it is shown, pieces of objects included."""
 
     classes, input, batch_size, provenance = ("thing",), InputSpec(200, 1, tile=200), 3, Provenance()

@@ -198,10 +198,10 @@ def crop_boxes(image: Image.Image, boxes: Floats) -> list[Image.Image]:
     size = np.array(image.size)
     starts = corners[:, :2].clip(0, size - 1)
     ends = corners[:, 2:].clip(starts + 1, size)  # an image of no pixels could not be saved
-    return [_cropped(image, tuple(box)) for box in np.hstack([starts, ends]).tolist()]
+    return [cropped(image, tuple(box)) for box in np.hstack([starts, ends]).tolist()]
 
 
-def _cropped(image: Image.Image, box: tuple[Any, ...]) -> Image.Image:
+def cropped(image: Image.Image, box: tuple[Any, ...]) -> Image.Image:
     """`Image.crop` applies Pillow's limit on pixels."""
     x1, y1, x2, y2 = map(round, box)
     return image.resize((x2 - x1, y2 - y1), Image.Resampling.NEAREST, (x1, y1, x2, y2))
@@ -225,7 +225,7 @@ def resized_pixels(image: Image.Image, size: Size) -> Pixels:
 
 def resampled_without_antialias(image: Image.Image, transform: Transform) -> NDArray[Any]:
     """Like `resampled`, but with no smoothing and no rounding, as torchvision's models expect."""
-    pixels = np.asarray(_cropped(image, transform.window))
+    pixels = np.asarray(cropped(image, transform.window))
     for axis, length in ((1, transform.size.width), (0, transform.size.height)):
         last = pixels.shape[axis] - 1
         points = ((np.arange(length) + 0.5) * (last + 1) / length - 0.5).clip(0, last)

@@ -9,6 +9,7 @@ import numpy as np
 
 from frcnn.config.spec import InputSpec
 from frcnn.data.images import Pixels
+from frcnn.inference.feeder import Feeder
 from frcnn.structures.boxes import Flags, Floats
 from frcnn.structures.instances import ArrayInstances
 from frcnn.structures.provenance import Provenance
@@ -64,6 +65,7 @@ def _lowered(threshold: float) -> float:
 class Backend(Protocol):
     """Takes [N, H, W, 3] RGB from 0 to 255, and gives each image's boxes in those pixels, best first.
 
+    Its `feeder` makes them of images, and may hand them over in a type of the back end's own.
     `proposals` is empty, unless the network takes each image's proposals from outside.
     """
 
@@ -74,6 +76,10 @@ class Backend(Protocol):
     provenance: Provenance
     threshold: float
     best_thresholds: Mapping[str, float | None]
+
+    @property
+    def feeder(self) -> Feeder:
+        return Feeder(self.input)
 
     def detect(
         self, pixels: Pixels, selection: Selection, proposals: Sequence[Floats]

@@ -7,11 +7,10 @@ from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import groupby, islice
+from itertools import islice
 from numbers import Integral
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
 from frcnn.config.spec import PixelRange
@@ -21,9 +20,6 @@ from frcnn.data.images import (
     Pixels,
     is_one_image,
     pixel_range_of,
-    read_image,
-    resampled,
-    resampled_without_antialias,
 )
 from frcnn.inference.backend import UNLIMITED, Backend, Selection
 from frcnn.inference.pipeline import Detect, SourceResults, detect_in_pages, detect_in_video, run_pipeline
@@ -38,7 +34,7 @@ from frcnn.structures.transform import Transform
 from frcnn.utils.console import shortened
 from frcnn.utils.errors import ImageError, SettingError
 from frcnn.utils.files import PathLike
-from frcnn.utils.iteration import read_ahead
+from frcnn.utils.iteration import grouped, map_ahead, read_ahead
 from frcnn.video.streams import Source, as_source
 from frcnn.video.tracking.tracker import Tracker
 
@@ -48,6 +44,7 @@ Proposer = Callable[[Image.Image, Path | None], Floats]
 """Gives an image's [R, 4] proposals in its own pixels, best first. The path is that of its file."""
 
 PROPOSAL_CLASSES = ("object",)
+_BATCHES_IN_A_WINDOW = 6  # among whose images those of one shape are looked for
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ class _Image:
         return Detections.from_instances(whole, classes, self.size, self.path)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Input:
     """One tile of an image, or the whole of it, as the network takes it."""
 
@@ -91,6 +88,7 @@ class Detector:
         agnostic_nms: bool = False,
     ) -> None:
         self._backend = backend
+        self._feeder = backend.feeder
         self._tile = backend.input.tile if tile is None else tile
         self._proposer = proposer
         self._origin = origin or Origin()
@@ -188,14 +186,17 @@ class Detector:
             )
 
         inputs = self._inputs(images, bgr, on_error)
-        # Only from a list, since what a caller's generator gives next may depend on the last result.
-        if isinstance(images, Sequence) and len(images) > 1:
-            inputs = read_ahead(inputs, self._backend.batch_size)
-        return (finish(image, by_tile) for image, by_tile in self._run(job, inputs))
+        window_size = self._backend.batch_size
+        if _may_read_ahead(images):
+            window_size *= _BATCHES_IN_A_WINDOW if window_size > 1 else 1
+            inputs = read_ahead(inputs, window_size)
+        return (finish(image, by_tile) for image, by_tile in self._run(job, inputs, window_size))
 
     def propose(self, image: ImageSource, *, bgr: bool = False) -> Detections:
         """The proposals that the box head would be given, best first, all of the class `object`."""
-        source, by_tile = next(self._run(self._backend.propose, self._inputs([image], bgr, None)))
+        source, by_tile = next(
+            self._run(self._backend.propose, self._inputs([image], bgr, None), self._backend.batch_size)
+        )
         return source.detections(by_tile, PROPOSAL_CLASSES)
 
     def detect_video(
@@ -241,42 +242,60 @@ class Detector:
     def _inputs(
         self, sources: Iterable[ImageSource], bgr: bool, on_error: Callable[[ImageError], None] | None
     ) -> Iterator[_Input]:
-        spec = self._backend.input
-        resample = resampled if spec.antialias else resampled_without_antialias
-        for source in sources:
+        def read(source: ImageSource) -> Iterable[_Input] | ImageError:
             try:
-                picture = read_image(source, bgr=bgr, pixel_range=self._pixel_range)
+                picture = self._feeder.read(source, bgr, self._pixel_range)
             except ImageError as error:
-                if on_error is None:
-                    raise
-                on_error(error)
-                continue
-            path = Path(source) if isinstance(source, str | os.PathLike) else None
-            image = _Image(Size(*picture.size), path, tiles_of(Size(*picture.size), self._tile))
-            for tile in image.tiles:
-                transform = Transform(tile.window, spec.size_for(tile.size))
-                proposals = transform.boxes(self._proposer(picture, path)) if self._proposer else None
-                pixels = resample(picture, transform)
-                # A vast image must be gone before the caller reads it again to draw.
-                if tile is image.tiles[-1]:
-                    picture = Image.Image()
-                yield _Input(pixels, transform, image, proposals)
+                return error
+            inputs = self._inputs_of(picture, Path(source) if isinstance(source, str | os.PathLike) else None)
+            return inputs if self._tile else list(inputs)
 
-    def _run(self, job: _Job, inputs: Iterator[_Input]) -> Iterator[tuple[_Image, list[ArrayInstances]]]:
+        # Images that need tiles may be vast, so only one is held at a time.
+        in_parallel = _may_read_ahead(sources) and not self._tile
+        for inputs in map_ahead(read, sources, self._feeder.decoders if in_parallel else 1):
+            if not isinstance(inputs, ImageError):
+                yield from inputs
+            elif on_error:
+                on_error(inputs)
+            else:
+                raise inputs
+
+    def _inputs_of(self, picture: Image.Image, path: Path | None) -> Iterator[_Input]:
+        image = _Image(Size(*picture.size), path, tiles_of(Size(*picture.size), self._tile))
+        for tile in image.tiles:
+            transform = Transform(tile.window, self._backend.input.size_for(tile.size))
+            proposals = transform.boxes(self._proposer(picture, path)) if self._proposer else None
+            pixels = self._feeder.resized(picture, transform)
+            # A vast image must be gone before the caller reads it again to draw.
+            if tile is image.tiles[-1]:
+                picture = Image.Image()
+            yield _Input(pixels, transform, image, proposals)
+
+    def _run(
+        self, job: _Job, inputs: Iterator[_Input], window_size: int
+    ) -> Iterator[tuple[_Image, list[ArrayInstances]]]:
         """Each image with the results of its tiles, in the pixels of the original."""
         by_tile = []
-        while window := list(islice(inputs, self._backend.batch_size)):
-            # Only inputs of one size share a batch, so that no padding makes a result depend on its company.
-            for _, group in groupby(window, key=lambda item: item.transform.size):
-                batch = list(group)
-                proposals = [item.proposals for item in batch if item.proposals is not None]
-                results = job(np.stack([item.pixels for item in batch]), proposals)
-                for item, found in zip(batch, results, strict=True):
-                    image = item.image
-                    by_tile.append(in_original(found, item.transform, image.size))
-                    if len(by_tile) == len(image.tiles):
-                        yield image, by_tile
-                        by_tile = []
+        while window := list(islice(inputs, window_size)):
+            results: dict[_Input, ArrayInstances] = {}
+            for alike in grouped(
+                (self._feeder.canvas(item.transform.size), item) for item in window
+            ).values():
+                for start in range(0, len(alike), self._backend.batch_size):
+                    batch = alike[start : start + self._backend.batch_size]
+                    proposals = [item.proposals for item in batch if item.proposals is not None]
+                    found = job(self._feeder.stacked([item.pixels for item in batch]), proposals)
+                    results.update(zip(batch, found, strict=True))
+            for item in window:
+                by_tile.append(in_original(results[item], item.transform, item.image.size))
+                if len(by_tile) == len(item.image.tiles):
+                    yield item.image, by_tile
+                    by_tile = []
+
+
+def _may_read_ahead(images: Iterable[ImageSource]) -> bool:
+    """Only in a list, since what a caller's generator gives next may depend on the last result."""
+    return isinstance(images, Sequence) and len(images) > 1
 
 
 def detect_in_frames(
@@ -290,7 +309,7 @@ def detect_in_frames(
     """Opens a source of several frames. `detect` is the detector's `detect_many`, with its options."""
     if is_tiff(source):
         return detect_in_pages(source, detect, every, tracker, detector._pixel_range)
-    return detect_in_video(source, detect, every, tracker, detector._backend.batch_size, gives_skipped)
+    return detect_in_video(source, detect, every, tracker, batch_size_of(detector), gives_skipped)
 
 
 def thresholds_of(detector: Detector, threshold: Threshold) -> dict[str, float]:
@@ -309,6 +328,10 @@ def without_masks(detector: Detector) -> Detector:
     twin = copy(detector)
     twin._omits_masks = True
     return twin
+
+
+def batch_size_of(detector: Detector) -> int:
+    return detector._backend.batch_size
 
 
 def pixel_range_in(detector: Detector) -> PixelRange | None:

@@ -10,7 +10,7 @@ import onnxruntime
 
 from frcnn.config.spec import InputSpec, PixelRange
 from frcnn.data.images import Pixels
-from frcnn.inference.backend import Selection
+from frcnn.inference.backend import Backend, Selection
 from frcnn.inference.thresholds import BestThresholds
 from frcnn.structures.boxes import Floats, Size
 from frcnn.structures.calibration import Calibration
@@ -47,7 +47,7 @@ class _Unresized(InputSpec, frozen=True):
         return original
 
 
-class OnnxBackend:
+class OnnxBackend(Backend):
     batch_size = 1
 
     def __init__(self, path: Path, device: str = "auto") -> None:

@@ -4,10 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
+import torch
 from torch import Tensor
 
+from frcnn.model.boxes import limits_of
 from frcnn.structures.boxes import Size
 from frcnn.structures.instances import Array, Instances, OtherArray
+
+_FROM_SIZES = torch.empty(0)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,15 @@ class Batch:
     proposals: Sequence[Tensor] = ()
     """Each image's [R, 4] proposals, best first, for a head that takes them from outside."""
     targets: Sequence[Target[Tensor]] = ()
+    limits: Tensor = _FROM_SIZES
+    """The sizes again, as [N, 4] widths and heights to clip boxes with. The network reads only these."""
+
+    def __post_init__(self) -> None:
+        if self.limits is _FROM_SIZES:
+            inputs = [self.pixels] if self.pixels is not None else self.features or [_FROM_SIZES]
+            object.__setattr__(
+                self, "limits", torch.stack([limits_of(size, inputs[0].device) for size in self.sizes])
+            )
 
     @classmethod
     def of_pixels(cls, pixels: Tensor, proposals: Sequence[Tensor] = ()) -> "Batch":
@@ -55,4 +68,5 @@ class Batch:
             None if self.features is None else [level[which] for level in self.features],
             self.proposals[which],
             self.targets[which],
+            self.limits[which],
         )

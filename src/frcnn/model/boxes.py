@@ -26,9 +26,13 @@ def enlarge(boxes: Tensor, factor: float) -> Tensor:
     return from_centres(centres, sides * factor)
 
 
-def clip(boxes: Tensor, size: Size) -> Tensor:
-    # Filled on the device, since a copy to a GPU would wait for it.
-    limits = torch.stack([boxes.new_full((), side) for side in (*size, *size)])
+def limits_of(size: Size, device: torch.device | None = None) -> Tensor:
+    """The [4] highest values of a box in an image, filled in on the device to spare a transfer."""
+    return torch.stack([torch.full((), side, dtype=torch.float32, device=device) for side in (*size, *size)])
+
+
+def clip(boxes: Tensor, limits: Tensor) -> Tensor:
+    """Clip [..., 4] boxes to their image, whose `limits` are broadcast."""
     return torch.minimum(boxes.clamp(min=0), limits)
 
 

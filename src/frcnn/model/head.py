@@ -111,13 +111,17 @@ class Head(nn.Module):
 
     def predict(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
         """Each image's detections, best first."""
-        found = self.predict_boxes(maps, selection)
+        return self.with_branches(maps, self.predict_boxes(maps, selection), selection)
+
+    def with_branches(
+        self, maps: FeatureMaps, found: list[Instances[Tensor]], selection: Selection
+    ) -> list[Instances[Tensor]]:
         for branch in self.branches.values():
             found = branch.predict(maps, found, selection)
         return found
 
     def predict_boxes(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
-        """The same, without the branches' fields."""
+        """The detections without the branches' fields."""
         raise NotImplementedError
 
     def parameter_groups(self) -> ParameterGroups:

@@ -74,7 +74,7 @@ def dropout(x: Tensor, rate: float, generator: torch.Generator | None) -> Tensor
     """Dropout of [N, C, ...] by channel, which happens only in training, when there is a generator."""
     if generator is None or not rate:
         return x
-    kept = torch.rand(*x.shape[:2], *[1] * (x.ndim - 2), generator=generator) >= rate
+    kept = torch.rand(*x.shape[:2], *[1] * (x.ndim - 2), generator=generator, device=generator.device) >= rate
     return x * (kept.to(x) / (1 - rate))
 
 

@@ -66,8 +66,12 @@ class Network(nn.Module):
 
     def predict_from(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
         """The head's detections. The thresholds and the scores are calibrated ones."""
-        results = self.head.predict(maps, selection.converted(self._raw_threshold))
+        results = self.head.predict(maps, self.raw_selection(selection))
         return [dataclasses.replace(found, scores=self.calibration(found.scores)) for found in results]
+
+    def raw_selection(self, selection: Selection) -> Selection:
+        """The same selection, by the head's own scores."""
+        return selection.converted(self._raw_threshold)
 
     def _raw_threshold(self, threshold: Any) -> Any:
         """It is a number, or a tensor while the network is exported."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Self
 
 import torch
@@ -9,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from frcnn.config.two_stage_spec import PoolerSpec
-from frcnn.model.boxes import area, clip, enlarge
+from frcnn.model.boxes import area, enlarge
+from frcnn.model.fixed_shapes import is_fixed
 from frcnn.model.ops.roi_align import roi_align
-from frcnn.structures.boxes import Size
 
 # The FPN paper's rule: a box of 224 pixels belongs to the level of stride 16.
 _CELLS_PER_BOX = 14
+_OUTSIDE = -10_000
 _MIN_CONTRAST = 6  # grey levels; keeps the noise of a flat crop from being blown up
 
 
@@ -53,6 +55,13 @@ class Pooler:
             return self._pool(levels[0], self.strides[0], enlarged)
         octaves = (area(rois.boxes.detach()).sqrt() / (_CELLS_PER_BOX * self.strides[0])).log2()
         assigned = octaves.nan_to_num().floor().clamp(0, count - 1)
+        if is_fixed():  # every level gets every RoI, but those of other levels lie outside it, and read zeros
+            by_level = (enlarged.boxes.where(assigned[:, None] == level, _OUTSIDE) for level in range(count))
+            parts = (
+                self._pool(levels[n], self.strides[n], Rois(boxes, rois.images))
+                for n, boxes in enumerate(by_level)
+            )
+            return reduce(torch.add, parts)
         pooled = rois.boxes.new_empty(
             rois.boxes.shape[0], spec.output_size, spec.output_size, levels[0].shape[1]
         )
@@ -76,14 +85,13 @@ class Pooler:
         return roi_align(features, cells, rois.images, spec.output_size, spec.sampling_ratio)
 
 
-def crop_pixels(pixels: Tensor, sizes: Sequence[Size], rois: Rois, side: int) -> Tensor:
+def crop_pixels(pixels: Tensor, limits: Tensor, rois: Rois, side: int) -> Tensor:
     """[R, 3, side, side] crops of [N, H, W, 3] images. Beyond an image's own size, its border goes on."""
     count, height, width, _ = pixels.shape
     boxes = rois.boxes
     fractions = cell_centres(side, rois.boxes.device)
-    far_corners = torch.stack([clip(boxes.new_full((4,), torch.inf), size)[2:] for size in sizes])
     points = boxes[:, :2, None] + (boxes[:, 2:] - boxes[:, :2])[..., None] * fractions  # [R, 2, side]
-    x, y = torch.minimum(points.clamp(min=0.5), far_corners[rois.images, :, None] - 0.5).unbind(dim=1)
+    x, y = torch.minimum(points.clamp(min=0.5), limits[rois.images, :2, None] - 0.5).unbind(dim=1)
     # The images lie one below the other, as do the crops, so that one call samples them all.
     column = pixels.reshape(1, count * height, width, 3).permute(0, 3, 1, 2).float()
     x = 2 * x / width - 1

@@ -1,7 +1,7 @@
 """Where and how precisely a network runs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -42,9 +42,20 @@ class Runtime:
         return self.device.type == "cpu"
 
     @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
     def inference_batch_size(self) -> int:
         """A CPU is busy with one image, and more would only spill out of its caches."""
         return 1 if self.on_cpu else _ACCELERATOR_BATCH_SIZE
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return upload(tensor, self.device)
+
+    def selected(self) -> AbstractContextManager[object]:
+        """The context in which graphs and Triton's kernels, which go to the current card, go to this one."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
@@ -68,6 +79,15 @@ class Runtime:
 
     def __str__(self) -> str:
         return f"{self.device} in {str(self.dtype).removeprefix('torch.')}"
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory, a copy to a GPU goes on while the host queues further work."""
+    return tensor.pin_memory().to(device, non_blocking=True) if pins_for(device) else tensor.to(device)
+
+
+def pins_for(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_initialized()
 
 
 def _best_device(group: ProcessGroup) -> torch.device:

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from frcnn.config.two_stage_spec import PROPOSALS_PER_OBJECT, TwoStageSpec
 from frcnn.data.images import Pixels
 from frcnn.inference.backend import Selection
+from frcnn.inference.feeder import Feeder
 from frcnn.model.batch import Batch
-from frcnn.model.layers import bake_norms, use_winograd
-from frcnn.model.network import Network
+from frcnn.model.card import CardFeeder, FixedShapeDetection
+from frcnn.model.graphs import runs_in_fixed_shapes
+from frcnn.model.layers import Conv3x3, bake_norms, use_winograd
+from frcnn.model.network import HEADS, Network
 from frcnn.model.runtime import Runtime
 from frcnn.model.two_stage.head import TwoStageHead
 from frcnn.structures.boxes import Floats
@@ -28,6 +31,13 @@ class TorchBackend:
             use_winograd(network)
         self.network = network.to(runtime.device)
         self.runtime = runtime
+        self.feeder = Feeder(network.spec.input)
+        self._in_fixed_shapes: FixedShapeDetection | None = None
+        self._has_detected = False
+        if runtime.is_cuda and type(network.spec.head) in HEADS:
+            _cast_once(network, runtime.dtype)
+            self.feeder = CardFeeder(network, runtime)
+            self._in_fixed_shapes = FixedShapeDetection(network, runtime)
         self.classes = network.classes
         self.input = network.spec.input
         self.gives_masks = network.spec.head.mask_head.enabled
@@ -40,12 +50,22 @@ class TorchBackend:
         self._proposal_cap = network.spec.two_stage.rpn.post_nms_top_k if is_capped else None
 
     def detect(
-        self, pixels: Pixels, selection: Selection, proposals: Sequence[Floats]
+        self, pixels: Pixels | Batch, selection: Selection, proposals: Sequence[Floats]
     ) -> list[ArrayInstances]:
-        with torch.inference_mode(), self.runtime.autocast():
-            results = list(map(to_arrays, self.network.predict(self.batch(pixels, proposals), selection)))
+        results = list(map(to_arrays, self._predict(self.batch(pixels, proposals), selection)))
         self._warn_of_cap(max((found.scores >= self.threshold).sum() for found in results))
         return results
+
+    def _predict(self, batch: Batch, selection: Selection) -> list[Instances[Tensor]]:
+        batches = [batch]
+        # Building the kernel of NMS takes seconds, which a single photo should not wait for.
+        if self._in_fixed_shapes and self._has_detected and runs_in_fixed_shapes(self.runtime.device):
+            if (found := self._in_fixed_shapes(batch, selection)) is not None:
+                return found
+            batches = [batch[image : image + 1] for image in range(len(batch))]  # each gets the room it needs
+        self._has_detected = True
+        with torch.inference_mode(), self.runtime.autocast():
+            return [found for part in batches for found in self.network.predict(part, selection)]
 
     def _warn_of_cap(self, objects: int) -> None:
         """A published design keeps its fixed number of proposals, of which each object takes several."""
@@ -57,15 +77,24 @@ class TorchBackend:
             )
             self._proposal_cap = None
 
-    def propose(self, pixels: Pixels, proposals: Sequence[Floats]) -> list[ArrayInstances]:
+    def propose(self, pixels: Pixels | Batch, proposals: Sequence[Floats]) -> list[ArrayInstances]:
         with torch.inference_mode(), self.runtime.autocast():
             maps = self.network.feature_maps(self.batch(pixels, proposals))
             return list(map(to_arrays, two_stage_head(self.network).proposal_source(maps)))
 
-    def batch(self, pixels: Pixels, proposals: Sequence[Floats] = ()) -> Batch:
+    def batch(self, pixels: Pixels | Batch, proposals: Sequence[Floats] = ()) -> Batch:
+        if isinstance(pixels, Batch):
+            return pixels
         device = self.runtime.device
         given = [torch.from_numpy(boxes).to(device) for boxes in proposals]
         return Batch.of_pixels(torch.from_numpy(pixels).to(device), given)
+
+
+def _cast_once(network: Network, dtype: torch.dtype) -> None:
+    """Autocast would convert these weights again at every call."""
+    for module in network.modules():
+        if type(module) in (nn.Linear, nn.Conv2d, Conv3x3) and getattr(module, "groups", 1) == 1:
+            module.to(dtype)
 
 
 def to_arrays(instances: Instances[Tensor]) -> ArrayInstances:

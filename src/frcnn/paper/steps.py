@@ -1,5 +1,7 @@
 """A picture of the steps between an image and its detections."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
@@ -45,8 +47,10 @@ def draw_steps(network: Network, runtime: Runtime, image: Image.Image, labels: O
     with torch.inference_mode(), runtime.autocast():
         maps = network.feature_maps(backend.batch(resized_pixels(image, size)[None]))
         outputs = rpn.outputs(maps)
-        matches = match_anchors(outputs.anchors, size, target, rpn.spec)
-        (before_nms,) = rpn.select(outputs, [size], rpn.spec.pre_nms_top_k, len(matches), nms_iou=1)
+        (matches,) = match_anchors(outputs.anchors, replace(maps.batch, targets=[target]), rpn.spec)
+        (before_nms,) = rpn.select(
+            outputs, maps.batch.limits, rpn.spec.pre_nms_top_k, len(matches), nms_iou=1
+        )
         (after_nms,) = rpn(maps)
 
     photo = with_long_side(image, _SIDE)

@@ -15,9 +15,10 @@ from PIL import Image
 
 from frcnn.data.images import decode_image, resized_pixels
 from frcnn.inference.backend import UNLIMITED
-from frcnn.inference.detector import Detector, pixel_range_in, thresholds_of, without_masks
+from frcnn.inference.detector import Detector, batch_size_of, pixel_range_in, thresholds_of, without_masks
 from frcnn.report.palette import class_colour
 from frcnn.server import schema
+from frcnn.server.batching import Batcher
 from frcnn.server.uploads import Uploads, Worker, discard
 from frcnn.structures.boxes import Size
 from frcnn.structures.shapes import Shape
@@ -45,7 +46,8 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
     # FastAPI's own pages for the schema load their scripts from the internet.
     app = FastAPI(title="frcnn", version=version("frcnn"), docs_url=None, redoc_url=None)
     uploads = Uploads(limits.max_bytes, room=limits.queue * limits.max_bytes)
-    worker = Worker(limits.queue)
+    worker = Worker(limits.queue, threads=batch_size_of(detector))
+    batcher = Batcher()
     box_detector = without_masks(detector)
     pixel_range = pixel_range_in(detector)
     warn_once = lru_cache(maxsize=256)(log.warning)
@@ -73,7 +75,9 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
             chosen = box_detector if masks is False else detector
             try:
                 image = decode_image(content, name or "the upload", limits.max_pixels, pixel_range)
-                found = chosen.detect(image, threshold, classes=classes, max_detections=max_detections)
+                found = batcher.detect(
+                    chosen, image, threshold=threshold, classes=classes, max_detections=max_detections
+                )
             except TooLargeError as error:
                 raise HTTPException(413, f"{error}; frcnn serve --max-megapixels raises it") from None
             except FrcnnError as error:

@@ -102,13 +102,13 @@ def _queue_is_full() -> HTTPException:
 
 
 class Worker:
-    """One image at a time keeps every core busy, and only that image's pixels are in memory."""
+    """A CPU gets one thread, since one image keeps every core busy. A GPU gets a batch's worth."""
 
-    def __init__(self, queue: int) -> None:
-        self._thread = ThreadPoolExecutor(1)
+    def __init__(self, queue: int, threads: int) -> None:
+        self._threads = ThreadPoolExecutor(threads)
         self._places = asyncio.Semaphore(queue)
         # Jobs wait for this and not in the executor, which would keep the upload of a cancelled one.
-        self._turn = asyncio.Lock()
+        self._turn = asyncio.Semaphore(threads)
 
     def refuse_if_full(self) -> None:
         if self._places.locked():
@@ -133,7 +133,7 @@ class Worker:
     async def _run_in_turn(self, job: Callable[[], T]) -> T:
         await self._turn.acquire()
         loop = asyncio.get_running_loop()
-        running = loop.run_in_executor(self._thread, job)
+        running = loop.run_in_executor(self._threads, job)
         running.add_done_callback(self._end_turn)
         return await asyncio.shield(running)
 

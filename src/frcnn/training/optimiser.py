@@ -110,8 +110,7 @@ class OptimizerStep:
         """
         recipe = self._recipe
         parts = torch.stack(list(losses.values()))
-        for group, peak in zip(self._groups(), self._peak_rates, strict=True):
-            group["lr"] = peak * rate_at(progress, recipe.warmup_fraction, recipe.step_decay_at)
+        self._set_rates(progress)
         with self._runtime.true_float32():
             self._scaler.scale(parts.sum()).backward()
         for optimiser in self._optimisers:
@@ -125,6 +124,12 @@ class OptimizerStep:
             optimiser.zero_grad()
         self._scaler.update()
         return dict(zip(losses, values, strict=False)) if is_finite else None
+
+    def update(self, progress: float) -> None:
+        """Only the update, by gradients that are computed and clipped already."""
+        self._set_rates(progress)
+        for optimiser in self._optimisers:
+            optimiser.step()
 
     def state(self) -> dict[str, Any]:
         """The momentum and the like of each parameter, by its name, and the loss scaler's state."""
@@ -149,6 +154,10 @@ class OptimizerStep:
             optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
         if state["scaler"]:  # empty unless the run was in float16
             self._scaler.load_state_dict(state["scaler"])
+
+    def _set_rates(self, progress: float) -> None:
+        for group, peak in zip(self._groups(), self._peak_rates, strict=True):
+            group["lr"] = peak * rate_at(progress, self._recipe.warmup_fraction, self._recipe.step_decay_at)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimiser in self._optimisers for group in optimiser.param_groups]

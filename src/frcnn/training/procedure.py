@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from frcnn.config.presets import MASKS, Preset
 from frcnn.config.settings import from_paper
 from frcnn.model.network import Network
+from frcnn.training.card_trainer import CardTrainer, suits_card_trainer
 from frcnn.training.plan.train_plan import TrainPlan
 from frcnn.training.trainer import Trainer
 from frcnn.utils.console import note
@@ -16,9 +17,11 @@ from frcnn.weights.transfer import start_from
 
 
 class Procedure:
-    trainer: type[Trainer] = Trainer
     trains_detector = True
     """False, where the boxes and scores of the first model must stay as they are."""
+
+    def trainer_for(self, plan: TrainPlan) -> type[Trainer]:
+        return CardTrainer if suits_card_trainer(plan.model, plan.runtime) else Trainer
 
     def prepared(self, plan: TrainPlan) -> TrainPlan:
         """Check the plan as it was asked for, and change what this procedure needs changed."""

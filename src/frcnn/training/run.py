@@ -106,7 +106,7 @@ def _train(
             SaveCheckpoints(folder.checkpoint_path, stop),
         ]
         learning = budget.share(1 - FOR_STAND_INS) if needs_stand_ins else budget
-        trainer = procedure.trainer(data.loader, plan.recipe, state, learning, hooks)
+        trainer = procedure.trainer_for(plan)(data.loader, plan.recipe, state, learning, hooks)
         if checkpoint:
             upgraded_checkpoint(checkpoint, network, plan.recipe).restore(trainer)
             checkpoint.weights.clear()

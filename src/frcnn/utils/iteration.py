@@ -1,8 +1,8 @@
 """Grouping items, and reading them ahead of the work on them."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 K = TypeVar("K")
@@ -24,3 +24,17 @@ def read_ahead(items: Iterator[T], count: int) -> Iterator[T]:
         while (item := coming.popleft().result()) is not None:
             coming.append(reader.submit(next, items, None))
             yield item
+
+
+def map_ahead(function: Callable[[K], T], items: Iterable[K], threads: int) -> Iterator[T]:
+    """Like `map`, in so many threads. Unlike an executor's, it holds only a few results at a time."""
+    if threads == 1:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        coming: deque[Future[T]] = deque()
+        for item in items:
+            coming.append(pool.submit(function, item))
+            if len(coming) > threads:
+                yield coming.popleft().result()
+        yield from (future.result() for future in coming)

@@ -95,7 +95,7 @@ class RefiningMaskHead(MaskHead):
             x = x + block(x)
         x = self.activate(x)
         coarse = _LOGIT_SCALE * self.of_labels(self.coarse_output(x), labels)
-        crops = standardised(crop_pixels(maps.batch.pixels, maps.batch.sizes, rois, self.side))
+        crops = standardised(crop_pixels(maps.batch.pixels, maps.batch.limits, rois, self.side))
         evidence = colour_evidence(crops, coarse.detach().sigmoid())
         details = torch.cat([crops, evidence], dim=1).contiguous(memory_format=torch.channels_last)
         for stage in self.stages:

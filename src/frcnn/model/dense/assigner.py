@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from frcnn.model.boxes import centres_and_sides, iou
+from frcnn.model.boxes import area, centres_and_sides, iou
+from frcnn.model.fixed_shapes import is_fixed
 from frcnn.model.losses import quality_focal_losses
-from frcnn.model.matcher import BACKGROUND
+from frcnn.model.matcher import BACKGROUND, pairs_at_once
 from frcnn.model.pooler import Rois
 
 # These are RTMDet's values.
@@ -15,7 +16,6 @@ _TOP_K = 13  # an object gets as many cells as the IoUs of this many of its best
 _IOU_WEIGHT = 3  # of a box's overlap in a cell's cost, beside its class score
 _CENTRE_RADIUS = 3  # strides from an object's centre, beyond which a cell's cost soon becomes too high
 
-_PAIRS_AT_ONCE = 1 << 21
 _MAX_CENTRE_EXPONENT = 30  # beyond which float32 would overflow
 
 
@@ -30,7 +30,7 @@ def assign(cells: Cells, boxes: Tensor, logits: Tensor, objects: Rois, labels: T
     """For each of [N, A] cells, given its box and its K logits, the index of its object or `BACKGROUND`."""
     image_count, cell_count = boxes.shape[:2]
     top_k = min(_TOP_K, cell_count)
-    step = max(_PAIRS_AT_ONCE // cell_count, 1)
+    step = max(pairs_at_once(boxes) // cell_count, 1)
     wanted_costs = []
     wanted_cells = []
     # Objects go a few at a time, so that a crowded batch needs no more memory than a sparse one.
@@ -65,6 +65,8 @@ def _costs(cells: Cells, boxes: Tensor, logits: Tensor, true_boxes: Tensor) -> t
     offsets = (cells.centres - centres).abs()
     # An object that is smaller than a cell holds no cell's centre, so it counts as one cell large.
     is_inside = (2 * offsets <= torch.maximum(sides, cells.strides[:, None])).all(dim=-1)
+    if is_fixed():
+        is_inside &= area(true_boxes)[:, None] > 0
     ious = iou(true_boxes[:, None], boxes) * is_inside
     beyond_radius = offsets.norm(dim=-1) / cells.strides - _CENTRE_RADIUS
     centre_cost = 10 ** beyond_radius.clamp(max=_MAX_CENTRE_EXPONENT)

@@ -18,6 +18,7 @@ from frcnn.model.dense.assigner import Cells, assign
 from frcnn.model.head import FeatureMaps, Head, Losses, Positives
 from frcnn.model.layers import conv_relu_stack, copy_outputs, init_normal
 from frcnn.model.losses import PRIOR_LOGIT, giou_loss, quality_focal_losses
+from frcnn.model.matcher import positive_cells
 from frcnn.model.neck import Neck
 from frcnn.model.pooler import Rois
 from frcnn.model.suppression import select_best_pairs
@@ -63,18 +64,18 @@ class DenseHead(Head):
         true_labels = torch.cat([target.objects.labels for target in targets])
         with torch.no_grad():
             matched = assign(cells, boxes, logits, truth, true_labels)  # [N, A]
-        images, positives = (matched >= 0).nonzero().unbind(dim=1)
+        images, positives = positive_cells(matched)
         objects = matched[images, positives]
         predicted = boxes[images, positives]
         true_boxes = truth.boxes[objects]
         labels = true_labels[objects]
 
-        quality = iou(predicted.detach(), true_boxes)
+        quality = iou(predicted.detach(), true_boxes) * (objects >= 0)
         wanted = torch.zeros_like(logits)
         wanted[images, positives, labels] = quality
         total = quality.sum().clamp(min=len(targets))
         counted = _counted(cells, maps.batch, class_count=logits.shape[-1])
-        counted[images, positives] = True  # a labelled object is of no other class
+        counted |= (matched >= 0)[..., None]  # a labelled object is of no other class
         losses = {
             "dense_score": (quality_focal_losses(logits, wanted) * counted).sum() / total,
             "dense_box": self.spec.box_weight * (giou_loss(predicted, true_boxes) * quality).sum() / total,
@@ -86,14 +87,14 @@ class DenseHead(Head):
         _, boxes, logits = self(maps.levels)
         return [
             select_best_pairs(
-                clip(boxes[image], size),
+                clip(boxes[image], limits),
                 logits[image].sigmoid(),
                 selection,
                 spec.pre_nms_top_k,
                 spec.nms_iou,
                 spec.voting_iou,
             )
-            for image, size in enumerate(maps.batch.sizes)
+            for image, limits in enumerate(maps.batch.limits)
         ]
 
     def output_layers(self) -> list[nn.Module]:
@@ -128,7 +129,7 @@ def _counted(cells: Cells, batch: Batch, class_count: int) -> Tensor:
     """[N, A, K], true where no object means background: in the image, not ignored, and looked for."""
     centres = cells.centres
     regions = Rois.of([target.ignored for target in batch.targets])
-    is_inside = (centres < centres.new_tensor(batch.sizes)[:, None]).all(dim=-1)
+    is_inside = (centres < batch.limits[:, None, :2]).all(dim=-1)
     covers = ((centres >= regions.boxes[:, None, :2]) & (centres <= regions.boxes[:, None, 2:])).all(dim=-1)
     is_ignored = centres.new_zeros(is_inside.shape).index_add_(0, regions.images, covers.float()) > 0
     counted = (is_inside & ~is_ignored)[..., None].repeat(1, 1, class_count)

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from frcnn.model.fixed_shapes import is_fixed
+
 
 def roi_align(features: Tensor, boxes: Tensor, images: Tensor, bins: int, sampling_ratio: int) -> Tensor:
     """Aligned RoIAlign of [R, 4] boxes, in cells of [N, C, H, W] features, giving [R, bins, bins, C].
@@ -12,7 +14,7 @@ def roi_align(features: Tensor, boxes: Tensor, images: Tensor, bins: int, sampli
     `embedding_bag`. Unlike torchvision's kernel it is differentiable in the boxes, by way of the weights.
     """
     features = features.to(boxes.dtype)
-    if torch.compiler.is_exporting() or not (features.is_cpu or boxes.requires_grad):
+    if torch.compiler.is_exporting() or is_fixed() or not (features.is_cpu or boxes.requires_grad):
         import torchvision.ops
 
         rois = torch.cat([images[:, None], boxes], dim=1)

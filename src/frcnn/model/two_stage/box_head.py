@@ -13,6 +13,7 @@ from frcnn.model.boxes import decode
 from frcnn.model.head import Losses
 from frcnn.model.layers import conv_relu_stack, copy_outputs, dropout, init_normal
 from frcnn.model.losses import box_regression_losses
+from frcnn.model.matcher import IGNORED
 from frcnn.model.pooler import Rois
 from frcnn.model.two_stage.roi_sampler import SampledRois
 from frcnn.utils.errors import SettingError
@@ -98,9 +99,12 @@ class BoxHead(nn.Module):
         loss = self.spec.box_loss
         references = sampled.rois.boxes[positives].detach()
         errors = box_regression_losses(deltas, references, sampled.true_boxes, loss, DELTA_WEIGHTS)
+        is_positive = sampled.objects >= 0
+        count = (classes != IGNORED).sum().clamp(min=1)
+        box_count = is_positive.sum().clamp(min=1) if loss.per == "positive" else count
         return {
-            "head_class": F.cross_entropy(logits, classes, reduction="sum") / max(len(classes), 1),
-            "head_box": errors.sum() / max(len(positives if loss.per == "positive" else classes), 1),
+            "head_class": F.cross_entropy(logits, classes, ignore_index=IGNORED, reduction="sum") / count,
+            "head_box": (errors * is_positive).sum() / box_count,
         }
 
     def regressed_positives(self, outputs: BoxOutputs, sampled: SampledRois) -> Rois:

@@ -16,6 +16,7 @@ from frcnn.model.head import FeatureMaps, Losses
 from frcnn.model.layers import init_normal
 from frcnn.model.losses import giou_loss
 from frcnn.model.pooler import Pooler, Rois, cell_centres, crop_pixels, standardised
+from frcnn.model.two_stage.roi_sampler import SampledRois
 
 _PIXELS_PER_BIN = 2
 _PRIOR_SCALE = 0.12  # of a side; at first an edge is expected about this near to where it is
@@ -59,7 +60,7 @@ class EdgeHead(nn.Module):
         assert maps.batch.pixels is not None
         bins = self.spec.bins
         surroundings = Rois(enlarge(rois.boxes, self.spec.context), rois.images)
-        crops = crop_pixels(maps.batch.pixels, maps.batch.sizes, surroundings, _PIXELS_PER_BIN * bins)
+        crops = crop_pixels(maps.batch.pixels, maps.batch.limits, surroundings, _PIXELS_PER_BIN * bins)
         pooled = self._pooler([self.from_features(maps.levels[0])], surroundings)
         pooled = (pooled + self.position_embedding.view(bins, bins, -1)).permute(0, 3, 1, 2)
         x = self.hidden(pooled + self.from_pixels(standardised(crops)))
@@ -79,21 +80,24 @@ class EdgeHead(nn.Module):
         expected_iou = (-deviations.sum(dim=1)).exp()
         return Edges(centres.repeat(1, 2) + means * sides.repeat(1, 2), expected_iou**_QUALITY_POWER)
 
-    def losses(self, maps: FeatureMaps, rois: Rois, true_boxes: Tensor, generator: torch.Generator) -> Losses:
-        """Learn from a sample of the boxes that the box head gave for these true ones."""
-        count = min(len(true_boxes), self.spec.count * len(maps.batch))
-        chosen = torch.randperm(len(true_boxes), generator=generator)[:count, None]
-        jitter = _JITTER * torch.randn(count, 4, generator=generator)
-        drawn = torch.cat([chosen, jitter], dim=1).to(true_boxes.device)  # since each transfer stalls a GPU
-        rows = drawn[:, 0].long()
-        rois = Rois(decode(drawn[:, 1:], rois.boxes[rows]), rois.images[rows])
-        true_boxes = true_boxes[rows]
+    def losses(
+        self, maps: FeatureMaps, rois: Rois, sampled: SampledRois, generator: torch.Generator
+    ) -> Losses:
+        """Learn from a sample of the boxes that the box head gave for the positives."""
+        device = rois.boxes.device
+        count = min(len(rois.boxes), self.spec.count * len(maps.batch))
+        order = torch.randperm(len(rois.boxes), generator=generator, device=generator.device).to(device)
+        jitter = _JITTER * torch.randn(count, 4, generator=generator, device=generator.device).to(device)
+        rows = order[(sampled.objects[order] < 0).byte().argsort(stable=True)[:count]]  # padding goes last
+        is_real = sampled.objects[rows] >= 0
+        rois = Rois(decode(jitter, rois.boxes[rows]), rois.images[rows])
+        true_boxes = sampled.true_boxes[rows]
 
         logits = self(maps, rois)
         distribution = -(self.target_distributions(true_boxes, rois.boxes) * logits.log_softmax(dim=2))
         overlap = giou_loss(self.edges(logits, rois.boxes).boxes, true_boxes)
         errors = _DISTRIBUTION_WEIGHT * distribution.sum(dim=2).mean(dim=1) + _GIOU_WEIGHT * overlap
-        return {"head_edges": errors.sum() / max(count, 1)}
+        return {"head_edges": (errors * is_real).sum() / is_real.sum().clamp(min=1)}
 
     def target_distributions(self, true_boxes: Tensor, references: Tensor) -> Tensor:
         """[R, 4, bins], in which the two bins beside a true edge share it, as in distribution focal loss."""

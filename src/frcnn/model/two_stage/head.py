@@ -1,6 +1,6 @@
 """The two stages together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from frcnn.model.anchors import AnchorGenerator
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.boxes import clip
 from frcnn.model.branches import build_branches
+from frcnn.model.fixed_shapes import rows_where
 from frcnn.model.head import FeatureMaps, Head, Losses, Positives
 from frcnn.model.neck import Neck
 from frcnn.model.pooler import Pooler, Rois
@@ -22,7 +23,6 @@ from frcnn.model.two_stage.edge_head import EdgeHead, Edges
 from frcnn.model.two_stage.proposals import Proposals, ProposalSource
 from frcnn.model.two_stage.roi_sampler import SampledRois, sample_rois
 from frcnn.model.two_stage.rpn import Rpn
-from frcnn.structures.boxes import Size
 from frcnn.structures.instances import Instances
 
 _MEAN_OVER_BOX = PoolerSpec(output_size=1, sampling_ratio=3, context=1)
@@ -73,7 +73,7 @@ class TwoStageHead(Head):
         with torch.no_grad():
             regressed = self.box_head.regressed_positives(outputs, sampled)
         if self.edge_head:
-            losses |= self.edge_head.losses(maps, regressed, sampled.true_boxes, generator)
+            losses |= self.edge_head.losses(maps, regressed, sampled, generator)
         positives = Positives(regressed, sampled.objects, sampled.rois[sampled.positives])
         return losses | self.branch_losses(maps, positives, generator)
 
@@ -110,11 +110,12 @@ class TwoStageHead(Head):
         """Each image's [R, K, 4] final boxes and their [R, K] scores, where those reach the threshold."""
         rois = Rois.of([proposed.boxes for proposed in proposals])
         counts = [proposed.boxes.shape[0] for proposed in proposals]
+        limits = maps.batch.limits[rois.images, None]
         scores_by_pass = []
         for _ in range(self.spec.passes):
             outputs = self._box_outputs_in_parts(maps, rois)
             scores_by_pass.append(self.box_head.scores(outputs))
-            boxes = _clipped(self.box_head.boxes(outputs, rois.boxes), counts, maps.batch.sizes)
+            boxes = clip(self.box_head.boxes(outputs, rois.boxes), limits)
             boxes = boxes.expand(-1, self.box_head.class_count, -1)
             likeliest = scores_by_pass[-1].argmax(dim=1)[:, None, None].expand(-1, 1, 4)
             rois = Rois(boxes.gather(1, likeliest)[:, 0], rois.images)
@@ -126,9 +127,9 @@ class TwoStageHead(Head):
             weight = self.spec.edge_head.quality_weight
             # A quality is at most 1, so most RoIs are already known to fall short.
             edges = _edges_of(
-                self.edge_head, maps, rois, wanted=scores.amax(dim=1) ** (1 - weight) >= threshold
+                self.edge_head, maps, rois, wanted=(scores ** (1 - weight) >= threshold).any(dim=1)
             )
-            boxes = _clipped(edges.boxes[:, None], counts, maps.batch.sizes).expand_as(boxes)
+            boxes = clip(edges.boxes[:, None], limits).expand_as(boxes)
             scores = _geometric_mean(scores, edges.quality, weight)
         return list(zip(boxes.split(counts), scores.split(counts), strict=True))
 
@@ -150,7 +151,7 @@ def in_parts(rois: Rois, values_per_roi: int) -> list[Rois]:
 def _edges_of(head: EdgeHead, maps: FeatureMaps, rois: Rois, wanted: Tensor) -> Edges:
     """The edges of the wanted RoIs. The others keep their boxes, and get no quality."""
     # The first is always taken, since not every operation of ONNX Runtime takes an empty batch.
-    rows = (wanted | (torch.arange(wanted.shape[0], device=wanted.device) == 0)).nonzero()[:, 0]
+    rows = rows_where(wanted | (torch.arange(wanted.shape[0], device=wanted.device) == 0))
     logits = torch.cat([head(maps, part) for part in in_parts(rois[rows], head.values_per_roi)])
     boxes, quality = head.edges(logits, rois.boxes[rows])
     no_quality = torch.zeros_like(rois.boxes[:, 0])
@@ -160,8 +161,3 @@ def _edges_of(head: EdgeHead, maps: FeatureMaps, rois: Rois, wanted: Tensor) -> 
 def _geometric_mean(scores: Tensor, evidence: Tensor, weight: float) -> Tensor:
     """[R, K] scores joined with [R] others that hold for every class."""
     return scores ** (1 - weight) * evidence[:, None] ** weight
-
-
-def _clipped(boxes: Tensor, counts: list[int], sizes: Sequence[Size]) -> Tensor:
-    """The boxes of a batch, of which each image has so many, each clipped to its own image."""
-    return torch.cat([clip(part, size) for part, size in zip(boxes.split(counts), sizes, strict=True)])

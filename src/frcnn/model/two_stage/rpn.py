@@ -1,20 +1,18 @@
 """The region proposal network."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
 from frcnn.config.two_stage_spec import QualityFocalLoss, RpnSpec
 from frcnn.model.anchors import AnchorGenerator, by_anchor
 from frcnn.model.boxes import clip, decode
+from frcnn.model.fixed_shapes import emptied, is_fixed, note_overflow
 from frcnn.model.head import FeatureMaps, Losses
 from frcnn.model.layers import Conv3x3, init_normal
 from frcnn.model.losses import PRIOR_LOGIT
 from frcnn.model.suppression import nms_in_each_image, room_for
 from frcnn.model.two_stage.proposals import Proposals, ProposalSource, as_proposals
 from frcnn.model.two_stage.rpn_losses import RpnOutputs, rpn_losses
-from frcnn.structures.boxes import Size
 from frcnn.structures.instances import Instances
 
 
@@ -43,11 +41,16 @@ class Rpn(ProposalSource):
         spec = self.spec
         outputs = self.outputs(maps)
         if not spec.grows_in_crowds:
-            return self.select(outputs, maps.batch.sizes, spec.pre_nms_top_k, spec.post_nms_top_k)
-        are_likely = outputs.logits.amax(dim=0).sigmoid() > spec.crowd_score
+            return self.select(outputs, maps.batch.limits, spec.pre_nms_top_k, spec.post_nms_top_k)
+        are_likely = outputs.logits.sigmoid() > spec.crowd_score
         pre_nms_top_k = room_for(are_likely, spec.pre_nms_top_k)
+        if is_fixed():  # one more than there is room for tells whether a likely one is left out
+            selected = self.select(outputs, maps.batch.limits, pre_nms_top_k, spec.post_nms_top_k + 1)
+            scores = torch.stack([proposals.scores for proposals in selected])
+            note_overflow(scores[:, spec.post_nms_top_k :] > spec.crowd_score)
+            return [proposals[: spec.post_nms_top_k] for proposals in selected]
         post_nms_top_k = room_for(are_likely, spec.post_nms_top_k)
-        selected = self.select(outputs, maps.batch.sizes, pre_nms_top_k, post_nms_top_k)
+        selected = self.select(outputs, maps.batch.limits, pre_nms_top_k, post_nms_top_k)
         return list(map(self._best_or_likely, selected))
 
     def _best_or_likely(self, proposals: Instances[Tensor]) -> Instances[Tensor]:
@@ -57,12 +60,12 @@ class Rpn(ProposalSource):
 
     def training_proposals(self, maps: FeatureMaps) -> Proposals:
         with torch.no_grad():
-            return self.select_for_training(self.outputs(maps), maps.batch.sizes)
+            return self.select_for_training(self.outputs(maps), maps.batch.limits)
 
     def proposals_and_losses(self, maps: FeatureMaps, generator: torch.Generator) -> tuple[Proposals, Losses]:
         outputs = self.outputs(maps)
         with torch.no_grad():  # no gradient flows back through the proposals' corners
-            proposals = self.select_for_training(outputs, maps.batch.sizes)
+            proposals = self.select_for_training(outputs, maps.batch.limits)
         return proposals, rpn_losses(outputs, maps.batch, self.spec, generator)
 
     def output_layers(self) -> list[nn.Module]:
@@ -86,14 +89,14 @@ class Rpn(ProposalSource):
             anchors_per_cell=self.anchors.per_cell,
         )
 
-    def select_for_training(self, outputs: RpnOutputs, sizes: Sequence[Size]) -> Proposals:
+    def select_for_training(self, outputs: RpnOutputs, limits: Tensor) -> Proposals:
         pre_nms_top_k = self.spec.pre_nms_top_k_train or self.spec.pre_nms_top_k
-        return self.select(outputs, sizes, pre_nms_top_k, self.spec.post_nms_top_k_train)
+        return self.select(outputs, limits, pre_nms_top_k, self.spec.post_nms_top_k_train)
 
     def select(
         self,
         outputs: RpnOutputs,
-        sizes: Sequence[Size],
+        limits: Tensor,
         pre_nms_top_k: int,
         post_nms_top_k: int,
         nms_iou: float | None = None,
@@ -106,7 +109,7 @@ class Rpn(ProposalSource):
         decoded = decode(
             outputs.deltas.gather(1, chosen[..., None].expand(-1, -1, 4)), outputs.anchors[chosen]
         )
-        boxes = torch.stack([clip(decoded[image], size) for image, size in enumerate(sizes)])
+        boxes = clip(decoded, limits[:, None])
         large_enough = (boxes[..., 2:] - boxes[..., :2] >= spec.min_size).all(dim=-1)  # and not NaN
         kept = nms_in_each_image(
             boxes.detach(),
@@ -117,7 +120,8 @@ class Rpn(ProposalSource):
             limit=post_nms_top_k,
         )
         return [
-            as_proposals(boxes[image][rows], logits[image][rows].sigmoid()) for image, rows in enumerate(kept)
+            as_proposals(emptied(boxes[image][rows], rows >= 0), logits[image][rows].sigmoid() * (rows >= 0))
+            for image, rows in enumerate(kept)
         ]
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from frcnn.config.two_stage_spec import RpnSpec, SampledCrossEntropy
 from frcnn.model.batch import Batch, Target
 from frcnn.model.boxes import clip, decode, iou
+from frcnn.model.fixed_shapes import made_harmless
 from frcnn.model.head import Losses
 from frcnn.model.losses import box_regression_losses, quality_focal_losses
-from frcnn.model.matcher import BACKGROUND, IGNORED, index_in_batch, match, sample
-from frcnn.structures.boxes import Size
+from frcnn.model.matcher import BACKGROUND, IGNORED, index_in_batch, match_each, positive_cells, sample
 
 _LIKELY_FRACTION = 0.02  # of an image's anchors
 
@@ -31,37 +31,37 @@ class RpnOutputs:
 
 
 def rpn_losses(outputs: RpnOutputs, batch: Batch, spec: RpnSpec, generator: torch.Generator) -> Losses:
-    pairs = zip(batch.sizes, batch.targets, strict=True)
-    matches = [match_anchors(outputs.anchors, size, target, spec) for size, target in pairs]
+    matches = match_anchors(outputs.anchors, batch, spec)
     matched = torch.stack(index_in_batch(matches, batch.targets))  # [N, A]
     if any(target.unverified is not None for target in batch.targets):
         matched = _without_likely_objects(matched, outputs.logits.detach(), batch.targets)
     if is_sampled := isinstance(spec.objectness_loss, SampledCrossEntropy):
-        noise = torch.rand(matched.shape, generator=generator).to(matched.device)
+        noise = torch.rand(matched.shape, generator=generator, device=generator.device).to(matched.device)
         matched = matched.where(sample(matched, spec.objectness_loss, noise), IGNORED)
     counted = matched != IGNORED
 
-    images, positives = (matched >= 0).nonzero().unbind(dim=1)
+    images, positives = positive_cells(matched)
     all_objects = torch.cat([target.objects.boxes for target in batch.targets])
     objects = matched[images, positives]
+    is_positive = objects >= 0
     deltas = outputs.deltas[images, positives]
     anchors = outputs.anchors[positives]
-    true_boxes = all_objects[objects]
+    true_boxes = made_harmless(all_objects[objects], is_positive)
 
     if is_sampled:
         errors = F.binary_cross_entropy_with_logits(outputs.logits, (matched >= 0).float(), reduction="none")
         objectness_loss = (errors * counted).sum() / counted.sum().clamp(min=1)
     else:
         quality = torch.zeros_like(outputs.logits)
-        quality[images, positives] = iou(decode(deltas.detach(), anchors), true_boxes)
+        quality[images, positives] = iou(decode(deltas.detach(), anchors), true_boxes) * is_positive
         errors = quality_focal_losses(outputs.logits, quality)
         objectness_loss = (errors * counted).sum() / quality.sum().clamp(min=len(batch))
 
-    errors = box_regression_losses(deltas, anchors, true_boxes, spec.box_loss)
+    errors = box_regression_losses(deltas, anchors, true_boxes, spec.box_loss) * is_positive
     if spec.box_loss.per == "positive":
         # A large object has many more positive anchors than a small one, yet should weigh the same.
-        anchor_counts = errors.new_zeros(len(all_objects)).index_add_(0, objects, torch.ones_like(errors))
-        weights = 1 / anchor_counts[objects]
+        anchor_counts = errors.new_zeros(len(all_objects)).index_add_(0, objects.relu(), is_positive.float())
+        weights = is_positive / anchor_counts[objects].clamp(min=1)
         box_loss = (errors * weights).sum() / weights.sum().clamp(min=1)
     elif spec.box_loss.per == "sample":
         box_loss = errors.sum() / counted.sum().clamp(min=1)
@@ -84,10 +84,10 @@ def _without_likely_objects(matched: Tensor, logits: Tensor, targets: Sequence[T
     return matched.masked_fill(is_likely, IGNORED)
 
 
-def match_anchors(anchors: Tensor, size: Size, target: Target[Tensor], spec: RpnSpec) -> Tensor:
-    """For each anchor the index of its object, or `BACKGROUND` or `IGNORED`."""
+def match_anchors(anchors: Tensor, batch: Batch, spec: RpnSpec) -> list[Tensor]:
+    """In each image, for each anchor the index of its object, or `BACKGROUND` or `IGNORED`."""
     if not spec.ignore_border_anchors:
-        return match(anchors, target, spec.matcher)
-    inside = (clip(anchors, size) == anchors).all(dim=1).nonzero()[:, 0]
-    matches = torch.full_like(anchors[:, 0], IGNORED, dtype=torch.long)
-    return matches.index_copy_(0, inside, match(anchors[inside], target, spec.matcher))
+        return match_each([anchors] * len(batch), batch.targets, spec.matcher)
+    inside = (clip(anchors, batch.limits[:, None]) == anchors).all(dim=2)
+    matches = match_each(list(anchors.where(inside[..., None], 0)), batch.targets, spec.matcher)
+    return list(torch.stack(matches).where(inside, IGNORED))

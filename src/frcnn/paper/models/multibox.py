@@ -93,4 +93,4 @@ def bipartite_matching(objects: Tensor, priors: Tensor) -> tuple[Tensor, Tensor]
 
 def _extents(maps: FeatureMaps) -> Tensor:
     """[N, 4], each image's width and height twice."""
-    return torch.tensor(maps.batch.sizes, dtype=torch.float32, device=maps.levels[0].device).repeat(1, 2)
+    return maps.batch.limits

@@ -56,7 +56,7 @@ class SlidingWindows(ProposalSource):
 
     def forward(self, maps: FeatureMaps) -> Proposals:
         anchors = torch.cat(self.anchors(maps.levels))
-        clipped = [clip(anchors, size) for size in maps.batch.sizes]
+        clipped = [clip(anchors, limits) for limits in maps.batch.limits]
         return [as_proposals(windows[area(windows) > 0]) for windows in clipped]
 
 
@@ -79,12 +79,12 @@ class AblatedRpn(Rpn):
 
     def forward(self, maps: FeatureMaps) -> Proposals:
         outputs = self.outputs(maps)
-        sizes = maps.batch.sizes
+        limits = maps.batch.limits
         counts = self.spec.pre_nms_top_k, self.spec.post_nms_top_k
         if not self.ablation.use_deltas:
             outputs = replace(outputs, deltas=torch.zeros_like(outputs.deltas))
         if self.ablation.use_scores:
-            return self.select(outputs, sizes, *counts)
+            return self.select(outputs, limits, *counts)
         ranks = torch.randn(outputs.logits.shape[1], generator=torch.Generator().manual_seed(0))
         outputs = replace(outputs, logits=ranks.to(outputs.logits).expand_as(outputs.logits))
-        return [as_proposals(drawn.boxes) for drawn in self.select(outputs, sizes, *counts, nms_iou=1)]
+        return [as_proposals(drawn.boxes) for drawn in self.select(outputs, limits, *counts, nms_iou=1)]

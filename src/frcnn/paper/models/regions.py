@@ -84,7 +84,7 @@ class RcnnHead(SvmHead):
         side = self.spec.crop_size
         assert batch.pixels is not None
         with_context = Rois(enlarge(rois.boxes, pooler.context), rois.images)
-        crops = self.maps_of(crop_pixels(batch.pixels, batch.sizes, with_context, side))
+        crops = self.maps_of(crop_pixels(batch.pixels, batch.limits, with_context, side))
         features, level = (
             padded[..., : math.ceil(side / stride), : math.ceil(side / stride)]
             for padded, stride in zip((crops.backbone[-1], crops.levels[-1]), self._strides, strict=True)

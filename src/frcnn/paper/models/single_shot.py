@@ -48,7 +48,7 @@ class SingleShotHead(Head):
     def predict_boxes(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
         boxes, scores = self.scored_boxes(maps)
         found = []
-        for image, size in enumerate(maps.batch.sizes):
-            by_class = clip(boxes[image], size)[:, None].expand(-1, self.class_count, -1)
+        for image, limits in enumerate(maps.batch.limits):
+            by_class = clip(boxes[image], limits)[:, None].expand(-1, self.class_count, -1)
             found.append(select_detections(by_class, scores[image], selection, self.nms_iou))
         return found

@@ -23,6 +23,7 @@ from frcnn.structures.boxes import Floats
 from frcnn.training.budget import MIN_IMAGES, Budget
 from frcnn.training.plan.train_plan import Choice, TrainPlan
 from frcnn.training.procedure import Procedure
+from frcnn.training.trainer import Trainer
 from frcnn.utils.console import log, track
 from frcnn.utils.errors import SettingError, needing_extra
 
@@ -37,11 +38,12 @@ class PaperProcedure(Procedure):
     def __init__(self, preset: Preset) -> None:
         self._scheme = scheme_of(preset.recipe)
         self.trains_detector = self._scheme != "masks"
-        self.trainer = SchemeTrainer
         if isinstance(preset.model.head, SvmHeadSpec):
             with needing_extra("an SVM"):  # found out now, and not after fine-tuning
                 import sklearn  # noqa: F401
-            self.trainer = SvmTrainer
+
+    def trainer_for(self, plan: TrainPlan) -> type[Trainer]:
+        return SvmTrainer if isinstance(plan.model.head, SvmHeadSpec) else SchemeTrainer
 
     def prepared(self, plan: TrainPlan) -> TrainPlan:
         self._check(plan)

@@ -74,7 +74,7 @@ class SchemeTrainer(Trainer):
             super().step(keys, part)
 
     def losses(self, batch: Batch) -> Losses:
-        maps = self.network.feature_maps(self.with_features(batch))
+        maps = self.network.feature_maps(self.with_features(batch, self.generator))
         return self._phases[self.state.phase].losses(self.network, maps, self.generator)
 
     def schedule_progress(self) -> float:
@@ -97,7 +97,7 @@ class FullJoint(Phase):
         rpn = _rpn(network)
         batch = maps.batch
         outputs = rpn.outputs(maps)
-        proposals = rpn.select_for_training(outputs, batch.sizes)
+        proposals = rpn.select_for_training(outputs, batch.limits)
         sampled = sample_rois(proposals, batch.targets, head.spec.roi_sampler, generator)
         return rpn_losses(outputs, batch, rpn.spec, generator) | head.roi_losses(maps, sampled, generator)
 

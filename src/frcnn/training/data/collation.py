@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from frcnn.model.batch import Batch, Target
+from frcnn.model.runtime import pins_for, upload
 from frcnn.training.data.views import View
 
 _DTYPES = {"f": torch.float32, "i": torch.long, "u": torch.long, "b": torch.bool}  # by NumPy's kind
@@ -26,9 +27,10 @@ def collate(views: Sequence[View], device: torch.device) -> Batch:
         levels = zip(*(view.features or () for view in views), strict=True)
         features = [_stacked(level, dtype, device).float().permute(0, 3, 1, 2) for level in levels]
     given = [view.proposals for view in views if view.proposals is not None]
-    proposals = _in_one_transfer(given, device)
+    sizes = [view.size for view in views]
+    limits, *proposals = _in_one_transfer([np.tile(sizes, 2).astype(np.float32), *given], device)
     targets = _targets([view.target for view in views], device)
-    return Batch([view.size for view in views], pixels, features, proposals, targets)
+    return Batch(sizes, pixels, features, proposals, targets, limits)
 
 
 def _targets(targets: Sequence[Target[NDArray[Any]]], device: torch.device) -> list[Target[Tensor]]:
@@ -49,7 +51,7 @@ def _in_one_transfer(arrays: Sequence[NDArray[Any]], device: torch.device) -> li
     if not arrays:
         return []
     packed = np.concatenate([array.ravel() for array in arrays], dtype=np.float32)
-    pieces = _sent(torch.from_numpy(packed), device).split([array.size for array in arrays])
+    pieces = upload(torch.from_numpy(packed), device).split([array.size for array in arrays])
     return [
         piece.view(array.shape).to(_DTYPES[array.dtype.kind])
         for piece, array in zip(pieces, arrays, strict=True)
@@ -59,18 +61,9 @@ def _in_one_transfer(arrays: Sequence[NDArray[Any]], device: torch.device) -> li
 def _stacked(arrays: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Stack [H, W, C] arrays, padding them with zeros on the right and below."""
     shape = [max(sides) for sides in zip(*(array.shape for array in arrays), strict=True)]
-    stacked = torch.empty(len(arrays), *shape, dtype=dtype, pin_memory=_pins_for(device))
+    stacked = torch.empty(len(arrays), *shape, dtype=dtype, pin_memory=pins_for(device))
     for slot, array in zip(stacked, arrays, strict=True):
         if array.shape != slot.shape:
             slot.zero_()
         slot[: array.shape[0], : array.shape[1]] = torch.from_numpy(array)
-    return _sent(stacked, device)
-
-
-def _sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, a copy to a GPU goes on while the host queues the step's work."""
-    return tensor.pin_memory().to(device, non_blocking=True) if _pins_for(device) else tensor.to(device)
-
-
-def _pins_for(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_initialized()
+    return upload(stacked, device)

@@ -26,7 +26,6 @@ from frcnn.inference.onnx_backend import (
     Metadata,
 )
 from frcnn.model.batch import Batch
-from frcnn.model.boxes import clip
 from frcnn.model.branches.mask_head import mask_head_of
 from frcnn.model.layers import bake_norms
 from frcnn.model.network import Network
@@ -52,7 +51,7 @@ class _OneImage(nn.Module):
         mask_head = mask_head_of(self.network.head)
         (found,) = self.network.predict_from(maps, Selection(score_threshold, max_masks=0))
         limits = extent.flip(0).repeat(2)
-        far_corner = clip(torch.full((4,), torch.inf), size)
+        far_corner = maps.batch.limits[0]
         outputs = torch.minimum(found.boxes * (limits / far_corner), limits), found.scores, found.labels
         if mask_head is None or mask_threshold is None:
             return outputs
