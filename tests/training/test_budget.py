@@ -24,7 +24,7 @@ from frcnn.training.hooks import has_plateaued
 from frcnn.training.plan import input_size
 from frcnn.training.plan.options import TrainOptions
 from frcnn.training.plan.planner import plan_training
-from frcnn.training.plan.train_plan import TrainPlan
+from frcnn.training.plan.train_plan import Choice, TrainPlan
 from frcnn.training.validation import Validation, validate
 from frcnn.utils.errors import ModelError
 from layouts import write_voc
@@ -206,6 +206,16 @@ def test_scaling_up_leaves_the_users_settings_alone(monkeypatch):
         ).recipe.cache.time_fraction
         == 0.4
     )
+
+
+def test_the_reason_for_a_size_survives_a_stronger_backbone_and_a_size_that_stays(monkeypatch):
+    monkeypatch.setattr(input_size, "fetch", Path)
+    first = Choice({"input.long_side": 812}, "It was so.", explains=("input.long_side",))
+    time_views_as(monkeypatch, lambda spec, size: 8000 if "small" in spec.backbone.weights else 1001)
+    plan = plan_of(500, 812).with_choice(first).after(input_size.stronger_backbone)
+    # 0.7 of 812 is 568, and the nearest multiple of 14 is 574.
+    expected = "It was so. There is time for all twelve blocks of DINOv2-B at 574 pixels,"
+    assert plan.reasons["input.long_side"].startswith(expected)
 
 
 def test_a_backbone_that_cannot_be_downloaded_gives_way_to_the_next(monkeypatch, caplog):

@@ -68,7 +68,7 @@ class CardTrainer(Trainer):
         batch = as_batch(dict(zip(names, tensors, strict=True)))
         with fixed_shapes(), runtime.autocast():
             losses = self.network.losses(
-                self.with_features(batch, self._card_generator), self._card_generator
+                self.backbone_pass(batch, self._card_generator), self._card_generator
             )
         self._names = list(losses)
         parts = torch.stack(list(losses.values()))
@@ -87,7 +87,9 @@ class CardTrainer(Trainer):
         self._unread = []
         rows = torch.stack([values for _, values in unread]).tolist() if unread else []
         for (keys, _), row in zip(unread, rows, strict=True):
-            self.count(keys, dict(zip(self._names, row, strict=False)) if math.isfinite(sum(row)) else None)
+            self.take_losses(
+                keys, dict(zip(self._names, row, strict=False)) if math.isfinite(sum(row)) else None
+            )
 
 
 def padded(batch: Batch, strides: Sequence[int], class_count: int) -> dict[str, Tensor]:

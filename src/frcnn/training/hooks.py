@@ -122,7 +122,7 @@ class OnEpoch(Hook):
         return isinstance(answer, bool | np.bool_) and bool(answer)
 
 
-class StopOnPlateau(Hook):
+class CoolDownOnPlateau(Hook):
     """Early stopping: starts the cooldown once more training has ceased to help."""
 
     def after_epoch(self, trainer: Trainer) -> None:

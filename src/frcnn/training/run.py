@@ -17,7 +17,7 @@ from frcnn.training.calibrating import calibrate_with_stand_ins
 from frcnn.training.checkpoint import Checkpoint, SaveCheckpoints, Stop, stopping
 from frcnn.training.data.loading import Loader
 from frcnn.training.data.training_data import TrainingData
-from frcnn.training.hooks import ProgressBar, StopOnPlateau, WriteMetrics
+from frcnn.training.hooks import CoolDownOnPlateau, ProgressBar, WriteMetrics
 from frcnn.training.plan.options import TrainOptions
 from frcnn.training.plan.planner import plan_training
 from frcnn.training.plan.train_plan import TrainPlan
@@ -100,7 +100,7 @@ def _train(
         hooks = [
             ProgressBar(),
             Validate(folder.model_path, keeps_best=plan.keeps_best, calibrates=procedure.trains_detector),
-            *([StopOnPlateau()] if budget.timed and plan.keeps_best else []),
+            *([CoolDownOnPlateau()] if budget.timed and plan.keeps_best else []),
             WriteMetrics(folder.metrics_path, folder.curves_path),
             *hooks,
             SaveCheckpoints(folder.checkpoint_path, stop),

@@ -132,9 +132,9 @@ class Trainer:
             with self.loader.runtime.autocast():
                 losses = self._forward(batch)
             values = self.optimiser.step(losses, self.schedule_progress())
-        self.count(keys, values)
+        self.take_losses(keys, values)
 
-    def count(self, keys: Sequence[ViewKey], values: dict[str, float] | None) -> None:
+    def take_losses(self, keys: Sequence[ViewKey], values: dict[str, float] | None) -> None:
         """Keep a step's losses for the next record. None says that they were not finite."""
         if values is None:
             self._bad_steps.append(keys)
@@ -149,9 +149,9 @@ class Trainer:
             self.state.losses.setdefault(name, []).append(value)
 
     def losses(self, batch: Batch) -> Losses:
-        return self.network.losses(self.with_features(batch, self.generator), self.generator)
+        return self.network.losses(self.backbone_pass(batch, self.generator), self.generator)
 
-    def with_features(self, batch: Batch, generator: torch.Generator) -> Batch:
+    def backbone_pass(self, batch: Batch, generator: torch.Generator) -> Batch:
         """The batch with the backbone's maps, after feature dropout. A frozen backbone's are cached."""
         rate = self.recipe.augmentation.feature_dropout
         features = [dropout(level, rate, generator) for level in self.network.features(batch)]

@@ -46,7 +46,7 @@ def input_size(plan: TrainPlan) -> Choice | None:
     size = _affordable_input(plan, wanted) if plan.budget.timed else wanted
     reason = f"The objects call for a long side of {wanted.long_side} pixels"
     reason += "." if size == wanted else f", and there is time for {size.long_side}."
-    return Choice({"input": size}, reason, is_said=False)
+    return Choice({"input": size}, reason, is_said=False, explains=("input.long_side",))
 
 
 def _affordable_input(plan: TrainPlan, wanted: InputSpec) -> InputSpec:
@@ -103,9 +103,9 @@ _STRONGER = (
 
 def stronger_backbone(plan: TrainPlan) -> Choice | None:
     """The best backbone that there is time for, if the user has left that choice to the run."""
-    wanted = plan.model.input
+    fitted = plan.model.input
     is_free = plan.options.is_default and plan.recipe.fits_data and not plan.options.changes_backbone
-    if not (is_free and plan.budget.timed) or plan.recipe.trained_stages or wanted.tile:
+    if not (is_free and plan.budget.timed) or plan.recipe.trained_stages or fitted.tile:
         return None
 
     def views_of(spec: ModelSpec, size: InputSpec) -> float:
@@ -117,9 +117,9 @@ def stronger_backbone(plan: TrainPlan) -> Choice | None:
         if usual_views < stronger.usual_views:
             continue
         backbone = replace(PRESETS[stronger.preset].model.backbone, layers=_ALL_BLOCKS)
-        min_side = max(stronger.min_scale * wanted.long_side, _USUAL_INPUT.long_side)
-        may_shrink = min_side < wanted.long_side and not plan.options.sets("input.long_side")
-        smallest = wanted.with_side(min_side) if may_shrink else wanted
+        min_side = max(stronger.min_scale * fitted.long_side, _USUAL_INPUT.long_side)
+        may_shrink = min_side < fitted.long_side and not plan.options.sets("input.long_side")
+        smallest = fitted.with_side(min_side) if may_shrink else fitted
         views = views_of(replace(plan.model, backbone=backbone), smallest)
         if (spare := views / (stronger.views_per_image * len(plan.train))) < 1:
             continue
@@ -129,9 +129,10 @@ def stronger_backbone(plan: TrainPlan) -> Choice | None:
             log.warning("there is time for %s, but %s", stronger.name, error)
             continue
         side = smallest.long_side * spare**_SIDE_EXPONENT
-        size = wanted.with_side(side) if side < wanted.long_side else wanted
+        size = fitted.with_side(side) if side < fitted.long_side else fitted
+        smaller = f" at {size.long_side} pixels" if size != fitted else ""
         reason = (
-            f"There is time for {stronger.name}, with which detection at a given size takes about "
+            f"There is time for {stronger.name}{smaller}, with which detection at a given size takes about "
             f"{stronger.cost:.1f} times as long. "
             f"To keep to the quicker default, give --preset {DEFAULT_PRESET}."
         )

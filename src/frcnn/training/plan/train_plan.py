@@ -26,7 +26,9 @@ class Choice(NamedTuple):
     changes: Changes
     reason: str
     is_said: bool = True
-    """Whether the user is told at once. `settings.json` has every reason."""
+    """Whether the user is told at once, and not only in `settings.json`."""
+    explains: tuple[str, ...] = ()
+    """Settings that get the reason even if the choice leaves them as they were."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class TrainPlan:
     leaked: Sequence[Path] = ()
     """The dataset's validation and test images that are too like training images for a fair score."""
     reasons: Mapping[str, str] = field(default_factory=dict)
-    """Why each setting that the user left alone differs from the preset's."""
+    """For each setting that rules have decided, their reasons in turn."""
 
     @classmethod
     def as_asked(cls, dataset: Dataset, options: TrainOptions, budget: Budget, runtime: Runtime) -> Self:
@@ -74,9 +76,9 @@ class TrainPlan:
     def with_choice(self, choice: Choice) -> Self:
         present = leaves(msgspec.to_builtins(self.model) | msgspec.to_builtins(self.recipe))
         changes = {name: value for name, value in choice.changes.items() if value != present.get(name)}
-        if not changes:
-            return self
-        if choice.is_said:
+        if changes and choice.is_said:
             note(choice.reason)
-        reasons = {**self.reasons, **dict.fromkeys(changes, choice.reason)}
+        reasons = dict(self.reasons)
+        for name in dict.fromkeys([*changes, *choice.explains]):
+            reasons[name] = f"{reasons.get(name, '')} {choice.reason}".lstrip()
         return replace(self, preset=with_changes(self.preset, changes), reasons=reasons)
