@@ -83,7 +83,7 @@ class Recipe(Settings, frozen=True):
     as one without objects. `skip` also leaves out YOLO's backgrounds that have no label file."""
     fits_data: bool = True
     """Whether the input size, the anchors, the number of proposals, the augmentation and the default
-    backbone's depth are fitted to the data and the time."""
+    backbone's size are fitted to the data and the time."""
     fits_rare_classes: bool = False
     """Whether all classes count alike when the input size is fitted, so that a rare one of small objects
     gets a larger input too. Otherwise all objects count alike."""

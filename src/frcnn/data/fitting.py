@@ -38,7 +38,7 @@ def input_sides(dataset: Dataset, objects: Objects, spec: InputSpec) -> Floats:
 def wanted_input(
     preset: InputSpec, dataset: Dataset, *, may_tile: bool = True, by_class: bool = False
 ) -> InputSpec:
-    """The input size that the objects call for, or tiles where no size would do."""
+    """The input size that the objects call for, or tiles if most objects of large images would be too small."""
     if preset.tile or not len(objects := dataset.all_objects()):
         return preset
     sizes = np.sqrt(input_sides(dataset, objects, preset).prod(axis=1))

@@ -68,7 +68,7 @@ class CardTrainer(Trainer):
         batch = as_batch(dict(zip(names, tensors, strict=True)))
         with fixed_shapes(), runtime.autocast():
             losses = self.network.losses(
-                self.backbone_pass(batch, self._card_generator), self._card_generator
+                self.with_backbone_maps(batch, self._card_generator), self._card_generator
             )
         self._names = list(losses)
         parts = torch.stack(list(losses.values()))

@@ -149,9 +149,9 @@ class Trainer:
             self.state.losses.setdefault(name, []).append(value)
 
     def losses(self, batch: Batch) -> Losses:
-        return self.network.losses(self.backbone_pass(batch, self.generator), self.generator)
+        return self.network.losses(self.with_backbone_maps(batch, self.generator), self.generator)
 
-    def backbone_pass(self, batch: Batch, generator: torch.Generator) -> Batch:
+    def with_backbone_maps(self, batch: Batch, generator: torch.Generator) -> Batch:
         """The batch with the backbone's maps, after feature dropout. A frozen backbone's are cached."""
         rate = self.recipe.augmentation.feature_dropout
         features = [dropout(level, rate, generator) for level in self.network.features(batch)]

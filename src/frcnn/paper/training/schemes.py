@@ -74,7 +74,7 @@ class SchemeTrainer(Trainer):
             super().step(keys, part)
 
     def losses(self, batch: Batch) -> Losses:
-        maps = self.network.feature_maps(self.backbone_pass(batch, self.generator))
+        maps = self.network.feature_maps(self.with_backbone_maps(batch, self.generator))
         return self._phases[self.state.phase].losses(self.network, maps, self.generator)
 
     def schedule_progress(self) -> float:

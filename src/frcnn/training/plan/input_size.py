@@ -26,7 +26,7 @@ _VIEW_TRIALS = 2
 _MIN_PACED_IMAGES = 200
 _PASSES_WHEN_LEARNING = 10  # a backbone that learns runs in every epoch, and backwards too
 _USUAL_INPUT = PRESETS[DEFAULT_PRESET].model.input
-_ALL_BLOCKS = (3, 6, 9, 12)
+_READ_OF_TWELVE_BLOCKS = (3, 6, 9, 12)
 
 
 def input_size(plan: TrainPlan) -> Choice | None:
@@ -116,7 +116,7 @@ def stronger_backbone(plan: TrainPlan) -> Choice | None:
     for stronger in _STRONGER:
         if usual_views < stronger.usual_views:
             continue
-        backbone = replace(PRESETS[stronger.preset].model.backbone, layers=_ALL_BLOCKS)
+        backbone = replace(PRESETS[stronger.preset].model.backbone, layers=_READ_OF_TWELVE_BLOCKS)
         min_side = max(stronger.min_scale * fitted.long_side, _USUAL_INPUT.long_side)
         may_shrink = min_side < fitted.long_side and not plan.options.sets("input.long_side")
         smallest = fitted.with_side(min_side) if may_shrink else fitted
