@@ -38,7 +38,7 @@ def input_sides(dataset: Dataset, objects: Objects, spec: InputSpec) -> Floats:
 def wanted_input(
     preset: InputSpec, dataset: Dataset, *, may_tile: bool = True, by_class: bool = False
 ) -> InputSpec:
-    """The input size that the objects call for, or tiles if most objects of large images would be too small."""
+    """The input size that the objects call for, or tiles if most would be too small in a large image."""
     if preset.tile or not len(objects := dataset.all_objects()):
         return preset
     sizes = np.sqrt(input_sides(dataset, objects, preset).prod(axis=1))
