@@ -90,10 +90,13 @@ def test_ids_stay_beside_their_boxes(which):
     assert FOUND[which].ids is None
 
 
-def test_records_have_an_id_only_when_tracked():
-    corners = {"x1": 10, "y1": 20, "x2": 30, "y2": 60}
-    assert FOUND.to_records()[0] == {"image": None, "class": "person", "score": 0.875, **corners}
-    more = {"image": "road.mp4", "frame": 3, "time": 0.12, "id": 7}
+def test_records_have_the_same_columns_with_or_without_tracks():
+    assert FOUND.to_records()[0] == {
+        **dict.fromkeys(["filename", "image", "frame", "time", "id", "zone"]),
+        **{"width": FOUND.width, "height": FOUND.height, "class": "person", "score": 0.875, "area": 800},
+        **{"xmin": 10, "ymin": 20, "xmax": 30, "ymax": 60, "x1": 10, "y1": 20, "x2": 30, "y2": 60},
+    }
+    more = {"filename": "road.mp4", "image": "road.mp4", "frame": 3, "time": 0.12, "id": 7}
     assert json.loads(json.dumps(TRACKED.to_records()))[0] == FOUND.to_records()[0] | more
     assert FOUND.to_dict()["detections"][0] == {"class": "person", "score": 0.875, "box": [10, 20, 30, 60]}
     assert [one["id"] for one in TRACKED.to_dict()["detections"]] == [7, None, 0]

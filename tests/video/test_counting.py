@@ -11,6 +11,7 @@ from PIL import Image
 import frcnn
 from clips import BLUE, GREEN, RED, SIDE, ColourBackend, colour_detector, frames_of, picture_of, write_clip
 from frcnn.cli.options import ModelOptions
+from frcnn.structures.shapes import Polygons
 
 LINE = ("--line", "96,0,96,128")
 ACROSS = range(12, 184, 4)
@@ -168,6 +169,117 @@ def test_the_table_of_images_has_scores(squares, cli):
         assert [float(row["score"]) for row in table if row["class"]] == [1] * len(squares)
 
 
+def rows_of(text):
+    return list(csv.DictReader(text.splitlines()))
+
+
+def write_photos():
+    photos = {"in/a": [(RED, 20, 20), (GREEN, 160, 30, 200)], "in/b": [], "in/more/c": [(RED, 70, 100)]}
+    Path("in/more").mkdir(parents=True)
+    for name, squares in photos.items():
+        Image.fromarray(picture_of(*squares)).save(f"{name}.png")
+
+
+def test_every_table_has_the_same_columns_and_a_row_for_an_empty_photo(cli):
+    write_photos()
+    printed = cli("detect", "in", "--format", "csv").out
+    cli("detect", "in", "--format", "csv", "--out", "table.csv")
+    cli("detect", "in", "--format", "csv", "--out", "labels")
+    assert Path("table.csv").read_text() == printed
+    records = colour_detector().detect("in/a.png").to_records()
+    for rows in map(rows_of, (printed, Path("labels/annotations.csv").read_text())):
+        assert list(rows[0]) == list(records[0])
+        assert [(Path(row["filename"]).stem, row["class"], row["area"]) for row in rows] == [
+            ("a", "red", "256.0"),
+            ("a", "green", "256.0"),
+            ("b", "", ""),
+            ("c", "red", "256.0"),
+        ]
+    assert [image.counts() for image in frcnn.read_dataset("labels")] == [
+        {"red": 1, "green": 1},
+        {},
+        {"red": 1},
+    ]
+
+
+def test_a_row_names_its_zones_and_each_folder_gets_a_total(cli):
+    write_photos()
+    zones = "--zone", "0,0,96,0,96,128,0,128", "--zone", "0,0,40,0,40,40,0,40"
+    done = cli("detect", "in", *zones, "--format", "csv")
+    assert [row["zone"] for row in rows_of(done.out)] == ["1 2", "", "", "1"]
+    assert done.err.endswith("2 red, 1 green\n  zone 1: 2 red\n  zone 2: 1 red\n")
+    assert cli("detect", "in").out.splitlines()[-3:] == [
+        "Total in in (2 images, 1 with nothing found): 1 green, 1 red",
+        "Total in in/more (1 image): 1 red",
+        "Total in all folders (3 images, 1 with nothing found): 2 red, 1 green",
+    ]
+    assert "Total" not in cli("detect", "in/a.png").out
+
+
+def test_an_area_is_the_masks_where_there_is_one():
+    boxes = np.array([[10, 10, 30, 20], [0, 0, 5, 3]])
+    shapes = Polygons.of([10, 10, 30, 10, 30, 15, 20, 15, 20, 20, 10, 20]), None
+    found = frcnn.Detections(boxes, np.ones(2), np.zeros(2, int), ("a",), 40, 40, shapes=shapes)
+    assert found.areas.tolist() == [row["area"] for row in found.to_records()] == [20 * 5 + 10 * 5, 15]
+    assert found[:0].areas.shape == (0,)
+
+
+# The zone spans the columns 62 to 130, and the line is at 96. Each square is at the n-th x in frame n.
+VISITS = {
+    "a walk": (range(40, 160, 4), [(6, "enter"), (15, "in"), (23, "exit")]),
+    "jitter on the edge": ([*range(48, 64, 4), *[64, 60] * 6, 64, 68], [(4, "enter")]),
+    "hidden for a moment": ([80] * 5 + [None] * 10 + [80] * 5, [(0, "enter")]),
+    "gone for good": ([80] * 5 + [None] * 50, [(0, "enter"), (5, "exit")]),
+    "gone just before the end": ([80] * 5 + [None] * 5, [(0, "enter"), (5, "exit")]),
+    "out and back": ([68, 64, 60, 56, 52, 52, 56, 60, 64], [(0, "enter"), (2, "exit"), (8, "enter")]),
+    "nothing": ([None] * 3, []),
+}
+PLACES = ("--line", "98,0,98,128", "--zone", "62,0,130,0,130,128,62,128")
+
+
+@pytest.mark.parametrize("visit", VISITS)
+def test_events_say_when_each_object_came_and_went(visit, cli):
+    xs, expected = VISITS[visit]
+    video = write_clip(Path("a.mp4"), [picture_of((RED, x, 60)) if x else picture_of() for x in xs])
+    assert cli("detect", video, *PLACES, "--events", "events.csv").status == 0
+    assert Path("events.csv").read_text().splitlines() == [
+        "frame,time,id,class,place,event",
+        *(f"{n},{n / 25},1,red,{'line' if event == 'in' else 'zone'} 1,{event}" for n, event in expected),
+    ]
+
+
+def test_events_stay_in_order_while_an_exit_is_in_doubt_and_need_no_video(cli):
+    for n in range(12):
+        squares = [(GREEN, 120 - 4 * n, 100), *[(RED, 80, 30, 240)] * (n < 3)]
+        Image.fromarray(picture_of(*squares)).save(f"f{n}.png")
+    for _ in range(2):  # the second time over its own file
+        assert cli("detect", ".", *PLACES, "--events", "events.csv").status == 0
+    assert Path("events.csv").read_text().splitlines()[1:] == [
+        "0,,1,green,zone 1,enter",
+        "0,,2,red,zone 1,enter",
+        "3,,2,red,zone 1,exit",
+        "6,,1,green,line 1,out",
+    ]
+
+
+@pytest.mark.parametrize("name", ["pi.h264", "PI.264"])
+def test_a_bare_stream_of_frames_is_a_video(name, cli):
+    write_clip(Path("a.h264"), [picture_of((RED, 40 + 4 * n, 30)) for n in range(4)]).rename(name)
+    done = cli("detect", ".", "--json", "--out", "drawn")
+    assert [(line["time"], line["detections"][0]["box"][0]) for line in json_lines(done)] == [
+        (n / 25, 32 + 4 * n) for n in range(4)
+    ]
+    assert "warning" not in done.err
+    assert len(frames_of(next(Path("drawn").glob("*.mp4")))) == 4
+
+
+def test_a_guessed_frame_rate_is_said(cli):
+    Image.fromarray(picture_of((RED, 50, 50))).save("a.jpg")
+    Path("pi.mjpeg").write_bytes(Path("a.jpg").read_bytes() * 3)
+    done = cli("detect", "pi.mjpeg", "--json")
+    assert (len(json_lines(done)), "assume 25 frames a second" in done.err) == (3, True)
+
+
 def test_a_folder_of_frames_is_tracked_in_the_order_of_their_numbers(cli):
     for folder in ("day", "night"):
         Path("frames", folder).mkdir(parents=True)
@@ -292,6 +404,9 @@ def test_a_threshold_is_a_number_or_the_best_or_a_list(threshold, said, cli):
         ("--format mot --out x.csv", "written as a .txt file"),
         ("--format csv --json", "would both print"),
         ("--format csv --out x --class-map x.json", "apply only to"),
+        ("--events x.csv", "needs a --line or a --zone"),
+        ("--line 0,0,9,9 --events clip.mp4", "is an input"),
+        ("--line 0,0,9,9 --events x/detections.csv --format csv --out x", "would both be written"),
         ("--threshold high", "must be a number, best"),
         ("--threshold pink=0.3", "no class 'pink'"),
         ("--crops clip.mp4", "where a folder is needed"),

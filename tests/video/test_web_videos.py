@@ -227,11 +227,20 @@ def test_hls_is_read_through_a_redirect_and_a_login(options, serve):
     assert positions_at(f"{site.url_with_login}/start.m3u8") == positions()
 
 
-def test_a_missing_segment_of_a_recording_is_an_error(serve):
-    write_hls()
-    Path("a1.ts").unlink()
+@pytest.mark.parametrize("folder", ["cdn", "talk.m3u8"])
+def test_a_missing_segment_of_a_recording_is_an_error(folder, serve):
+    write_hls(folder)
+    Path(folder, "a1.ts").unlink()
     with pytest.raises(frcnn.FrcnnError, match="404"):
-        positions_at(f"{serve().url}/a.m3u8")
+        positions_at(f"{serve().url}/{folder}/a.m3u8")
+
+
+@pytest.mark.parametrize("missing", ["gone.m3u8", "gone"])
+def test_a_recording_plays_without_one_of_its_variants(missing, serve):
+    write_hls()
+    variants = (f"#EXT-X-STREAM-INF:BANDWIDTH=1000\n{name}\n" for name in (missing, "a.m3u8"))
+    Path("all.m3u8").write_text("#EXTM3U\n" + "".join(variants))
+    assert positions_at(f"{serve().url}/all.m3u8") == positions()
 
 
 @pytest.mark.slow

@@ -13,10 +13,12 @@ from frcnn.data.detections import Detections, compacted
 from frcnn.data.export import export, guard_export, refuse_other_data
 from frcnn.data.files import walk
 from frcnn.data.writers import WRITERS
+from frcnn.data.writers.common import ImagePaths
 from frcnn.evaluation.results import NameResolver, collect, read_class_map
 from frcnn.evaluation.submissions import SUBMISSIONS
 from frcnn.evaluation.submissions.numbering import distinct_ids
 from frcnn.inference.pipeline import FrameResult, Sink
+from frcnn.inference.sinks.tables import csv_of_photos
 from frcnn.structures.boxes import Size
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.console import log
@@ -112,7 +114,18 @@ def _save(
     objects["shape"][: len(shapes)] = np.arange(len(shapes))
     pairs = zip(dataset.samples, by_image(objects, results["image"], len(dataset)), strict=True)
     labelled = (replace(sample, objects=image_objects, shapes=shapes) for sample, image_objects in pairs)
-    export(dataset.with_samples(labelled), folder, WRITERS[format])
+    writer = replace(WRITERS[format], files=_csv_files) if format == "csv" else WRITERS[format]
+    export(dataset.with_samples(labelled), folder, writer)
+
+
+def _csv_files(dataset: Dataset, image_paths: ImagePaths) -> dict[str, str]:
+    """Pre-labels with the columns of any table of detections."""
+    photos = []
+    for sample, path in zip(dataset.samples, image_paths, strict=True):
+        assert sample.size is not None
+        scored = replace(sample.instances(), scores=sample.objects["score"])
+        photos.append(Detections.from_instances(scored, dataset.classes, sample.size, Path(path)))
+    return {"annotations.csv": csv_of_photos(photos)}
 
 
 def _guard_folder(folder: Path, format: str, sources: tuple[Path, ...]) -> None:

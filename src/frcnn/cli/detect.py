@@ -21,8 +21,8 @@ from frcnn.inference.detector import Detector, detect_in_frames, thresholds_of, 
 from frcnn.inference.pipeline import Detect, FrameResult, Sink, SourceResults, run_pipeline
 from frcnn.inference.sinks.crops import Crops
 from frcnn.inference.sinks.drawings import DrawnPhotos, drawing_paths, drawn_copy
-from frcnn.inference.sinks.tables import TABLE_FORMATS, Tables
-from frcnn.inference.sinks.text import JsonLines, Progress, Text, Totals, ZoneNotes
+from frcnn.inference.sinks.tables import TABLE_FORMATS, Events, Tables
+from frcnn.inference.sinks.text import FolderTotals, JsonLines, Progress, Text, Totals, ZoneNotes
 from frcnn.inference.sources import find_sources, frame_numbers, has_frames, is_tiff, is_video
 from frcnn.inference.thresholds import parse_thresholds
 from frcnn.structures.calibration import SCORING_THRESHOLD
@@ -94,6 +94,13 @@ class DetectArguments:
             help="Count what is inside a polygon, in each frame or photo. Repeatable.",
         ),
     ] = None
+    events: Annotated[
+        Path | None,
+        _VideoOption(
+            metavar="FILE",
+            help="Write a CSV row for each crossing of a line, and each entry to or exit from a zone.",
+        ),
+    ] = None
     certificate: Annotated[
         Path | None,
         _VideoOption(
@@ -112,7 +119,7 @@ def detect(**given: Any) -> None:
     detector = replace(args.options, masks=args.masks).load()
     with stopping_on_signals(run.sources[0]):
         run.detect(detector, group)
-    places = [str(place) for place in (args.out, args.crops) if place]
+    places = [str(place) for place in (args.out, args.crops, args.events) if place]
     if places and run.unreadable < len(run.sources):
         note(f"The results are in {' and '.join(places)}.")
     if run.unreadable:
@@ -126,7 +133,7 @@ class _Run:
         self._args = args
         self._format = (args.format or "").lower()
         # The photos of a folder and the pages of a TIFF are either the frames of a video, or stills.
-        self._tracks_photos = bool(args.track or args.lines or self._format == "mot")
+        self._tracks_photos = bool(args.track or args.lines or args.events or self._format == "mot")
         self._has_tracker = self._tracks_photos or bool(args.zones)
         lines = list(map(line_points, args.lines or []))
         zones = list(map(zone_points, args.zones or []))
@@ -218,6 +225,8 @@ class _Run:
             raise SettingError(
                 f"--json and --format {self._format} would both print; give --out a place for the table"
             )
+        if args.events and not (args.lines or args.zones):
+            raise SettingError("--events needs a --line or a --zone, at which the events happen")
         if out and (prints_table or not self._format):
             self._drawings = drawing_paths(self.sources, out)
             guard_outputs(self._drawings.values(), self._files)
@@ -225,24 +234,33 @@ class _Run:
         self._warn_of_likely_mistakes(is_labels)
 
         sinks = self._printers(prints_table)
+        outputs = [out, args.crops, *self._drawings.values()]
         if is_table:
             table_format = TABLE_FORMATS[self._format]
-            sinks.append(Tables(table_format, None if prints_table else out, self._sequences(), self._files))
+            tables = Tables(table_format, None if prints_table else out, self._sequences(), self._files)
+            sinks.append(tables)
+            outputs += tables.paths.values()
         elif out and is_labels:
             sources = [*map(Path, args.sources), *self._files]
             sinks.append(Labels(out, self._format, args.benchmark, args.class_map, sources))
+        if args.events:
+            sinks.append(Events(args.events, self._sequences(), self._files, filter(None, outputs)))
         if args.crops:
             sinks.insert(0, Crops(args.crops, self.sources))
         return [*sinks, DrawnPhotos(self._drawings)]
 
     def _printers(self, prints_table: bool) -> list[Sink]:
+        is_text = not (self._args.as_json or prints_table)
+        totals: list[Sink] = [Totals(print if is_text and self._has_tracker else note)]
+        if self._clips or self._files != [Path(self._args.sources[0])]:  # a lone photo is its own total
+            totals.append(FolderTotals(print if is_text else note))
         if self._args.as_json:
-            return [JsonLines(), Totals(note)]
+            return [JsonLines(), *totals]
         if self._format in SUBMISSIONS:  # whose hundreds of unlikely boxes an image nobody wants to read
             return [Progress(len(self.sources))]
-        if not prints_table:
-            return [Text(), Totals(print if self._has_tracker else note)]
-        return [ZoneNotes(), Totals(note)] if self._args.zones else [Totals(note)]
+        if is_text:
+            return [Text(), *totals]
+        return [ZoneNotes(), *totals] if self._args.zones else totals
 
     def _is_table(self) -> bool:
         """Whether the format is a running table. The `csv` of plain images in a file is a dataset instead."""

@@ -12,7 +12,7 @@ from PIL import Image
 
 from frcnn.config.spec import PixelRange
 from frcnn.data.images import ImageSource, crop_boxes, read_image
-from frcnn.structures.boxes import Flags, Floats, Size, rescale
+from frcnn.structures.boxes import Flags, Floats, Size, area, rescale
 from frcnn.structures.instances import ArrayInstances, per_instance
 from frcnn.structures.shapes import Bitmap, Shape, pasted
 from frcnn.structures.tracing import polygons_of
@@ -26,6 +26,24 @@ UNCONFIRMED = -1
 """The track id of a detection whose track is not confirmed yet."""
 
 CORNERS = ("x1", "y1", "x2", "y2")
+_TABLE_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+COLUMNS = (
+    *(
+        "filename",
+        "width",
+        "height",
+        "class",
+        *_TABLE_CORNERS,
+        "score",
+        "frame",
+        "time",
+        "id",
+        "area",
+        "zone",
+    ),
+    *("image", *CORNERS),  # the file and the box again, since programs read them under both names
+)
+"""Those of every table of detections."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +133,15 @@ class Detections(ArrayInstances):
         return Detections.from_instances(self.weak, self.classes, self._size, self.image)[0]
 
     @property
+    def areas(self) -> Floats:
+        """The [N] areas in pixels: of the mask where there is one, and otherwise of the box."""
+        areas = area(self.boxes.astype(float).reshape(-1, 4))
+        for row, shape in enumerate(self.shapes or ()):
+            if shape is not None and self.width:
+                areas[row] = np.count_nonzero(shape.patch(self._size).pixels)
+        return areas
+
+    @property
     def masks(self) -> Flags | None:
         """The [N, H, W] masks, or None without masks. They are made anew each time, at a byte a pixel."""
         return None if self.shapes is None else pasted(self.shapes, self._size)
@@ -201,13 +228,12 @@ class Detections(ArrayInstances):
 
     def to_records(self) -> list[dict[str, Any]]:
         """A flat row for each detection, as `pandas.DataFrame` and `csv.DictWriter` take them."""
-        origin = self._origin()
+        blank = blank_record(self)
         return [
-            origin
-            | {"class": one.name, "score": one.score}
-            | dict(zip(CORNERS, one.box, strict=True))
-            | self._track(one)
-            for one in self
+            blank
+            | {"class": one.name, "score": one.score, "id": one.id, "area": pixels, "zone": zone}
+            | dict(zip(_TABLE_CORNERS + CORNERS, one.box * 2, strict=True))
+            for one, pixels, zone in zip(self, self.areas.tolist(), self._zone_cells(), strict=True)
         ]
 
     def to_supervision(self) -> "supervision.Detections":
@@ -243,6 +269,16 @@ class Detections(ArrayInstances):
 
     def _track(self, one: Detection) -> dict[str, int | None]:
         return {} if self.track_ids is None else {"id": one.id}
+
+    def _zone_cells(self) -> Sequence[str | None]:
+        return [None] * len(self)
+
+
+def blank_record(found: Detections) -> dict[str, Any]:
+    """A row of `COLUMNS` with only what is known of the image."""
+    origin = found._origin()
+    size = {"width": found.width, "height": found.height}
+    return dict.fromkeys(COLUMNS) | origin | size | {"filename": origin["image"]}
 
 
 def _mask(one: Detection) -> dict[str, object]:

@@ -16,6 +16,7 @@ from frcnn.utils.outputs import is_ours
 from frcnn.video.streams import Source, Stream, as_source
 
 _VIDEO_SUFFIXES = ".3gp .avi .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .ts .webm .wmv".split()  # noqa: SIM905
+_VIDEO_SUFFIXES += ".264 .265 .h264 .h265 .hevc .mjpeg .mjpg".split()  # noqa: SIM905, without a container
 _UNREAD_SUFFIXES = ".arw .cr2 .cr3 .dcm .dng .jp2 .jxl .nef .pgm .ppm".split()  # noqa: SIM905
 _MAX_STEM = 200
 

@@ -20,7 +20,9 @@ _OURS = re.compile(
     + rb'|\A\{"info":\{\},"licenses":\[\],"categories"'
     + rb"|\Afilename,width,height,class,xmin,ymin,xmax,ymax,crowd,difficult,split"
     + rb"(,score)?(,class_id)?(,attributes)?\n"
-    + rb"|\Afilename,width,height,class,xmin,ymin,xmax,ymax,score,frame,time,id\n",
+    + rb"|\Afilename,width,height,class,xmin,ymin,xmax,ymax,score,frame,time,id"
+    + rb"(,area,zone,image,x1,y1,x2,y2)?\n"
+    + rb"|\Aframe,time,id,class,place,event\n",
     re.DOTALL,
 )
 _METADATA_BYTES = 1 << 16  # at either end of a file

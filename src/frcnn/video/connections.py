@@ -13,7 +13,7 @@ from av.container import InputContainer
 
 from frcnn.utils.console import note
 from frcnn.video import stream_errors
-from frcnn.video.files import MAX_RATE, Packet
+from frcnn.video.files import MAX_RATE, NO_TIMESTAMPS, Packet
 from frcnn.video.stream_errors import FAILURES, StreamError, explained, is_untrusted
 from frcnn.video.streams import TIMEOUT, Stream
 from frcnn.video.tls import Trust
@@ -35,7 +35,6 @@ _MAX_BURST_BYTES = 1 << 28
 _STEADY_SECONDS = 3.0
 _JITTER = 1.0
 _MAX_DURATION = 7 * 24 * 3600  # a longer one stands for "unknown"
-_NO_TIMESTAMPS = 0x80  # FFmpeg's flag for a format whose times it makes up
 
 
 class Connection:
@@ -162,8 +161,10 @@ def _open_camera(number: int) -> InputContainer:
 def states_its_end(connection: Connection) -> bool:
     if connection.body:  # whose duration may be that of a live stream's first fragment
         return connection.body.is_finite
+    if connection.segments:  # FFmpeg knows only the duration of the first variant, which may be missing
+        return connection.segments.is_closed
     container = connection.container
-    return container.format.name in ("hls", "rtsp") and (container.duration or 0) > 0
+    return container.format.name == "rtsp" and (container.duration or 0) > 0
 
 
 def is_recording(connection: Connection) -> bool:
@@ -197,7 +198,7 @@ def is_recording(connection: Connection) -> bool:
 
 def _with_times(connection: Connection) -> Iterator[tuple[Packet, float]]:
     """Each packet that arrives, with the seconds that it takes to play up to it."""
-    has_times = not connection.container.format.flags & _NO_TIMESTAMPS
+    has_times = not connection.container.format.flags & NO_TIMESTAMPS
     played = 0.0
     last = None
     for packet in connection.look_ahead():

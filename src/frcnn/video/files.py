@@ -18,6 +18,7 @@ from frcnn.video.streams import Frame
 
 USUAL_RATE = Fraction(25)
 MAX_RATE = 240  # a stream that states no rate is given that of its clock
+NO_TIMESTAMPS = 0x80  # FFmpeg's flag for a format whose times it makes up
 # A container's duration is rounded, and may be that of a longer sound track.
 _MIN_FRACTION_READ = 0.9
 _SPARE_SECONDS = 0.2
@@ -129,7 +130,15 @@ def open_video(path: Path) -> Iterator[Video]:
         with av.open(str(path.absolute())) as container:
             if not container.streams.video:
                 raise ImageError(f"{path} has no pictures")
-            yield Video(str(path), container, _packets_of(path, container))
+            video = Video(str(path), container, _packets_of(path, container))
+            if (
+                container.format.flags & NO_TIMESTAMPS
+                and not container.streams.video[0].codec_context.framerate
+            ):
+                log.warning(
+                    "%s states no frame rate, so its times assume %g frames a second", path, video.rate
+                )
+            yield video
     except av.FFmpegError as error:
         raise ImageError(f"{path} cannot be read as a video: {error.strerror}") from error
 

@@ -211,7 +211,10 @@ class Segments:
         self.error: BaseException | None = None
         self.is_broken = False
         """A segment is missing. FFmpeg would go on to the next in silence."""
+        self.is_closed = False
+        """A playlist has said that nothing will be added to it."""
         self._client = client
+        self._playlists: set[str] = set()  # which their addresses do not tell from segments
 
     def fetch(self, url: str, _flags: int, options: dict[str, str]) -> BytesIO:
         try:
@@ -220,7 +223,7 @@ class Segments:
         except BaseException as error:  # such as Ctrl-C
             self.error = error
             # A stream plays without one of its variants.
-            self.is_broken = not (isinstance(error, FAILURES) and ".m3u" in url)
+            self.is_broken = not (isinstance(error, FAILURES) and url in self._playlists)
         return BytesIO()
 
     def _content(self, url: str, options: dict[str, str]) -> bytes:
@@ -243,7 +246,12 @@ class Segments:
             return content
         # FFmpeg does not learn of a redirect, and would take the links to start from the first address.
         playlist = content.decode(errors="replace")
-        return _LINK.sub(lambda link: urljoin(response.url, link[0].strip()), playlist).encode()
+        playlist = _LINK.sub(lambda link: urljoin(response.url, link[0].strip()), playlist)
+        self._playlists.add(url)
+        self.is_closed |= "#EXT-X-ENDLIST" in playlist
+        if "#EXT-X-STREAM-INF" in playlist:  # it lists variants, and no segments
+            self._playlists.update(_LINK.findall(playlist))
+        return playlist.encode()
 
 
 def _decrypted(segment: bytes, key: str, iv: str) -> bytes:

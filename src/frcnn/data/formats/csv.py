@@ -116,7 +116,8 @@ def claim(folder: Folder) -> Claim | None:
     for path in folder.with_suffix(*SUFFIXES):
         if not (header := folder.sniff(_header_of, path)):
             continue
-        if "score" in header.names and "difficult" not in header.names:  # our pre-labels have both
+        is_ours = "difficult" in header.names or path.name == "annotations.csv"  # pre-labels have scores
+        if "score" in header.names and not is_ours:
             results.append(path)
         elif set(header.names).isdisjoint(_IMAGE) and not _names_images(folder, path, header):
             imageless.append(path)

@@ -1,4 +1,4 @@
-"""`frcnn detect --format csv` and `mot` for videos and tracks, written a frame at a time."""
+"""The tables of `frcnn detect`, written a frame at a time: `--format csv`, `--format mot` and `--events`."""
 
 import csv
 import io
@@ -8,29 +8,45 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from frcnn.data.detections import COLUMNS, Detections, blank_record
 from frcnn.data.tables import guarded
 from frcnn.data.writers.common import SCORE_DIGITS
-from frcnn.inference.pipeline import FrameResult, Sink
+from frcnn.inference.pipeline import FrameResult, Sink, SourceResults
 from frcnn.inference.sources import output_stems
 from frcnn.utils.errors import SettingError
 from frcnn.utils.outputs import is_ours
 from frcnn.video.partial_files import guard_with_partials, partial_file, whole_or_undone
 from frcnn.video.streams import Source, is_live
+from frcnn.video.tracking.events import Event, EventLog
 
 _Row = Sequence[str | float | None]
 _DIGITS = 2
+_COLUMN_DIGITS = {"score": SCORE_DIGITS, "time": 6}
+_EVENTS_HEADER = "frame,time,id,class,place,event\n"
 _MOT_ROW = re.compile(rb"\d+,\d+(,-?\d+\.\d\d?){4},[01]\.\d+,-1,-1,-1\n")
 _MAX_ROW_BYTES = 200
 _FILE_SUFFIXES = (".csv", ".txt", ".json", ".jsonl", ".xlsx", ".tsv", ".jpg", ".png", ".tif")
 
 
-def _csv_rows(result: FrameResult) -> Iterator[_Row]:
-    found = result.found
-    image = guarded(str(found.image or result.source)), found.width, found.height
-    for one in found:
-        box = (round(number, _DIGITS) for number in one.box)
-        score = round(one.score, SCORE_DIGITS)
-        yield *image, guarded(one.name), *box, score, result.number, found.time, one.id
+def csv_of_photos(photos: Iterable[Detections]) -> str:
+    return TABLE_FORMATS["csv"].header + _as_text(row for found in photos for row in _csv_rows(found))
+
+
+def _csv_rows(found: Detections, frame: int | None = None) -> Iterator[_Row]:
+    """A photo or a page without objects has a row too. A video's frames are numbered, and so need none."""
+    records = found.to_records() or ([blank_record(found)] if found.time is None else [])
+    for record in records:
+        yield [
+            round(value, _COLUMN_DIGITS.get(name, _DIGITS)) if isinstance(value, float) else value
+            for name, value in (record | {"frame": frame}).items()
+        ]
+
+
+def _as_text(rows: Iterable[_Row]) -> str:
+    text = io.StringIO()
+    safe_rows = ([guarded(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(safe_rows)
+    return text.getvalue()
 
 
 def _mot_rows(result: FrameResult) -> Iterator[_Row]:
@@ -55,8 +71,8 @@ class TableFormat:
 TABLE_FORMATS = {
     "csv": TableFormat(
         ".csv",
-        "filename,width,height,class,xmin,ymin,xmax,ymax,score,frame,time,id\n",
-        _csv_rows,
+        ",".join(COLUMNS) + "\n",
+        lambda result: _csv_rows(result.found, result.number),
         "detections",
     ),
     "mot": TableFormat(".txt", "", _mot_rows),
@@ -70,8 +86,8 @@ class Tables(Sink):
         self, table_format: TableFormat, out: Path | None, sources: Sequence[Source], inputs: Iterable[Path]
     ) -> None:
         self._format = table_format
-        self._paths = self._places(out, sources)
-        guard_with_partials({path for path in self._paths.values() if path}, inputs, _is_our_table)
+        self.paths = self._places(out, sources)
+        guard_with_partials({path for path in self.paths.values() if path}, inputs, _is_our_table)
         self._file = ExitStack()
         self._open_path: Path | None = None
         self._append: Callable[[str], None] | None = None
@@ -80,15 +96,13 @@ class Tables(Sink):
         return self._file
 
     def write(self, result: FrameResult) -> None:
-        path = self._paths[result.source]
+        path = self.paths[result.source]
         if self._append is None or path != self._open_path:
             self._file.close()
             self._append = self._file.enter_context(_opened(path, is_live(result.source)))
             self._open_path = path
             self._append(self._format.header)
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(self._format.rows(result))
-        self._append(text.getvalue())
+        self._append(_as_text(self._format.rows(result)))
 
     def _places(self, out: Path | None, sources: Sequence[Source]) -> Mapping[Source, Path | None]:
         suffix = self._format.suffix
@@ -106,6 +120,40 @@ class Tables(Sink):
         return {
             source: out / f"{shared_stem or stem}{suffix}" for source, stem in output_stems(sources).items()
         }
+
+
+class Events(Sink):
+    """A row for each crossing of a line, and for each entry to and exit from a zone."""
+
+    def __init__(
+        self, path: Path, sources: Sequence[Source], inputs: Iterable[Path], other_outputs: Iterable[Path]
+    ) -> None:
+        if len(sources) > 1:
+            raise SettingError(
+                f"--events is for one video or folder of frames, not {len(sources)}; run a command for each"
+            )
+        if any(path.resolve() == other.resolve() for other in other_outputs):
+            raise SettingError(f"--events and another output would both be written to {path}")
+        guard_with_partials([path], inputs)
+        self._path = path
+
+    @contextmanager
+    def during_source(self, opened: SourceResults) -> Iterator[None]:
+        self._log = EventLog()
+        with _opened(self._path, is_live(opened.source)) as self._append:
+            self._append(_EVENTS_HEADER)
+            try:
+                yield
+            finally:
+                self._add(self._log.finish())
+
+    def write(self, result: FrameResult) -> None:
+        assert result.tracked is not None
+        assert result.number is not None
+        self._add(self._log.update(result.tracked, result.number))
+
+    def _add(self, events: Iterable[Event]) -> None:
+        self._append(_as_text(events))
 
 
 def _is_our_table(path: Path) -> bool:

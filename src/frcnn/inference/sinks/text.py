@@ -5,13 +5,15 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from frcnn.data.detections import Detections
 from frcnn.inference.pipeline import FrameResult, Sink, SourceResults
 from frcnn.utils.console import log, note, progress_bar
 from frcnn.utils.errors import ImageError
 from frcnn.video.streams import Source
-from frcnn.video.tracking.counting import format_counts, format_crossings
+from frcnn.video.tracking.counting import Zone, format_counts, format_crossings
 from frcnn.video.tracking.tracker import TrackedDetections
 
 _FEW_BOXES = 5  # which may lack an id only because their objects have just appeared
@@ -110,8 +112,60 @@ class Totals(Sink):
             )
 
 
+@dataclass
+class _Tally:
+    """The sums over some stills."""
+
+    images: int = 0
+    empty_images: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    zones: defaultdict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def add(self, found: Detections) -> None:
+        self.images += 1
+        self.empty_images += not len(found)
+        self.counts.update(found.names)
+        for number, zone in enumerate(_zones_of(found), 1):
+            self.zones[number].update(zone.counts)
+
+    def __str__(self) -> str:
+        images = f"{self.images} image{'s' * (self.images > 1)}"
+        empty = f", {self.empty_images} with nothing found" if self.empty_images else ""
+        limit = len(self.counts)
+        zones = (
+            f"\n  zone {number}: {format_counts(counts, limit)}" for number, counts in self.zones.items()
+        )
+        return f"({images}{empty}): {format_counts(self.counts, limit)}{''.join(zones)}"
+
+
+class FolderTotals(Sink):
+    """What was found in the photos and pages of each folder, and in all, said at the end."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._by_folder = defaultdict[Path, _Tally](_Tally)
+        self._overall = _Tally()
+
+    @contextmanager
+    def during_run(self) -> Iterator[None]:
+        yield
+        for folder, tally in self._by_folder.items():
+            self._say(f"Total in {folder if folder.name else folder.resolve()} {tally}")
+        if len(self._by_folder) > 1:
+            self._say(f"Total in all folders {self._overall}")
+
+    def write(self, result: FrameResult) -> None:
+        if result.tracked is None and result.found.image:
+            self._by_folder[result.found.image.parent].add(result.found)
+            self._overall.add(result.found)
+
+
+def _zones_of(found: Detections) -> tuple[Zone, ...]:
+    return found.zones if isinstance(found, TrackedDetections) else ()
+
+
 def _zone_counts(found: Detections) -> str:
-    zones = enumerate(found.zones if isinstance(found, TrackedDetections) else (), 1)
+    zones = enumerate(_zones_of(found), 1)
     return "".join(f"\n  zone {number}: {format_counts(zone.counts, len(found))}" for number, zone in zones)
 
 

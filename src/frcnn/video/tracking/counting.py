@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,11 +20,19 @@ _MAX_COORDINATE = 1e9
 _MAX_CLASSES = 4
 
 
+class Crossing(NamedTuple):
+    id: int
+    name: str
+    way: str
+
+
 @dataclass(frozen=True)
 class Line:
     points: Points
     counts: dict[str, dict[str, int]]
     """By class, how many have crossed "in" and "out" so far."""
+    crossings: tuple[Crossing, ...] = field(default=(), repr=False)
+    """Those that this frame added to the counts."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,8 @@ class Zone:
     points: Points
     counts: dict[str, int]
     """By class, how many are inside now."""
+    occupants: dict[int, str] = field(default_factory=dict, repr=False)
+    """The class of each of them, by its id."""
 
 
 def format_counts(counts: Mapping[str, int], limit: int = _MAX_CLASSES) -> str:
@@ -96,6 +106,7 @@ class LineCounter:
         self._inward = inward(ends).T
         self._offsets = (ends[:, 0] * inward(ends)).sum(axis=1)
         self._counts: list[dict[str, dict[str, int]]] = [{} for _ in lines]
+        self._crossings: list[list[Crossing]] = [[] for _ in lines]
         each_line = (len(lines),)
         self.fields: list[Any] = [
             ("last_centre", float, 2),
@@ -127,15 +138,20 @@ class LineCounter:
         has_crossed = (is_inside != tracks["counted_inside"]) & (tracks["was_clear"] | is_clear)
         has_crossed &= tracks["id"][:, None] > 0
         for row, line in zip(*np.nonzero(has_crossed & tracks["passed_between_ends"]), strict=True):
-            counts = self._counts[line].setdefault(names[tracks["label"][row]], {"in": 0, "out": 0})
-            counts["in" if is_inside[row, line] else "out"] += 1
+            name = names[tracks["label"][row]]
+            way = "in" if is_inside[row, line] else "out"
+            self._counts[line].setdefault(name, {"in": 0, "out": 0})[way] += 1
+            self._crossings[line].append(Crossing(int(tracks["id"][row]), name, way))
         tracks["counted_inside"] ^= has_crossed
         tracks["was_clear"] = is_clear | (tracks["was_clear"] & ~has_crossed)
 
     def lines(self) -> tuple[Line, ...]:
+        """Each with its counts so far, and with its crossings since the last call."""
+        crossings = self._crossings
+        self._crossings = [[] for _ in self._lines]
         return tuple(
-            Line(points, {name: dict(ways) for name, ways in counts.items()})
-            for points, counts in zip(self._lines, self._counts, strict=True)
+            Line(points, {name: dict(ways) for name, ways in counts.items()}, tuple(new))
+            for points, counts, new in zip(self._lines, self._counts, crossings, strict=True)
         )
 
     def _is_clear(self, depth: Floats, boxes: Floats) -> Flags:
@@ -154,12 +170,36 @@ def _separates(start: Floats, end: Floats, points: Points) -> bool:
     return first * second <= 0
 
 
-def count_inside(corners: Points, points: Floats, labels: Ints, names: Sequence[str]) -> Zone:
+def count_inside(corners: Points, points: Floats, ids: Ints, labels: Ints, names: Sequence[str]) -> Zone:
+    is_inside = _are_inside(corners, points)
+    inside = [names[label] for label in labels[is_inside].tolist()]
+    return Zone(corners, dict(Counter(inside)), dict(zip(ids[is_inside].tolist(), inside, strict=True)))
+
+
+def zone_cells(zones: Sequence[Zone], boxes: Floats) -> list[str | None]:
+    """For each box, the numbers of the zones that it is in, such as `1` or `1 3`."""
+    is_inside = [_are_inside(zone.points, centres(boxes)) for zone in zones]
+    return [
+        " ".join(str(number) for number, flags in enumerate(is_inside, 1) if flags[row]) or None
+        for row in range(len(boxes))
+    ]
+
+
+def is_clear_of_edges(corners: Points, box: Floats) -> bool:
+    """Whether a box's centre is further from a zone's outline than jitter would take it."""
+    # In units of the box's sides, and from its centre.
+    starts = (np.array(corners) - centres(box[None])) / np.maximum(sides(box[None]), 1)
+    edges = np.roll(starts, -1, axis=0) - starts
+    along = -(starts * edges).sum(axis=1) / np.maximum((edges**2).sum(axis=1), 1e-12)
+    nearest = starts + along.clip(0, 1)[:, None] * edges
+    return bool(np.linalg.norm(nearest, axis=1).min() > _CLEARANCE)
+
+
+def _are_inside(corners: Points, points: Floats) -> Flags:
     """A point is inside if a ray from it to the right meets an odd number of edges."""
     x1, y1 = np.array(corners).T
     x2, y2 = np.array([*corners[1:], corners[0]]).T
     x, y = points.T[..., None]
     is_level_with = (y1 > y) != (y2 > y)
     is_left_of = ((x2 - x1) * (y - y1) > (x - x1) * (y2 - y1)) == (y2 > y1)
-    is_inside = np.logical_xor.reduce(is_level_with & is_left_of, axis=1)
-    return Zone(corners, dict(Counter(names[label] for label in labels[is_inside].tolist())))
+    return np.logical_xor.reduce(is_level_with & is_left_of, axis=1)

@@ -62,6 +62,9 @@ class TrackedDetections(Detections):
         zones = [zone.counts for zone in self.zones]
         return super().to_dict() | {"counts": {"lines": lines, "zones": zones}}
 
+    def _zone_cells(self) -> list[str | None]:
+        return counting.zone_cells(self.zones, self.boxes)
+
 
 class Tracker:
     """Follows and counts the objects of one video. Give `update` each frame's detections, in order.
@@ -129,7 +132,9 @@ class Tracker:
             **columns,
             seen={names[label]: count for label, count in seen.most_common()},
             lines=self._counter.lines(),
-            zones=tuple(counting.count_inside(zone, centres, present, names) for zone in self._zones),
+            zones=tuple(
+                counting.count_inside(zone, centres, ids[is_present], present, names) for zone in self._zones
+            ),
         )
 
     def __repr__(self) -> str:
