@@ -189,7 +189,8 @@ class Detector:
         window_size = self._backend.batch_size
         if _may_read_ahead(images):
             window_size *= _BATCHES_IN_A_WINDOW if window_size > 1 else 1
-            inputs = read_ahead(inputs, window_size)
+            with self._feeder.selected():  # so that tensors are complete before other threads read them
+                inputs = read_ahead(inputs, window_size)
         return (finish(image, by_tile) for image, by_tile in self._run(job, inputs, window_size))
 
     def propose(self, image: ImageSource, *, bgr: bool = False) -> Detections:
@@ -265,7 +266,8 @@ class Detector:
         for tile in image.tiles:
             transform = Transform(tile.window, self._backend.input.size_for(tile.size))
             proposals = transform.boxes(self._proposer(picture, path)) if self._proposer else None
-            pixels = self._feeder.resized(picture, transform)
+            with self._feeder.selected():
+                pixels = self._feeder.resized(picture, transform)
             # A vast image must be gone before the caller reads it again to draw.
             if tile is image.tiles[-1]:
                 picture = Image.Image()
@@ -284,7 +286,8 @@ class Detector:
                 for start in range(0, len(alike), self._backend.batch_size):
                     batch = alike[start : start + self._backend.batch_size]
                     proposals = [item.proposals for item in batch if item.proposals is not None]
-                    found = job(self._feeder.stacked([item.pixels for item in batch]), proposals)
+                    with self._feeder.selected():
+                        found = job(self._feeder.stacked([item.pixels for item in batch]), proposals)
                     results.update(zip(batch, found, strict=True))
             for item in window:
                 by_tile.append(in_original(results[item], item.transform, item.image.size))

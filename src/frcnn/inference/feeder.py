@@ -1,6 +1,7 @@
 """Making a network's inputs of images, on the host. `model/card.py` has the subclass that uses a GPU."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,10 @@ class Feeder:
 
     def __init__(self, spec: InputSpec) -> None:
         self.spec = spec
+
+    def selected(self) -> AbstractContextManager[object]:
+        """The context in which the other methods, and the back end, must be called."""
+        return nullcontext()
 
     def read(self, source: ImageSource, bgr: bool, pixel_range: PixelRange | None) -> Any:
         """A picture, which has a `size`."""

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -47,11 +48,15 @@ class CardFeeder(Feeder):
         self._backbone = network.backbone
         self._runtime = runtime
 
+    def selected(self) -> AbstractContextManager[object]:
+        return self._runtime.selected()
+
     def read(self, source: ImageSource, bgr: bool, pixel_range: PixelRange | None) -> Any:
         if isinstance(source, Tensor) and source.device.type == self._runtime.device.type:
             pixels = source.permute(1, 2, 0) if source.ndim == 3 and len(source) in (1, 3, 4) else source
             if pixels.dtype == torch.uint8 and pixels.shape[2:] == (3,) and pixels.numel():
-                return _OnCard(pixels.flip(2) if bgr else pixels)
+                with self.selected():
+                    return _OnCard(pixels.flip(2) if bgr else pixels)
         return super().read(source, bgr, pixel_range)
 
     def resized(self, picture: Any, transform: Transform) -> Tensor:

@@ -54,8 +54,16 @@ class Runtime:
         return upload(tensor, self.device)
 
     def selected(self) -> AbstractContextManager[object]:
-        """The context in which graphs and Triton's kernels, which go to the current card, go to this one."""
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        """Makes this card and its default stream the current ones, so that all threads' work is in one queue.
+
+        Whatever the caller has queued on a stream of its own comes first.
+        """
+        if self.device.type != "cuda":
+            return nullcontext()
+        default = torch.cuda.default_stream(self.device)
+        if (current := torch.cuda.current_stream(self.device)) != default:
+            default.wait_stream(current)
+        return _on_stream(default)
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
@@ -81,6 +89,12 @@ class Runtime:
         return f"{self.device} in {str(self.dtype).removeprefix('torch.')}"
 
 
+@contextmanager
+def _on_stream(stream: "torch.cuda.Stream") -> Iterator[None]:
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
+
+
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From pinned memory, a copy to a GPU goes on while the host queues further work."""
     return tensor.pin_memory().to(device, non_blocking=True) if pins_for(device) else tensor.to(device)
@@ -92,7 +106,7 @@ def pins_for(device: torch.device) -> bool:
 
 def _best_device(group: ProcessGroup) -> torch.device:
     if torch.cuda.is_available():
-        return torch.device("cuda")
+        return torch.device("cuda", torch.cuda.current_device())  # which another thread would not know
     # No back end of torch.distributed can exchange tensors that lie on MPS.
     if group.size == 1 and torch.backends.mps.is_available() and agrees_with_cpu(torch.device("mps")):
         return torch.device("mps")

@@ -47,12 +47,15 @@ class CardTrainer(Trainer):
         self._names: list[str] = []
         self._unread: list[tuple[Sequence[ViewKey], Tensor]] = []
 
+    def run(self) -> None:
+        with self.loader.runtime.selected():
+            super().run()
+
     def step(self, keys: Sequence[ViewKey], batch: Batch) -> None:
         # Seeded from the host's generator, whose state is the one that a checkpoint keeps.
         self._card_generator.manual_seed(int(torch.randint(2**62, (), generator=self.generator)))
         tensors = padded(batch, self.network.backbone.strides, len(self.network.classes))
-        with self.loader.runtime.selected():
-            (values,) = self._graphs(list(tensors.values()), tuple(tensors))
+        (values,) = self._graphs(list(tensors.values()), tuple(tensors))
         self._unread.append((keys, values.clone()))
         self.optimiser.update(self.schedule_progress())
         if len(self._unread) == _UNREAD_STEPS or self.epoch.is_integer():
