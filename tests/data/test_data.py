@@ -155,10 +155,6 @@ STILL_MISREAD = [
     "cvat-video-project",
     "labelstudio-two-images",
     "masks-class-values",
-    "results-csv-corners",
-    "results-mot-det",
-    "results-seg-text-empty-row",
-    "results-track-no-conf",
     "yolo-seg-track-id",
 ]
 
@@ -201,11 +197,13 @@ def check_case(folder, case, cli, out):
 def check_export(coco, case):
     names = {category["id"]: category["name"] for category in coco["categories"]}
     assert set(names.values()) == set(case["classes"])
-    assert {image["file_name"] for image in coco["images"]} == case["boxes"].keys()
+    # Some cases name their images from the folder above their source.
+    boxes = {name.removeprefix(f"{case.get('source')}/"): rows for name, rows in case["boxes"].items()}
+    assert {image["file_name"] for image in coco["images"]} == boxes.keys()
     for image in coco["images"]:
         objects = [entry for entry in coco["annotations"] if entry["image_id"] == image["id"]]
         crowds = [entry for entry in objects if entry["iscrowd"]]
-        for entries, rows in ((objects, case["boxes"]), (crowds, case.get("ignore", {}))):
+        for entries, rows in ((objects, boxes), (crowds, case.get("ignore", {}))):
             found = [
                 (names[e["category_id"]], x, y, x + w, y + h) for e in entries for x, y, w, h in [e["bbox"]]
             ]

@@ -2,11 +2,17 @@
 
 import json
 import os
+from itertools import product
 
 import numpy as np
 import pytest
+from pycocotools import mask as coco_masks
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
 import frcnn
+from frcnn.evaluation.results import NameResolver
+from frcnn.evaluation.submissions import read_results
 from layouts import HEIGHT, WIDTH, write_coco, write_files, write_voc, write_yolo
 
 # Ten images, which sort as 1, 10, 2 and so on, each with a box in a place of its own.
@@ -107,6 +113,154 @@ def test_a_text_file_of_detections_for_each_image(text, warning, tmp_path, caplo
     write_files(tmp_path, {"found/labels/a.txt": text})
     assert ap(tmp_path / "data", tmp_path / "found") == 1
     assert warning in caplog.text if warning else not caplog.text
+
+
+BOXES = "0 0.3 0.5 0.4 0.5", "1 0.75 0.75 0.3 0.5"
+POLYGONS = "0 0.1 0.25 0.5 0.25 0.5 0.75 0.1 0.75", "1 0.6 0.5 0.9 0.5 0.9 1 0.6 1"  # whose last 1 is no id
+ENDINGS = {"": 1, " 0.5": 0.5, " {id}": 1, " 0.5 {id}": 0.5}  # with the score that each gives
+
+
+def results_in(path, truth, **options):
+    dataset = frcnn.read_dataset(truth)
+    return [
+        (
+            dataset.samples[row["image"]].path.stem,
+            dataset.classes[row["label"]],
+            *row["box"].round(3),
+            row["score"],
+        )
+        for row in read_results(path, NameResolver(dataset, **options))
+    ]
+
+
+def test_ultralytics_rows_of_every_kind_in_one_folder(tmp_path, caplog):
+    kinds = list(product((BOXES, POLYGONS), ENDINGS))
+    write_yolo(tmp_path / "data", {f"i{n}": PETS["a"] for n in range(len(kinds))})
+    for n, (rows, ending) in enumerate(kinds):
+        text = "".join(f"{row}{ending.format(id=id)}\n" for id, row in enumerate(rows, 1))
+        write_files(tmp_path, {f"found/i{n}.txt": text})
+    assert results_in(tmp_path / "found", tmp_path / "data") == [
+        (f"i{n}", *one, ENDINGS[ending]) for n, (_, ending) in enumerate(kinds) for one in PETS["a"]
+    ]
+    assert "8 of the 16 detections" in caplog.text
+
+
+@pytest.mark.parametrize(("rows", "ending"), list(product((BOXES, POLYGONS), ENDINGS)))
+def test_a_lone_track_is_told_from_a_score_and_a_coordinate(rows, ending, tmp_path):
+    write_yolo(tmp_path / "data", PETS)
+    write_files(tmp_path, {"found/a.txt": rows[0] + ending.format(id=1)})
+    assert results_in(tmp_path / "found", tmp_path / "data") == [("a", *PETS["a"][0], ENDINGS[ending])]
+
+
+@pytest.mark.parametrize(
+    ("whole", "short"),
+    [
+        *((f"{POLYGONS[0]} 0.5", short) for short in ("0", "0 0.27", "0 0.27 3", "0 0.1 0.2 0.27")),
+        ("cat 0.5 10 20 50 60\ncat 0.5 10 20 50 60", "dog 0.8 60 40 90"),
+    ],
+)
+def test_a_short_row_costs_only_itself(whole, short, tmp_path, caplog):
+    write_yolo(tmp_path / "data", PETS)
+    write_files(tmp_path, {"found/a.txt": f"{short}\n{whole}"})
+    assert set(results_in(tmp_path / "found", tmp_path / "data")) == {("a", *PETS["a"][0], 0.5)}
+    assert "a.txt, line 1 has no whole box" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("found", "expected"), [("0.1 0.25 0.5 0.25 0.1 0.75", 1), ("0.5 0.75 0.5 0.25 0.1 0.75", 0)]
+)
+def test_polygons_score_as_masks(found, expected, tmp_path):
+    """The two halves of a box, which have the same envelope and share no pixel."""
+    write_yolo(tmp_path / "data", {"a": PETS["a"][:1]})
+    write_files(tmp_path, {"data/a.txt": "0 0.1 0.25 0.5 0.25 0.1 0.75", "found/a.txt": f"0 {found} 0.9 4"})
+    assert ap(tmp_path / "data", tmp_path / "found") == 1
+    assert ap(tmp_path / "data", tmp_path / "found", iou_type="segm") == expected
+
+
+SUPERVISION = "x_min,y_min,x_max,y_max,class_id,confidence,tracker_id"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "warning"),
+    [
+        ("t.csv", f"{SUPERVISION},class_name,filename\n10,20,50,60,5,0.5,,cat,a.jpg", ""),
+        ("t.csv", f"{SUPERVISION},shot\n10,20,50,60,0,0.5,3,C:\\photos\\a.jpg", ""),
+        ("t.csv", f"{SUPERVISION},frame_index\n10,20,50,60,0,0.5,3,0", "in the order of their names"),
+        ("a.csv", ",xmin,ymin,xmax,ymax,confidence,class,name\n0,10,20,50,60,0.5,15,cat", ""),
+        ("t.txt", "image;label;x;y;w;h;score\na;cat;0,1;0,25;0,4;0,5;0,5", ""),
+        (
+            "t.csv",
+            "image,class,x1,y1,x2,y2,conf\nb,dog,1,2,,,0.9\na,cat,10,20,50,60,0.5",
+            "line 2 has no whole",
+        ),
+    ],
+)
+def test_a_table_of_detections(name, text, warning, tmp_path, caplog):
+    write_yolo(tmp_path / "data", PETS)
+    write_files(tmp_path, {name: text})
+    assert results_in(tmp_path / name, tmp_path / "data") == [("a", *PETS["a"][0], 0.5)]
+    assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("t.csv", f"{SUPERVISION}\n10,20,50,60,0,0.5,", "does not say which image"),
+        ("t.csv", "image,class,x1,y1,x2,y2,score\na,cat,10,20,50,60,high", "line 2: score is 'high'"),
+        ("t.txt", "1,-1,11,21,40,40,0.5,-1,-1,-1", "gives no classes"),
+        ("t.json", [{"image_id": "a", "category_id": 1, "score": 0.5}], "neither a bbox nor a segmentation"),
+        ("a.txt", "0 0.27", "nor has any other row"),
+    ],
+)
+def test_results_that_cannot_be_scored_are_refused_with_the_cause(name, text, cause, tmp_path):
+    write_yolo(tmp_path / "data", PETS)
+    write_files(tmp_path, {name: text})
+    with pytest.raises(frcnn.FrcnnError, match=cause):
+        ap(tmp_path / "data", tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("named", "files"),
+    [
+        ("data", {}),
+        ("data/yard/det/det.txt", {}),
+        ("yard.txt", {"yard.txt": "2 7 11 21 40 40 0.5 -1 -1 -1\n9 7 11 21 40 40 0.5 -1 -1 -1"}),
+        ("labels", {"labels/yard_2.txt": "0 0.3 0.5 0.4 0.5 0.5"}),
+    ],
+)
+def test_the_results_of_a_video_find_its_frames(named, files, tmp_path):
+    for video in ("road", "yard"):
+        info = f"[Sequence]\nseqLength=3\nimWidth={WIDTH}\nimHeight={HEIGHT}"
+        write_files(tmp_path / "data" / video, {"gt/gt.txt": "2,1,11,21,40,40,1,1,1", "seqinfo.ini": info})
+    write_files(tmp_path, {"data/yard/det/det.txt": "2,-1,11,21,40,40,0.5", **files})
+    dataset = frcnn.read_dataset(tmp_path / "data")
+    (found,) = read_results(tmp_path / named, NameResolver(dataset))
+    assert dataset.samples[found["image"]].id == "yard_000002"
+    assert [*found["box"], found["score"]] == pytest.approx([10, 20, 50, 60, 0.5])
+
+
+def test_coco_results_with_masks_and_no_boxes_score_as_in_pycocotools(tmp_path):
+    """The false ring's box is of medium size, but its area is small."""
+    write_coco(tmp_path, PETS)
+    truth = json.loads((tmp_path / "labels.json").read_text())
+    for number, entry in enumerate(truth["annotations"], 1):
+        entry |= {"id": number, "iscrowd": 0, "area": entry["bbox"][2] * entry["bbox"][3]}
+    masks = np.zeros((HEIGHT, WIDTH, 2), np.uint8, order="F")
+    masks[20:60, 10:50, 0] = masks[:50, 50:, 1] = 1
+    masks[1:49, 51:-1, 1] = 0
+    cat = {key: truth["annotations"][0][key] for key in ("image_id", "category_id")}
+    found = [
+        cat | {"score": score, "segmentation": rle | {"counts": rle["counts"].decode()}}
+        for score, rle in zip((0.5, 0.9), coco_masks.encode(masks), strict=True)
+    ]
+    write_files(tmp_path, {"labels.json": truth | {"info": {}}, "found.json": found})
+    official = COCO(tmp_path / "labels.json")
+    scorer = COCOeval(official, official.loadRes(found), "bbox")
+    scorer.evaluate()
+    scorer.accumulate()
+    scorer.summarize()
+    summary = frcnn.evaluate(tmp_path / "labels.json", tmp_path / "found.json").summary
+    assert [summary["AP"], summary["APm"]] == pytest.approx(scorer.stats[[0, 4]]) == [0.25, 0.5]
 
 
 def test_class_indices_against_a_dataset_without_them_are_a_guess(tmp_path, caplog):

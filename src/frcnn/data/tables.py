@@ -33,12 +33,17 @@ class Table:
     path: Path
     lines: Ints
     columns: Mapping[str, Texts]
+    row_name: str = "line"
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def where(self, row: int) -> str:
-        return f"{self.path}, line {self.lines[row]}"
+        return f"{self.path}, {self.row_name} {self.lines[row]}"
+
+    def take(self, rows: Ints) -> "Table":
+        columns = {name: texts[rows] for name, texts in self.columns.items()}
+        return Table(self.path, self.lines[rows], columns, self.row_name)
 
     def refuse(self, faulty: Flags, cause: str) -> None:
         """Raise an error that names the first of the `faulty` rows, if there is one."""
@@ -121,13 +126,13 @@ def first_rows(path: Path) -> Iterator[tuple[int, str, list[str]]]:
 def find_header(path: Path, fits: Callable[[set[str]], bool]) -> Header | None:
     """The first row, under any title, whose names `fit`."""
     for line, delimiter, cells in first_rows(path):
-        names = list(map(_plain, cells))
+        names = list(map(plain_name, cells))
         if fits(set(names)):
             return Header(line, delimiter, names)
     return None
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     name = name.lower().partition("(")[0]
     return re.sub(r"[^a-z0-9]", "", name) or re.sub(r"[\W_]", "", name)
 
@@ -153,7 +158,7 @@ def read_csv(path: Path, header: Header, wanted: Collection[str]) -> Table:
                     f"{path}, line {line} has {len(row)} fields under a header of {width}; "
                     f"put quotes around values that hold a {header.delimiter!r}"
                 )
-            if row[0][:1].lower() == header.names[0][:1] and list(map(_plain, row)) == header.names:
+            if row[0][:1].lower() == header.names[0][:1] and list(map(plain_name, row)) == header.names:
                 continue  # the header again, where files were put end to end
             row += [""] * (width - len(row))
             yield line, [row[place] for place in places.values()]

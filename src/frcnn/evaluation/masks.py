@@ -26,17 +26,22 @@ def has_masks(records: NDArray[np.void] | np.void) -> bool:
 
 def with_masks(records: NDArray[np.void], masks: Sequence[Rle]) -> NDArray[np.void]:
     """Records with a `mask` and its `area`. A `ValueError` says that a mask is damaged."""
-    fields = {name: records.dtype[name] for name in records.dtype.names or ()}
-    extended = np.zeros(len(records), list((fields | {"area": np.float64, "mask": object}).items()))
-    for name in fields:
-        extended[name] = records[name]
+    extended = with_fields(records, area=np.float64, mask=object)
     extended["area"] = rle.areas(masks)
     extended["mask"] = masks
     return extended
 
 
+def with_fields(records: NDArray[np.void], **kinds: type) -> NDArray[np.void]:
+    fields = {name: records.dtype[name] for name in records.dtype.names or ()}
+    extended = np.zeros(len(records), list((fields | kinds).items()))
+    for name in fields:
+        extended[name] = records[name]
+    return extended
+
+
 def detected_areas(found: NDArray[np.void]) -> Floats:
-    return found["area"] if has_masks(found) else box_areas(found)
+    return found["area"] if "area" in (found.dtype.names or ()) else box_areas(found)
 
 
 def mask_iou(found: NDArray[np.void], truth: NDArray[np.void]) -> Callable[[Ints, Ints], Floats]:

@@ -44,10 +44,30 @@ def make_results(
     return results
 
 
+def scores_or_one(scores: Floats, source: Path) -> Floats:
+    """NaN stands for a detection that came without a score."""
+    if count := np.isnan(scores).sum():
+        log.warning(
+            "%d of the %d detections in %s have no scores, so each got 1 and AP means little; "
+            "Ultralytics saves them with save_conf",
+            count,
+            len(scores),
+            source,
+        )
+    return np.nan_to_num(scores, nan=1)
+
+
+def warn_of_skipped(first: str, count: int, kept: int) -> None:
+    """A row without a whole box costs only itself, unless no row has one."""
+    if not kept:
+        raise DatasetError(f"{first} has no class and box of four numbers, and nor has any other row")
+    log.warning("%s has no whole box; %d such row(s) were left out", first, count)
+
+
 def joined(parts: Sequence[Results]) -> Results:
     if len(parts) == 1:
         return parts[0]
-    if parts and has_masks(parts[0]):
+    if parts and parts[0].dtype != RESULT:
         return np.concatenate(parts, dtype=parts[0].dtype)
     # NumPy's own concatenation compares the fields of every piece, which takes far longer.
     return np.frombuffer(bytearray().join(part.data for part in parts), RESULT)
@@ -152,7 +172,7 @@ class NameResolver:
         if self.wants_masks and not has_masks(results):
             if len(results):
                 raise DatasetError(
-                    f"{source} is in a format whose masks are not read; give COCO's JSON results"
+                    f"{source} holds no masks; give COCO's JSON results or polygons, or score the boxes"
                 )
             results = with_masks(results, [])
         if merged := [label for label, names in self._names_by_label.items() if len(names) > 1]:

@@ -47,14 +47,14 @@ _IMAGE_FOLDER = re.compile(
 )
 NO_HEADER = "has no header that names an image and a box, such as image,class,xmin,ymin,xmax,ymax"
 # Names as `find_header` gives them, the likeliest first.
-_IMAGE = (
+IMAGE_COLUMNS = (
     *("imagepath", "filepath", "filename", "imagefilename", "imagefile", "imagename", "imgpath", "imgname"),
     *("path", "file", "image", "img", "photo", "imageid", "imgid", "frame", "name", "id"),
 )
 _ATTRIBUTES = ("pose", "truncated", "occluded")
 _FLAGS = ("iscrowd", "crowd", "difficult", "score", "attributes", *_ATTRIBUTES)
-_CONFIDENCE = ("scores", "confidence", "confidencescore", "conf", "probability", "prob")
-_CLASS = (
+CONFIDENCE_COLUMNS = ("scores", "confidence", "confidencescore", "conf", "probability", "prob")
+CLASS_COLUMNS = (
     *("classname", "labelname", "categoryname", "class", "label", "category", "classes", "labels", "species"),
     *("object", "name", "classid", "labelid", "categoryid"),
 )
@@ -119,7 +119,7 @@ def claim(folder: Folder) -> Claim | None:
         is_ours = "difficult" in header.names or path.name == "annotations.csv"  # pre-labels have scores
         if "score" in header.names and not is_ours:
             results.append(path)
-        elif set(header.names).isdisjoint(_IMAGE) and not _names_images(folder, path, header):
+        elif set(header.names).isdisjoint(IMAGE_COLUMNS) and not _names_images(folder, path, header):
             imageless.append(path)
         elif has_confidences(folder, path):
             scored.append(path)
@@ -217,7 +217,7 @@ def _rows(builder: DatasetBuilder, path: Path) -> list[_Row]:
         name = next((name for name in names if name in table.columns), None)
         return [default] * len(table) if name is None else list(map(unguarded, table.columns[name].tolist()))
 
-    boxes, blanks = _boxes(table, columns)
+    boxes, blanks = read_boxes(table, columns.layout, columns.box)
     sides = [to_numbers(table.columns[name]).tolist() for name in columns.size]
     sizes = list(map(recorded_size, *sides)) if sides else [None] * len(table)
     crowd = map(is_true, texts("iscrowd", "crowd"))
@@ -249,11 +249,11 @@ def _attributes(packed: str, *cells: str) -> Attributes:
     return attributes_of(given)
 
 
-def _boxes(table: Table, columns: _Columns) -> tuple[Floats, list[bool]]:
+def read_boxes(table: Table, layout: Layout, columns: list[str]) -> tuple[Floats, list[bool]]:
     """Each row's corners, NaN where it has none, and whether it leaves the box empty."""
-    cells = np.stack([table.columns[name] for name in columns.box], axis=1)
+    cells = np.stack([table.columns[name] for name in columns], axis=1)
     blanks = [not re.sub(r"(?i)nan|n/?a|null|none|[\W_]", "", "".join(row)) for row in cells.tolist()]
-    if len(columns.box) == 1:
+    if len(columns) == 1:
         packed = (re.sub(r"[\[\](),;]", " ", text).split() for text in cells[:, 0])
         unpacked = [values if len(values) == 4 else [""] * 4 for values in packed]
         cells = np.array(unpacked, cells.dtype).reshape(-1, 4)
@@ -266,7 +266,7 @@ def _boxes(table: Table, columns: _Columns) -> tuple[Floats, list[bool]]:
         )
     boxes = to_numbers(cells.ravel()).reshape(-1, 4)
     with np.errstate(over="ignore", invalid="ignore"):  # a damaged file can hold any number
-        return as_corners(boxes, columns.layout), blanks
+        return as_corners(boxes, layout), blanks
 
 
 def with_sibling_images(folder: Folder, table: Path) -> Folder:
@@ -300,7 +300,7 @@ def with_sibling_images(folder: Folder, table: Path) -> Folder:
 
 def _header_of(path: Path) -> Header | None:
     """The row that names a box's columns, or the names that a known table without a header would have."""
-    if header := find_header(path, lambda names: _layout(names) is not None):
+    if header := find_header(path, lambda names: box_columns(names) is not None):
         return header
     rows = defaultdict(list)
     for line, delimiter, cells in first_rows(path):
@@ -325,7 +325,7 @@ def _confidence_column(path: Path, header: Header) -> str | None:
     ]
     for index, name in enumerate(header.names):
         values = (to_number(cells[index].strip(' "')) for cells in rows if index < len(cells))
-        if name in _CONFIDENCE and any(value % 1 > 0 for value in values):
+        if name in CONFIDENCE_COLUMNS and any(value % 1 > 0 for value in values):
             return name
     return None
 
@@ -336,7 +336,7 @@ def _letter(cell: str) -> str:
     return "n" if is_number(cell) else "t" if cell else "_"
 
 
-def _layout(names: set[str]) -> tuple[Layout, list[str]] | None:
+def box_columns(names: set[str]) -> tuple[Layout, list[str]] | None:
     """How the boxes are given, and in which columns."""
     for kind, spellings in _LAYOUTS.items():
         for spelling in spellings:
@@ -348,13 +348,13 @@ def _layout(names: set[str]) -> tuple[Layout, list[str]] | None:
 
 
 def _columns_of(folder: Folder, path: Path, header: Header) -> _Columns:
-    layout, box = _layout(set(header.names)) or ("corners", [])
+    layout, box = box_columns(set(header.names)) or ("corners", [])
     spare = set(header.names) - {*box, *_FLAGS, ""}
     size = _take(_SIZES, spare)
     split = _take(_SPLIT_COLUMNS, spare)
     image = _image_column(folder, path, header, spare)
     spare.remove(image)
-    label = _take(_CLASS, spare)
+    label = _take(CLASS_COLUMNS, spare)
     return _Columns(layout, box, image, label, size, split, sorted(spare))
 
 
@@ -374,7 +374,7 @@ def _image_column(folder: Folder, path: Path, header: Header, spare: set[str]) -
         values = {unguarded(row[index].strip()) for row in rows if index < len(row)}
         found = sum(map(folder.has_image_called, values))
         has_extension = any(is_image(written_path(value)) for value in values)
-        usualness = len(_IMAGE) - _IMAGE.index(column) if column in _IMAGE else 0
+        usualness = len(IMAGE_COLUMNS) - IMAGE_COLUMNS.index(column) if column in IMAGE_COLUMNS else 0
         # A stray number among scores or flags may happen to be an image's stem.
         is_found = (
             found > 0 if usualness or has_extension else found > len(values) / 2 or found > _CHANCE_HITS
@@ -382,7 +382,9 @@ def _image_column(folder: Folder, path: Path, header: Header, spare: set[str]) -
         return is_found, has_extension, usualness, found if is_found else 0
 
     candidates = [
-        column for column in header.names if column in spare and (column in _IMAGE or column not in _CLASS)
+        column
+        for column in header.names
+        if column in spare and (column in IMAGE_COLUMNS or column not in CLASS_COLUMNS)
     ]
     evidence_of = {column: evidence(column) for column in candidates}
     best = max(evidence_of.values(), default=())

@@ -9,32 +9,35 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import numpy as np
 
-from frcnn.data.dataset import Dataset
+from frcnn.data.dataset import Dataset, box_areas
 from frcnn.data.files import first_json_bytes, read_json, read_json_list
 from frcnn.data.formats.coco import Category, Encoded, Id, Image, Segmentation, as_shape
-from frcnn.evaluation.masks import has_masks, with_masks
+from frcnn.evaluation.masks import has_masks, with_fields, with_masks
 from frcnn.evaluation.results import RESULT, UNKNOWN, NameResolver, Results, pack_result
 from frcnn.evaluation.submissions.numbering import names_by_number, numbers_by_label
 from frcnn.structures import rle
 from frcnn.structures.boxes import sides
+from frcnn.structures.shapes import Bitmap
 from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
 
 _WHAT = "a COCO results file"
+_NO_BOX = (0, 0, 0, 0)
 
 
 class _Entry(msgspec.Struct, gc=False):
     image_id: Id
     category_id: Id
-    bbox: tuple[float, float, float, float]
     score: float
+    bbox: tuple[float, ...] | None = None
     category_name: str | None = None
     file_name: str | None = None
 
 
 class _MaskEntry(_Entry, kw_only=True, gc=False):
-    segmentation: Segmentation
-    bbox: tuple[float, float, float, float] = (0, 0, 0, 0)  # a mask is scored without it
+    segmentation: Segmentation | None = None
+    poly: list[float] | None = None
+    """The corners of Ultralytics' oriented box."""
 
 
 _AnyEntry = TypeVar("_AnyEntry", bound=_Entry)
@@ -46,10 +49,11 @@ class _File(msgspec.Struct, Generic[_AnyEntry]):
     images: list[Image] = []
 
 
-def read(path: Path, resolver: NameResolver) -> list[Results]:
-    kind: Any = _MaskEntry if resolver.wants_masks else _Entry
-    what = f"{_WHAT} with masks" if resolver.wants_masks else _WHAT
-    file = read_json(path, _File[kind], what) if first_json_bytes(path).startswith(b"{") else None
+def read(path: Path, resolver: NameResolver, *, lacks_boxes: bool = False) -> list[Results]:
+    """Masks are decoded only if they are scored, or turn out to be needed in place of boxes."""
+    reads_masks = resolver.wants_masks or lacks_boxes
+    kind: Any = _MaskEntry if reads_masks else _Entry
+    file = read_json(path, _File[kind], _WHAT) if first_json_bytes(path).startswith(b"{") else None
     names = {str(c.id): str(c.name) for c in (file.categories if file else ()) if c.name is not None}
     file_names = {image.id: image.file_name for image in (file.images if file else ()) if image.file_name}
     # Until the end, an entry's image and label only count the distinct ids in the order in which they came.
@@ -57,14 +61,20 @@ def read(path: Path, resolver: NameResolver) -> list[Results]:
     labels: dict[Id, int] = defaultdict(count().__next__)
     records = bytearray()
     segmentations = []
-    for entries in [file.annotations] if file else read_json_list(path, list[kind], what):
-        if resolver.wants_masks:
-            segmentations += [entry.segmentation for entry in entries]
+    for entries in [file.annotations] if file else read_json_list(path, list[kind], _WHAT):
+        if reads_masks:
+            segmentations += [entry.poly or entry.segmentation for entry in entries]
         names |= {str(entry.category_id): entry.category_name for entry in entries if entry.category_name}
         if entries and entries[0].file_name:
             file_names |= {entry.image_id: entry.file_name for entry in entries if entry.file_name}
         for entry in entries:  # packing takes half the time of gathering a column at a time
-            x, y, w, h = entry.bbox
+            try:
+                x, y, w, h = entry.bbox or _NO_BOX
+            except ValueError:
+                number = len(records) // RESULT.itemsize
+                raise DatasetError(f"{path}: the bbox of entry {number} is not four numbers") from None
+            if not (entry.bbox or reads_masks):
+                return read(path, resolver, lacks_boxes=True)
             records += pack_result(
                 x, y, x + w, y + h, w, h, images[entry.image_id], labels[entry.category_id], entry.score
             )
@@ -89,17 +99,42 @@ def read(path: Path, resolver: NameResolver) -> list[Results]:
     results["label"] = resolver.labels(named)[results["label"]]
     if resolver.wants_masks:
         results = _with_segmentations(path, results, segmentations, resolver.dataset)
+    elif lacks_boxes:
+        results = _with_envelopes(path, results, segmentations)
     return [results]
 
 
+def _with_envelopes(path: Path, results: Results, segmentations: list[Segmentation | None]) -> Results:
+    """As in COCO's own tool, a mask without a box gets the box around it, and its own area."""
+    results = with_fields(results, area=np.float64)
+    results["area"] = box_areas(results)
+    for row in np.flatnonzero(~results["sides"].any(axis=1)).tolist():
+        segmentation = segmentations[row]
+        if not (segmentation or results["box"][row].any()):
+            raise DatasetError(f"{path}: entry {row} has neither a bbox nor a segmentation")
+        try:
+            shape = as_shape(segmentation or [])
+        except ValueError as error:
+            raise DatasetError(f"{path}: the mask of entry {row} cannot be used: {error}") from error
+        box = rle.envelopes([shape.grid]) if isinstance(shape, Bitmap) else np.array([shape.envelope])
+        results["box"][row] = box[0]
+        results["sides"][row] = sides(box)[0]
+        results["area"][row] = rle.areas([shape.grid])[0] if isinstance(shape, Bitmap) else sides(box).prod()
+    return results
+
+
 def _with_segmentations(
-    path: Path, results: Results, segmentations: list[Segmentation], dataset: Dataset
+    path: Path, results: Results, segmentations: list[Segmentation | None], dataset: Dataset
 ) -> Results:
     masks = []
     try:
         for segmentation, image in zip(segmentations, results["image"].tolist(), strict=True):
             sample = dataset.samples[image]
             assert sample.size is not None
+            if segmentation is None:
+                raise DatasetError(
+                    f"{path} is not {_WHAT} with masks: entry {len(masks)} has no segmentation"
+                )
             if isinstance(segmentation, Encoded):
                 masks.append(segmentation.compressed())
             else:

@@ -1,6 +1,8 @@
 """The output of `frcnn detect --json`: a line for each image."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -9,7 +11,8 @@ import numpy as np
 from frcnn.data.detections import Detections
 from frcnn.data.files import decode_json, numbered_lines
 from frcnn.data.formats.coco import Encoded
-from frcnn.evaluation.results import NameResolver, Results, collect
+from frcnn.evaluation.results import UNKNOWN, NameResolver, Results, collect
+from frcnn.evaluation.submissions.frames import locate
 from frcnn.structures import rle
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.errors import DatasetError
@@ -27,23 +30,45 @@ class _Line(msgspec.Struct):
     detections: list[_Found]
     width: int = 1
     height: int = 1
+    frame: int | None = None
 
 
 def read(path: Path, resolver: NameResolver) -> Results:
-    if resolver.class_map:  # a line names only the classes that it has
-        resolver.expect({name for found in read_detections(path) for name in found.classes})
-    return collect(resolver, read_detections(path, resolver.wants_masks), str(path))
+    names = []
+    frames = []
+    for _, line in _lines(path):
+        resolver.expect(found.name for found in line.detections)  # a line names only the classes that it has
+        names.append(line.image)
+        frames.append(line.frame)
+    found = read_detections(path, resolver.wants_masks)
+    if any(frame is not None for frame in frames):
+        samples = resolver.dataset.samples
+        located = zip(found, locate(resolver, names, frames, str(path)).tolist(), strict=True)
+        found = (replace(one, image=samples[image].path) for one, image in located if image != UNKNOWN)
+    return collect(resolver, found, str(path))
+
+
+def _lines(path: Path) -> Iterator[tuple[int, _Line]]:
+    for number, text in numbered_lines(path):
+        with _naming_line(path, number):
+            line = decode_json(text, _Line)
+        yield number, line
+
+
+@contextmanager
+def _naming_line(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise DatasetError(
+            f"{path}, line {number} is not a line of `frcnn detect --json`: {error}"
+        ) from error
 
 
 def read_detections(path: Path, with_masks: bool = False) -> Iterator[Detections]:
-    for number, text in numbered_lines(path):
-        try:
-            line = decode_json(text, _Line)
+    for number, line in _lines(path):
+        with _naming_line(path, number):
             shapes = _shapes(line) if with_masks else None
-        except ValueError as error:
-            raise DatasetError(
-                f"{path}, line {number} is not a line of `frcnn detect --json`: {error}"
-            ) from error
         boxes = np.array([found.box for found in line.detections])
         scores = np.array([found.score for found in line.detections])
         names = tuple(found.name for found in line.detections)

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from frcnn.data.builder import UNNAMED
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import as_file_name
 from frcnn.evaluation.results import NameResolver
 from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
 
+PEOPLE = ("person", "pedestrian")
 _MAX_SHOWN = 5
 
 
@@ -35,6 +37,23 @@ def names_by_index(resolver: NameResolver, used: set[int], source: Path) -> Mapp
         shown,
     )
     return dict(enumerate(dataset.classes))
+
+
+def label_of_unnamed(resolver: NameResolver, source: Path) -> int:
+    """The class of rows that give none. The formats that have no classes were made for people."""
+    classes = resolver.dataset.classes
+    if UNNAMED in resolver.class_map:
+        return resolver.label(UNNAMED)
+    if len(classes) == 1:
+        return 0
+    remedy = f"with a row such as `{UNNAMED},car` in --class-map"
+    person = next((name for name in classes if name.lower() in PEOPLE), None)
+    if person is None:
+        raise DatasetError(f"{source} gives no classes, and the truth has {len(classes)}; name one {remedy}")
+    log.warning(
+        "%s gives no classes, so each box was taken for a %s; name another %s", source, person, remedy
+    )
+    return classes.index(person)
 
 
 def distinct_ids(dataset: Dataset) -> list[str]:

@@ -1,4 +1,4 @@
-"""The results of VOC, ILSVRC, Caltech and VisDrone: text files with a row for each detection."""
+"""The results of VOC, ILSVRC, Caltech, MOTChallenge and VisDrone: text with a row for each detection."""
 
 import re
 from collections import Counter
@@ -14,12 +14,21 @@ from frcnn.data.formats.caltech import FRAME_STEP, frame_id
 from frcnn.data.formats.visdrone import CLASSES, OPTIONAL, ROW
 from frcnn.data.formats.voc import CORNERS, ONE_BASED
 from frcnn.data.tables import Table, read_rows
-from frcnn.evaluation.results import NameResolver, Results, make_results
-from frcnn.evaluation.submissions.numbering import distinct_ids, names_by_number, numbers_by_label
+from frcnn.evaluation.results import UNKNOWN, NameResolver, Results, make_results, scores_or_one
+from frcnn.evaluation.submissions.frames import frames_of
+from frcnn.evaluation.submissions.numbering import (
+    PEOPLE,
+    distinct_ids,
+    label_of_unnamed,
+    names_by_number,
+    numbers_by_label,
+)
 from frcnn.structures.boxes import Ints
+from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
 
 VOC_FILE = re.compile(r"comp\d+_(?:[0-9a-f-]{36}_)?det_[^_]+_(.+)")
+CALTECH_FILE = re.compile(r"set\d+/V\d+")
 _UNSAFE = re.compile(r"[^a-z0-9_ -]")
 
 
@@ -73,10 +82,11 @@ def read_ilsvrc(files: list[Path], resolver: NameResolver) -> Iterator[Results]:
     """One file, with images and classes by number."""
     names = names_by_number(resolver.dataset) or {}
     for path in files:
-        table = read_rows(path, "index class score xmin ymin xmax ymax")
-        indices, numbers = table.numbers("index", "class").astype(int).T.tolist()
+        table = read_rows(path, "image class score xmin ymin xmax ymax")
+        numbers = table.numbers("class")[:, 0].astype(int).tolist()
         labels = resolver.labels([names.get(number, number) for number in numbers])
-        yield _one_based_results(table, resolver.images(indices, table.where), labels)
+        ids = [name.removesuffix(".0") for name in table.columns["image"].tolist()]
+        yield _one_based_results(table, resolver.images(ids, table.where), labels)
 
 
 def write_ilsvrc(dataset: Dataset, results: Results) -> dict[str, str]:
@@ -99,40 +109,81 @@ def _score_and_corners(found: np.void) -> str:
 
 def read_caltech(files: list[Path], resolver: NameResolver) -> Iterator[Results]:
     """A file for each video, in a folder for each set."""
-    image_of = {sample.id: image for image, sample in enumerate(resolver.dataset.samples)}
-    return (_read_video(path, resolver, image_of) for path in files)
+    samples = resolver.dataset.samples
+    image_of = {name: image for image, sample in enumerate(samples) for name in (sample.path.stem, sample.id)}
+    label = 0 if resolver.dataset.format == "caltech" else label_of_unnamed(resolver, files[0])
+    return (_read_video(path, resolver, image_of, label) for path in files)
 
 
-def _read_video(path: Path, resolver: NameResolver, image_of: dict[int | str, int]) -> Results:
+def _read_video(path: Path, resolver: NameResolver, image_of: dict[int | str, int], label: int) -> Results:
     table = read_rows(path, "frame x y w h score")
     video = f"{path.absolute().parent.name}_{path.stem}"
     values = table.numbers("frame", "x", "y", "w", "h", "score")
     table.refuse(values[:, 0] % 1 != 0, "the frame is not a whole number")
-    rows = np.flatnonzero((values[:, 0] % FRAME_STEP == 0) & (values[:, 0] > 0))
-    if len(rows):  # the video must be known, whereas frames past its end are skipped
+    step = FRAME_STEP if resolver.dataset.format == "caltech" else 1
+    rows = np.flatnonzero((values[:, 0] % step == 0) & (values[:, 0] > 0))
+    # The video must be known, whereas frames past its end are skipped.
+    if len(rows) and not any(str(name).startswith(f"{video}_") for name in image_of):
         resolver.images([frame_id(video, FRAME_STEP)], lambda _: table.where(rows[0]))
     images = np.array([image_of.get(frame_id(video, int(frame)), -1) for frame in values[rows, 0]], int)
     values = values[rows[images >= 0]]
-    return make_results(images[images >= 0], 0, values[:, 5], values[:, 1:5], xywh=True)
+    return make_results(images[images >= 0], label, values[:, 5], values[:, 1:5], xywh=True)
 
 
 def write_caltech(dataset: Dataset, results: Results) -> dict[str, str]:
     places = []
     for sample in dataset.samples:
-        path = f"{sample.path.parent.as_posix()}_{sample.id}".replace("/", "_")
+        name = sample.id if isinstance(sample.id, str) else sample.path.stem
+        path = f"{sample.path.parent.as_posix()}_{name}".replace("/", "_")
         if not (named := re.search(r"(set\d+)_(V\d+)_(?:images_)?I(\d+)$", path)):
             raise DatasetError(
                 f"{sample.path} is not named as Caltech's frames are, such as set06_V000_I00029"
             )
         places.append((f"{named[1]}/{named[2]}.txt", int(named[3]) + 1))
     lines: dict[str, list[str]] = {file: [] for file, _ in places}
-    people = [label for label, name in enumerate(dataset.classes) if name.lower() in ("person", "pedestrian")]
+    people = [label for label, name in enumerate(dataset.classes) if name.lower() in PEOPLE]
     if not people:
         raise DatasetError("no class is called person; rename one with --class-map")
     for found in results[np.isin(results["label"], people)]:
         file, frame = places[found["image"]]
         lines[file].append(f"{frame},{_corner_and_size(found)},{found['score']}\n")
     return {file: "".join(rows) for file, rows in lines.items()}
+
+
+def read_mot(files: list[Path], resolver: NameResolver) -> Iterator[Results]:
+    """A file for each video, named after it or as its `det/det.txt`. Frames and pixels count from 1."""
+    for path in files:
+        table = read_rows(path, "frame id left top width height", optional="score x y z")
+        if not len(table):
+            continue
+        frames = table.numbers("frame")[:, 0]
+        table.refuse((frames % 1 != 0) | (frames < 0) | (frames > 1e9), "the frame is not a whole number")
+        first = int(0 not in frames)
+        if not first:
+            log.warning("%s has a frame 0, so its frames were counted from 0", path)
+        video = path.absolute()
+        while video.stem.lower() == "det":
+            video = video.parent
+        images = frames_of(resolver, video, frames.astype(int) - first, str(path), is_alone=len(files) == 1)
+        scores = table.numbers("score", default=-1)[:, 0]
+        scores = scores_or_one(scores * np.nan if (scores == -1).all() else scores, path)
+        boxes = table.numbers("left", "top", "width", "height") - [1, 1, 0, 0]
+        yield make_results(images, _mot_labels(table, resolver), scores, boxes, xywh=True)[images != UNKNOWN]
+
+
+def _mot_labels(table: Table, resolver: NameResolver) -> Ints | int:
+    """Trackers of several classes put the class where MOTChallenge has a place in the world."""
+    numbers = table.numbers("x", default=-1)[:, 0]
+    if ((numbers >= 0) & (numbers % 1 == 0)).all():
+        names = [f"{number:.0f}" for number in numbers.tolist()]
+        if not set(names).isdisjoint([*resolver.class_map, *resolver.dataset.classes]):
+            return resolver.labels(names)
+        if len(set(names)) > 1:
+            raise DatasetError(
+                f"{table.path} seems to give classes in its eighth column; "
+                "give each number's name with --class-map"
+            )
+    return label_of_unnamed(resolver, table.path)
 
 
 def read_visdrone(files: list[Path], resolver: NameResolver) -> Iterator[Results]:

@@ -1,0 +1,31 @@
+"""The pre-labels that `frcnn detect --format` writes for an annotation tool, or any labels with scores."""
+
+from pathlib import Path
+
+import numpy as np
+
+from frcnn.data.detections import Detections
+from frcnn.data.formats import read_dataset
+from frcnn.evaluation.results import NameResolver, Results, collect, scores_or_one
+from frcnn.utils.console import warn_all
+
+
+def read(path: Path, resolver: NameResolver) -> Results:
+    dataset = read_dataset(path)
+    warn_all(dataset.warnings)
+    scores = scores_or_one(dataset.all_objects()["score"], path)
+    ends = np.cumsum([len(sample.objects) for sample in dataset.samples])
+    found = (
+        Detections(
+            image.boxes,
+            image_scores,
+            image.labels,
+            dataset.classes,
+            image.width,
+            image.height,
+            image.path,
+            shapes=image.shapes,
+        )
+        for image, image_scores in zip(dataset, np.split(scores, ends[:-1]), strict=True)
+    )
+    return collect(resolver, found, str(path), whole=False)
