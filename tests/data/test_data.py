@@ -148,31 +148,12 @@ def test_the_reference_exports(shared, subtests, cli, tmp_path):
             check_case(shared / "inputs/datasets" / name, case, cli, tmp_path / f"{name}.json")
 
 
-STILL_MISREAD = [
-    "cvat-background-hole",
-    "cvat-grouped-parts",
-    "cvat-video-empty-frames",
-    "cvat-video-project",
-    "labelstudio-two-images",
-    "masks-class-values",
-    "yolo-seg-track-id",
-]
-
-
 @pytest.mark.slow
 def test_the_cases_from_the_field(shared, subtests, cli, tmp_path, monkeypatch):
     monkeypatch.setenv("FRCNN_HOME", str(tmp_path / "home"))
     for name, case in json.loads((shared / "inputs/field/expected.json").read_text()).items():
-        if name not in STILL_MISREAD:
-            with subtests.test(name):
-                check_case(shared / "inputs/field" / name, case, cli, tmp_path / f"{name}.json")
-
-
-@pytest.mark.xfail(strict=True, reason="the readers do not yet handle this kind of file")
-@pytest.mark.parametrize("name", STILL_MISREAD)
-def test_a_case_from_the_field_that_is_still_misread(name, shared, cli, tmp_path):
-    case = json.loads((shared / "inputs/field/expected.json").read_text())[name]
-    check_case(shared / "inputs/field" / name, case, cli, tmp_path / "out.json")
+        with subtests.test(name):
+            check_case(shared / "inputs/field" / name, case, cli, tmp_path / f"{name}.json")
 
 
 def check_case(folder, case, cli, out):

@@ -178,3 +178,58 @@ def test_masks_follow_a_photo_that_was_resized_after_labelling(has_boxes, is_mas
         Image.new("RGB", (2 * WIDTH, 2 * HEIGHT)).save(tmp_path / "a.jpg")
     (image,) = clean(frcnn.read_dataset(tmp_path), outlines=True)[0]
     assert list(map(mask_iou, image.masks, map(doubled, (LEFT, RIGHT)))) == pytest.approx([1, 1], abs=0.03)
+
+
+FAR = rectangle(100, 70, 110, 80)
+CLASSES = (LEFT + FAR + 2 * RIGHT).astype(np.uint8)
+PAINTED = coloured((LEFT | FAR, (255, 0, 0)), (RIGHT, (0, 0, 9)))
+
+
+@pytest.mark.parametrize(
+    ("mask", "pixels", "legend", "text"),
+    [
+        ("a_mask.png", CLASSES, "_classes.csv", "Pixel Value, Class\n0, background\n1, cat\n2, dog"),
+        ("a_mask.png", np.dstack([CLASSES] * 3), "class_names.txt", "_background_\ncat\ndog"),
+        ("masks/a.png", PAINTED, "class_dict.csv", "name,r,g,b\nvoid,0,0,0\ncat,255,0,0\ndog,0,0,9"),
+        ("masks/a.png", CLASSES, "dataset_meta.json", '{"label_map": {"1": "cat", "2": "dog"}}'),
+        (
+            "SegmentationClass/a.png",
+            PAINTED,
+            "labelmap.txt",
+            "background:0,0,0::\ncat:255,0,0::\ndog:0,0,9::",
+        ),
+    ],
+)
+def test_each_region_of_a_named_class_is_an_object(mask, pixels, legend, text, tmp_path):
+    (save(tmp_path, {"a.jpg": None, mask: pixels}) / legend).write_text(text)
+    dataset = frcnn.read_dataset(tmp_path)
+    assert (dataset[0].names, dataset.warnings) == (["cat", "cat", "dog"], ())
+    assert np.array_equal(dataset[0].masks, [LEFT, FAR, RIGHT])
+
+
+@pytest.mark.parametrize(("other", "names"), [(CLASSES, ["1", "1", "2"]), (RIGHT * np.uint8(2), ["2"])])
+def test_classes_without_names_are_told_from_objects(other, names, tmp_path):
+    files = {"a.jpg": None, "a_mask.png": CLASSES, "b.jpg": None, "b_mask.png": other}
+    dataset = frcnn.read_dataset(save(tmp_path, files))
+    assert [image.names for image in dataset] == [["1", "1", "2"], names]
+    assert ["seem to be classes" in warning for warning in dataset.warnings] == [True]
+
+
+def test_an_object_in_distant_places_is_named(tmp_path):
+    (warning,) = frcnn.read_dataset(save(tmp_path, {"a.jpg": None, "a_mask.png": CLASSES})).warnings
+    assert "a_mask.png has one value in distant places" in warning
+
+
+def test_a_mask_of_classes_gives_each_box_its_own_region(tmp_path):
+    write_voc(tmp_path, [(11, 21, 30, 60), (101, 71, 110, 80), (71, 21, 80, 40)])
+    save(tmp_path, {"masks/a.png": CLASSES})
+    assert np.array_equal(frcnn.read_dataset(tmp_path)[0].masks, [LEFT, FAR, RIGHT])
+
+
+def test_specks_are_no_objects_and_an_empty_mask_may_have_any_size(tmp_path):
+    files = {"a.jpg": None, "a_mask.png": (LEFT | rectangle(90, 5, 92, 7)) * np.uint8(1)}
+    save(tmp_path, files | {"b.jpg": None, "b_mask.png": np.zeros((5, 5), np.uint8)})
+    (tmp_path / "_classes.csv").write_text("Pixel Value, Class\n1, cat")
+    dataset = frcnn.read_dataset(tmp_path)
+    assert [image.names for image in dataset] == [["cat"], []]
+    assert ["1 specks" in warning for warning in dataset.warnings] == [True]

@@ -237,7 +237,7 @@ def test_a_table_of_confidences_gives_way_to_one_of_labels(column, tmp_path):
         ({"a.txt": "a.jpg cat 10 20 50 60"}, r"a\.txt is in no known format"),
         ({"a.txt": "1\n10 20 50 60"}, r"a\.txt is in no known format"),
         (
-            {"list.txt": "a.jpg" + " 10,20,50,60,0" * 2, "data.yaml": "names: [cat]"},
+            {"list.txt": "a.jpg" + " 10 20 50 60 0" * 2, "data.yaml": "names: [cat]"},
             r"list\.txt is in no known format",
         ),
         ({"labels.txt": json.dumps(coco({"bbox": [1, 2, 3, 4]}))}, r"labels\.txt holds JSON"),

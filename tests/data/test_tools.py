@@ -8,7 +8,7 @@ import pytest
 
 import frcnn
 from layouts import contents, write_files
-from tool_files import ONE_CAT, PERCENT, RECT, VIA_HEADER, bndbox, coco, job, via, voc
+from tool_files import ONE_CAT, PERCENT, RECT, VIA_HEADER, bndbox, coco, job, via, via3, voc, vott
 
 CAT = {"a": [("cat", 10, 20, 50, 60)]}
 ROW = "0 0.3 0.5 0.4 0.5"
@@ -349,3 +349,95 @@ def test_a_class_that_is_a_number_may_come_before_or_after_the_corners(name, row
         {"a": [("3", 10, 20, 50, 60), ("3", 15, 25, 55, 65)]},
         (),
     )
+
+
+def test_via_3_leaves_out_the_regions_of_a_video(read):
+    project = via3([2, 10, 20, 40, 40])
+    project["metadata"]["later"] = via3([2, 1, 2, 3, 4], z=[1.5])["metadata"]["1_x"]
+    dataset = read({"p.json": project})
+    assert (contents(dataset), "1 regions that are in a video" in dataset.warnings[0]) == (CAT, True)
+
+
+def test_vott_escapes_names_and_gives_an_object_for_each_tag(read):
+    assets = {"1": vott("b%20c.jpg", ["cat", "pet"]), "2": vott("a.jpg", [], state=0)}
+    dataset = read({"b c.jpg": None, "p-export.json": {"assets": assets}})
+    assert contents(dataset.only_labelled()) == {"b c": [("cat", 10, 20, 50, 60), ("pet", 10, 20, 50, 60)]}
+
+
+def test_keras_text_has_backgrounds_and_names_with_spaces(read):
+    text = "a.jpg\n/old/b c.jpg 10,20,50,60,1 1,2,3,0 1,2,3,4,0\n"
+    dataset = read({"b c.jpg": None, "train.txt": text, "classes.txt": "ant\ncat"})
+    assert contents(dataset) == {"a": [], "b c": [("cat", 10, 20, 50, 60), ("ant", 1, 2, 3, 4)]}
+    assert ["line 2, box 2" in warning for warning in dataset.warnings] == [True]
+
+
+POLYGON_ROW = "0 0.1 0.25 0.5 0.3 0.2 0.75"
+
+
+@pytest.mark.parametrize("ending", ["0", "1", "2", "17", "0.9 1", "0.9 2", "0.9 17"])
+@pytest.mark.parametrize(
+    ("row", "config"),
+    [
+        (ROW, ""),
+        (POLYGON_ROW, ""),
+        ("0 0.1 0.25 0.5 0.25 0.5 0.75 0.1 0.75", ""),
+        (f"{ROW} 0.2 0.4 2 0.3 0.6 1", ""),
+        (f"{ROW} 0.2 0.4 2 0.3 0.6 1", "kpt_shape: [2, 3]"),
+        (f"{ROW} 0.2 0.4 0.3 0.6", "kpt_shape: [2, 2]"),
+    ],
+)
+def test_a_yolo_row_of_any_kind_may_end_in_a_track(row, config, ending, read):
+    dataset = read({"a.txt": f"{row} {ending}\n" * 2, "data.yaml": f"names: [cat]\n{config}"})
+    assert contents(dataset) == {"a": CAT["a"] * 2}
+
+
+def test_polygons_that_end_on_the_last_line_have_no_track(read):
+    dataset = read({"a.txt": "0 0.3 0.25 0.1 1 0.5 1\n" * 2, "classes.txt": "road"})
+    assert contents(dataset) == {"a": [("road", 10, 20, 50, 80)] * 2}
+
+
+def shape_on(tag, **more):
+    return {"from_name": "x", "to_name": tag, "value": PERCENT | {"rectanglelabels": ["cat"]}, **more}
+
+
+@pytest.mark.parametrize(
+    ("data", "result"),
+    [
+        ({"left": "b.jpg", "right": "a.jpg"}, shape_on("right")),
+        ({"image1": "b.jpg", "image2": "a.jpg"}, shape_on("img-2")),
+        ({"thumbnail": "b.jpg", "image": "a.jpg"}, shape_on("img")),
+        ({"before": "b.jpg", "after": "a.jpg"}, shape_on("configured")),
+        ({"pages": ["b.jpg", "a.jpg"]}, shape_on("pdf", item_index=1)),
+        ({"pages": [{"url": "b.jpg"}, {"url": "a.jpg"}]}, shape_on("page_1")),
+    ],
+)
+def test_a_label_studio_shape_lands_on_its_own_image(data, result, read):
+    form = '<View><Image name="configured" value="$after"/></View>'
+    tasks = [{"data": data, "annotations": [{"result": [result]}]}]
+    dataset = read({"b.jpg": None, "label_config.xml": form, "x.json": tasks})
+    assert contents(dataset) == CAT | ({"b": []} if "pages" in data else {})
+
+
+def test_label_studios_short_export_names_the_tag_or_is_left_out(read):
+    shapes = [PERCENT | {"rectanglelabels": ["cat"]}]
+    tasks = [
+        {"left": "b.jpg", "right": "a.jpg", "label_right": shapes},
+        {"pages": ["b.jpg", "c.jpg"], "label": shapes},
+    ]
+    dataset = read({"b.jpg": None, "x.json": tasks})
+    assert contents(dataset) == CAT
+    assert ["which of its 2 images the tag 'label' is on" in warning for warning in dataset.warnings] == [
+        True
+    ]
+
+
+@pytest.mark.parametrize("on_disk", ["b c.jpg", "b\xa0c.jpg", " b c.jpg", None])
+def test_spaces_in_a_name_make_no_other_image(on_disk, read):
+    rows = "".join(f"x/{name}.jpg,1,2,3,4,cat\n" for name in ("b c", "b\xa0c", " b c"))
+    (image,) = read({"x.csv": rows} | ({f"x/{on_disk}": None} if on_disk else {}))
+    assert (image.path.name, len(image)) == (on_disk or "b c.jpg", 3)
+
+
+def test_two_files_whose_names_differ_only_in_a_space_stay_two(read):
+    dataset = read({" a.jpg": None, "a.txt": ROW, " a.txt": "1" + ROW[1:], "classes.txt": "cat\ndog"})
+    assert {image.path.name: image.names for image in dataset} == {"a.jpg": ["cat"], " a.jpg": ["dog"]}

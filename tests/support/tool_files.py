@@ -52,6 +52,23 @@ def via(shape, **attributes):
     }
 
 
+def via3(xy, z=()):
+    return {
+        "attribute": {"1": {"aname": "kind", "type": 3, "options": {"0": "dog", "1": "cat"}}},
+        "file": {"1": {"fid": "1", "fname": "a.jpg", "type": 2, "loc": 1, "src": ""}},
+        "metadata": {"1_x": {"vid": "1", "flg": 0, "z": z, "xy": xy, "av": {"1": "1"}}},
+        "view": {"1": {"fid_list": ["1"]}},
+    }
+
+
+def vott(name, tags=("cat",), state=2):
+    box = {"left": 10, "top": 20, "width": 40, "height": 40}
+    return {
+        "asset": {"name": name, "path": f"file:C:/photos/{name}", "state": state, "type": 1},
+        "regions": [{"type": "RECTANGLE", "tags": tags, "boundingBox": box}] if tags else [],
+    }
+
+
 def supervisely(**shape):
     return {"size": {"width": 100, "height": 80}, "objects": [{"classTitle": "cat", **shape}]}
 
@@ -65,6 +82,7 @@ def job(name, left, date, label="cat"):
 
 
 RECT = {"name": "rect", "x": 10, "y": 20, "width": 40, "height": 40}
+TRIANGLE = [10, 20, 50, 30, 30, 60]
 PERCENT = {"x": 10, "y": 25, "width": 40, "height": 50, "original_width": 100, "original_height": 80}
 ROTATION = "<attributes><attribute><name>rotation</name><value>45.0</value></attribute></attributes>"
 
@@ -83,6 +101,32 @@ ONE_CAT = {
             "via.csv": VIA_HEADER + 'a.jpg,1,"{}",1,0,"{""name"":""polygon"",""all_points_x"":[10,50,30],'
             '""all_points_y"":[20,30,60]}","{""kind"":""cat"",""note"":undefined}"\n'
         },
+    ),
+    "via 3 rectangle": ("via", {"p.json": via3([2, 10, 20, 40, 40])}),
+    "via 3 ellipse": ("via", {"p.json": via3([4, 30, 40, 20, 20])}),
+    "via 3 polygon": ("via", {"p.json": via3([7, 10, 20, 50, 30, 30, 60])}),
+    "via 3 extreme points": ("via", {"p.json": via3([8, 10, 30, 20, 20, 50, 40, 30, 60])}),
+    "via 3 circle through points": ("via", {"p.json": via3([9, 10, 40, 30, 20, 42, 56])}),
+    "via 3 table": (
+        "via",
+        {
+            "p.csv": '# ATTRIBUTE = {"1":{"aname":"kind","type":2,"options":{"0":"dog","1":"cat"}}}\n'
+            "# CSV_HEADER = metadata_id,file_list,flags,temporal_coordinates,spatial_coordinates,metadata\n"
+            '"1_x","[""a.jpg""]",0,"[]","[2,10,20,40,40]","{""1"":""1""}"\n'
+        },
+    ),
+    "vott export": ("vott", {"p-export.json": {"tags": [{"name": "cat"}], "assets": {"f0": vott("a.jpg")}}}),
+    "vott working file": ("vott", {"target/f0-asset.json": vott("a.jpg")}),
+    "keras": ("keras", {"_annotations.txt": "a.jpg 10,20,50,60,0\n", "_classes.txt": "cat"}),
+    "coco polygon without a box": ("coco", {"x.json": coco({"segmentation": [TRIANGLE]})}),
+    "coco polygon with an empty box": ("coco", {"x.json": coco({"segmentation": [TRIANGLE], "bbox": []})}),
+    "coco polygon with a box of zeros": (
+        "coco",
+        {"x.json": coco({"segmentation": [TRIANGLE], "bbox": [0, 0, 0, 0], "area": 0})},
+    ),
+    "coco mask without a box": (
+        "coco",
+        {"x.json": coco({"segmentation": {"size": [80, 100], "counts": [820, *[40] * 79, 4020]}})},
     ),
     "supervisely rectangle": (
         "supervisely",

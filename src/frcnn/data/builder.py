@@ -11,7 +11,7 @@ from typing import NamedTuple, Self, TypeVar
 from frcnn.data.attributes import NO_ATTRIBUTES, Attributes, Value, attributes_of, is_true
 from frcnn.data.dataset import NO_OBJECTS, NO_SHAPE, Dataset, Objects, Sample, make_objects
 from frcnn.data.deferred import DeferredShapes, LazyShape
-from frcnn.data.files import written_path
+from frcnn.data.files import folded, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.geometry import NoAreaError
 from frcnn.data.images import is_image
@@ -130,10 +130,15 @@ class DatasetBuilder:
     left_out: list[Path] = field(default_factory=list)
     """Images whose labels could not be read, which must not pass for background."""
     _images: dict[Path, tuple[ImageLabels, frozenset[str]]] = field(default_factory=dict)
+    _absent: dict[tuple[str, ...], Path] = field(default_factory=dict)
 
     def locate(self, name: str, source: Path, splits: frozenset[str] = frozenset()) -> Path:
         """The image that `source` calls `name`, or where it would be."""
-        return self.folder.find_image(name, source.parent, splits) or source.parent / written_path(name)
+        if found := self.folder.find_image(name, source.parent, splits):
+            return found
+        path = source.parent / written_path(name)
+        # Names that differ only in their spaces are one image's, which keeps the first spelling.
+        return self._absent.setdefault(tuple(" ".join(part.split()) for part in path.parts), path)
 
     def add(self, labels: ImageLabels, splits: frozenset[str], image: Path | None = None) -> None:
         """Add an image. One that comes again keeps its first labels, and gains the splits."""
@@ -198,8 +203,8 @@ class DatasetBuilder:
         twins = self.folder.with_same_stem(image)
         if len(twins) < 2:
             return image
-        names = written.name.casefold(), path.stem.casefold()
-        if len(named := [twin for twin in twins if twin.name.casefold() in names]) == 1:
+        names = folded(written.name), folded(path.stem)
+        if len(named := [twin for twin in twins if folded(twin.name) in names]) == 1:
             return named[0]
         self.left_out += twins
         self.warnings.append(
@@ -237,7 +242,7 @@ class DatasetBuilder:
 def _agrees(labels: Path, declared: str) -> bool:
     """Whether a label file is named after the image that it declares."""
     written = written_path(declared or labels.stem)
-    return labels.stem.casefold() in (written.stem.casefold(), written.name.casefold())
+    return folded(labels.stem) in (folded(written.stem), folded(written.name))
 
 
 def read_each(folder: Folder, files: Iterable[Path], parse: Callable[[Path], ImageLabels]) -> Dataset:

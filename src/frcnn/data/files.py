@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +29,7 @@ _MAX_BYTES = {".yaml": 10**7, ".yml": 10**7, ".xml": 10**9, "": 8 * 10**9}
 # How Python writes a byte of a file name that is not UTF-8, in JSON and in our text files alike.
 _ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9A-Za-z]+")
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")
 _NUMBER = re.compile("[0-9]+")
 _MAX_XML_DEPTH = 100
 _DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*\sencoding\s*=\s*["']([\w.-]+)""")
@@ -229,6 +231,13 @@ def unescaped(name: str) -> str:
 def written_path(text: str) -> PurePosixPath:
     """A path as an annotation file gives it, from any system."""
     return PurePosixPath(unescaped(text.strip()).replace("\\", "/"))
+
+
+def folded(name: str) -> str:
+    """A name without what file systems and copying change: case, the encoding of accents, and spacing."""
+    if not name.isascii():
+        name = _INVISIBLE.sub("", unicodedata.normalize("NFC", name))
+    return " ".join(name.split()).casefold()
 
 
 def as_file_name(name: str) -> str:

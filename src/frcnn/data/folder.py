@@ -2,14 +2,13 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from frcnn.data.dataset import Sample
-from frcnn.data.files import splits_named_in, walk, written_path
+from frcnn.data.files import folded, splits_named_in, unescaped, walk, written_path
 from frcnn.data.images import is_image
 from frcnn.utils.iteration import grouped
 from frcnn.utils.outputs import is_ours
@@ -23,6 +22,7 @@ _KIND_FOLDER = re.compile(
     r"(jpeg|png)?images?|imgs?|labels?|labeltxt|annotations?|ann|xmls?|(image|label)_2", re.IGNORECASE
 )
 _FEW_NAMESAKES = 8
+_SPACE = re.compile(r"\s")
 
 
 class Folder:
@@ -34,8 +34,8 @@ class Folder:
         self.files = list(walk(root, self.warnings.append) if files is None else files)
         self.images = [path for path in self.files if is_image(path)]
         self._by_suffix = grouped((path.suffix.lower(), path) for path in self.files)
-        self._by_stem = grouped((_folded(image.stem), image) for image in self.images)
-        self._by_place = grouped(((*self._place(i.parent), _folded(i.stem)), i) for i in self.images)
+        self._by_stem = grouped((folded(image.stem), image) for image in self.images)
+        self._by_place = grouped(((*self._place(i.parent), folded(i.stem)), i) for i in self.images)
         self._sniffed: dict[tuple[object, Path], Any] = {}
         self._chosen: dict[object, Path | None] = {}
 
@@ -80,20 +80,22 @@ class Folder:
             return None
         written = written_path(name)
         stem = _stem(written)
+        # Its spaces are kept, since they may be all that tells two files apart.
+        exact = unescaped(name).replace("\\", "/").rpartition("/")[2]
         place = (*self._place(near), *self._place(written.parent))
         if in_place := self._by_place.get((*place, stem)):
-            return self._best(in_place, written.name, near, place, splits)
+            return self._best(in_place, exact, near, place, splits)
         namesakes = self._by_stem.get(stem, [])
         if len(namesakes) <= _FEW_NAMESAKES:
-            return self._best(self._within(namesakes, splits), written.name, near, place, splits)
+            return self._best(self._within(namesakes, splits), exact, near, place, splits)
         # The frames of many videos share their names. Comparing them all for each would take quadratic time,
         # so only those under the folder that is rarest among them are compared.
         known = tuple(part for part in place if (part, stem) in self._by_folder_name)
-        question = known, stem, written.name, splits
+        question = known, stem, exact, splits
         if question not in self._chosen:
             pools = [*sorted((self._by_folder_name[part, stem] for part in known), key=len), namesakes]
             candidates = next(filter(None, (self._within(pool, splits) for pool in pools)), [])
-            self._chosen[question] = self._best(candidates, written.name, None, known, splits)
+            self._chosen[question] = self._best(candidates, exact, None, known, splits)
         return self._chosen[question]
 
     def image_of(self, labels: Path) -> Path | None:
@@ -102,13 +104,18 @@ class Folder:
 
     def lies_with(self, labels: Path, image: Path) -> bool:
         """Whether a label file has an image's name, and lies beside it or in the matching folder."""
-        same_name = _folded(labels.stem) in (_folded(image.stem), _folded(image.name))
+        same_name = folded(labels.stem) in (folded(image.stem), folded(image.name))
         return same_name and self._place(labels.parent) == self._place(image.parent)
 
     def with_same_stem(self, image: Path) -> list[Path]:
         """The images in an image's folder that have its stem, itself among them."""
-        in_place = self._by_place.get((*self._place(image.parent), _folded(image.stem)), [])
-        return [twin for twin in in_place if twin is image or twin.parent == image.parent]
+        in_place = self._by_place.get((*self._place(image.parent), folded(image.stem)), [])
+        spaces = _SPACE.findall(image.stem)
+        return [
+            twin
+            for twin in in_place
+            if twin is image or (twin.parent == image.parent and _SPACE.findall(twin.stem) == spaces)
+        ]
 
     def backgrounds(self, described: Iterable[Path]) -> list[Sample]:
         """The images that lie beside labelled ones, but that no label file describes and we did not draw."""
@@ -143,9 +150,9 @@ class Folder:
         if len(images) < 2:
             return images[0] if images else None
 
-        def agreement(image: Path) -> tuple[int, bool, bool]:
+        def agreement(image: Path) -> tuple[int, bool, bool, bool]:
             shared = len(set(place) & set(self._place(image.parent))) + len(splits & self.splits_of(image))
-            return shared, image.name == name, image.parent == near
+            return shared, image.name == name, image.stem == name.rpartition(".")[0], image.parent == near
 
         runner_up, best = sorted(images, key=agreement)[-2:]
         # Two kinds of file in one folder are no tie between folders. `with_same_stem` lists them.
@@ -183,13 +190,8 @@ def _innermost_splits(folders: tuple[str, ...]) -> frozenset[str]:
 
 @lru_cache
 def _place_of(parts: tuple[str, ...]) -> Place:
-    return tuple(_folded(part) for part in parts if not _KIND_FOLDER.fullmatch(part))
+    return tuple(folded(part) for part in parts if not _KIND_FOLDER.fullmatch(part))
 
 
 def _stem(name: PurePosixPath) -> str:
-    return _folded(name.stem if is_image(name) else name.name)
-
-
-def _folded(name: str) -> str:
-    """A name without what file systems change: letter case, and how accents are encoded."""
-    return unicodedata.normalize("NFC", name).casefold()
+    return folded(name.stem if is_image(name) else name.name)

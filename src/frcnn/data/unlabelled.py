@@ -15,7 +15,7 @@ from frcnn.utils.iteration import grouped
 from frcnn.utils.outputs import is_ours
 
 # These tools export an entry for every image of a project, whether or not anyone has opened it.
-_LIST_EVERY_IMAGE = ("cvat", "supervisely")
+_LIST_EVERY_IMAGE = ("cvat", "supervisely", "vott")
 _MAX_BACKGROUND_FRACTION = 1 / 3  # of a folder; Ultralytics advises up to a tenth
 _LONG_RUN = 5
 

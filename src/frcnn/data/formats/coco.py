@@ -145,10 +145,11 @@ def _place_of_outline(entry: Annotation, index: int) -> int:
     entry.segmentation = _NO_OUTLINE
     if text is _NO_OUTLINE or (len(text) <= _LONGEST_EMPTY and not _DIGIT.search(memoryview(text))):
         return NO_SHAPE
-    if not entry.bbox:
+    if not any(entry.bbox or ()):  # converters also write four zeros
         with suppress(ValueError):
             x1, y1, x2, y2 = _outline(text).envelope
             entry.bbox = x1, y1, x2 - x1, y2 - y1
+            entry.area = entry.area or None
     return index
 
 

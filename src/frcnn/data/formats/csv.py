@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice, repeat
 from pathlib import Path
 from typing import NamedTuple
@@ -159,11 +160,16 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 def _read_one(builder: DatasetBuilder, path: Path) -> None:
     rows = _rows(builder, path)
     in_fractions = not any(value > MAX_FRACTION for row in rows for value in row.named.box)
-    rows_of = grouped(((row.image, row.split), row) for row in rows)
     file_splits = builder.folder.splits_of_file(path)
-    for (name, split), image_rows in rows_of.items():
+
+    @cache
+    def place_of(name: str, split: str) -> tuple[Path, frozenset[str]]:
+        """One image may be spelt in several ways."""
         splits = splits_listed_in(split) or file_splits
-        image = builder.locate(name, path, splits)
+        return builder.locate(name, path, splits), splits
+
+    for (image, splits), image_rows in grouped((place_of(row.image, row.split), row) for row in rows).items():
+        name = image_rows[0].image
         is_summary = name.lower() in _SUMMARIES or not any(row.has_object for row in image_rows)
         if not name or (is_summary and not is_image(image)):
             builder.warnings += [

@@ -1,6 +1,6 @@
 """CVAT's own XML: one file for a whole task, with shapes by image or, for a video, by track."""
 
-from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -12,11 +12,15 @@ from frcnn.data.dataset import Dataset
 from frcnn.data.files import read_xml, splits_named_in
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, root_tag
+from frcnn.data.formats.cvat_video import images_and_frames, numbered_series
 from frcnn.data.geometry import Geometry, NoAreaError, box_from_corner, ellipse, polygon, turned_box
+from frcnn.data.parts import join_groups, overlap, with_holes
 from frcnn.data.tables import optional_number, required_number
 from frcnn.utils.errors import DatasetError
+from frcnn.utils.outputs import is_ours
 
 _WITHOUT_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
+_BACKGROUND = "background"
 
 
 def claim(folder: Folder) -> Claim | None:
@@ -26,44 +30,79 @@ def claim(folder: Folder) -> Claim | None:
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
     builder = DatasetBuilder(folder)
+    series = numbered_series(folder, files)
     for path in files:
         root = read_xml(path)
         if root.tag != "annotations":
             raise DatasetError(f"{path} is not a whole dataset's annotation file; give the dataset's folder")
+        has_holes = not is_ours(path)  # in a file that we wrote, `background` is a class like any other
         for label in root.iterfind("meta/*/labels/label"):
-            if label.findtext("type") not in _WITHOUT_AREA and (name := label.findtext("name", "").strip()):
+            name = label.findtext("name", "").strip()
+            if (
+                name
+                and label.findtext("type") not in _WITHOUT_AREA
+                and not (has_holes and _is_background(name))
+            ):
                 builder.classes.append(name)
-        for image in [*root.findall("image"), *_frames(root)]:
-            _add(builder, path, image)
+        near = series.get(path.parent) or series.get(None, [])
+        for image, file in images_and_frames(builder, path, root, near):
+            subset = image.get("subset", "")
+            splits = splits_named_in(subset) or folder.splits_of_file(path)
+            labels = _labels(path, image, has_holes=has_holes)
+            if subset and not file:
+                file = folder.find_image(f"{subset}/{labels.image_name}", path.parent, splits)
+            builder.add(labels, splits, file)
     return builder.dataset()
 
 
-def _frames(root: Element) -> list[Element]:
-    """A video's tracks, rearranged as images."""
-    shapes_in = defaultdict(list)
-    for track in root.findall("track"):
-        for shape in track:
-            shape.set("label", track.get("label", ""))
-            if not is_true(shape.get("outside")):
-                shapes_in[shape.get("frame", "")].append(shape)
-    images = []
-    for frame, shapes in shapes_in.items():
-        images.append(Element("image", name=f"frame_{frame.zfill(6)}.png"))
-        images[-1].extend(shapes)
-    return images
+def _is_background(name: str) -> bool:
+    return name.strip().casefold() == _BACKGROUND
 
 
-def _add(builder: DatasetBuilder, path: Path, image: Element) -> None:
+def _labels(path: Path, image: Element, *, has_holes: bool) -> ImageLabels:
     name = image.get("name", "")
-    subset = image.get("subset", "")
     size = recorded_size(optional_number(image.get("width")), optional_number(image.get("height")))
     labels = ImageLabels(path, name, size, labelled=is_true(image.get("labelled", "1")))
     # Tags and attributes describe the whole image.
     shapes = [shape for shape in image if shape.tag not in ("tag", "attribute")]
-    labels.read(f"{name}, shape", enumerate(shapes, 1), _object)
-    splits = splits_named_in(subset) or builder.folder.splits_of_file(path)
-    found = builder.folder.find_image(f"{subset}/{name}", path.parent, splits) if subset else None
-    builder.add(labels, splits, found)
+    holes = {}
+    # Among boxes alone, `background` is a class that someone wants to detect.
+    if has_holes and any(shape.tag in ("polygon", "mask", "ellipse") for shape in shapes):
+        for shape in shapes:
+            with suppress(ValueError):  # which is reported below
+                if _is_background(shape.get("label", "")):
+                    holes[shape] = _object(shape)
+    groups = []
+    used = set()
+
+    def parse(shape: Element) -> NamedBox | None:
+        if shape in holes:
+            return None
+        named = _object(shape)
+        above = [hole for hole in holes if named.outline and _cuts(hole, holes[hole], shape, named)]
+        if above:
+            used.update(above)
+            named = with_holes(named, [holes[hole] for hole in above])
+        groups.append(optional_number(shape.get("group_id")) or None)  # 0 is no group
+        return named
+
+    labels.read(f"{name}, shape", enumerate(shapes, 1), parse)
+    labels.objects = join_groups(zip(groups, labels.objects, strict=True))
+    if unused := len(holes) - len(used):
+        labels.warnings.append(
+            f"{path}: {name} has {unused} shape(s) of {_BACKGROUND} above no other; they were left out, "
+            "so rename that label if it is a class"
+        )
+    return labels
+
+
+def _cuts(hole: Element, drawn: NamedBox, shape: Element, named: NamedBox) -> bool:
+    """Whether it lies above the shape or, where nobody has ordered the two, within it."""
+    upper, lower = (optional_number(element.get("z_order")) or 0 for element in (hole, shape))
+    is_within = all(
+        named.box[axis] <= drawn.box[axis] and drawn.box[axis + 2] <= named.box[axis + 2] for axis in (0, 1)
+    )
+    return overlap(drawn, named) and (upper > lower or (upper == lower and is_within))
 
 
 def _object(shape: Element) -> NamedBox:

@@ -1,7 +1,6 @@
 """LabelMe: a JSON file for each image."""
 
 import math
-from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +12,9 @@ from frcnn.data.dataset import Dataset
 from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_json_per_image
-from frcnn.data.geometry import Box, Geometry, NoAreaError, corners, ellipse, envelope, with_last_pixel
-from frcnn.structures.shapes import Polygons, Shape, united
+from frcnn.data.geometry import Geometry, NoAreaError, ellipse, envelope, with_last_pixel
+from frcnn.data.parts import join_groups
+from frcnn.structures.shapes import Polygons
 
 _WITHOUT_AREA = ("line", "linestrip", "point", "points")
 _IGNORED = "__ignore__"
@@ -56,34 +56,19 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
 def _read_labels(path: Path) -> ImageLabels:
     file = read_json(path, _File, "a LabelMe file")
     labels = ImageLabels(path, file.image_path or "", recorded_size(file.image_width, file.image_height))
-    # Shapes with one label and one group are the parts of one object, such as a car behind a pole.
-    parts_of: dict[object, list[NamedBox]] = defaultdict(list)
+    groups: list[int | str | None] = []
 
     def parse(entry: object) -> NamedBox:
         shape = convert(entry, _Shape)
         name = class_name(shape.label)
         box, outline = _geometry(shape)
         named = NamedBox(name, box, score=shape.score, outline=outline).with_marks(shape.marks())
-        is_alone = shape.group_id in (None, "") or name == _IGNORED
-        parts_of[len(parts_of) if is_alone else (name, shape.group_id)].append(named)
+        groups.append(None if shape.group_id == "" or name == _IGNORED else shape.group_id)
         return named
 
     labels.read("shape", enumerate(file.shapes, 1), parse)
-    labels.objects = [_joined(parts) if len(parts) > 1 else parts[0] for parts in parts_of.values()]
+    labels.objects = join_groups(zip(groups, labels.objects, strict=True))
     return labels.ignore_class(_IGNORED)
-
-
-def _joined(parts: list[NamedBox]) -> NamedBox:
-    whole = envelope([corner for part in parts for corner in corners(*part.box)])
-    outline = partial(_united, parts, whole) if any(part.outline for part in parts) else None
-    return parts[0]._replace(box=whole, outline=outline)
-
-
-def _united(parts: list[NamedBox], whole: Box) -> Shape:
-    """A rectangle is a part too, unless it is the box around all the others."""
-    rectangles = [Polygons.of(corners(*part.box)) for part in parts if not part.outline and part.box != whole]
-    drawn = (part.outline() if callable(part.outline) else part.outline for part in parts)
-    return united([*filter(None, drawn), *rectangles])
 
 
 def _geometry(shape: _Shape) -> Geometry:

@@ -1,10 +1,8 @@
 """Label Studio's JSON and JSON-MIN: a list of tasks, with coordinates in percent."""
 
 import re
-from itertools import chain
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import msgspec
 
@@ -15,27 +13,32 @@ from frcnn.data.dataset import Dataset
 from frcnn.data.files import convert, read_json, splits_listed_in, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_keys, most_confident
+from frcnn.data.formats.labelstudio_images import Target, TaskImages, configured_keys
 from frcnn.data.geometry import Geometry, NoAreaError, corners, ellipse, envelope, polygon
-from frcnn.data.images import is_image, size_if_readable
+from frcnn.data.images import size_if_readable
 from frcnn.structures.boxes import Size
 from frcnn.structures.rle import Patch
 from frcnn.structures.shapes import Bitmap
 from frcnn.structures.transform import Transform
+from frcnn.utils.iteration import grouped
 
 MODEL_VERSION = "frcnn"
 """Marks the predictions that we write."""
 _Fields = dict[str, Any]
 _SHAPE_KEYS = {"x", "points", "rle", "vertices"}
 _GEOMETRY = ("x", "y", "width", "height", "rotation", "radiusX", "radiusY", "points", "rle")
-# Where a region keeps its attributes and each tag's choices, under keys that no export has.
+# Where a region keeps its attributes, each tag's choices and its image, under keys that no export has.
 _MARKS = "frcnn marks"
 _CHOICES = "frcnn choices"
+_TARGET = "frcnn target"
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 
 
 class _Result(msgspec.Struct):
     value: _Fields = {}
     from_name: object = None
+    to_name: object = None
+    item_index: int | None = None
     meta: object = None
     id: str | int | None = None
     original_width: float | None = None
@@ -80,41 +83,37 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             "predictions" in task and not task.keys() & {"annotations", "completions"} for task in tasks
         )
         marks_done = any("annotation_id" in task for task in tasks)
-        unnamed = 0
+        keys = configured_keys(folder, path)
+        done = []
         for number, task in enumerate(tasks, 1):
             name = f"task {number}"
             try:
                 data = convert(task.get("data", task), _Fields)
-                name = _image_name(data)
+                images = TaskImages(data, keys)
+                name = images.shown[0].name
                 if "data" in task:
                     regions = _regions(_chosen(task, are_prelabels, f"{path}: {name}", builder.warnings))
                 else:
                     regions = _minimal_regions(task, marks_done)
+                regions_of = grouped((images.find(region[_TARGET]), region) for region in regions)
             except ValueError as error:
                 builder.warnings.append(f"{path}: {name} was left out, since {error}")
                 continue
-            splits = splits_listed_in(data.get("split")) or folder.splits_of_file(path)
-            image = _find_image(folder, path, name, splits)
-            builder.add(_labels(path, image, regions), splits, image)
-            unnamed += sum(not _class_names(region) for region in regions)
-        if unnamed:
+            done.append(
+                (images, regions_of, splits_listed_in(data.get("split")) or folder.splits_of_file(path))
+            )
+        # A task may also hold a preview or a reference, on which nobody draws. That is no background.
+        drawn_on = {shown.key for _, regions_of, _ in done for shown in regions_of}
+        for images, regions_of, splits in done:
+            for shown in [shown for shown in images.shown if shown.key in drawn_on] or images.shown[:1]:
+                image = _find_image(folder, path, shown.name, splits)
+                builder.add(_labels(path, image, regions_of.get(shown, [])), splits, image)
+        all_regions = (region for _, regions_of, _ in done for some in regions_of.values() for region in some)
+        if unnamed := sum(not _class_names(region) for region in all_regions):
             builder.warnings.append(
                 f"{path} has {unnamed} shapes without a label; their class is {UNNAMED!r}"
             )
     return builder.dataset()
-
-
-def _image_name(data: _Fields) -> str:
-    texts = {key: value for key, value in data.items() if isinstance(value, str)}
-    # Local storage gives the path in a query, and a signed link has a query after it.
-    names = {
-        key: unquote(text.partition("?d=")[2] or text.partition("?")[0], errors="surrogateescape")
-        for key, text in texts.items()
-    }
-    name = next((name for name in names.values() if is_image(written_path(name))), names.get("image"))
-    if not name:
-        raise ValueError("it names no image")
-    return name
 
 
 def _find_image(folder: Folder, path: Path, name: str, splits: frozenset[str]) -> Path:
@@ -142,9 +141,14 @@ def _chosen(task: _Fields, are_prelabels: bool, where: str, warnings: list[str])
 def _regions(annotation: _Annotation) -> list[_Fields]:
     regions: dict[object, _Fields] = {}
     for number, result in enumerate(annotation.result):  # a shape and its label may be two results of one id
-        key = result.id or number, str([result.value.get(name) for name in ("x", "y", "points")])
+        target = Target(str(result.to_name or ""), str(result.from_name or ""), result.item_index)
+        key = (
+            result.id or number,
+            target.image_tag,
+            str([result.value.get(name) for name in ("x", "y", "points")]),
+        )
         facts = {name: getattr(result, name) for name in ("original_width", "original_height", "score")}
-        region = regions.setdefault(key, facts | {_MARKS: {}, _CHOICES: {}})
+        region = regions.setdefault(key, facts | {_MARKS: {}, _CHOICES: {}, _TARGET: target})
         region.update(result.value)
         if isinstance(result.meta, dict) and isinstance(marks := result.meta.get("attributes"), dict):
             region[_MARKS] |= marks
@@ -155,8 +159,13 @@ def _regions(annotation: _Annotation) -> list[_Fields]:
 
 def _minimal_regions(task: _Fields, marks_done: bool) -> list[_Fields]:
     """JSON-MIN has a list under each tag's name, and no ids: a shape comes again with its label."""
-    lists = (value for value in task.values() if isinstance(value, list))
-    regions = [e for e in chain.from_iterable(lists) if isinstance(e, dict) and e.keys() & _SHAPE_KEYS]
+    regions = [
+        entry | {_TARGET: Target("", tag, None)}
+        for tag, entries in task.items()
+        if isinstance(entries, list)
+        for entry in entries
+        if isinstance(entry, dict) and entry.keys() & _SHAPE_KEYS
+    ]
     if not regions and marks_done and not task.get("annotation_id"):
         raise ValueError("it has not been labelled")
 

@@ -1,13 +1,15 @@
-"""Instance masks in PNG or TIFF files, in which each object has a value, a colour or a file of its own.
+"""Masks in PNG or TIFF files, in which each object or each class has a value, a colour or a file of its own.
 
 They give outlines to the boxes of any other format, as in VOC and Penn-Fudan, or else are the only labels.
 CVAT and LabelMe paint the classes into a second mask, and name them in a list.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from enum import Enum, auto
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +18,12 @@ import scipy  # whose parts load on first use
 from frcnn.data.builder import UNNAMED, DatasetBuilder, ImageLabels, NamedBox
 from frcnn.data.dataset import OBJECT, Dataset, Sample, make_objects
 from frcnn.data.deferred import DeferredShapes, LazyShape
-from frcnn.data.files import read_lines
 from frcnn.data.folder import Folder
+from frcnn.data.formats import mask_classes
 from frcnn.data.formats.claims import POSSIBLE, Claim, claim_files
 from frcnn.data.images import inspect_image, read_raw_pixels, size_if_readable
-from frcnn.structures.boxes import MAX_PIXELS, Floats, Ints, Size, iou
+from frcnn.structures import rle
+from frcnn.structures.boxes import MAX_PIXELS, Flags, Floats, Ints, Size, iou
 from frcnn.structures.rle import Patch
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.console import note
@@ -42,9 +45,19 @@ _MAX_STRETCH = 0.02
 _NEIGHBOURS = np.ones((3, 3))
 _OBJECTS = "SegmentationObject"
 _CLASSES = "SegmentationClass"
-_COLOURS = "labelmap.txt"  # CVAT's list
-_INDICES = "class_names.txt"  # LabelMe's
-_COLOURED_NAME = re.compile(r"([^#].*?):\s*(\d+),\s*(\d+),\s*(\d+)")
+_CLASS_FOLDER = re.compile(f"(?i){_CLASSES}")
+_INSTANCE_FOLDER = re.compile(r"(?i)segmentationobject|(ped|instance|object)[_ -]?masks?")
+_SAMPLED_FILES = 50
+_SPECK_PIXELS = 32
+_SPECK_FRACTION = 0.01  # of the largest region of its class
+
+
+class _Values(Enum):
+    """What the values of a dataset's masks stand for."""
+
+    BINARY = auto()
+    OBJECTS = auto()
+    CLASSES = auto()
 
 
 def claim(folder: Folder) -> Claim | None:
@@ -54,7 +67,7 @@ def claim(folder: Folder) -> Claim | None:
 
 def _only_labels(folder: Folder) -> dict[Path, list[Path]]:
     """Each image's mask, or the masks of each of its objects, supposing that there are no other labels."""
-    named = _named_like_masks(folder, _FOLDER, _LABELS_FOLDER)
+    named = _named_like_masks(folder, _FOLDER, _LABELS_FOLDER) or _named_like_masks(folder, _CLASS_FOLDER)
     if not named:
         return {}
     photos = [
@@ -96,42 +109,134 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     masks = _only_labels(folder)
     builder = DatasetBuilder(folder, left_out=list(files))
     builder.left_out += [path for path in folder.images if _is_in(folder, path, _OTHER_PICTURES)]
-    # One value in one file may be an object in two parts. Only all the files can show that they are binary.
-    by_region = not any(map(_tells_objects_apart, masks.values()))
-    rule = "connected region, even if it holds several that touch," if by_region else "value or file"
+    legends = mask_classes.legends(folder)
+    legend_of = {path: next(filter(None, map(legends.get, path.parents)), None) for path in files}
+    names_in = cache(mask_classes.names_by_value)
+    meaning = _meaning(folder, list(masks.values()), has_legend=any(legend_of.values()))
+    rule = (
+        "value or file"
+        if meaning is _Values.OBJECTS
+        else "connected region, even if it holds several that touch,"
+    )
     note(f"{files[0]} and its like are the only labels, so each {rule} is taken for one object.")
+    if meaning is _Values.CLASSES and not all(legend_of.values()):
+        builder.warnings.append(
+            f"the values of {files[0]} and its like seem to be classes, and are their names; name them in "
+            "a _classes.csv with the columns Pixel Value and Class or, if they are objects, "
+            "call the folder instance_masks"
+        )
+    specks: list[Path] = []
     for image, paths in masks.items():
+        labels = ImageLabels(paths[0])
         try:
-            size, shapes = _objects(paths, image, by_region)
-            legend = _legend_of(paths[0])
-            names = _class_names(paths[0], legend, image, shapes) if legend else [UNNAMED] * len(shapes)
+            recorded = _size_before_resizing(paths[0], image)
+            values = read_values(paths[0], image, recorded)
+            labels.size = Size(*values.shape[::-1])
+            if len(paths) > 1:
+                each = (read_values(path, image, recorded) for path in paths)
+                objects = [(UNNAMED, as_one_object(one)) for one in each if one.any()]
+            elif meaning is _Values.CLASSES:
+                legend = legend_of[paths[0]]
+                names = names_in(legend) if legend else {}
+                builder.classes += [
+                    name for value, name in names.items() if value and mask_classes.is_class(name)
+                ]
+                regions = _regions_of_classes(values, paths[0], legend, names)
+                objects = _without_specks(regions)
+                specks += [paths[0]] * (len(regions) - len(objects))
+            else:
+                objects = _instances(values, labels, image, by_region=meaning is _Values.BINARY)
         except DatasetError as error:
             builder.leave_out(image, error)
             continue
-        objects = [
-            NamedBox(name, shape.window, outline=shape) for name, shape in zip(names, shapes, strict=True)
-        ]
-        builder.add(ImageLabels(paths[0], size=size, objects=objects), folder.splits_of(image), image)
+        labels.objects = [NamedBox(name, shape.window, outline=shape) for name, shape in objects]
+        builder.add(labels, folder.splits_of(image), image)
+    if specks:
+        builder.warnings.append(
+            f"{specks[0]} and its like have {len(specks)} specks of a few pixels beside far larger regions "
+            "of their class; they were left out"
+        )
     return builder.dataset(with_backgrounds=True)
 
 
-def _tells_objects_apart(paths: list[Path]) -> bool:
-    try:
-        return len(paths) > 1 or bool(_legend_of(paths[0])) or not _is_binary(read_values(paths[0]))
-    except DatasetError:  # which is reported when the file is read again
-        return False
-
-
-def _objects(paths: list[Path], image: Path, by_region: bool) -> tuple[Size, list[Bitmap]]:
-    recorded = _size_before_resizing(paths[0], image)
-    values = read_values(paths[0], image, recorded)
-    if len(paths) > 1:
-        each = (read_values(path, image, recorded) for path in paths)
-        objects = [as_one_object(one) for one in each if one.any()]
+def _meaning(folder: Folder, masks: list[list[Path]], *, has_legend: bool) -> _Values:
+    """One value in one file may be an object in two parts. Only many files can show what the values are."""
+    files = [paths[0] for paths in masks]
+    if any(len(paths) > 1 for paths in masks) or _legend_of(files[0]):
+        return _Values.OBJECTS
+    may_be_classes = not _is_in(folder, files[0], _INSTANCE_FOLDER)
+    if may_be_classes and has_legend:
+        return _Values.CLASSES
+    # Masks with one value each are binary only if it is the same in all.
+    found: set[int] = set()
+    for values in _readable(files):
+        found.update(np.unique(values[values > 0]).tolist())
+        if len(found - {_VOID}) > 1 or not _is_binary(values):
+            break
     else:
-        objects = (_objects_by_region if by_region else _objects_by_value)(values, paths[0])
-        _check_instances(values, objects, paths[0])
-    return Size(*values.shape[::-1]), objects
+        return _Values.BINARY
+    sampled = _readable(files[:: -(-len(files) // _SAMPLED_FILES)])
+    if _is_in(folder, files[0], _CLASS_FOLDER) or (
+        may_be_classes and mask_classes.look_like_classes(sampled)
+    ):
+        return _Values.CLASSES
+    return _Values.OBJECTS
+
+
+def _readable(paths: Iterable[Path]) -> Iterator[Ints]:
+    for path in paths:
+        with suppress(DatasetError):  # which is reported when the file is read again
+            yield read_values(path)
+
+
+def _instances(
+    values: Ints, labels: ImageLabels, image: Path, *, by_region: bool
+) -> list[tuple[str, Bitmap]]:
+    path = labels.source
+    shapes = (_objects_by_region if by_region else _objects_by_value)(values, path)
+    _check_instances(values, shapes, path)
+    if legend := _legend_of(path):
+        return list(zip(_class_names(path, legend, image, shapes), shapes, strict=True))
+    size = Size(*values.shape[::-1])
+    if not by_region and any(mask_classes.is_scattered(shape.patch(size).pixels) for shape in shapes):
+        labels.warnings.append(
+            f"{path} has one value in distant places, which were taken for parts of one object; "
+            "if its values are classes, name them in a _classes.csv with the columns Pixel Value and Class"
+        )
+    return [(UNNAMED, shape) for shape in shapes]
+
+
+def _regions_of_classes(
+    values: Ints, path: Path, legend: Path | None, names: Mapping[int, str]
+) -> list[tuple[str, Bitmap]]:
+    """Where a value is a class, only a gap tells one object from the next."""
+    classes = {name for value, name in names.items() if value and mask_classes.is_class(name)}
+    objects = []
+    present = np.unique(values[values > 0]).tolist()
+    _check_count(len(present), path)
+    for value in present:
+        # Grey is often saved as three equal channels, and a single class as white.
+        grey = value % 256 if value % 0x010101 == 0 else value
+        name = names.get(value) or names.get(grey)
+        if not legend:
+            name = mask_classes.name_without_legend(grey)
+        elif name is None and grey == _VOID:
+            name = min(classes) if len(classes) == len(present) == 1 else "void"
+        elif name is None:
+            raise DatasetError(
+                f"{path} has the value {mask_classes.name_without_legend(grey)}, which {legend} does not name"
+            )
+        if mask_classes.is_class(name):
+            objects += [(name, shape) for shape in _objects_by_region(values == value, path)]
+    return objects
+
+
+def _without_specks(regions: list[tuple[str, Bitmap]]) -> list[tuple[str, Bitmap]]:
+    """Where one polygon was painted over another, crumbs of the lower one are left along its edge."""
+    areas = rle.areas([shape.grid for _, shape in regions]).tolist() if regions else []
+    of_class = grouped((name, area) for (name, _), area in zip(regions, areas, strict=True))
+    limits = {name: min(_SPECK_PIXELS, _SPECK_FRACTION * max(sizes)) for name, sizes in of_class.items()}
+    return [region for region, area in zip(regions, areas, strict=True) if area >= limits[region[0]]]
 
 
 def with_png_masks(dataset: Dataset, folder: Folder) -> Dataset:
@@ -196,8 +301,10 @@ def _outlines(path: Path, sample: Sample, notices: list[str]) -> list[LazyShape]
         both = values, _resized(values, size)
         values = max(both, key=lambda one: fits(_objects_by_value(one, path)).max(axis=1, initial=0).sum())
     shapes = _objects_by_value(values, path)
-    if len(shapes) == 1:  # which is one object, or else a binary mask of several
-        shapes = max(shapes, _objects_by_region(values, path), key=lambda found: len(_matched(fits(found))))
+    if len(_matched(fits(shapes))) < len(boxes):  # its values may be classes, or it may be binary
+        with suppress(DatasetError):
+            regions = [shape for _, shape in _regions_of_classes(values, path, None, {})]
+            shapes = max(shapes, regions, key=lambda found: len(_matched(fits(found))))
     matched = _matched(fits(shapes))
     if left_out := len(shapes) - len(matched):
         notices.append(
@@ -232,6 +339,8 @@ def read_values(path: Path, image: Path | None = None, recorded: Size | None = N
         raise DatasetError(str(error)) from error
     height, width = pixels.shape[:2]
     if size and Size(width, height) not in (size, recorded):
+        if not pixels.any():  # Roboflow does not resize an empty mask with its image
+            return np.zeros(size[::-1], np.int64)
         raise DatasetError(f"{path} measures {width}x{height}, but its image {size.width}x{size.height}")
     if mode in ("LA", "RGBA"):
         pixels = pixels[..., :-1] * (pixels[..., -1:] > 0)
@@ -268,7 +377,7 @@ def _objects_by_value(values: Ints, path: Path) -> list[Bitmap]:
     return _bitmaps((np.searchsorted(present, values) + 1) * (values > 0), len(present), path)
 
 
-def _objects_by_region(values: Ints, path: Path) -> list[Bitmap]:
+def _objects_by_region(values: Ints | Flags, path: Path) -> list[Bitmap]:
     """In a binary mask, only a gap tells one object from the next."""
     numbers, count = scipy.ndimage.label(values, _NEIGHBOURS)
     return _bitmaps(numbers, count, path)
@@ -293,9 +402,13 @@ def _check_instances(values: Ints, objects: list[Bitmap], path: Path) -> None:
             )
 
 
-def _bitmaps(numbers: Ints, count: int, path: Path) -> list[Bitmap]:
+def _check_count(count: int, path: Path) -> None:
     if count > _MAX_OBJECTS:
         raise DatasetError(f"{path} would hold {count:,} objects, so it is no mask of instances")
+
+
+def _bitmaps(numbers: Ints, count: int, path: Path) -> list[Bitmap]:
+    _check_count(count, path)
     return [
         Bitmap.of(Patch(columns.start, rows.start, numbers[rows, columns] == number))
         for number, (rows, columns) in enumerate(scipy.ndimage.find_objects(numbers), 1)
@@ -306,7 +419,12 @@ def _legend_of(mask: Path) -> Path | None:
     """The list of names that belongs to a mask of objects, if it has one."""
     for folder in mask.parents:
         if folder.name == _OBJECTS and (folder.parent / _CLASSES).is_dir():
-            return next(filter(Path.is_file, (folder.parent / _COLOURS, folder.parent / _INDICES)), None)
+            return next(
+                filter(
+                    Path.is_file, (folder.parent / mask_classes.COLOURS, folder.parent / mask_classes.INDICES)
+                ),
+                None,
+            )
     return None
 
 
@@ -314,7 +432,7 @@ def _class_names(mask: Path, legend: Path, image: Path, objects: list[Bitmap]) -
     """Each object gets the class that most of its pixels have."""
     path = legend.parent / _CLASSES / mask.relative_to(legend.parent / _OBJECTS)
     values = read_values(path, image)
-    known = _names_by_value(legend)
+    known = mask_classes.names_by_value(legend)
     names = []
     for shape in objects:
         left, top, pixels = shape.patch(Size(*values.shape[::-1]))
@@ -324,13 +442,3 @@ def _class_names(mask: Path, legend: Path, image: Path, objects: list[Bitmap]) -
             raise DatasetError(f"{path} gives an object no class that {legend.name} names")
         names.append(known[value])
     return names
-
-
-def _names_by_value(legend: Path) -> Mapping[int, str]:
-    lines = read_lines(legend)
-    if legend.name == _INDICES:
-        return dict(enumerate(lines))
-    entries = [entry.groups() for line in lines if (entry := _COLOURED_NAME.match(line))]
-    colours = {int(red) + 256 * int(green) + 256**2 * int(blue): name for name, red, green, blue in entries}
-    # A file with a palette holds each class's place in the list, which no likely colour equals.
-    return dict(enumerate(name for name, *_ in entries)) | colours

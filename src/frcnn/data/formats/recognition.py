@@ -18,6 +18,8 @@ _COMMON = ("voc", "coco", "yolo", "cvat", "labelme", "labelstudio", "csv", "imag
 _RARE = (
     "createml",
     "via",
+    "vott",
+    "keras",
     "supervisely",
     "sagemaker",
     "dota",
@@ -34,7 +36,16 @@ FORMATS = {
 }
 """Each format's module."""
 _COMMON_IN_ONE_FILE = ("coco", "cvat", "labelstudio", "csv", "imagefolder")
-ONE_FILE = (*_COMMON_IN_ONE_FILE, "createml", "via", "sagemaker", "citypersons", "openimages")
+ONE_FILE = (
+    *_COMMON_IN_ONE_FILE,
+    "createml",
+    "via",
+    "vott",
+    "keras",
+    "sagemaker",
+    "citypersons",
+    "openimages",
+)
 """The formats in which one file can hold a whole dataset."""
 # Beside the format that labels the most images, one is a stray below the first and complete above the second.
 _STRAY_FRACTION = 0.1
@@ -100,6 +111,8 @@ def _decide(folder: Folder, claims: Mapping[str, Claim]) -> Dataset:
         )
     dataset = datasets[remaining[0]]
     if isinstance(dataset, DatasetError):
+        if others := [name for name, other in datasets.items() if isinstance(other, Dataset)]:
+            raise DatasetError(f"{dataset}. Or read the folder's other labels, with --format {others[0]}")
         raise dataset
     return dataset
 

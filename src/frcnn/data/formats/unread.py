@@ -14,8 +14,8 @@ _GEOMETRY = re.compile(
     r"(?i)b(nd|ounding)?[_ -]?box|boxes|polygon|x_?min|xtl|points|coordinates"
     r"|shapes|shape_attr|regions|segmentation"
 )
-# Words of results, of the settings and the log of a training run, and of Label Studio's form.
-_NOT_LABELS = frozenset({"score", "scores", "detections", "format_version", "epoch", "toname"})
+# Words of results, of the settings and the log of a training run, of Label Studio's form and of a legend.
+_NOT_LABELS = frozenset({"score", "scores", "detections", "format_version", "epoch", "toname", "label_map"})
 _NAMED_LIKE_LABELS = re.compile(r"(?i)annot|label|instances|^(train|val|valid|test)$")
 _RESULTS_FOLDER = re.compile(r"(?i)results?|res|dets?|detections?|detection[-_]results|predict\w*")
 _ULTRALYTICS_TASKS = ("detect", "segment", "pose", "obb", "val", "test", "predict", "predict-seg")

@@ -1,4 +1,7 @@
-"""The VGG Image Annotator, versions 1 and 2: its JSON or CSV export, or its project file."""
+"""The VGG Image Annotator: its JSON or CSV export, or its project file.
+
+Version 3 has other files altogether, whose regions are restated as those of version 2.
+"""
 
 import math
 from collections import defaultdict
@@ -12,6 +15,7 @@ from frcnn.data.builder import UNNAMED, DatasetBuilder, ImageLabels, NamedBox
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import convert, decode_json, read_json, written_path
 from frcnn.data.folder import Folder
+from frcnn.data.formats import via3
 from frcnn.data.formats.claims import Claim, claim_files, claim_keys, most_confident, quoted
 from frcnn.data.geometry import Geometry, NoAreaError, box_from_corner, ellipse, polygon
 from frcnn.data.images import is_image
@@ -60,38 +64,57 @@ class _Shape(msgspec.Struct):
 
 
 def claim(folder: Folder) -> Claim | None:
-    # The keys of version 3, which is not read, are among the usual ones so that a refusal can name the tool.
     usual = ["regions", "region_attributes", "file_attributes", "_via_img_metadata", "fname", "vid", "xy"]
-    in_json = claim_keys(folder, ["filename", "shape_attributes"], usual)
-    tables = [path for path in folder.with_suffix(".csv", ".tsv") if find_header(path, {*_COLUMNS}.issubset)]
-    return most_confident(in_json, claim_files(tables, "has the column region_shape_attributes"))
+    tables = [path for path in folder.with_suffix(".csv", ".tsv") if find_header(path, _heads_a_table)]
+    return most_confident(
+        claim_keys(folder, ["filename", "shape_attributes"], usual),
+        claim_keys(folder, ["fname", "fid_list", "metadata"], usual),
+        claim_files(tables, "has a column of VIA's shapes"),
+    )
+
+
+def _heads_a_table(names: set[str]) -> bool:
+    return names.issuperset(_COLUMNS) or names.issuperset(via3.COLUMNS)
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
     builder = DatasetBuilder(folder)
     for path in files:
-        images = _read_json(path) if path.suffix.lower() == ".json" else _read_table(path)
+        is_json = path.suffix.lower() == ".json"
+        images = (_read_json if is_json else _read_table)(path, builder.warnings)
         attributes = _class_attributes(path, [region for _, regions in images for region in regions])
+        splits = folder.splits_of_file(path)
+        regions_of: dict[Path, _Regions] = defaultdict(list)
         for name, regions in images:
             if regions or is_image(written_path(name)):
-                builder.add(_labels(path, name, regions, attributes), folder.splits_of_file(path))
+                image = builder.locate(name, path, splits)
+                # A table has an entry for each region, but in JSON an image may have been added twice.
+                regions_of[image] += (
+                    [region for region in regions if region not in regions_of[image]] if is_json else regions
+                )
             else:
                 builder.warnings.append(f"{path}: {name!r} is no image; it was left out")
+        for image, regions in regions_of.items():
+            builder.add(_labels(path, image.name, regions, attributes), splits, image)
     return builder.dataset()
 
 
-def _read_json(path: Path) -> list[tuple[str, _Regions]]:
+def _read_json(path: Path, warnings: list[str]) -> list[tuple[str, _Regions]]:
     content = read_json(path, object, _WHAT)
     if isinstance(content, dict):
         content = content.get("_via_img_metadata", content)
     try:
+        if isinstance(content, dict) and "view" in content:
+            return via3.project_regions(path, content, warnings)
         images = convert(list(content.values()) if isinstance(content, dict) else content, list[_Image])
     except ValueError as error:
         raise DatasetError(f"{path} is not {_WHAT}: {error}") from error
     return [(image.filename, image.listed_regions()) for image in images]
 
 
-def _read_table(path: Path) -> list[tuple[str, _Regions]]:
+def _read_table(path: Path, warnings: list[str]) -> list[tuple[str, _Regions]]:
+    if header := find_header(path, {*via3.COLUMNS}.issubset):
+        return via3.table_regions(path, header, warnings)
     fault = "lacks the columns filename, region_shape_attributes and region_attributes"
     table = read_table(path, {*_COLUMNS}.issubset, _COLUMNS, fault)
     regions_of: dict[str, _Regions] = defaultdict(list)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from frcnn.data.formats.yolo_config import Config, folder_for
 from frcnn.data.formats.yolo_scope import ConfigLookup, NameLists, is_name_list
 from frcnn.data.geometry import Box, box_from_centre
 from frcnn.data.images import inspect_image
-from frcnn.data.tables import finite_numbers, is_number, numbered_fields
+from frcnn.data.tables import finite_numbers, is_number, numbered_fields, to_number
 from frcnn.structures.boxes import Size
 from frcnn.structures.shapes import Polygons
 from frcnn.utils.errors import DatasetError, ImageError
@@ -41,6 +42,16 @@ class _File:
     image: Path
     indices: frozenset[int]
     row_lengths: frozenset[int]
+    untracked_lengths: frozenset[int]
+    """Of the rows whose last number cannot be a track's id."""
+
+
+class _Layout(NamedTuple):
+    """What a dataset's long rows hold, where one row cannot show it."""
+
+    keypoint_values: int
+    has_scores: bool
+    """Whether a score comes before the track's id. The two would pass for a point."""
 
 
 def claim(folder: Folder) -> Claim | None:
@@ -122,10 +133,16 @@ def _read(
     declared = {
         path: c.keypoint_values for path, c in config_of.items() if c and c.keypoint_values is not None
     }
-    guessed = _keypoint_values([file for file in files if file.path not in declared], warnings)
+    undeclared = [file for file in files if file.path not in declared]
+    guessed = _keypoint_values(undeclared, warnings)
+    has_scores = _have_scores_and_ids(
+        [file for file in files if not declared.get(file.path, guessed)], warnings
+    )
     for file in files:
         try:
-            labels = _labels(file, config_of[file.path], declared.get(file.path, guessed))
+            labels = _labels(
+                file, config_of[file.path], _Layout(declared.get(file.path, guessed), has_scores)
+            )
         except ImageError as error:
             builder.leave_out(file.image, error)
             continue
@@ -174,7 +191,8 @@ def _files(builder: DatasetBuilder, paths: list[Path]) -> list[_File]:
         indices = frozenset(
             int(fields[0]) for fields in rows if fields[0].isdecimal() and len(fields[0]) < 10
         )
-        files.append(_File(path, image, indices, frozenset(map(len, rows))))
+        untracked = frozenset(len(fields) for fields in rows if to_number(fields[-1]) % 1 != 0)
+        files.append(_File(path, image, indices, frozenset(map(len, rows)), untracked))
     return files
 
 
@@ -202,66 +220,100 @@ def _configs(
     return config_of
 
 
+def _sampled_rows(files: list[_File], lengths: set[int]) -> tuple[Path, list[list[float]]]:
+    """The first file with rows of these lengths, and the numbers after the class in some such rows."""
+    sampled = [file.path for file in files if file.row_lengths & lengths][:_SAMPLED_FILES]
+    texts = (
+        fields[1:] for path in sampled for _, fields in numbered_fields(path, 5) if len(fields) in lengths
+    )
+    return sampled[0], [finite_numbers(fields) for fields in texts if all(map(is_number, fields))]
+
+
 def _keypoint_values(files: list[_File], warnings: list[str]) -> int:
     """How many numbers follow each box, in a dataset that does not say whether its long rows are polygons."""
-    lengths = {length for file in files for length in file.row_lengths} - {5}  # a box may have none
-    count = max(lengths, default=0) - 5
-    if len(lengths) != 1 or count < 2:
+    lengths = {length for file in files for length in file.row_lengths if length > 6}  # a box may have none
+    untracked = {length for file in files for length in file.untracked_lengths} & lengths
+    shortest = min(lengths, default=0)
+    if not lengths or max(lengths) > shortest + 2 or untracked - {shortest}:
         return 0
-    sampled = [file.path for file in files if file.row_lengths & lengths][:_SAMPLED_FILES]
-    texts = (fields[1:] for path in sampled for _, fields in numbered_fields(path, 5) if len(fields) > 5)
-    first = sampled[0]
-    rows = [finite_numbers(fields) for fields in texts if all(map(is_number, fields))]
-    flags = {flag for row in rows for flag in row[6::3]}
-    # A keypoint's third number says whether it is visible. No polygon has a point at 2, or half a point.
-    if count % 3 == 0 and flags <= {0, 1, 2} and (2 in flags or count % 2):
-        warnings.append(f"{first} and its like have no `kpt_shape`; each row was read as a box and keypoints")
-        return count
-    if shape := keypoint_shape(rows):
-        raise DatasetError(
-            f"the rows of {first} and its like may be boxes with keypoints, or polygons; "
-            f"say which in data.yaml, with `kpt_shape: {list(shape)}` or `task: segment`"
-        )
+    first, rows = _sampled_rows(files, lengths)
+    # If every row may end in a track's id, the keypoints may end before that, or before a score too.
+    counts = [shortest - 5 - extra for extra in range(1 if untracked else 3) if shortest - 5 - extra >= 2]
+    for count in counts:
+        flags = {flag for row in rows for flag in row[6 : 4 + count : 3]}
+        # A keypoint's third number says whether it is visible. No polygon has a point at 2, or half a point.
+        has_flags = count % 3 == 0 and flags <= {0, 1, 2} and (2 in flags or count % 2)
+        # A single keypoint is as long as a triangle with a track's id, which seldom makes a box in the image.
+        if has_flags and (count > 3 or (count == counts[0] and keypoint_shape([row[:7] for row in rows]))):
+            warnings.append(
+                f"{first} and its like have no `kpt_shape`; each row was read as a box and keypoints"
+            )
+            return count
+    for count in counts:
+        if shape := keypoint_shape([row[: 4 + count] for row in rows]):
+            raise DatasetError(
+                f"the rows of {first} and its like may be boxes with keypoints, or polygons; "
+                f"say which in data.yaml, with `kpt_shape: {list(shape)}` or `task: segment`"
+            )
     return 0
 
 
-def _labels(file: _File, config: Config | None, keypoint_values: int) -> ImageLabels:
+def _have_scores_and_ids(files: list[_File], warnings: list[str]) -> bool:
+    """Whether the rows that could be polygons end in a score and an id, as Ultralytics' tracks do."""
+    lengths = {length for file in files for length in file.row_lengths if length > 6 and length % 2}
+    if not lengths or any(file.untracked_lengths & lengths for file in files):
+        return False
+    first, rows = _sampled_rows(files, lengths)
+    ids = {row[-1] for row in rows}
+    # Polygons may all end on the image's last line, but would hardly all touch it with that point alone.
+    is_one_track = ids == {1} and len(rows) > 1 and not any(1 in row[1:-1:2] for row in rows)
+    if not (max(ids, default=0) > 1 or is_one_track) or not all(0 <= row[-2] <= 1 for row in rows):
+        return False
+    warnings.append(
+        f"the last two numbers in the rows of {first} and its like were taken for a score and a track's id"
+    )
+    return True
+
+
+def _labels(file: _File, config: Config | None, layout: _Layout) -> ImageLabels:
     size, _ = inspect_image(file.image)
 
     def parse(fields: list[str]) -> NamedBox:
-        index, (x1, y1, x2, y2), points = _parse_row(fields, keypoint_values)
-        if config and index not in config.names:
-            raise DatasetError(
-                f"{file.path} uses class {index}, but {config.path} names only {len(config.names)} classes, "
-                "counted from 0; add the missing names to it"
-            )
+        index, (x1, y1, x2, y2), points = _parse_row(fields, layout)
         box = x1 * size.width, y1 * size.height, x2 * size.width, y2 * size.height
-        name = config.names[index] if config else str(index)
+        name = config.name_of(index, file.path) if config else str(index)
         return NamedBox(name, box, outline=_UNREAD if points else None)
 
-    labels = ImageLabels(
-        file.path, size=size, read_outlines=partial(_outlines, file.path, size, keypoint_values)
-    )
+    labels = ImageLabels(file.path, size=size, read_outlines=partial(_outlines, file.path, size, layout))
     return labels.read("line", numbered_fields(file.path, 5), parse)
 
 
-def _outlines(path: Path, size: Size, keypoint_values: int) -> list[LazyShape]:
+def _outlines(path: Path, size: Size, layout: _Layout) -> list[LazyShape]:
     outlines: list[LazyShape] = []
     for _, fields in numbered_fields(path, 5):
         with suppress(ValueError):  # the row was reported and left out
-            points = _parse_row(fields, keypoint_values)[2]
+            points = _parse_row(fields, layout)[2]
             outlines.append(Polygons.of(np.reshape(points, (-1, 2)) * size))
     return outlines
 
 
-def _parse_row(fields: list[str], keypoint_values: int) -> tuple[int, Box, list[float]]:
+def _parse_row(fields: list[str], layout: _Layout) -> tuple[int, Box, list[float]]:
     """A row's class, its corners as fractions of the image, and its polygon if it has one."""
     try:
         index, *values = finite_numbers(fields)
     except ValueError:
         index = -1
         values = []
-    is_box = len(values) in (4, 5, 4 + keypoint_values, 5 + keypoint_values)  # a score may come last
+    keypoint_values = layout.keypoint_values
+    has_id = len(values) > 5 and values[-1].is_integer()
+    if keypoint_values:
+        is_box = len(values) in (4, 5) or 0 <= len(values) - 4 - keypoint_values <= 1 + has_id
+    else:
+        if has_id and len(values) % 2:
+            del values[-1]
+        elif has_id and (layout.has_scores or values[-1] > _MAX_COORDINATE):
+            del values[-2:]
+        is_box = len(values) in (4, 5)  # a score or an id may come last
     is_polygon = not keypoint_values and len(values) >= 6 and len(values) % 2 == 0  # or a turned box
     if index < 0 or not float(index).is_integer() or not (is_box or is_polygon):
         keypoints = f" and {keypoint_values} numbers for its keypoints" if keypoint_values else ""

@@ -38,6 +38,14 @@ class Config:
         """Of the files that describe an image, the lowest counts."""
         return len(self.path.parts), self.is_darknet, self.path.stem not in ("data", "obj")
 
+    def name_of(self, index: int, labels: Path) -> str:
+        if index not in self.names:
+            raise DatasetError(
+                f"{labels} uses class {index}, but {self.path} names only {len(self.names)} classes, "
+                "counted from 0; add the missing names to it"
+            )
+        return self.names[index]
+
     def agrees_with(self, other: "Config", indices: set[int]) -> bool:
         return all(self.names.get(index) == other.names.get(index) for index in indices)
 

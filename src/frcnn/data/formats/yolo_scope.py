@@ -12,7 +12,7 @@ from frcnn.data.formats.yolo_config import Config, listed_images, locate
 from frcnn.utils.errors import DatasetError
 from frcnn.utils.iteration import grouped
 
-_NAME_LISTS = ("classes.txt", "labels.txt", "_darknet.labels")
+_NAME_LISTS = ("classes.txt", "_classes.txt", "labels.txt", "_darknet.labels")
 
 
 def is_name_list(path: Path) -> bool:
