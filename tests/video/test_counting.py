@@ -61,6 +61,23 @@ def test_counts_are_exact(scene, every, cli):
     assert f"Distinct objects in a.mp4: {distinct}\n" in done.err
 
 
+@pytest.mark.parametrize("name", ["clip.mp4", "pages.tif", "frames"])
+def test_an_object_of_other_colours_in_a_hidden_ones_place_is_another(name, cli):
+    red = picture_of((RED, 50, 60))
+    orange = np.maximum(red, picture_of((GREEN, 50, 60, 100)))  # which the detector also calls red
+    pictures = [red] * 3 + [picture_of()] * 3 + [orange] * 5
+    images = list(map(Image.fromarray, pictures))
+    if name == "clip.mp4":
+        write_clip(Path(name), pictures)
+    elif name == "pages.tif":
+        images[0].save(name, save_all=True, append_images=images[1:])
+    else:
+        Path(name).mkdir()
+        for number, image in enumerate(images):
+            image.save(f"{name}/{number:02}.png")
+    assert json_lines(cli("detect", name, "--track", "--json"))[-1]["detections"][0]["id"] == 2
+
+
 def test_totals_are_doubted_when_objects_jump_from_frame_to_frame(cli):
     jumping = write_clip(
         Path("a.mp4"), [picture_of((RED, 20 + 50 * (n % 4), 25 + 70 * (n // 4))) for n in range(8)]

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.path import Path as Polygon
+from PIL import Image
 
 import frcnn
 from clips import RED, colour_detector, picture_of
+from frcnn.video.tracking.appearance import histograms
 
 DOWN_THE_MIDDLE = (300, 100, 300, 400)
 
@@ -111,6 +113,79 @@ def test_an_object_is_counted_once_under_its_usual_class():
         labels = {0: [1], 5: [0, 1], 6: [0, 1], 7: [0, 1], 13: [1]}.get(n, [0])  # a bus, or both at once
         tracked = tracker.update(found_at(*[box(250 + 4 * n)] * len(labels), labels=labels))
     assert (tracked.seen, tracked.lines[0].counts) == ({"car": 1}, {"car": {"in": 1, "out": 0}})
+
+
+RED_OVER_BLUE, BLUE_OVER_RED = [(200, 30, 30), (30, 30, 200)], [(30, 30, 200), (200, 30, 30)]
+
+
+def people_at(tracker, *people, with_image=True):
+    """The ids of people who are each a place, and the colours of a shirt and of trousers."""
+    pixels = np.full((240, 640, 3), 128, np.uint8)
+    for x, (shirt, trousers) in people:
+        pixels[180:200, x - 20 : x + 20] = shirt
+        pixels[200:220, x - 20 : x + 20] = trousers
+    return tracker.update([box(x) for x, _ in people], image=pixels if with_image else None).ids
+
+
+@pytest.mark.parametrize(("with_image", "expected"), [(True, [1, 2]), (False, [2, 1])])
+def test_two_who_meet_out_of_sight_and_turn_back_are_told_apart_by_their_colours(with_image, expected):
+    tracker = frcnn.Tracker()
+    for gap in [*range(60, 20, -2), *[None] * 15, *range(20, 40, 2)]:
+        people = [(300 - gap, RED_OVER_BLUE), (300 + gap, BLUE_OVER_RED)] if gap else []
+        ids = people_at(tracker, *people, with_image=with_image)
+    assert ids == expected
+
+
+@pytest.mark.parametrize(
+    ("hidden", "clothes", "expected"),
+    [
+        (40, RED_OVER_BLUE, 1),
+        (5, BLUE_OVER_RED, 2),  # a stranger in its place
+        (0, BLUE_OVER_RED, 1),  # the light has changed
+    ],
+)
+def test_whoever_comes_out_of_hiding_must_look_the_same(hidden, clothes, expected):
+    tracker = frcnn.Tracker()
+    for people in [[(100, RED_OVER_BLUE)]] * 5 + [[]] * hidden + [[(100, clothes)]] * 2:
+        ids = people_at(tracker, *people)
+    assert ids == [expected]
+
+
+def test_a_twin_who_appears_elsewhere_is_another_object():
+    tracker = frcnn.Tracker()
+    for people in [[(100, RED_OVER_BLUE)]] * 5 + [[]] * 5 + [[(200, RED_OVER_BLUE)]] * 2:
+        ids = people_at(tracker, *people)
+    assert ids == [2]
+
+
+def test_frames_may_come_with_and_without_their_images():
+    tracker = frcnn.Tracker()
+    for n in range(4):
+        assert people_at(tracker, (100 + 25 * n, RED_OVER_BLUE), with_image=n % 2) == [1]
+
+
+def test_colours_are_compared_band_by_band():
+    picture = Image.new("RGB", (40, 40), "red")
+    picture.paste("blue", (20, 30, 40, 40))
+    red, mostly_red, beyond_the_edge = histograms(
+        picture, np.array([[0, 0, 20, 40], [20, 0, 40, 40], [-30, -30, 10, 10]], float)
+    )
+    assert [red @ red, red @ mostly_red, red @ beyond_the_edge] == pytest.approx([1, 3 / 4, 1])
+
+
+def test_boxes_that_hold_no_pixels_do_no_harm():
+    tracker = frcnn.Tracker()
+    boxes = [[5, 5, 5, 9], box(900), box(-900)]
+    assert [tracker.update(boxes, image=picture_of()).ids for _ in range(2)] == [[None, 1, 2]] * 2
+
+
+def test_an_image_may_be_smaller_than_the_one_that_was_detected_in():
+    tracker = frcnn.Tracker()
+    for colour in ["red", None, "blue", "blue"]:
+        half = Image.new("RGB", (320, 240))
+        half.paste(colour or "black", (40, 90, 60, 110))
+        ids = tracker.update(found_at(*[box(100)] * bool(colour)), image=half).ids
+    assert ids == [2]
 
 
 def test_a_second_video_starts_new_tracks():

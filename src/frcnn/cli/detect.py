@@ -183,7 +183,7 @@ class _Run:
                 continue
             assert found.image
             if self._tracks_photos:
-                tracked = trackers[found.image.parent].update(found)
+                tracked = trackers[found.image.parent].update(found, image=found.image)
                 yield FrameResult(found.image.parent, tracked, tracked, numbers[found.image])
             else:
                 yield FrameResult(found.image, self._count_still(found))

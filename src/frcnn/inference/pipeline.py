@@ -92,7 +92,7 @@ def detect_in_pages(
         for number, picture in islice(enumerate(read_pages(path, pixel_range)), 0, None, every):
             (found,) = detect([picture])
             found = replace(found, image=path, frame=number)
-            tracked = tracker.update(found) if tracker else None
+            tracked = tracker.update(found, image=picture) if tracker else None
             shown = found if tracked is None else tracked
             yield FrameResult(path, shown, tracked, number, Frame(number, 0, picture))
 
@@ -119,7 +119,7 @@ def detect_in_video(
             found = replace(found, stream=source.name)
         else:
             found = replace(found, image=source)
-        tracked = follower.update(found)
+        tracked = follower.update(found, image=frame.picture)
         return FrameResult(source, tracked if tracker else found, tracked, frame.number, frame)
 
     with open_stream(source) if isinstance(source, Stream) else open_video(source) as video:

@@ -17,29 +17,46 @@ _MAX_DEVIATIONS = 3.0
 _STRAYING = 0.4  # of its size and of the way that it has come
 _LEAP = 0.9  # of its size, as when it sets off between two frames that lie far apart
 _MAX_SIDE_RATIO = 1.6
+_LIKENESS_WEIGHT = 1.2  # against IoU
+_SURE_IOU = 0.5
+_LEAST_GAIN = 1e-6
 
 
 class Association:
     """ByteTrack's two rounds by overlap, strong boxes before weak ones, and then a round by distance.
 
     The last finds an object that is too fast to overlap itself, or that has strayed while it was hidden.
+    In every round, the [tracks, boxes] `likeness` of their colours counts for or against a pair in reach.
     """
 
-    def __init__(self, tracks: Tracks, boxes: Floats, labels: Ints, is_strong: Flags) -> None:
+    def __init__(
+        self, tracks: Tracks, boxes: Floats, labels: Ints, is_strong: Flags, likeness: Floats
+    ) -> None:
         self.track_of = np.full(len(boxes), UNMATCHED)
         """The index of each box's track."""
         self._is_free = np.ones(len(tracks), bool)
         is_same_class = tracks["label"][:, None] == labels
         is_lost = tracks["misses"] > 0
         is_confirmed = tracks["id"] > 0
-        overlap = iou(boxes_of(tracks), boxes)
-        overlap -= np.where(is_same_class, 0, _OTHER_CLASS_PENALTY) + _LOST_PENALTY * is_lost[:, None]
-        self._match(is_confirmed, is_strong, lambda: overlap - _MIN_IOU)
-        self._match(~is_confirmed, is_strong, lambda: overlap - _MIN_IOU)
-        self._match(is_confirmed & ~is_lost, ~is_strong, lambda: overlap - _MIN_WEAK_IOU)
+        overlap = iou(boxes_of(tracks), boxes) - np.where(is_same_class, 0, _OTHER_CLASS_PENALTY)
+        bonus = _LIKENESS_WEIGHT * likeness
+
+        def by_overlap(min_iou: float) -> Floats:
+            gains = (overlap - _LOST_PENALTY * is_lost[:, None] - min_iou + bonus) * (overlap > 0)
+            # An object that stays in sight keeps its id, even if the light changes all its colours.
+            is_sure = (overlap > _SURE_IOU) & ~is_lost[:, None]
+            return np.maximum(gains, _LEAST_GAIN * overlap * is_sure)
+
+        def by_distance() -> Floats:
+            nearness = _nearness(tracks, boxes) * is_same_class
+            return (nearness + bonus) * (nearness > 0)
+
+        self._match(is_confirmed, is_strong, lambda: by_overlap(_MIN_IOU))
+        self._match(~is_confirmed, is_strong, lambda: by_overlap(_MIN_IOU))
+        self._match(is_confirmed & ~is_lost, ~is_strong, lambda: by_overlap(_MIN_WEAK_IOU))
         self.overlaps = self.track_of != UNMATCHED
         """Whether each box lay where its track was expected."""
-        self._match(np.ones(len(tracks), bool), is_strong, lambda: _nearness(tracks, boxes) * is_same_class)
+        self._match(np.ones(len(tracks), bool), is_strong, by_distance)
 
     def _match(self, may_take: Flags, may_be_taken: Flags, gains_of_all: Callable[[], Floats]) -> None:
         """Pair those that are still free, so that the positive [tracks, boxes] gains add up to the most."""

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from frcnn.data.detections import UNCONFIRMED, Detections
+from frcnn.data.images import ImageSource, read_image
 from frcnn.data.pixels import is_tensor
-from frcnn.structures.boxes import Flags, Floats, Ints, Size, area, clip, iou, nms, sides
+from frcnn.structures.boxes import Flags, Floats, Ints, Size, area, clip, iou, nms, rescale, sides
 from frcnn.structures.instances import ArrayInstances, Instances, concatenate
 from frcnn.utils.console import log
 from frcnn.utils.errors import SettingError
-from frcnn.video.tracking import counting, motion
+from frcnn.video.tracking import appearance, counting, motion
 from frcnn.video.tracking.association import UNMATCHED, Association
 from frcnn.video.tracking.counting import Line, LineCounter, Zone
 from frcnn.video.tracking.motion import Tracks
@@ -90,7 +91,7 @@ class Tracker:
         self._patience = patience
         self._counter = LineCounter([counting.line_points(line) for line in (() if lines is None else lines)])
         self._zones = [counting.zone_points(zone) for zone in (() if zones is None else zones)]
-        row = np.dtype([*_FIELDS, *motion.MOTION, *self._counter.fields], align=True)
+        row = np.dtype([*_FIELDS, *motion.MOTION, *appearance.APPEARANCE, *self._counter.fields], align=True)
         self._tracks: Tracks = np.zeros(0, row)
         self._labels: dict[str, int] = {}  # our own, since another detector's may differ from frame to frame
         self._ended: Counter[int] = Counter()
@@ -103,20 +104,27 @@ class Tracker:
         """The track of each detection in the last update."""
 
     def update(
-        self, found: Any, scores: ArrayLike | None = None, labels: ArrayLike | None = None
+        self,
+        found: Any,
+        scores: ArrayLike | None = None,
+        labels: ArrayLike | None = None,
+        *,
+        image: "ImageSource | None" = None,
     ) -> TrackedDetections:
         """The same detections in the same order, with their `ids` and the counts so far.
 
         `found` is a `Detections`, supervision's or torchvision's result, or [N, 4] boxes as x1, y1, x2, y2,
-        which may have `scores`, and `labels` that are numbers or names.
+        which may have `scores`, and `labels` that are numbers or names. Given the frame as `image`, in
+        RGB or BGR, the tracker also tells objects apart by their colours, and so mixes up fewer ids.
         """
         given = _as_detections(found, scores, labels)
+        candidates = self._candidates(given)
+        colours = None if image is None else _colours(image, given, candidates.boxes)
         self._check_lines_and_zones(Size(given.width, given.height))
         self._predict(given)
-        candidates = self._candidates(given)
         threshold = min(_THRESHOLD, given.model_threshold) if self._threshold is None else self._threshold
         is_strong = (np.arange(len(candidates)) < len(given)) & (candidates.scores >= threshold)
-        self._rows = self._match(candidates, is_strong)[: len(given)]
+        self._rows = self._match(candidates, is_strong, colours)[: len(given)]
         self._is_first_frame = False
 
         tracks = self._tracks
@@ -182,10 +190,11 @@ class Tracker:
         labels = np.array([ours[label] for label in theirs], int)
         return Instances(joined.boxes.astype(float).reshape(-1, 4), joined.scores, labels)
 
-    def _match(self, found: ArrayInstances, is_strong: Flags) -> Ints:
+    def _match(self, found: ArrayInstances, is_strong: Flags, colours: Floats | None) -> Ints:
         """Continue and start tracks, and give each box's row among them."""
         is_strong = is_strong & (sides(found.boxes) > 0).all(axis=1)
-        association = Association(self._tracks, found.boxes, found.labels, is_strong)
+        likeness = np.zeros(()) if colours is None else appearance.likeness(self._tracks, colours)
+        association = Association(self._tracks, found.boxes, found.labels, is_strong, likeness)
         rows = association.track_of
         self._tracks["misses"] += 1
         if (is_matched := rows != UNMATCHED).any():
@@ -196,6 +205,11 @@ class Tracker:
         if len(new):
             rows[new] = len(self._tracks) + np.arange(len(new))
             self._tracks = np.concatenate([self._tracks, self._start(found[new])], dtype=self._tracks.dtype)
+        if colours is not None:
+            has_track = rows != UNMATCHED
+            seen = self._tracks.take(rows[has_track])
+            appearance.learn(seen, colours[has_track])
+            self._tracks.put(rows[has_track], seen)
         return rows
 
     def _continue(self, tracks: Tracks, found: ArrayInstances, was_expected: Flags) -> None:
@@ -237,6 +251,14 @@ def track_field(tracker: Tracker, field: str) -> NDArray[Any]:
     values = np.zeros((len(rows), *column.shape[1:]), column.dtype)
     values[rows != UNMATCHED] = column[rows[rows != UNMATCHED]]
     return values
+
+
+def _colours(image: ImageSource, found: Detections, boxes: Floats) -> Floats:
+    """The histograms of boxes in the pixels of `found`, whose image may have been resized since."""
+    picture = read_image(image, pixel_range=found.pixel_range)
+    if found.width:
+        boxes = rescale(boxes, Size(found.width, found.height), Size(*picture.size))
+    return appearance.histograms(picture, boxes)
 
 
 def _evidence(scores: Floats) -> Floats:
