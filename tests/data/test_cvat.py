@@ -123,3 +123,12 @@ def test_two_tasks_never_share_a_frame(tmp_path):
     corners, warnings = read_video(tmp_path, meta, track(0) + track(0, number=2), ["frame_000000.png"])
     assert np.array_equal(list(corners.values()), [[[10, 0]], [[20, 0]]])
     assert ("frame_000000" in corners, len(warnings)) == (False, 2)
+
+
+def test_a_subset_does_not_take_the_frames_of_another(tmp_path):
+    tasks = task(1, 1, "<subset>day</subset>") + task(1, 2, "<subset>night</subset>")
+    body = track(0) + track(0, number=2)
+    corners, _ = read_video(
+        tmp_path, f"<project><tasks>{tasks}</tasks></project>", body, ["night/frame_000000.png"]
+    )
+    assert corners == {"day/frame_000000": [[10, 0]], "night/frame_000000": [[20, 0]]}

@@ -441,3 +441,9 @@ def test_spaces_in_a_name_make_no_other_image(on_disk, read):
 def test_two_files_whose_names_differ_only_in_a_space_stay_two(read):
     dataset = read({" a.jpg": None, "a.txt": ROW, " a.txt": "1" + ROW[1:], "classes.txt": "cat\ndog"})
     assert {image.path.name: image.names for image in dataset} == {"a.jpg": ["cat"], " a.jpg": ["dog"]}
+
+
+def test_class_names_that_look_the_same_are_one(read):
+    rows = "".join(f"a.jpg,1,2,3,4,{name}\n" for name in ("caf\xe9 cup", "cafe\u0301\xa0cup"))
+    dataset = read({"x.csv": rows})
+    assert (len(dataset.classes), len(dataset[0]), dataset.warnings) == (1, 2, ())

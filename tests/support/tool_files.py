@@ -115,6 +115,14 @@ ONE_CAT = {
             '"1_x","[""a.jpg""]",0,"[]","[2,10,20,40,40]","{""1"":""1""}"\n'
         },
     ),
+    "via 3 table from a spreadsheet": (
+        "via",
+        {
+            "p.csv": '"# ATTRIBUTE = {""1"":{""aname"":""kind""";"options:{""0"":""dog""";"1:""cat""}}}";;;\n'
+            "# CSV_HEADER = metadata_id;file_list;flags;temporal_coordinates;spatial_coordinates;metadata\n"
+            '1_x;"[""a.jpg""]";0;[];[2,10,20,40,40];"{""1"":""1""}"\n'
+        },
+    ),
     "vott export": ("vott", {"p-export.json": {"tags": [{"name": "cat"}], "assets": {"f0": vott("a.jpg")}}}),
     "vott working file": ("vott", {"target/f0-asset.json": vott("a.jpg")}),
     "keras": ("keras", {"_annotations.txt": "a.jpg 10,20,50,60,0\n", "_classes.txt": "cat"}),

@@ -11,13 +11,14 @@ from typing import NamedTuple, Self, TypeVar
 from frcnn.data.attributes import NO_ATTRIBUTES, Attributes, Value, attributes_of, is_true
 from frcnn.data.dataset import NO_OBJECTS, NO_SHAPE, Dataset, Objects, Sample, make_objects
 from frcnn.data.deferred import DeferredShapes, LazyShape
-from frcnn.data.files import folded, written_path
+from frcnn.data.files import as_seen, folded, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.geometry import NoAreaError
 from frcnn.data.images import is_image
 from frcnn.structures.boxes import Size
 from frcnn.structures.shapes import Shape
 from frcnn.utils.errors import DatasetError, ImageError
+from frcnn.utils.iteration import grouped
 
 T = TypeVar("T")
 
@@ -137,8 +138,8 @@ class DatasetBuilder:
         if found := self.folder.find_image(name, source.parent, splits):
             return found
         path = source.parent / written_path(name)
-        # Names that differ only in their spaces are one image's, which keeps the first spelling.
-        return self._absent.setdefault(tuple(" ".join(part.split()) for part in path.parts), path)
+        # Names that look the same are one image's, which keeps the first spelling.
+        return self._absent.setdefault(tuple(map(as_seen, path.parts)), path)
 
     def add(self, labels: ImageLabels, splits: frozenset[str], image: Path | None = None) -> None:
         """Add an image. One that comes again keeps its first labels, and gains the splits."""
@@ -216,8 +217,11 @@ class DatasetBuilder:
     def dataset(self, *, with_backgrounds: bool = False) -> Dataset:
         """`with_backgrounds` adds the images that lie beside the labelled ones."""
         used = {named.name for labels, _ in self._images.values() for named in labels.objects}
-        classes = dict.fromkeys([*self.classes, *sorted(used, key=natural_order)])
-        label_of = {name: label for label, name in enumerate(classes)}
+        # Names that look the same are one class, which keeps its first spelling.
+        names = [*self.classes, *sorted(used, key=natural_order)]
+        spellings = grouped((as_seen(name), name) for name in names).values()
+        classes = [same[0] for same in spellings]
+        label_of = {name: label for label, same in enumerate(spellings) for name in same}
         samples = []
         for image, (labels, splits) in self._images.items():
             sample = Sample(

@@ -233,11 +233,16 @@ def written_path(text: str) -> PurePosixPath:
     return PurePosixPath(unescaped(text.strip()).replace("\\", "/"))
 
 
-def folded(name: str) -> str:
-    """A name without what file systems and copying change: case, the encoding of accents, and spacing."""
+def as_seen(name: str) -> str:
+    """A name without what copying changes and nobody sees: the encoding of accents, and spacing."""
     if not name.isascii():
         name = _INVISIBLE.sub("", unicodedata.normalize("NFC", name))
-    return " ".join(name.split()).casefold()
+    return " ".join(name.split())
+
+
+def folded(name: str) -> str:
+    """Also without its letter case, which file systems change."""
+    return as_seen(name).casefold()
 
 
 def as_file_name(name: str) -> str:

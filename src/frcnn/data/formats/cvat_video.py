@@ -28,7 +28,7 @@ class Series(NamedTuple):
     files: dict[int, Path]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Video:
     subset: str
     names: list[str]
@@ -67,17 +67,19 @@ def images_and_frames(
     """A file's <image> elements, and one for each frame of its videos, with the frame's file."""
     videos = _videos(path, root)
     for image in root.findall("image"):
-        video = videos.get(image.get("task_id", ""))
+        video = videos.get(image.get("task_id", "")) or videos.get("")
         if video and video.numbers and (match := _OWN_NAME.fullmatch(image.get("name", "").strip())):
             video.frames[int(match[1])] = image
         else:
             yield image, None
     for track in root.findall("track"):
         key = track.get("task_id", "")
-        if key not in videos:
+        if key not in videos and "" in videos:
+            key = ""
+        elif key not in videos:
             videos[key] = _Video(track.get("subset", ""), [key], range(0), {})
         _add_track(videos[key], track, path, builder.warnings)
-    distinct = list({id(video): video for video in videos.values()}.values())
+    distinct = list(dict.fromkeys(videos.values()))
     # CVAT numbers a subset's frames on from one task to the next, but other programs start again.
     restarts = any(min(v.frames, default=v.offset) < v.offset for v in distinct)
     has_tracks = root.find("track") is not None
@@ -85,8 +87,7 @@ def images_and_frames(
         if restarts:
             video.offset = 0
         if video.frames or has_tracks:
-            peers = [other for other in distinct if other.subset == video.subset]
-            yield from _located(builder, path, video, series, peers, restarts=restarts)
+            yield from _located(builder, path, video, series, distinct, restarts=restarts)
 
 
 def _videos(path: Path, root: Element) -> dict[str, _Video]:
@@ -140,11 +141,12 @@ def _located(
     path: Path,
     video: _Video,
     series: Sequence[Series],
-    peers: Sequence[_Video],
+    videos: Sequence[_Video],
     *,
     restarts: bool,
 ) -> Iterator[tuple[Element, Path | None]]:
-    """`peers` are the videos of its subset, itself among them."""
+    """`videos` are all those of its file."""
+    peers = [other for other in videos if other.subset == video.subset]
     splits = splits_named_in(video.subset)
     fitting = []
     for one in series:
@@ -153,13 +155,18 @@ def _located(
             folded(word).strip("_-. ")
             for word in (*builder.folder.folders_above(one.folder / "_"), one.prefix)
         }
-        names = [*video.names, path.name] if len(peers) == 1 else video.names
+        names = [*video.names, path.name] if len(videos) == 1 else video.names
         is_named = any(words & {folded(name), folded(written_path(name).stem)} for name in names)
+        is_in_subset = folded(video.subset or "default") in words or bool(named & splits)
+        if (named and splits and not named & splits) or not (
+            is_named or is_in_subset or len(peers) == len(videos)
+        ):
+            continue
         is_shared = _has_own_names(one) and not restarts and not is_named
-        if (named and splits and not named & splits) or not (is_named or is_shared or len(peers) == 1):
+        if not (is_named or is_shared or len(peers) == 1):
             continue
         if files := _frame_files(one, video, is_shared=is_shared and len(peers) > 1):
-            rank = is_named, folded(video.subset) in words or bool(named & splits), _has_own_names(one)
+            rank = is_named, is_in_subset, _has_own_names(one)
             fitting.append((rank, files))
     fitting.sort(key=lambda pair: pair[0], reverse=True)
     is_clear = len(fitting) == 1 or (len(fitting) > 1 and fitting[0][0] > fitting[1][0])

@@ -198,7 +198,8 @@ def _instances(
     if legend := _legend_of(path):
         return list(zip(_class_names(path, legend, image, shapes), shapes, strict=True))
     size = Size(*values.shape[::-1])
-    if not by_region and any(mask_classes.is_scattered(shape.patch(size).pixels) for shape in shapes):
+    is_in_doubt = not by_region and not any(map(_INSTANCE_FOLDER.fullmatch, path.parts[-3:-1]))
+    if is_in_doubt and any(mask_classes.is_scattered(shape.patch(size).pixels) for shape in shapes):
         labels.warnings.append(
             f"{path} has one value in distant places, which were taken for parts of one object; "
             "if its values are classes, name them in a _classes.csv with the columns Pixel Value and Class"

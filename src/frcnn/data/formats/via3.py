@@ -1,15 +1,19 @@
 """The project file and the CSV export of the VGG Image Annotator 3, restated as version 2's regions."""
 
+import csv
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from frcnn.data.files import convert, decode_json, written_path
+from frcnn.data.files import convert, decode_json, numbered_lines, written_path
 from frcnn.data.images import is_image
-from frcnn.data.tables import Header, csv_rows, first_rows
+from frcnn.data.tables import Header, csv_rows
 from frcnn.utils.errors import DatasetError
 
 COLUMNS = ("filelist", "temporalcoordinates", "spatialcoordinates", "metadata")
@@ -82,31 +86,39 @@ def project_regions(path: Path, content: object, warnings: list[str]) -> _ImageR
 
 
 def table_regions(path: Path, header: Header, warnings: list[str]) -> _ImageRegions:
-    attributes: dict[str, _Attribute] = {}
-    for _, delimiter, cells in first_rows(path):
-        title, _, text = delimiter.join(cells).partition("=")
-        if title.strip('#" ') in ("ATTRIBUTE", "ATTRIBUTES"):
-            try:
-                given = decode_json(text[: text.rfind("}") + 1], dict[str, Any])
-                attributes = {
-                    k: convert({"aname": v} if isinstance(v, str) else v, _Attribute)
-                    for k, v in given.items()
-                }
-            except ValueError as error:
-                raise DatasetError(f"{path} has a damaged line `# ATTRIBUTE`; export it again") from error
+    attributes = _described_attributes(path, header)
     if not attributes:
         warnings.append(f"{path} describes no attributes; their values were taken as they are written")
     places = [header.names.index(name) for name in COLUMNS]
     entries = []
     for line, row in csv_rows(path, header.delimiter, header.line):
         try:
-            names, *cells = (row[place] for place in places)
+            names, *cells = (row[place].strip() for place in places)
             z, xy, av = (decode_json(cell, object) for cell in cells)
             files = decode_json(names, list[str]) if names.startswith("[") else [names]
             entries.append((files, convert({"z": z, "xy": xy, "av": av}, _Metadata)))
         except (ValueError, IndexError):
             warnings.append(f"{path}, line {line} is not a region of VIA 3; it was left out")
     return _regions(path, entries, attributes, warnings)
+
+
+def _described_attributes(path: Path, header: Header) -> dict[str, _Attribute]:
+    """They are JSON in a comment, which a spreadsheet cuts into cells whose first word loses its quotes."""
+    for _, line in islice(numbered_lines(path), header.line):
+        if not re.match(r'"?# ATTRIBUTES? =', line):
+            continue
+        joined = ",".join(next(csv.reader([line], delimiter=header.delimiter)))
+        mended = re.sub(r",(\w+):", r',"\1":', joined)
+        for text in (line, mended):
+            with suppress(ValueError):
+                given = decode_json(text[text.find("{") : text.rfind("}") + 1], dict[str, Any])
+                # Early versions give only the names.
+                return convert(
+                    {k: {"aname": v} if isinstance(v, str) else v for k, v in given.items()},
+                    dict[str, _Attribute],
+                )
+        raise DatasetError(f"{path} has a damaged line `# ATTRIBUTE`; export it again")
+    return {}
 
 
 def _regions(
