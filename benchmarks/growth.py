@@ -129,6 +129,7 @@ LAYOUTS = {
     "imagefolder": one_file("metadata.jsonl", lines(imagefolder_line)),
     "createml": one_file("labels.json", entries(createml_entry)),
     "via": one_file("labels.json", entries(via_entry)),
+    "keras": one_file("_annotations.txt", lines("{} 10,20,50,60,0".format)),
     "supervisely": per_image(
         ".json", {"objects": [{"classTitle": "cat", "points": {"exterior": [[1, 2], [3, 4]]}}]}
     ),

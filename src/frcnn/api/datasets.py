@@ -112,7 +112,7 @@ def write_dataset(data: Dataset | PathLike, out: PathLike, format: str, *, masks
     # A format that holds an outline in place of its box gains nothing by one that is just that box.
     if not masks or (writer.name != "coco" and not outlined_fraction(dataset)):
         dataset = without_outlines(dataset)
-    if any(sample.path.exists() for sample in dataset.samples):
+    if any(map(os.path.exists, (sample.path for sample in dataset.samples))):  # a name may be too long
         dataset, problems = clean(dataset, outlines=True)
     else:
         log.warning("none of the images of %s is there, so its labels are taken unchecked", dataset.path)

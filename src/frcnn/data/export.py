@@ -1,5 +1,6 @@
 """Writing a dataset: where its files go, and what the format cannot hold."""
 
+import os
 from collections.abc import Collection, Container, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -85,7 +86,7 @@ def refuse_other_data(folder: Path, own: Container[str] = ()) -> None:
 
 def export(dataset: Dataset, out: Path, writer: Writer) -> None:
     """Write one label file that points at the images where they are, or a folder with copies of them."""
-    if unsized := [s for s in dataset.samples if s.size == FRACTIONS and not s.path.exists()]:
+    if unsized := [s for s in dataset.samples if s.size == FRACTIONS and not _exists(s.path)]:
         raise DatasetError(
             f"{unsized[0].source} gives boxes as fractions of {unsized[0].path}, which is missing"
         )
@@ -151,7 +152,7 @@ def _write_with_images(dataset: Dataset, folder: Path, writer: Writer) -> None:
         suffix, content = copies[sample.path]
         place = PurePosixPath(writer.image_folder(sample), as_file_name(stem + (suffix or ".jpg")))
         image_paths.append(place)
-        if sample.path.exists():
+        if _exists(sample.path):
             contents[str(place)] = content
     contents |= writer.files(dataset, image_paths)
     if writer.name in CLASS_LISTS:
@@ -179,3 +180,7 @@ def _new_stems(dataset: Dataset) -> Iterator[str]:
             stem = f"{first_choice}-{next(numbers)}"
         taken.add(stem.casefold())
         yield stem
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110, since `Path.exists` raises on a name that is too long

@@ -21,7 +21,7 @@ _MAX_FRAMES = 10**6
 
 
 class Series(NamedTuple):
-    """The images in one folder whose names differ only in their last number."""
+    """The images in one folder whose names differ only in their last number, in its order."""
 
     folder: Path
     prefix: str
@@ -206,8 +206,8 @@ def _has_own_names(series: Series) -> bool:
 def _frame_files(series: Series, video: _Video, *, is_shared: bool) -> Mapping[int, Path]:
     """The file of each frame that has one, or none at all if the series does not fit the video."""
     files = series.files
-    first = min(files)
-    last = max(files)
+    first = next(iter(files))
+    last = next(reversed(files))
     wanted = video.numbers or sorted(video.frames)
     has_no_gaps = len(files) == last - first + 1
     # ffmpeg counts from 1, also where it is told to use CVAT's names.
@@ -218,7 +218,7 @@ def _frame_files(series: Series, video: _Video, *, is_shared: bool) -> Mapping[i
         return {n + video.offset: file for n, file in zip(video.numbers, files.values(), strict=True)}
     elif is_whole_video and (video.numbers or not _has_own_names(series)):
         shift = first
-    elif _has_own_names(series) or (not has_no_gaps and all(number in wanted for number in files)):
+    elif _has_own_names(series) or (not has_no_gaps and files.keys() <= set(wanted)):
         shift = 0
     else:
         return {}  # a part of the video, or frames cut at another rate
