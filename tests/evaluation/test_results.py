@@ -163,7 +163,7 @@ def test_a_short_row_costs_only_itself(whole, short, tmp_path, caplog):
     write_yolo(tmp_path / "data", PETS)
     write_files(tmp_path, {"found/a.txt": f"{short}\n{whole}"})
     assert set(results_in(tmp_path / "found", tmp_path / "data")) == {("a", *PETS["a"][0], 0.5)}
-    assert "a.txt, line 1 has no whole box" in caplog.text
+    assert "a.txt, line 1 lacks a class or a whole box" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -187,11 +187,21 @@ SUPERVISION = "x_min,y_min,x_max,y_max,class_id,confidence,tracker_id"
         ("t.csv", f"{SUPERVISION},shot\n10,20,50,60,0,0.5,3,C:\\photos\\a.jpg", ""),
         ("t.csv", f"{SUPERVISION},frame_index\n10,20,50,60,0,0.5,3,0", "in the order of their names"),
         ("a.csv", ",xmin,ymin,xmax,ymax,confidence,class,name\n0,10,20,50,60,0.5,15,cat", ""),
+        (
+            "t.csv",
+            "image,class,x1,y1,x2,y2,score\nA.JPG,cat,10,20,50,60,0.5\nTotal,,10,20,50,60,0.5",
+            "line 3 lacks",
+        ),
+        (
+            "t.json",
+            [{"image": "a.jpg", "detections": [{"class": "cat ", "score": 0.5, "box": [10, 20, 50, 60]}]}],
+            "leaves out 1",
+        ),
         ("t.txt", "image;label;x;y;w;h;score\na;cat;0,1;0,25;0,4;0,5;0,5", ""),
         (
             "t.csv",
             "image,class,x1,y1,x2,y2,conf\nb,dog,1,2,,,0.9\na,cat,10,20,50,60,0.5",
-            "line 2 has no whole",
+            "line 2 lacks a class",
         ),
     ],
 )
@@ -207,6 +217,11 @@ def test_a_table_of_detections(name, text, warning, tmp_path, caplog):
     [
         ("t.csv", f"{SUPERVISION}\n10,20,50,60,0,0.5,", "does not say which image"),
         ("t.csv", "image,class,x1,y1,x2,y2,score\na,cat,10,20,50,60,high", "line 2: score is 'high'"),
+        (
+            "t.csv",
+            "image;class;x1;y1;x2;y2\na;cat;10,5;20;1.050;60",
+            "line 2: a number seems to mark its thousands",
+        ),
         ("t.txt", "1,-1,11,21,40,40,0.5,-1,-1,-1", "gives no classes"),
         ("t.json", [{"image_id": "a", "category_id": 1, "score": 0.5}], "neither a bbox nor a segmentation"),
         ("a.txt", "0 0.27", "nor has any other row"),
@@ -261,6 +276,18 @@ def test_coco_results_with_masks_and_no_boxes_score_as_in_pycocotools(tmp_path):
     scorer.summarize()
     summary = frcnn.evaluate(tmp_path / "labels.json", tmp_path / "found.json").summary
     assert [summary["AP"], summary["APm"]] == pytest.approx(scorer.stats[[0, 4]]) == [0.25, 0.5]
+
+
+def test_a_score_may_come_first_though_some_boxes_overhang(tmp_path):
+    write_yolo(tmp_path / "data", PETS)
+    write_files(tmp_path, {"found/a.txt": "0 0.9 0.3 0.5 0.4 0.5\n" * 3 + "0 0.8 0.5 0.5 0.9 1.1"})
+    assert results_in(tmp_path / "found", tmp_path / "data")[0] == ("a", *PETS["a"][0], 0.9)
+
+
+def test_a_name_fits_however_its_accents_and_spaces_are_encoded(tmp_path):
+    write_voc(tmp_path / "data", {"caf\xe9 1": PETS["a"][:1]})
+    write_files(tmp_path, {"t.csv": "image,class,x1,y1,x2,y2,score\ncafe\u0301\xa01.jpg,cat,10,20,50,60,0.5"})
+    assert ap(tmp_path / "data", tmp_path / "t.csv") == 1
 
 
 def test_class_indices_against_a_dataset_without_them_are_a_guess(tmp_path, caplog):

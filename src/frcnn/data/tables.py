@@ -21,6 +21,7 @@ from frcnn.utils.errors import DatasetError
 Texts = NDArray[Any]
 THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 """A number whose comma may mark decimals or thousands."""
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}[.,\s]\d{3}([.,]\d+)?")
 _TEXT = np.dtypes.StringDType()
 _DELIMITERS = ",;\t|"
 _FORMULA = re.compile(r"'*(\s*[-=+@]|[\t\r])")
@@ -50,11 +51,20 @@ class Table:
         if faulty.any():
             raise DatasetError(f"{self.where(int(faulty.argmax()))}: {cause}")
 
+    def refuse_thousands(self, columns: Sequence[Texts]) -> None:
+        """Among numbers that have both commas and points, one of the two may mark thousands."""
+        if all(any((np.strings.find(texts, mark) >= 0).any() for texts in columns) for mark in ",."):
+            is_grouped = [any(map(_GROUPED.fullmatch, row)) for row in zip(*columns, strict=True)]
+            self.refuse(
+                np.array(is_grouped), "a number seems to mark its thousands; save it without separators"
+            )
+
     def numbers(self, *names: str, default: float | None = None) -> Floats:
         """The [rows, names] values of columns, which must be finite. `default` fills the empty cells."""
         columns = [self.columns[name] for name in names]
         if default is not None:
             columns = [np.where(texts == "", str(default), texts) for texts in columns]
+        self.refuse_thousands(columns)
         values = np.stack([to_numbers(texts) for texts in columns], axis=1)
         if not np.isfinite(values).all():
             row, column = np.argwhere(~np.isfinite(values))[0]

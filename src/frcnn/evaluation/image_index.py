@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from frcnn.data.dataset import Sample
-from frcnn.data.files import written_path
+from frcnn.data.files import folded, written_path
 from frcnn.utils.iteration import grouped
 
 # The names by which a sample can be looked up.
@@ -14,6 +14,8 @@ _KEYS: dict[str, Callable[[Sample], Iterable[str]]] = {
     "id as number": lambda sample: [_as_number(str(sample.id))],
     "stem": lambda sample: {sample.path.stem, sample.path.name},
     "stem as number": lambda sample: [_as_number(sample.path.stem)],
+    "folded stem": lambda sample: [folded(sample.path.stem)],
+    "folded path": lambda sample: _endings(folded(sample.path.absolute().as_posix())),
     "path": lambda sample: _endings(sample.path.absolute().as_posix()),
     "path to stem": lambda sample: _endings(f"{sample.path.absolute().parent.as_posix()}/{sample.path.stem}"),
 }
@@ -26,16 +28,26 @@ class ImageIndex:
         self._by = cache(lambda kind: grouped((k, i) for i, s in enumerate(samples) for k in _KEYS[kind](s)))
 
     def with_id(self, name: str) -> list[int]:
-        return self._by("id").get(name) or self._by("id as number").get(name, [])
+        return self._by("id").get(name) or self._by("id as number").get(name.removesuffix(".0"), [])
 
     def with_stem(self, name: str) -> list[int]:
         """Also by the file's whole name."""
-        return self._by("stem").get(name) or self._by("stem as number").get(name, [])
+        return (
+            self._by("stem").get(name)
+            or self._by("stem as number").get(name.removesuffix(".0"))
+            or self._by("folded stem").get(folded(name), [])
+        )
 
     def at(self, path: str) -> list[int]:
         """By the longest ending that their paths share with this one, or else by its stem."""
         stem = written_path(path).stem
-        return _longest(self._by("path"), path) or self._by("id").get(stem) or self._by("stem").get(stem, [])
+        return (
+            _longest(self._by("path"), path)
+            or self._by("id").get(stem)
+            or self._by("stem").get(stem)
+            or _longest(self._by("folded path"), folded(path))
+            or self._by("folded stem").get(folded(stem), [])
+        )
 
     def named_like(self, file: Path) -> list[int]:
         """For a file that has an image's stem. Its folders tell images with one stem apart."""

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from frcnn.data.dataset import BOX_FIELDS, FRACTIONS, Dataset, box_records
 from frcnn.data.detections import Detections
-from frcnn.data.files import read_yaml, unescaped
+from frcnn.data.files import folded, read_yaml, unescaped
 from frcnn.data.formats.coco import Id, look_up_indices
 from frcnn.data.images import inspect_image
 from frcnn.data.tables import read_pairs
@@ -61,7 +61,7 @@ def warn_of_skipped(first: str, count: int, kept: int) -> None:
     """A row without a whole box costs only itself, unless no row has one."""
     if not kept:
         raise DatasetError(f"{first} has no class and box of four numbers, and nor has any other row")
-    log.warning("%s has no whole box; %d such row(s) were left out", first, count)
+    log.warning("%s lacks a class or a whole box; %d such row(s) were left out", first, count)
 
 
 def joined(parts: Sequence[Results]) -> Results:
@@ -102,7 +102,7 @@ class NameResolver:
         self._drops_unknown_images = drops_unknown_images
         exact = dataset.label_of
         self._label_of = {
-            **{name.casefold(): label for name, label in exact.items()},
+            **{folded(name): label for name, label in exact.items()},
             **{code: exact[name] for name, code in dataset.codes.items()},
             **exact,
         }
@@ -122,7 +122,7 @@ class NameResolver:
 
     def label(self, name: Id) -> int:
         renamed = self._renamed(str(name))
-        label = self._label_of.get(renamed, self._label_of.get(renamed.casefold(), UNKNOWN))
+        label = self._label_of.get(renamed, self._label_of.get(folded(renamed), UNKNOWN))
         if label == UNKNOWN and renamed:  # a class that is mapped to nothing is left out on purpose
             self._unknown_classes[renamed] = None
         if self.class_map and label != UNKNOWN:

@@ -263,6 +263,7 @@ def read_boxes(table: Table, layout: Layout, columns: list[str]) -> tuple[Floats
         packed = (re.sub(r"[\[\](),;]", " ", text).split() for text in cells[:, 0])
         unpacked = [values if len(values) == 4 else [""] * 4 for values in packed]
         cells = np.array(unpacked, cells.dtype).reshape(-1, 4)
+    table.refuse_thousands(list(cells.T))
     with_commas = np.argwhere(np.strings.find(cells, ",") >= 0)
     if len(with_commas) and all(THOUSANDS.fullmatch(cells[row, column]) for row, column in with_commas):
         row, column = with_commas[0]

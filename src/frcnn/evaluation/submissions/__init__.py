@@ -20,6 +20,7 @@ from frcnn.evaluation.submissions import (
     tables,
     text_files,
 )
+from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
 from frcnn.utils.files import check_whole
 
@@ -58,6 +59,13 @@ def read_results(path: Path, resolver: NameResolver) -> Results:
     if not path.exists():
         raise DatasetError(f"{path} does not exist")
     check_whole(path)
+    results = _read(path, resolver)
+    if not len(results):
+        log.warning("%s holds no detections in the images being scored", path)
+    return results
+
+
+def _read(path: Path, resolver: NameResolver) -> Results:
     files = _files(path) if path.is_dir() else [path]
     first = next((file for file in files if not per_image.lists_names(file)), files[0])
     start = first_json_bytes(first)
@@ -116,7 +124,7 @@ def _text_reader(first: Path, files: list[Path], resolver: NameResolver) -> _Rea
     if truth in _READERS_BY_TRUTH:
         return _READERS_BY_TRUTH[truth]
     if is_per_image:
-        is_visdrone = lengths == {8} and all(row[6:] == [-1, -1] for row in rows)
+        is_visdrone = bool(rows) and all(len(row) >= 8 and row[-2:] == [-1, -1] for row in rows)
         return text_files.read_visdrone if is_visdrone else per_image.read
     if lengths == {7} and all(row[1] >= 0 and row[1] % 1 == 0 and 0 <= row[2] <= 1 for row in rows):
         return text_files.read_ilsvrc

@@ -126,7 +126,7 @@ def _with_envelopes(path: Path, results: Results, segmentations: list[Segmentati
 def _with_segmentations(
     path: Path, results: Results, segmentations: list[Segmentation | None], dataset: Dataset
 ) -> Results:
-    masks = []
+    masks: list[rle.Rle] = []
     try:
         for segmentation, image in zip(segmentations, results["image"].tolist(), strict=True):
             sample = dataset.samples[image]

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from frcnn.data.detections import Detections
-from frcnn.data.files import decode_json, numbered_lines
+from frcnn.data.files import decode_json, first_json_bytes, numbered_lines, read_json
 from frcnn.data.formats.coco import Encoded
 from frcnn.evaluation.results import UNKNOWN, NameResolver, Results, collect
 from frcnn.evaluation.submissions.frames import locate
@@ -49,6 +49,9 @@ def read(path: Path, resolver: NameResolver) -> Results:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, _Line]]:
+    if first_json_bytes(path).startswith(b"["):  # the lines as one list
+        yield from enumerate(read_json(path, list[_Line], "a list of what `frcnn detect --json` prints"), 1)
+        return
     for number, text in numbered_lines(path):
         with _naming_line(path, number):
             line = decode_json(text, _Line)

@@ -34,6 +34,7 @@ from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
 
 _FORMS = "`class x y width height score` in fractions, or `name score left top right bottom` in pixels"
+_CLEAR_LEAD = 0.25  # of the rows, by which one reading must fit the image better than the usual one
 _FRAME_FILE = re.compile(r"(.+)_([1-9]\d{0,8})")  # Ultralytics' name for a video's frame, from 1
 
 
@@ -67,8 +68,10 @@ def read(paths: Sequence[Path], resolver: NameResolver) -> list[Results]:
     _refuse_keypoints([row.values for row in rows if len(row.values) >= 6], source)
     # After the pairs of numbers, an odd one is the score.
     scores = np.array([row.values[-1] if len(row.values) % 2 else math.nan for row in rows])
-    points = [np.reshape(row.values[: len(row.values) // 2 * 2], (-1, 2)) for row in rows]
-    boxes = np.array([p.ravel() if len(p) == 2 else [*p.min(axis=0), *p.max(axis=0)] for p in points])
+    boxes = np.array([row.values[:4] for row in rows])
+    polygons = {n: _points(rows[n]) for n in np.flatnonzero(~is_box).tolist()}
+    for n, points in polygons.items():
+        boxes[n] = *points.min(axis=0), *points.max(axis=0)
     if is_box.any():
         values = np.column_stack([boxes, scores])[is_box]
         boxes[is_box], scores[is_box] = _corners_and_scores(values, source, are_indices)
@@ -84,12 +87,14 @@ def read(paths: Sequence[Path], resolver: NameResolver) -> list[Results]:
     results = make_results(
         row_images, resolver.labels(names), scores_or_one(scores, source.parent), boxes * scales
     )
-    if resolver.wants_masks and not is_box.all():
-        polygons = [
-            None if box else p * scale[:2] for p, scale, box in zip(points, scales, is_box, strict=True)
-        ]
+    if resolver.wants_masks and polygons:
+        polygons = {n: points * scales[n, :2] for n, points in polygons.items()}
         results = _with_polygons(results, polygons, resolver, source)
     return [results[row_images != UNKNOWN]]
+
+
+def _points(row: _Row) -> Floats:
+    return np.reshape(row.values[: len(row.values) // 2 * 2], (-1, 2))
 
 
 def _listed_names(path: Path) -> list[str]:
@@ -190,23 +195,20 @@ def _has_score_first(values: Floats, is_yolo: bool) -> bool:
     if not are_fractions(values):  # the score is the one number that is no pixel
         return are_fractions(values[:, 0]) or not are_fractions(values[:, 4])
     # A detector clips its boxes to the image, and numbers that are shifted by one would overhang it.
-    if_last = lie_in_image(values[:, :4])
-    if_first = lie_in_image(values[:, 1:])
-    if is_yolo:
-        return if_first == len(values) and if_last < 0.75 * len(values)
-    return not (if_last == len(values) and if_first < 0.75 * len(values))
+    lead = (lie_in_image(values[:, 1:]) - lie_in_image(values[:, :4])) / len(values)
+    return lead > _CLEAR_LEAD if is_yolo else lead >= -_CLEAR_LEAD
 
 
 def _with_polygons(
-    results: Results, polygons: list[Floats | None], resolver: NameResolver, source: Path
+    results: Results, polygons: dict[int, Floats], resolver: NameResolver, source: Path
 ) -> Results:
-    if bare := sum(points is None for points in polygons):
+    if bare := len(results) - len(polygons):
         log.warning(
             "%d rows of %s and its like are boxes, and were scored as rectangular masks", bare, source
         )
     masks = []
-    for found, points in zip(results, polygons, strict=True):
+    for n, found in enumerate(results):
         size = resolver.dataset.samples[found["image"]].size
         assert size is not None
-        masks.append(Polygons.of(corners(*found["box"]) if points is None else points).encoded(size))
+        masks.append(Polygons.of(polygons.get(n, corners(*found["box"]))).encoded(size))
     return with_masks(results, masks)

@@ -11,7 +11,7 @@ from frcnn.data.dataset import FRACTIONS
 from frcnn.data.files import read_json, written_path
 from frcnn.data.formats import csv
 from frcnn.data.images import is_image
-from frcnn.data.tables import Table, find_header, plain_name, read_csv, to_numbers, unguarded
+from frcnn.data.tables import Table, find_header, is_number, plain_name, read_csv, to_numbers, unguarded
 from frcnn.evaluation.results import (
     UNKNOWN,
     NameResolver,
@@ -57,7 +57,7 @@ def read_records(path: Path, resolver: NameResolver) -> Results:
     records = read_json(path, list[dict[str, object]], "a list of detections")
     columns = {}
     for key in dict.fromkeys(key for record in records for key in record):
-        cells = ["" if record.get(key) is None else str(record[key]) for record in records]
+        cells = ["" if record.get(key) is None else str(record[key]).strip() for record in records]
         columns[plain_name(key)] = np.array(cells, np.dtypes.StringDType())
     return _results(Table(path, np.arange(len(records)), columns, "entry"), resolver, is_alone=True)
 
@@ -67,6 +67,8 @@ def _results(table: Table, resolver: NameResolver, is_alone: bool) -> Results:
         raise DatasetError(f"{table.path} has no keys for a box, such as xmin, ymin, xmax and ymax")
     boxes, blanks = csv.read_boxes(table, *layout)
     has_box = np.isfinite(boxes).all(axis=1)
+    if columns := _class_columns(table):  # a spreadsheet's total has sums, but no class
+        has_box &= np.any([table.columns[name] != "" for name in columns], axis=0)
     if (is_faulty := ~has_box & ~np.array(blanks, bool)).any():
         warn_of_skipped(table.where(int(is_faulty.argmax())), int(is_faulty.sum()), int(has_box.sum()))
     if not has_box.any():
@@ -146,12 +148,18 @@ def _scales(table: Table, boxes: Floats, images: Ints, resolver: NameResolver) -
     return scales
 
 
+def _class_columns(table: Table) -> list[str]:
+    return [name for name in csv.CLASS_COLUMNS if _first(table, (name,))]
+
+
 def _labels(table: Table, resolver: NameResolver) -> Ints | int:
     """A column of names comes before one of numbers."""
-    columns = [name for name in csv.CLASS_COLUMNS if _first(table, (name,))]
-    if not columns:
+    if not (columns := _class_columns(table)):
         return label_of_unnamed(resolver, table.path) if len(table) else UNKNOWN
-    column = next((name for name in columns if np.isnan(to_numbers(table.columns[name])).any()), columns[0])
+    column = next(
+        (name for name in columns if not all(map(is_number, filter(None, set(table.columns[name]))))),
+        columns[0],
+    )
     names = [name or UNNAMED for name in _texts(table, column)]
     numbers = {name: name.removesuffix(".0") for name in set(names)}
     if not all(map(str.isdecimal, numbers.values())):

@@ -85,8 +85,7 @@ def read_ilsvrc(files: list[Path], resolver: NameResolver) -> Iterator[Results]:
         table = read_rows(path, "image class score xmin ymin xmax ymax")
         numbers = table.numbers("class")[:, 0].astype(int).tolist()
         labels = resolver.labels([names.get(number, number) for number in numbers])
-        ids = [name.removesuffix(".0") for name in table.columns["image"].tolist()]
-        yield _one_based_results(table, resolver.images(ids, table.where), labels)
+        yield _one_based_results(table, resolver.images(table.columns["image"], table.where), labels)
 
 
 def write_ilsvrc(dataset: Dataset, results: Results) -> dict[str, str]:
