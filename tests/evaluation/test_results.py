@@ -280,7 +280,7 @@ def test_coco_results_with_masks_and_no_boxes_score_as_in_pycocotools(tmp_path):
 
 def test_a_score_may_come_first_though_some_boxes_overhang(tmp_path):
     write_yolo(tmp_path / "data", PETS)
-    write_files(tmp_path, {"found/a.txt": "0 0.9 0.3 0.5 0.4 0.5\n" * 3 + "0 0.8 0.5 0.5 0.9 1.1"})
+    write_files(tmp_path, {"found/a.txt": "0 0.9 0.3 0.5 0.4 0.5\n" * 3 + "0 0.8 0.5 0.5 0.4 1.1"})
     assert results_in(tmp_path / "found", tmp_path / "data")[0] == ("a", *PETS["a"][0], 0.9)
 
 

@@ -72,7 +72,7 @@ def read(path: Path, resolver: NameResolver, *, lacks_boxes: bool = False) -> li
                 x, y, w, h = entry.bbox or _NO_BOX
             except ValueError:
                 number = len(records) // RESULT.itemsize
-                raise DatasetError(f"{path}: the bbox of entry {number} is not four numbers") from None
+                raise DatasetError(f"{path}: `$[{number}].bbox` is not four numbers") from None
             if not (entry.bbox or reads_masks):
                 return read(path, resolver, lacks_boxes=True)
             records += pack_result(

@@ -127,8 +127,8 @@ def _whole_rows(rows: list[_Row], files: Sequence[Path]) -> list[_Row]:
     """Ultralytics has written rows without points for tiny masks, and a last row may be cut short."""
     lengths = Counter(len(row.values) for row in rows)
     # Where the score may come first, four numbers among rows of five are no box.
-    is_yolo = all(row.name.isdecimal() and max(row.values[:4]) <= MAX_FRACTION for row in rows if row.values)
-    min_length = 5 if not is_yolo and lengths[5] > lengths[4] else 4
+    are_yolo = (row.name.isdecimal() and max(row.values[:4]) <= MAX_FRACTION for row in rows if row.values)
+    min_length = 5 if lengths[5] > lengths[4] > 0 and not all(are_yolo) else 4
     whole = [row for row in rows if len(row.values) >= min_length]
     if short := next((row for row in rows if len(row.values) < min_length), None):
         warn_of_skipped(f"{files[short.file]}, line {short.line}", len(rows) - len(whole), len(whole))
@@ -141,6 +141,8 @@ def _without_ids(rows: list[_Row]) -> list[_Row]:
     An id of 1 looks like a score or a coordinate. It is an id if the row then has a score where the other
     rows of its file have one, or else those of the other files, and has none where they have none.
     """
+    if not any(map(_ends_in_id, rows)):
+        return rows
     if not are_fractions(np.array([row.values[:4] for row in rows])):
         are_tracked = all(len(row.values) == 6 and _ends_in_id(row) for row in rows)
         return [row._replace(values=row.values[:5]) for row in rows] if are_tracked else rows

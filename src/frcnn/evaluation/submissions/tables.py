@@ -74,8 +74,10 @@ def _results(table: Table, resolver: NameResolver, is_alone: bool) -> Results:
     if not has_box.any():
         return make_results([], [], [], [])
     # The row of a page without objects shows which page is a file's first.
-    names_page = np.array([is_image(written_path(name)) for name in _texts(table, "filename")] or False)
-    rows = np.flatnonzero(has_box | names_page)
+    is_located = has_box.copy()
+    if "filename" in table.columns:
+        is_located[~has_box] = [is_image(written_path(name)) for name in table.columns["filename"][~has_box]]
+    rows = np.flatnonzero(is_located)
     images = np.full(len(table), UNKNOWN)
     images[rows] = _images(table.take(rows), resolver, is_alone)
     kept = np.flatnonzero(has_box & (images != UNKNOWN))
