@@ -50,6 +50,7 @@ COMMANDS = [
     Command("detect clip.mp4 --out out/drawn.mp4"),
     Command("detect clip.mp4 --format csv --out out/table.csv"),
     Command("detect clip.mp4 --format mot --out out"),
+    Command("detect clip.mp4 --zone 0,0,192,0,0,128 --events out/events.csv"),
     Command("detect photos --format voc-results --out out", is_one_result=True),
     Command("detect photos --format yolo --out out", is_one_result=True),
     Command("data convert data --to yolo --out out/copy", is_one_result=True),

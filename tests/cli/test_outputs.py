@@ -27,6 +27,7 @@ WRITING = {
     "detect clip.mp4 --model model.onnx --out": ["", ".mp4"],
     "detect clip.mp4 --model model.onnx --format csv --out": ["", ".csv"],
     "detect clip.mp4 --model model.onnx --format mot --out": ["", ".txt"],
+    "detect clip.mp4 --model model.onnx --line 9,0,9,48 --events": [".csv"],
     "detect photos --model model.onnx --threshold 0 --max-detections 1 --crops": [""],
     "detect photos --model model.onnx --format coco --out": ["", ".json"],
     "detect photos --model model.onnx --format yolo --out": [""],

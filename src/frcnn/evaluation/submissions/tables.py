@@ -74,7 +74,7 @@ def _results(table: Table, resolver: NameResolver, is_alone: bool) -> Results:
     if not has_box.any():
         return make_results([], [], [], [])
     # The row of a page without objects shows which page is a file's first.
-    is_located = has_box.copy()
+    is_located = np.array(has_box)
     if "filename" in table.columns:
         is_located[~has_box] = [is_image(written_path(name)) for name in table.columns["filename"][~has_box]]
     rows = np.flatnonzero(is_located)

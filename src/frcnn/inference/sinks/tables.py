@@ -10,7 +10,7 @@ from pathlib import Path
 
 from frcnn.data.detections import COLUMNS, Detections, blank_record
 from frcnn.data.tables import guarded
-from frcnn.data.writers.common import SCORE_DIGITS
+from frcnn.data.writers.common import DIGITS, SCORE_DIGITS
 from frcnn.inference.pipeline import FrameResult, Sink, SourceResults
 from frcnn.inference.sources import output_stems
 from frcnn.utils.errors import SettingError
@@ -20,7 +20,7 @@ from frcnn.video.streams import Source, is_live
 from frcnn.video.tracking.events import Event, EventLog
 
 _Row = Sequence[str | float | None]
-_DIGITS = 2
+_MOT_DIGITS = 2
 _COLUMN_DIGITS = {"score": SCORE_DIGITS, "time": 6}
 _EVENTS_HEADER = "frame,time,id,class,place,event\n"
 _MOT_ROW = re.compile(rb"\d+,\d+(,-?\d+\.\d\d?){4},[01]\.\d+,-1,-1,-1\n")
@@ -37,7 +37,7 @@ def _csv_rows(found: Detections, frame: int | None = None) -> Iterator[_Row]:
     records = found.to_records() or ([blank_record(found)] if found.time is None else [])
     for record in records:
         yield [
-            round(value, _COLUMN_DIGITS.get(name, _DIGITS)) if isinstance(value, float) else value
+            round(value, _COLUMN_DIGITS.get(name, DIGITS)) if isinstance(value, float) else value
             for name, value in (record | {"frame": frame}).items()
         ]
 
@@ -55,7 +55,7 @@ def _mot_rows(result: FrameResult) -> Iterator[_Row]:
     for one in result.found:
         if one.id is not None:
             x1, y1, x2, y2 = one.box
-            box = (round(number, _DIGITS) for number in (x1 + 1, y1 + 1, x2 - x1, y2 - y1))
+            box = (round(number, _MOT_DIGITS) for number in (x1 + 1, y1 + 1, x2 - x1, y2 - y1))
             yield result.number + 1, one.id, *box, round(one.score, SCORE_DIGITS), -1, -1, -1
 
 
