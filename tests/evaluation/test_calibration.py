@@ -83,6 +83,14 @@ def test_a_fit_finds_the_chances_from_which_the_detections_were_drawn(slope, bia
     assert fitted.threshold == pytest.approx(0.5, abs=0.12)
 
 
+def test_a_weak_model_is_not_given_a_threshold_at_which_it_finds_nothing():
+    # One image in four has its object found, at 0.3, and an empty one has three false boxes at 0.35.
+    # Reporting them all is off by 1.5 for each object, and reporting none by 1.
+    images = [(1, [(0.3, True)]), (1, []), (1, []), (1, []), (0, [(0.35, False)] * 3)]
+    fitted = fitted_calibration(inputs_of(images * 6))
+    assert fitted(np.array(0.3)) >= fitted.threshold - 0.005  # which is rounded
+
+
 def test_stand_ins_never_give_a_threshold_under_a_quarter():
     # Two boxes in ten are right at any score, and only all ten make up each image's count.
     inputs = inputs_of([(10, [(0.1 + n / 50, n % 5 == 0) for n in range(10)])] * 9)

@@ -1,5 +1,6 @@
 """How a run spends its time and its labels."""
 
+import json
 import time
 from itertools import count
 from pathlib import Path
@@ -19,7 +20,7 @@ from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.training import validation
 from frcnn.training.budget import Budget, Clock
-from frcnn.training.data.warming import most_instructive_first
+from frcnn.training.data.warming import CacheWarmer, most_instructive_first
 from frcnn.training.hooks import has_plateaued
 from frcnn.training.plan import input_size
 from frcnn.training.plan.options import TrainOptions
@@ -66,6 +67,7 @@ def test_a_share_is_of_the_time_that_is_left_and_ends_with_the_whole():
     budget = Budget.of(minutes=10).with_elapsed(200)
     assert budget.share(0.25).seconds_left() == pytest.approx(100, abs=1)
     assert budget.with_elapsed(601).share(0.25).is_spent
+    assert budget.share(0.5, spent=200).seconds_left() == pytest.approx(100, abs=1)
     assert not Budget.of(epochs=1).share(0.01).timed
 
 
@@ -103,6 +105,20 @@ def test_a_timed_run_ends_early_only_when_it_has_stopped_improving(
 
 
 @pytest.mark.slow
+def test_a_run_that_is_stopped_while_it_caches_keeps_its_clock(few_shapes, tmp_path, monkeypatch):
+    def stopped_after_five_minutes(*_):
+        monotonic = time.monotonic
+        monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 300)
+        raise KeyboardInterrupt
+
+    options = {"settings": SMALL_FROZEN_MODEL, "minutes": 10, "resume": True, "on_epoch": lambda _: True}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(CacheWarmer, "cache", stopped_after_five_minutes)
+        frcnn.train(few_shapes, tmp_path, **options)
+    frcnn.train(few_shapes, tmp_path, **options)
+    assert 300 < json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])["seconds"] < 400
+
+
 @pytest.mark.parametrize(("min_images", "saves"), [(3, 1), (4, 2)])
 def test_too_few_validation_images_do_not_pick_the_weights(
     min_images, saves, few_shapes, tmp_path, monkeypatch, capsys

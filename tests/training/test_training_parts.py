@@ -191,6 +191,9 @@ def test_proposals_follow_the_objects_through_augmentation(white_box):
     [
         (["LeftDoor", "wheel", "rightdoor"], {}, False),
         (["left_door", "right_door"], {"augmentation.mirror": True}, True),
+        (["do_not_turn_l", "do_not_turn_r"], {}, False),
+        (["L eye", "R eye"], {}, False),
+        (["lamp", "ramp", "L", "R"], {}, True),
         (["leftovers", "bright lamp"], {}, True),
     ],
 )

@@ -116,7 +116,8 @@ def mirrored_pair(classes: Sequence[str]) -> tuple[str, str] | None:
     """Two classes whose names differ only in left and right, if there are such."""
     by_name = {name.casefold(): name for name in classes}
     for folded, name in by_name.items():
-        if "left" in folded and (other := by_name.get(folded.replace("left", "right"))):
+        mirrored = re.sub(r"(?<![a-z])l(?![a-z])", "r", folded.replace("left", "right"))  # as in turn_l
+        if mirrored != folded and len(folded) > 1 and (other := by_name.get(mirrored)):
             return name, other
     return None
 

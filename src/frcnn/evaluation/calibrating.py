@@ -16,6 +16,8 @@ _MIN_FITTED_SCORE = 0.05  # the many boxes below it are never reported, and woul
 _MIN_RIGHT = 5
 _STAND_INS_OPTIMISM = 0.5  # in log odds, as measured on models that had learned from ten photos
 _STAND_INS_MIN_THRESHOLD = 0.25  # they have too few false boxes to show what a lower one lets in
+_MIN_F1_FRACTION = 0.75  # of the best F1, which a threshold must keep
+_MAX_THRESHOLD = 0.99
 _SMOOTHING = 0.05  # of the raw score; on a few photos, the lowest point itself is mostly chance
 
 
@@ -43,16 +45,19 @@ def fitted_calibration(inputs: EvaluationInput, *, on_stand_ins: bool = False) -
     slope, bias = _platt_scaling(scores[is_fitted], is_right[is_fitted])
     weights = np.exp(-0.5 * ((THRESHOLDS[:, None] - THRESHOLDS) / _SMOOTHING) ** 2)
     smoothed = weights @ count_errors(outcomes, THRESHOLDS) / weights.sum(axis=1)
-    raw_threshold = THRESHOLDS[smoothed.argmin()]
+    # A model that mixes up its classes counts best by reporting nothing, which is of use to nobody.
+    are_kept = scores[:, None] >= THRESHOLDS
+    f1 = 2 * are_kept[is_right].sum(axis=0) / (are_kept.sum(axis=0) + outcomes.counted[0].sum())
+    raw_threshold = THRESHOLDS[np.where(f1 >= _MIN_F1_FRACTION * f1.max(), smoothed, np.inf).argmin()]
     if on_stand_ins:
         bias -= _STAND_INS_OPTIMISM
         # Nearly all their objects are found, so the score that gives the right total is a second estimate.
-        surplus = (scores[:, None] >= THRESHOLDS).sum(axis=0) - outcomes.counted[0].sum()
+        surplus = are_kept.sum(axis=0) - outcomes.counted[0].sum()
         raw_threshold = (raw_threshold + THRESHOLDS[abs(surplus) == abs(surplus).min()].mean()) / 2
     scaling = Calibration(round(slope, 3), round(bias, 3))
     threshold = round(float(scaling(np.array(raw_threshold))), 2)
     floor = _STAND_INS_MIN_THRESHOLD if on_stand_ins else 0
-    return Calibration(scaling.slope, scaling.bias, max(threshold, floor))
+    return Calibration(scaling.slope, scaling.bias, min(max(threshold, floor), _MAX_THRESHOLD))
 
 
 def count_errors(outcomes: Outcomes, thresholds: Floats) -> Floats:

@@ -57,9 +57,12 @@ class Budget:
     def seconds_left(self) -> float:
         return max(self.seconds - self.elapsed(), 0)
 
-    def share(self, fraction: float) -> Self:
-        """A budget that ends when this fraction of the time that is left has gone."""
-        return replace(self, seconds=self.elapsed() + fraction * self.seconds_left())
+    def share(self, fraction: float, spent: float = 0) -> Self:
+        """A budget that ends when this fraction of the time that is left has gone.
+
+        A job that goes on after a stop has `spent` some of its share already.
+        """
+        return replace(self, seconds=self.elapsed() - spent + fraction * (self.seconds_left() + spent))
 
     def with_elapsed(self, seconds: float) -> Self:
         """The same budget, of which this much has gone by now."""

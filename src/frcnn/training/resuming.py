@@ -42,6 +42,8 @@ class StoppedRun:
     classes: tuple[str, ...]
     split: SplitNames
     checkpoint: Checkpoint | None
+    seconds: float
+    """How long it had run, if it was stopped before its first checkpoint."""
 
 
 def earlier_run(
@@ -79,7 +81,9 @@ def resumed_plan(
     leaked = [root / name for name in run.split.leaked]
     # It must find all the images that it started with, however long their inputs take.
     untimed = TrainPlan(options, Budget(), runtime, preset, train, val, leaked)
-    return replace(procedure_of(preset).with_inputs(untimed), budget=budget)
+    plan = procedure_of(preset).with_inputs(untimed)
+    spent = 0 if run.checkpoint else run.seconds  # a checkpoint has a clock of its own
+    return replace(plan, budget=budget.with_elapsed(budget.elapsed() + spent), seconds_before_a_stop=spent)
 
 
 def _opened(folder: RunFolder, dataset: Dataset, options: TrainOptions) -> StoppedRun | None:
@@ -110,8 +114,10 @@ def _opened(folder: RunFolder, dataset: Dataset, options: TrainOptions) -> Stopp
     _check_data(folder, dataset, compares_labels=is_current)
     checkpoint = read_checkpoint(folder.checkpoint_path)
     if not is_current:
-        upgrade_stopped_run(folder, settings, dataset.with_classes(classes), checkpoint)
-    return StoppedRun(preset, classes, folder.read_split(), checkpoint)
+        upgrade_stopped_run(folder, settings, dataset.with_classes(classes))
+    return StoppedRun(
+        preset, classes, folder.read_split(), checkpoint, settings.get("seconds_before_a_stop", 0)
+    )
 
 
 def _check_options(folder: RunFolder, settings: Mapping[str, Any], asked: Mapping[str, Any]) -> None:

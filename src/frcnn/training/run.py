@@ -1,7 +1,7 @@
 """A training run from start to finish."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -91,7 +91,7 @@ def _train(
     fingerprints = with_fingerprints_of(plan.train.samples, network.provenance.fingerprints)
     if teacher:
         plan = replace(plan, train=teacher.with_unlabelled(plan, folder))
-    with closing(TrainingData(plan, network, folder)) as data:
+    with closing(TrainingData(plan, network, folder)) as data, _keeping_time(plan.budget, folder):
         state, budget = data.resume(checkpoint) if checkpoint else data.start()
         provenance = network.provenance.with_run(*data.files_used(state), plan.leaked)
         network.provenance = msgspec.structs.replace(provenance, fingerprints=fingerprints)
@@ -115,6 +115,17 @@ def _train(
             trainer.run()
         if plan.runtime.group.is_rank_zero:
             _finish_model(data.loader, state, folder, budget, needs_stand_ins)
+
+
+@contextmanager
+def _keeping_time(budget: Budget, folder: RunFolder) -> Iterator[None]:
+    """Caching may take half of a run, and comes before the first checkpoint."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not folder.checkpoint_path.exists():
+            folder.update_settings(seconds_before_a_stop=round(budget.elapsed(), 1))
+        raise
 
 
 def _finish_model(

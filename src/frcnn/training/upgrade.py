@@ -19,7 +19,7 @@ from frcnn.model.network import Network
 from frcnn.training.checkpoint import Checkpoint
 from frcnn.training.plan.splits import as_named, cleaned_splits, has_objects, is_none
 from frcnn.training.run_folder import RunFolder, SplitNames, fingerprints, image_name, root_of
-from frcnn.utils.console import log, shortened
+from frcnn.utils.console import log, note, shortened
 from frcnn.utils.outputs import is_ours
 from frcnn.weights.migrations import migrated_tensor, migrated_tensors
 
@@ -39,9 +39,7 @@ def upgraded_settings(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def upgrade_stopped_run(
-    folder: RunFolder, settings: dict[str, Any], dataset: Dataset, checkpoint: Checkpoint | None
-) -> None:
+def upgrade_stopped_run(folder: RunFolder, settings: dict[str, Any], dataset: Dataset) -> None:
     """Write the folder in today's format. `settings` are upgraded, and the dataset has the run's images."""
     if settings.get("teacher"):
         log.warning("the run goes on without imitating its teacher's features, which frcnn no longer does")
@@ -54,9 +52,9 @@ def upgrade_stopped_run(
             shortened(relabelled),
         )
     split = folder.read_split() if folder.split_path.exists() else _split_by_earlier_rules(as_read, settings)
-    if checkpoint and checkpoint.format_version == 1:  # whose cached features had other names
-        for scratch in folder.scratch.parent.glob("scratch-*"):
-            shutil.rmtree(scratch, ignore_errors=True)
+    note("The run is of an earlier version, so any features that it had cached are computed again.")
+    for scratch in folder.scratch.parent.glob("scratch-*"):
+        shutil.rmtree(scratch, ignore_errors=True)
     folder.write(settings, split, then | fingerprints(dataset))
 
 

@@ -59,7 +59,9 @@ class TrainingData:
         val = self._cut(images[self._train_count :][group.rank :: group.size], budget.share(FOR_CUTTING))
         if self._cached:
             with warming(self._cached, self._network, self._plan.runtime, self._plan.recipe) as warmer:
-                train, val = warmer.warm(train, val, self._plan.recipe.cache, budget)
+                train, val = warmer.warm(
+                    train, val, self._plan.recipe.cache, budget, self._plan.seconds_before_a_stop
+                )
         self._open_loader(train)
         val, seconds = affordable_validation(self.loader, val, budget)
 

@@ -34,12 +34,16 @@ class CacheWarmer:
     """Gives the pixels of the views that `cached` wraps."""
 
     def warm(
-        self, train: list[int], val: list[int], rule: Caching, budget: Budget
+        self, train: list[int], val: list[int], rule: Caching, budget: Budget, spent: float = 0
     ) -> tuple[list[int], list[int]]:
-        """Cache views, and return the training and validation images that there is time to use."""
-        caching = budget.share(rule.time_fraction)
+        """Cache views, and return the training and validation images that there is time to use.
+
+        `spent` is the seconds that went into this before the run was stopped.
+        """
+        note(f"Computing the backbone's features for {len(train) + len(val)} images.")
+        caching = budget.share(rule.time_fraction, spent)
         # Whatever the estimate was, a little extra time is better spent than an image left out.
-        overrun = budget.share(_OVERRUN * rule.time_fraction)
+        overrun = budget.share(_OVERRUN * rule.time_fraction, spent)
         if self.cache(val, 0, caching.share(VALIDATION_FRACTION), "Validation features") == "out of time":
             val = self._kept(val)
 

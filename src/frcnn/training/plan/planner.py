@@ -112,7 +112,7 @@ def pixel_range(plan: TrainPlan) -> Choice | None:
 def head(plan: TrainPlan) -> Choice | None:
     if not plan.recipe.fits_data:
         return None
-    reason = "It suits the objects' sizes, and their number in a crowded image."
+    reason = "Anchors suit the objects' sizes, and caps on boxes suit the most crowded images."
     return Choice({"head": fit_to_objects(plan.model, plan.train).head}, reason, is_said=False)
 
 

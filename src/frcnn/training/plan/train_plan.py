@@ -44,6 +44,8 @@ class TrainPlan:
     """The dataset's validation and test images that are too like training images for a fair score."""
     reasons: Mapping[str, str] = field(default_factory=dict)
     """For each setting that rules have decided, their reasons in turn."""
+    seconds_before_a_stop: float = 0
+    """The part of the budget that a resumed run had already spent on preparing its images."""
 
     @classmethod
     def as_asked(cls, dataset: Dataset, options: TrainOptions, budget: Budget, runtime: Runtime) -> Self:
