@@ -12,13 +12,14 @@ from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
 import frcnn
+from firefox import firefox_page
 from frcnn.cli import main
 from shapes import SMALL_DENSE_MODEL, SMALL_MODEL, write_shapes
 
 # A shell starts a background job with Ctrl-C ignored, and the tests that press it would then never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-SLOW_FIXTURES = {"run", "student_run", "browser"}
+SLOW_FIXTURES = {"run", "student_run", "browser", "each_browser"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -129,6 +130,28 @@ def sized_page(browser, request):
     width, height = request.param
     with browser.new_page(viewport={"width": width, "height": height}) as page:
         yield page
+
+
+@pytest.fixture(scope="session")
+def chromium_tab(browser):
+    with browser.new_page() as page:
+        yield page
+
+
+@pytest.fixture(scope="session")
+def firefox_tab(tmp_path_factory):
+    if not (firefox := shutil.which("firefox-esr") or shutil.which("firefox")):
+        pytest.skip("Firefox is not on the PATH")
+    with firefox_page(firefox, tmp_path_factory.mktemp("firefox")) as page:
+        yield page
+
+
+@pytest.fixture(params=["chromium", "firefox"])
+def each_browser(request):
+    """Runs a test on a page of each browser. It may use only what `FirefoxPage` has."""
+    page = request.getfixturevalue(f"{request.param}_tab")
+    page.set_viewport_size({"width": 1280, "height": 720})
+    return page
 
 
 @pytest.fixture
