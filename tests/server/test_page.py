@@ -96,7 +96,7 @@ def test_boxes_lie_on_their_objects_and_names_stay_text(page, pets):
     visit(page, pets)
     expect(page.get_by_label(MARKUP)).to_be_visible()
     choose(page, upload(), "a.png: 3 objects")
-    best, photo = page.locator(".box").last.bounding_box(), page.locator("#photo").bounding_box()
+    best, photo = page.locator(".box").first.bounding_box(), page.locator("#photo").bounding_box()
     assert best == pytest.approx(
         {
             "x": photo["x"] + 0.1 * photo["width"],
@@ -106,7 +106,7 @@ def test_boxes_lie_on_their_objects_and_names_stay_text(page, pets):
         },
         abs=1,
     )
-    colour = page.locator(".box").last.evaluate("box => box.style.getPropertyValue('--colour')")
+    colour = page.locator(".box").first.evaluate("box => box.style.getPropertyValue('--colour')")
     assert colour == pets.get("/model").json()["colours"][0]
     assert MARKUP in page.inner_text("#boxes")
     assert (events, page.locator("img").count()) == ([], 1)
@@ -120,9 +120,9 @@ def test_boxes_lie_on_their_objects_and_names_stay_text(page, pets):
 def test_the_best_thresholds_apply_until_the_slider_moves(page):
     choose(page, upload(), "a.png: 3 objects")
     page.get_by_label("Use each class's best threshold").check()
-    assert page.locator(".box span").all_text_contents() == ["dog 3%", f"{MARKUP} 60%", "cat 90%"]
+    assert page.locator(".box span").all_text_contents() == ["cat 90%", f"{MARKUP} 60%", "dog 3%"]
     page.fill("#threshold", "0.65")
-    assert page.locator(".box span").all_text_contents() == ["cat 70%", "cat 90%"]
+    assert page.locator(".box span").all_text_contents() == ["cat 90%", "cat 70%"]
     expect(page.locator("#best")).not_to_be_checked()
 
 
@@ -223,7 +223,8 @@ def test_objects_of_a_hidden_class_are_still_counted(page):
     expect(page.get_by_label("cat")).to_be_focused()
     assert page.locator(".box").count() == 1
     page.get_by_label(MARKUP).uncheck()
-    choose(page, upload("b.png"), "b.png: 3 objects, of which 3 are in hidden classes")
+    choose(page, upload("b.png"), "b.png: 3 objects")
+    assert page.inner_text("#hidden-count") == "3 objects hidden"
     page.get_by_role("button", name="Show all classes").click()
     assert (page.inner_text("#status"), page.locator(".box").count()) == ("b.png: 3 objects", 3)
 
@@ -264,4 +265,8 @@ def test_captions_bury_neither_each_other_nor_an_object_and_a_crowded_one_can_be
     expect(page.locator("#crowding")).to_be_visible()
     expect(page.get_by_text("class 7 60%")).to_be_hidden()
     page.locator("#stage").click()
+    expect(page.get_by_text("class 7 60%")).to_be_visible()
+    page.mouse.move(0, 0)
+    page.locator(".box").nth(-2).focus()
+    page.keyboard.press("Tab")
     expect(page.get_by_text("class 7 60%")).to_be_visible()

@@ -359,3 +359,27 @@ def test_ctrl_c_ends_the_server_despite_a_long_job_and_a_stalled_upload():
             assert server.returncode == 130
         finally:
             server.kill()
+
+
+def test_classes_and_thresholds_are_listed_as_on_the_command_line():
+    names = ["car", "bus", "van", "cup, glass"]
+    with serving(
+        frcnn.Detector(Scripted(names, [(n, 0.9 - n / 10, (0, 0, 1, 1)) for n in range(4)]))
+    ) as client:
+        for query, expected in [
+            ("classes=car,bus", names[:2]),
+            ("classes=car, van&classes=cup, glass", ["car", "van", "cup, glass"]),
+            ("classes=", names),
+            ("threshold=car=0.95", names[1:]),
+            ("threshold=0.85,van=0.1", ["car", "van"]),
+        ]:
+            found = client.post(f"/detect?{query}", content=flat_png(9)).json()["detections"]
+            assert [one["class"] for one in found] == expected
+        for query, cause in [("classes=car,cow", "no class 'cow'"), ("threshold=car=9", "between 0 and 1")]:
+            assert cause in client.post(f"/detect?{query}", content=flat_png(9)).json()["detail"]
+
+
+@pytest.mark.parametrize("text", ["P1 is a part", "P2 4 4 9 pages", "P6\n", "Pf test", "BMW für 2\r\n" * 9])
+def test_text_that_starts_like_an_image_is_no_image(scripted, text):
+    answer = scripted.post("/detect", content=text.encode("cp1252"))
+    assert answer.json() == {"detail": "the upload is not an image"}

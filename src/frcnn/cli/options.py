@@ -45,7 +45,9 @@ ModelSettings = Annotated[
 Masks = Annotated[
     bool | None,
     Option(
-        "--masks/--no-masks", help="Give each object's mask.", show_default="if the model was trained for it"
+        "--masks/--no-masks",
+        help="Give each object's mask.",
+        show_default="off for builtin; on for a model that you trained with masks",
     ),
 ]
 AgnosticNms = Annotated[

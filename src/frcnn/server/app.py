@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+import re
 from base64 import b64encode
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -13,9 +14,11 @@ from fastapi import FastAPI, HTTPException, Query, Request
 from fastapi.responses import HTMLResponse, Response
 from PIL import Image
 
+from frcnn.config.spec import PixelRange
 from frcnn.data.images import decode_image, resized_pixels
 from frcnn.inference.backend import UNLIMITED
 from frcnn.inference.detector import Detector, batch_size_of, pixel_range_in, thresholds_of, without_masks
+from frcnn.inference.thresholds import parse_thresholds
 from frcnn.report.palette import class_colour
 from frcnn.server import schema
 from frcnn.server.batching import Batcher
@@ -25,13 +28,14 @@ from frcnn.structures.shapes import Shape
 from frcnn.structures.tracing import contours
 from frcnn.structures.transform import Transform
 from frcnn.utils.console import log
-from frcnn.utils.errors import FrcnnError, TooLargeError
+from frcnn.utils.errors import FrcnnError, ImageError, TooLargeError
 
 _POLICY = "default-src 'self'; style-src 'unsafe-inline'; img-src data:"
 _SCRIPTS = ("page", "boxes", "captions", "elements", "outlines", "requests")
 _PREVIEW_SIDE = 2000
 _TRACED_SIDE = 1000
 _RING_UNITS = 10_000
+_TEXT = re.compile(rb"[^\x00-\x08\x0e-\x1f]+")
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
     async def detect(
         request: Request,
         threshold: schema.Threshold = None,
-        classes: Annotated[list[str] | None, Query(description="Only these; repeat it for several")] = None,
+        classes: schema.Classes = None,
         max_detections: Annotated[int | None, Query(ge=1, le=UNLIMITED)] = None,
         masks: Annotated[bool | None, Query(description="false leaves out the masks, to save time")] = None,
         preview: Annotated[bool, Query(description="Also give the image as it was decoded")] = False,
@@ -74,9 +78,14 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
         def work(name: str | None, content: bytes) -> dict[str, Any]:
             chosen = box_detector if masks is False else detector
             try:
-                image = decode_image(content, name or "the upload", limits.max_pixels, pixel_range)
+                general, by_name = parse_thresholds([] if threshold is None else [str(threshold)], None)
+                image = _decoded(content, name or "the upload", limits.max_pixels, pixel_range)
                 found = batcher.detect(
-                    chosen, image, threshold=threshold, classes=classes, max_detections=max_detections
+                    chosen,
+                    image,
+                    threshold=thresholds_of(detector, general) | by_name if by_name else general,
+                    classes=schema.class_names(classes, detector.classes) if classes else None,
+                    max_detections=max_detections,
                 )
             except TooLargeError as error:
                 raise HTTPException(413, f"{error}; frcnn serve --max-megapixels raises it") from None
@@ -95,7 +104,7 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
             for warning in warnings:
                 warn_once(warning)
             if masks and not detector.gives_masks:
-                raise HTTPException(400, "this server gives no masks; leave out masks=true")
+                raise HTTPException(400, "this server gives no masks; start it with frcnn serve --masks")
             worker.refuse_if_full()
             name, content = await uploads.receive(request)
             answer = await worker.run(partial(work, name, content), request)
@@ -120,6 +129,7 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
             colours=colours,
             threshold=detector.threshold,
             best_thresholds=thresholds_of(detector, "best") if detector.best_thresholds else None,
+            masks=detector.gives_masks,
             most_bytes=limits.max_bytes,
             most_pixels=limits.max_pixels,
         )
@@ -137,6 +147,18 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
         return Response((files("frcnn.server") / f"{name}.js").read_bytes(), media_type="text/javascript")
 
     return app
+
+
+def _decoded(content: bytes, name: str, max_pixels: int, pixel_range: PixelRange | None) -> Image.Image:
+    """Text that starts like a BMP or a PPM, as "BMW" and "P1" do, would get that decoder's own complaint."""
+    try:
+        return decode_image(content, name, max_pixels, pixel_range)
+    except TooLargeError:
+        raise
+    except ImageError:
+        if _TEXT.fullmatch(content):
+            raise ImageError(f"{name} is not an image") from None
+        raise
 
 
 def _preview_url(image: Image.Image) -> str:

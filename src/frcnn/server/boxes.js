@@ -6,12 +6,22 @@ const stage = byId("stage");
 const percent = (share) => `${100 * share}%`;
 let boxes = []; // best first
 
-export const captionOf = (found) => `${found.class} ${Math.round(100 * found.score)}%`;
+// Scores are float32, and the detector compares them as such.
+export const reaches = ({ score }, threshold) => Math.fround(score) >= Math.fround(threshold);
+
+// A caption gives the highest threshold that keeps its box.
+export function captionOf(found) {
+  const nearest = Math.round(100 * found.score);
+  return `${found.class} ${reaches(found, nearest / 100) ? nearest : nearest - 1}%`;
+}
 
 export function drawBoxes(detections, { width, height }, colourOf) {
-  boxes = detections.map((found) => {
+  boxes = detections.map((found, rank) => {
     const [x1, y1, x2, y2] = found.box;
-    const box = element("div", { className: "box" }, element("span", {}, captionOf(found)));
+    const [left, top, right, bottom] = found.box.map(Math.round);
+    const title = `${captionOf(found)}, from ${left}, ${top} to ${right}, ${bottom}`;
+    const box = element("div", { className: "box", role: "listitem", tabIndex: 0, title }, element("span", {}, captionOf(found)));
+    box.style.setProperty("--depth", detections.length - rank);
     box.style.setProperty("--colour", colourOf(found.class));
     Object.assign(box.style, {
       left: percent(x1 / width),
@@ -21,11 +31,11 @@ export function drawBoxes(detections, { width, height }, colourOf) {
     });
     return box;
   });
-  byId("boxes").replaceChildren(...[...boxes].reverse());
+  byId("boxes").replaceChildren(...boxes);
   placeCaptions();
 }
 
-// A caption with no free place shows only while its box is pointed at.
+// A caption with no free place shows only while its box is pointed at, or has the focus.
 function placeCaptions() {
   // All is measured before anything moves, or the browser would lay the page out again for each box.
   const measure = (node) => node.getBoundingClientRect();
@@ -37,7 +47,7 @@ function placeCaptions() {
     captions[index].classList.toggle("crowded", isCrowded);
     Object.assign(captions[index].style, { left: `${place.left - left}px`, top: `${place.top - top}px` });
   });
-  byId("crowding").hidden = !layout.some(({ isCrowded }) => isCrowded);
+  byId("crowding").style.visibility = layout.some(({ isCrowded }) => isCrowded) ? "visible" : "hidden";
 }
 
 // The smallest box under the pointer is the one meant, since a larger one can be reached elsewhere.

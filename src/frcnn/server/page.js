@@ -1,8 +1,8 @@
 // Choosing photos, and choosing which of their detections are shown.
-import { captionOf, drawBoxes } from "./boxes.js";
+import { captionOf, drawBoxes, reaches } from "./boxes.js";
 import { byId, element } from "./elements.js";
 import { drawOutlines } from "./outlines.js";
-import { fetchDetections, fetchModel } from "./requests.js";
+import { fetchDetections, fetchModel, watchServer } from "./requests.js";
 
 const FEW_CLASSES = 12; // a longer list starts folded
 let model = null;
@@ -16,6 +16,7 @@ const counted = (count, one, many) => `${count} ${count === 1 ? one : many}`;
 
 function say(text, failed = false) {
   Object.assign(byId("status"), { textContent: text, className: failed ? "failed" : "" });
+  byId("retry").hidden = !failed;
 }
 
 function useModel(latest) {
@@ -25,6 +26,8 @@ function useModel(latest) {
   byId("rest").open = rows.size <= FEW_CLASSES;
   byId("threshold").value = model.threshold;
   byId("offer-best").hidden = !model.best_thresholds;
+  byId("offer-masks").hidden = !model.masks;
+  byId("no-masks").hidden = model.masks;
   byId("best").checked &&= Boolean(model.best_thresholds);
   render();
 }
@@ -37,25 +40,24 @@ function classRow(name, colour) {
   return { row, checkbox, count, colour };
 }
 
-// Scores are float32, and the detector compares them as such.
-const thresholdOf = (name) => Math.fround(byId("best").checked ? model.best_thresholds[name] : byId("threshold").valueAsNumber);
+const thresholdOf = (name) => (byId("best").checked ? model.best_thresholds[name] : byId("threshold").valueAsNumber);
 
 function render() {
-  const sure = (result?.detections ?? []).filter((found) => found.score >= thresholdOf(found.class));
+  const sure = (result?.detections ?? []).filter((found) => reaches(found, thresholdOf(found.class)));
   const shown = sure.filter((found) => rows.get(found.class).checkbox.checked);
   byId("least").textContent = byId("best").checked ? "by class" : `${Math.round(100 * byId("threshold").value)}%`;
   byId("stage").hidden = !result;
   drawBoxes(shown, result ?? {}, (name) => rows.get(name).colour);
-  drawOutlines(shown, (name) => rows.get(name).colour);
+  drawOutlines(byId("masks").checked ? shown : [], (name) => rows.get(name).colour);
   listClasses(sure);
-  if (result) say(`${photos[position].file.name}: ${summary(sure, shown)}`);
+  const hidden = sure.length - shown.length;
+  byId("hidden-count").textContent = hidden ? `${counted(hidden, "object", "objects")} hidden` : "";
+  if (result) say(`${photos[position].file.name}: ${summary(sure)}`);
 }
 
-function summary(sure, shown) {
+function summary(sure) {
   const { detections } = result;
-  const hidden = sure.length - shown.length;
   let text = counted(sure.length, "object", "objects");
-  if (hidden) text += `, of which ${counted(hidden, "is in a hidden class", "are in hidden classes")}`;
   if (!sure.length && detections.length) text += `. The best below the threshold is ${captionOf(detections[0])}`;
   return text;
 }
@@ -70,7 +72,7 @@ function listClasses(sure) {
   fill(byId("others"), others);
   byId("rest").hidden = !others.length;
   byId("rest").firstChild.textContent = counted(others.length, "class", "classes") + (result ? " not found" : "");
-  byId("show-all").hidden = [...rows.values()].every(({ checkbox }) => checkbox.checked);
+  byId("show-all").disabled = [...rows.values()].every(({ checkbox }) => checkbox.checked);
 }
 
 function fill(list, names) {
@@ -85,15 +87,20 @@ async function load(photo) {
   request.abort();
   const { signal } = (request = new AbortController());
   result = null;
-  byId("retry").hidden = true;
   render();
   say(photo ? `Looking at ${photo.file.name}…` : "");
+  const subject = photo?.file.name ?? "The classes cannot be listed";
+  const stopWatching = watchServer((isAnswering) => {
+    if (isAnswering) say(`${subject}: the server is up, but has not finished; it may be busy`);
+    else say(`${subject}: the server does not answer, and may be frozen; wait, or restart frcnn serve`, true);
+  });
+  signal.addEventListener("abort", stopWatching);
   try {
     // The server may have been restarted with another model, or other limits.
     const latest = await fetchModel(signal);
     signal.throwIfAborted();
     useModel(latest);
-    if (!photo) return;
+    if (!photo) return say("");
     // One answer serves every threshold that can be chosen.
     const least = Math.min(byId("threshold").min, ...Object.values(model.best_thresholds ?? {}));
     const answer = await fetchDetections(photo, model, least, signal);
@@ -105,9 +112,9 @@ async function load(photo) {
     result = answer;
     render();
   } catch (error) {
-    if (signal.aborted) return;
-    say(`${photo?.file.name ?? "The classes cannot be listed"}: ${error.message}`, true);
-    byId("retry").hidden = false;
+    if (!signal.aborted) say(`${subject}: ${error.message}`, true);
+  } finally {
+    stopWatching();
   }
 }
 
@@ -128,13 +135,15 @@ addEventListener("dragover", (event) => event.preventDefault());
 addEventListener("drop", (event) => {
   event.preventDefault();
   const items = [...event.dataTransfer.items].filter((item) => item.kind === "file");
-  if (items.length) show(items.map((item) => ({ file: item.getAsFile(), isFolder: item.webkitGetAsEntry()?.isDirectory })));
-  else say("That is a link or text, and the server opens no address. Save the photo, and drop its file.", true);
+  if (items.length) return show(items.map((item) => ({ file: item.getAsFile(), isFolder: item.webkitGetAsEntry()?.isDirectory })));
+  say("That is a link or text, and the server opens no address. Save the photo, and drop its file.", true);
+  byId("retry").hidden = true;
 });
 byId("previous").addEventListener("click", () => show(photos, position - 1));
 byId("next").addEventListener("click", () => show(photos, position + 1));
 byId("retry").addEventListener("click", () => load(photos[position]));
 byId("best").addEventListener("change", render);
+byId("masks").addEventListener("change", render);
 byId("threshold").addEventListener("input", () => {
   byId("best").checked = false;
   render();

@@ -1,5 +1,7 @@
 // Asking the server. Each way to fail throws an error whose message gives the user its cause.
 
+const PATIENCE = 3000; // milliseconds
+
 async function ask(route, key, options) {
   const response = await fetch(route, options).catch(async () => {
     throw new Error(await causeOfSilence(options));
@@ -23,6 +25,23 @@ function causeOf({ ok, status, statusText }) {
   if (status === 413) return `a proxy refused the upload as too large (${code}); raise its limit, such as nginx's client_max_body_size`;
   if (status === 500) return `the server failed (${code}); its log says why`;
   return `a proxy in front of the server answered ${code}`;
+}
+
+// A frozen server leaves a request open for ever. A busy one does so for a while, but answers "health" at once.
+// This keeps reporting which it is, and gives the function that stops that. The request itself is not given up.
+export function watchServer(report) {
+  const watch = new AbortController();
+  let isAnswering = null;
+  const timer = setInterval(() => {
+    if (isAnswering !== null) report(isAnswering);
+    if (isAnswering === false) return; // the last question is still open
+    isAnswering = false;
+    fetch("health", { signal: watch.signal, cache: "no-store" }).catch(() => null).then(() => (isAnswering = true));
+  }, PATIENCE);
+  return () => {
+    clearInterval(timer);
+    watch.abort();
+  };
 }
 
 export const fetchModel = (signal) => ask("model", "classes", { signal, cache: "no-store" });

@@ -1,16 +1,17 @@
 """What the server takes and gives, as its OpenAPI schema describes it, and what it makes of unknown keys."""
 
 import difflib
-from collections.abc import Iterable
-from typing import Annotated, Literal
+from collections.abc import Iterable, Sequence
+from typing import Annotated
 
 from fastapi import HTTPException, Query
 from pydantic import BaseModel, Field
 
 Threshold = Annotated[
-    Annotated[float, Field(ge=0, le=1)] | Literal["best"] | None,
-    Query(description="The lowest score to report, if not the model's own, or `best` for each class's"),
+    Annotated[float, Field(ge=0, le=1)] | Annotated[str, Field(pattern="^best$|=")] | None,
+    Query(description="The lowest score to report: a number, `best` for each class's, or `0.4,car=0.6`"),
 ]
+Classes = Annotated[list[str] | None, Query(description="Only these, as in `car,bus`. It may be repeated")]
 
 
 class Mask(BaseModel):
@@ -50,6 +51,7 @@ class Model(BaseModel):
     colours: list[str]
     threshold: float = Field(description="The default threshold")
     best_thresholds: dict[str, float] | None = Field(description="What `threshold=best` uses, by class")
+    masks: bool = Field(description="Whether detections come with masks")
     most_bytes: int
     most_pixels: int
 
@@ -72,6 +74,12 @@ REFUSALS = {
     413: "The upload has too many bytes or pixels",
     503: "The queue is full; try again after Retry-After seconds",
 }
+
+
+def class_names(texts: Sequence[str], known: Sequence[str]) -> list[str] | None:
+    """What `classes` lists, or None for all. A name may hold a comma itself."""
+    lists = ([text] if text in known else map(str.strip, text.split(",")) for text in texts)
+    return [name for names in lists for name in names if name] or None
 
 
 _KEYS = ("threshold", "classes", "max_detections", "masks", "preview")
