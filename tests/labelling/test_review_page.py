@@ -161,3 +161,35 @@ def test_decisions_are_kept_in_the_page_where_the_browser_stores_nothing(page, l
     page.goto(long_review)
     page.keyboard.type("aar")
     assert decisions(page) == {0: "accept", 1: "reject"}
+
+
+def choose(page, select, value):
+    chosen = f"Object.assign(document.getElementById('{select}'), {{value: '{value}'}})"
+    page.evaluate(f"{chosen}.dispatchEvent(new Event('change'))")
+
+
+def test_a_new_filter_starts_at_its_first_card(each_browser, long_review):
+    page = each_browser
+    page.goto(long_review)
+    page.evaluate("scrollTo(0, 2000)")
+    choose(page, "class", "cat")
+    card, bar = (
+        page.evaluate(f"document.querySelector('{part}').getBoundingClientRect().toJSON()")
+        for part in ("article", "nav")
+    )
+    assert (bar["top"], card["top"] - bar["bottom"]) == pytest.approx((0, 12), abs=2)
+
+
+@pytest.mark.parametrize("is_kept_in_memory", [True, False])
+def test_the_filter_and_the_cards_agree_after_back(each_browser, is_kept_in_memory, reviewed, long_review):
+    page = each_browser
+    page.goto((reviewed / "review/index.html").as_uri())
+    if not is_kept_in_memory:
+        page.evaluate("addEventListener('unload', () => {})")
+    choose(page, "kind", "wrong class")
+    page.goto(long_review)
+    page.go_back()
+    assert page.evaluate("document.querySelector('#kind').value") == "wrong class"
+    assert page.evaluate("[...document.querySelectorAll('h2 .kind')].map(k => k.textContent)") == [
+        "wrong class"
+    ]

@@ -1,4 +1,5 @@
 const CARDS_AT_ONCE = 60;
+const FILTERS = ["kind", "class", "state"];
 const KEYS = { a: "accept", r: "reject" };
 const MENDS = {
   "missing label": (card) => `Add this ${card.name}.`,
@@ -105,7 +106,7 @@ function showMore() {
 }
 
 function filter() {
-  const [kind, name, state] = ["kind", "class", "state"].map((id) => element(id).value);
+  const [kind, name, state] = FILTERS.map((id) => element(id).value);
   matching = [...cards.keys()].filter(
     (rank) =>
       (!kind || cards[rank].kind === kind) &&
@@ -114,6 +115,20 @@ function filter() {
   );
   element("cards").replaceChildren();
   showMore();
+}
+
+// The page keeps its filters in the history itself. A browser would put them back too late for the cards.
+function changeFilter() {
+  history.replaceState(Object.fromEntries(FILTERS.map((id) => [id, element(id).value])), "");
+  const listStart = scrollY + document.querySelector("header").getBoundingClientRect().bottom;
+  scrollTo(0, Math.min(scrollY, listStart));
+  filter();
+}
+
+function restoreFilters() {
+  for (const [id, value] of Object.entries(history.state ?? {})) {
+    if ([...element(id).options].some((option) => option.value === value)) element(id).value = value;
+  }
 }
 
 function decide(article, decision) {
@@ -177,11 +192,17 @@ addEventListener("keydown", (event) => {
 });
 addEventListener("storage", showEveryDecision); // another tab has decided something
 addEventListener("beforeunload", (event) => atRisk && event.preventDefault());
-for (const select of document.querySelectorAll("select")) select.addEventListener("change", filter);
+// A page that the browser has kept in memory has missed other tabs' decisions, and may lose its filters.
+addEventListener("pageshow", () => {
+  restoreFilters();
+  showEveryDecision();
+});
+for (const id of FILTERS) element(id).addEventListener("change", changeFilter);
 element("more").addEventListener("click", showMore);
 element("save").addEventListener("click", save);
 
 offer(element("kind"), "All kinds", cards.map((card) => card.kind), (a, b) => kinds.indexOf(a) - kinds.indexOf(b));
 offer(element("class"), "All classes", cards.flatMap(classesOf), new Intl.Collator(undefined, { numeric: true }).compare);
+restoreFilters();
 filter();
 showTally();
