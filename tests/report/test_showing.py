@@ -114,3 +114,27 @@ def test_scores_show_a_row_for_each_class():
         ["dog", "1", "0.000"],
     ]
     assert rows[1][-1] == "-"  # there is no large object
+
+
+def test_true_labels_are_drawn_without_a_score(few_shapes):
+    image = frcnn.read_dataset(few_shapes)[0]
+    plain = frcnn.draw(image.path, image, scores=False, font_size=5)
+    assert frcnn.draw(image.path, image, font_size=5) == plain
+
+
+def test_a_caption_gives_the_highest_threshold_that_keeps_its_box():
+    def drawn(score):
+        return frcnn.draw(GREY, replace(FOUND, scores=np.float32([score])))
+
+    assert drawn(0.7) == drawn(0.709) != drawn(0.699)  # float32 rounds 0.7 down
+
+
+def test_no_caption_lies_under_the_counts():
+    found = replace(FOUND, boxes=np.array([[5.0, 18, 100, 120]]))
+    tracked = frcnn.Tracker(lines=[(250, 0, 250, 200)], zones=[(200, 150, 290, 150, 290, 190)]).update(found)
+
+    def coloured(found, **options):
+        return (np.asarray(frcnn.draw(GREY, found, **options)) == class_colour(1)).all(axis=2).sum()
+
+    caption = coloured(found) - coloured(found, captions=False)
+    assert coloured(tracked) - coloured(tracked, captions=False) > 0.8 * caption

@@ -18,7 +18,7 @@ from frcnn.evaluation.analysis.comparison import Comparison, Difference, signed
 from frcnn.evaluation.protocols import PROTOCOLS, protocol_named
 from frcnn.evaluation.scores import Scores, as_cells
 from frcnn.evaluation.windows import USUAL_RATE, WindowCurve, evaluate_window_file
-from frcnn.utils.console import note, print_table
+from frcnn.utils.console import count_of_classes, note, print_table, shortened
 from frcnn.utils.errors import SettingError
 
 _WINDOWS = "fppw"
@@ -115,7 +115,8 @@ def evaluate(
 
 def _heading(scores: Scores) -> str:
     of_masks = "The masks in " if scores.iou_type == "segm" else ""
-    return f"{of_masks}{scores.images} images, by the {scores.protocol} protocol"
+    sense = "; the figures are miss rates, so lower is better" if scores.subsets else ""
+    return f"{of_masks}{scores.images} images, by the {scores.protocol} protocol{sense}"
 
 
 def _print_scores(scores: Scores) -> None:
@@ -176,6 +177,10 @@ def _print_comparison(comparison: Comparison) -> None:
             for figure, difference in differences.items()
         )
         print_table(["figure", *columns], rows)
+        verdicts = comparison.classes_by_verdict(name)
+        for verdict, changed in verdicts.items():
+            if changed and verdict in ("better", "worse"):
+                print(f"\n{letter} is {verdict} in {count_of_classes(len(changed))}: {shortened(changed)}")
     if (threshold := baseline.threshold) is not None:
         rows = (
             [f"{group} in {letters[name]}", *as_cells(scores.curves[group].at(threshold)[1:])]
@@ -192,4 +197,4 @@ def _print_windows(curve: WindowCurve, as_json: bool) -> None:
         print(json.dumps({"protocol": _WINDOWS, "miss_rate_at_fppw": rates, "curve": points}))
     else:
         rows = zip(rates, as_cells(rates.values()), strict=True)
-        print_table(["false positives per window", "miss rate"], rows)
+        print_table(["false positives per window", "miss rate (lower is better)"], rows)

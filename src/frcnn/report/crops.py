@@ -21,6 +21,8 @@ _CONTEXT = 1.5
 _MIN_VIEW = 64
 _DETECTED = "#ff3b30"
 _TRUE = "#30e060"
+_WIDTHS = {_TRUE: 6, _DETECTED: 4}  # the truth still shows under a detection that fits it
+_TINT = 50  # of 255
 
 
 class Picture(NamedTuple):
@@ -40,7 +42,10 @@ def pictures_of(examples: Iterable[Example], report_input: ReportInput) -> dict[
         except ImageError as error:
             pictures |= dict.fromkeys(held, Picture(reason=str(error)))
         else:
-            pictures |= {example: Picture(base64_jpeg(crop(image, example))) for example in held}
+            # With JPEG's usual subsampling, a thin line would lose its colour.
+            pictures |= {
+                example: Picture(base64_jpeg(crop(image, example), subsampling=0)) for example in held
+            }
     return pictures
 
 
@@ -68,13 +73,14 @@ def crop(image: Image.Image, example: Example) -> Image.Image:
     part = image.resize(tuple(((high - low) * scale).round().clip(1).astype(int)), box=(*low, *high))
     picture = Image.new("RGB", (_SIDE, _SIDE), "#222")
     picture.paste(part, tuple(((low - origin) * scale).round().astype(int)))
-    for colour, outline in corners.items():
-        # The true box is wider, so that it still shows under a detection that fits it.
-        width = 4 if colour == _TRUE else 2
-        if mask := masks[colour]:
-            view = Transform((*origin, *(origin + side)), Size(_SIDE, _SIDE))
-            draw_mask(picture, mask.transformed(view), colour, width - 1, tint=0)
+    view = Transform((*origin, *(origin + side)), Size(_SIDE, _SIDE))
+    # Black goes first and is wider, which gives each line an edge that any background shows.
+    strokes = [(whose, "black", _WIDTHS[whose] + 2, 0) for whose in corners]
+    strokes += [(whose, whose, _WIDTHS[whose], _TINT) for whose in corners]
+    for whose, colour, width, tint in strokes:
+        if mask := masks[whose]:
+            draw_mask(picture, mask.transformed(view), colour, width, tint)
         else:
-            corners_in_view = ((outline - origin) * scale).ravel().tolist()
+            corners_in_view = ((corners[whose] - origin) * scale).ravel().tolist()
             ImageDraw.Draw(picture).rectangle(corners_in_view, outline=colour, width=width)
     return picture

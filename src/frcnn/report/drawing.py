@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from numbers import Integral
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
+from PIL.ImageFont import FreeTypeFont
 
-from frcnn.data.dataset import Sample, is_ordinary
+from frcnn.data.dataset import LabelledImage, Sample, is_ordinary
 from frcnn.data.detections import Detection, Detections, boxes_at
 from frcnn.data.images import ImageSource, read_image
-from frcnn.report.overlay import Caption, draw_boxes, draw_masks, font
+from frcnn.report.overlay import Caption, Rectangle, draw_boxes, draw_masks, font
 from frcnn.structures.boxes import Floats, Size, rescale
 from frcnn.utils.errors import SettingError
 from frcnn.video.tracking.counting import format_counts, format_crossings, inward
@@ -35,9 +36,9 @@ def draw(
 ) -> Image.Image:
     """An RGB copy of the image with the detections on it. A model's class always has the same colour.
 
-    A caption has the track's id, the class and, with `scores`, the score. One that would cover another or
-    bury an object is shortened or left out. `line_width` and `font_size` are in pixels, and suit the image
-    unless they are given. `bgr` says that an array or a tensor has OpenCV's order of channels.
+    A caption has the track's id, the class and, with `scores`, a detection's score. One that would cover
+    another or bury an object is shortened or left out. `line_width` and `font_size` are in pixels, and suit
+    the image unless they are given. `bgr` says that an array or a tensor has OpenCV's order of channels.
     A tracker's lines and zones are drawn too, with their counts.
     """
     if not isinstance(found, Detections):
@@ -54,19 +55,36 @@ def draw(
     boxes = boxes_at(Size(*picture.size), found)
     if found.shapes:
         draw_masks(picture, found.shapes, found.labels, Size(found.width, found.height))
-    texts = [_caption(one, scores) if captions else () for one in found]
+    with_scores = scores and not isinstance(found, LabelledImage)
+    texts = [_caption(one, with_scores) if captions else () for one in found]
+    lettering: list[Rectangle] = []
+    counts = ""
+    face = font(font_size or max(round(max(picture.size) / 50), 11))
     if isinstance(found, TrackedDetections):  # first, so that no line strikes through a caption
-        _draw_lines_and_zones(picture, found, font_size)
-    draw_boxes(picture, boxes, found.labels, texts, line_width=line_width, font_size=font_size)
-    if isinstance(found, TrackedDetections):
-        _draw_counts(picture, found, font_size)
+        lettering = _draw_lines_and_zones(picture, found, face)
+        counts = _counts(found)
+    if counts:
+        lettering.append(_panel(picture, counts, face))
+    draw_boxes(
+        picture, boxes, found.labels, texts, line_width=line_width, font_size=font_size, reserved=lettering
+    )
+    if counts:  # last, so that no box strikes through them
+        pen = ImageDraw.Draw(picture, "RGBA")
+        pen.rectangle(lettering[-1], fill=_PANEL)
+        pen.multiline_text((face.size / 2, face.size / 2), counts, "white", face)
     return picture
 
 
 def _caption(one: Detection, with_score: bool) -> Caption:
     """Where room is short, a caption loses its score. That of a track then loses its class too."""
     short = [one.name] if one.id is None else [f"#{one.id} {one.name}", f"#{one.id}"]
-    return [f"{short[0]} {one.score:.0%}", *short] if with_score else short
+    return [f"{short[0]} {_percent(one.score)}%", *short] if with_score else short
+
+
+def _percent(score: float) -> int:
+    """The highest threshold that keeps a detection. Scores are compared as float32."""
+    nearest = round(100 * score)
+    return nearest if np.float32(score) >= np.float32(nearest / 100) else nearest - 1
 
 
 def with_long_side(image: Image.Image, long_side: int) -> Image.Image:
@@ -106,18 +124,24 @@ def beside_truth(sample: Sample, found: Detections, threshold: float) -> Image.I
     return sheet
 
 
-def _draw_lines_and_zones(picture: Image.Image, found: TrackedDetections, font_size: int | None) -> None:
-    """Draw on the picture itself, in white with a black edge, which no class has and any background shows."""
+def _draw_lines_and_zones(
+    picture: Image.Image, found: TrackedDetections, face: FreeTypeFont
+) -> list[Rectangle]:
+    """Draw on the picture itself, and give the places of the names.
+
+    They are white with a black edge, which no class has and any background shows.
+    """
     size = np.array(picture.size)
     scale = size / (found.width, found.height) if found.width else 1
-    face = _counts_font(picture, font_size)
     pen = ImageDraw.Draw(picture, "RGBA")
     width = math.ceil(face.size / 8)
+    names = []
 
     def mark(text: str, point: Floats) -> None:
         margin = np.array([face.getlength(text) / 2 + width, face.size])
         x, y = np.minimum(point, size - margin).clip(margin)
         pen.text((x, y), text, "white", face, anchor="mm", stroke_width=width, stroke_fill="black")
+        names.append(pen.textbbox((x, y), text, face, anchor="mm", stroke_width=width))
 
     for number, zone in enumerate(found.zones, 1):
         corners = np.array(zone.points) * scale
@@ -133,23 +157,19 @@ def _draw_lines_and_zones(picture: Image.Image, found: TrackedDetections, font_s
         _stroke(pen, ends, width)
         _stroke(pen, np.array([middle, tip, tip - step / 2 + across, tip, tip - step / 2 - across]), width)
         mark("in" if len(found.lines) == 1 else f"in {number}", tip + 1.3 * step)
+    return names
 
 
-def _draw_counts(picture: Image.Image, found: TrackedDetections, font_size: int | None) -> None:
+def _counts(found: TrackedDetections) -> str:
     rows = [f"line {number}   {format_crossings(line)}" for number, line in enumerate(found.lines, 1)]
     rows += [f"zone {number}   {format_counts(zone.counts)}" for number, zone in enumerate(found.zones, 1)]
-    if rows:
-        text = "\n".join(row.replace("\n", " ") for row in rows)
-        face = _counts_font(picture, font_size)
-        margin = face.size / 2
-        pen = ImageDraw.Draw(picture, "RGBA")
-        *_, right, bottom = pen.multiline_textbbox((margin, margin), text, face)
-        pen.rectangle((0, 0, right + margin, bottom + margin), fill=_PANEL)
-        pen.multiline_text((margin, margin), text, "white", face)
+    return "\n".join(row.replace("\n", " ") for row in rows)
 
 
-def _counts_font(picture: Image.Image, font_size: int | None) -> ImageFont.FreeTypeFont:
-    return font(font_size or max(round(max(picture.size) / 50), 11))
+def _panel(picture: Image.Image, counts: str, face: FreeTypeFont) -> Rectangle:
+    margin = face.size / 2
+    *_, right, bottom = ImageDraw.Draw(picture).multiline_textbbox((margin, margin), counts, face)
+    return 0, 0, right + margin, bottom + margin
 
 
 def _stroke(pen: ImageDraw.ImageDraw, points: Floats, width: int) -> None:

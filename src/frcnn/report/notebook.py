@@ -90,7 +90,7 @@ def _picture(found: Detections, bounds: Size) -> str:
     except ImageError as error:
         return _paragraph(f"There is no picture, since {error}.")
     photo.thumbnail(bounds)
-    picture = draw(photo, found, scores=not isinstance(found, LabelledImage))
+    picture = draw(photo, found)
     source = base64_jpeg(picture, subsampling=0)
     name = escape(str(path))
     style = "display: inline-block; max-width: 100%; margin: 0 4px 4px 0"

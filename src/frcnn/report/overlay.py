@@ -16,6 +16,7 @@ from frcnn.structures.transform import Transform
 
 Caption = Sequence[str]
 """The wordings of one caption, longest first. The first that finds a place is drawn."""
+Rectangle = tuple[float, float, float, float]
 
 _OBJECTS_PER_VIEW = 16
 _MIN_VIEW = 800
@@ -34,8 +35,12 @@ def draw_boxes(
     *,
     line_width: int | None = None,
     font_size: int | None = None,
+    reserved: Sequence[Rectangle] = (),
 ) -> None:
-    """Draw [N, 4] boxes on the picture itself. Earlier boxes lie on top, and place their captions first."""
+    """Draw [N, 4] boxes on the picture itself. Earlier boxes lie on top, and place their captions first.
+
+    No caption goes where other lettering has `reserved` the place.
+    """
     if not len(boxes):
         return
     # Whoever has small objects in a vast image zooms in, so the lettering suits that view.
@@ -46,7 +51,7 @@ def draw_boxes(
     colours = [class_colour(label) for label in labels.tolist()]
     for box, colour in reversed(list(zip(boxes.tolist(), colours, strict=True))):
         pen.rectangle(box, outline=colour, width=line)
-    layout = CaptionLayout(boxes, Size(*picture.size))
+    layout = CaptionLayout(boxes, Size(*picture.size), reserved)
     margin = face.size / 6
     for index, (caption, colour) in enumerate(zip(captions, colours, strict=True)):
         for wording in caption:
@@ -60,11 +65,11 @@ def draw_boxes(
 class CaptionLayout:
     """Gives each caption a place at its box, where it covers no other caption and buries no object."""
 
-    def __init__(self, boxes: Floats, size: Size) -> None:
+    def __init__(self, boxes: Floats, size: Size, reserved: Sequence[Rectangle] = ()) -> None:
         self._boxes = boxes.astype(float)
         self._size = size
         self._hidden = np.zeros(len(boxes))
-        self._captions = np.zeros_like(self._boxes)
+        self._captions = np.vstack([np.zeros_like(self._boxes), *reserved])
 
     def place(self, index: int, width: float, height: float) -> list[float] | None:
         """Take the place that hides least for the caption of one box, if there is any."""

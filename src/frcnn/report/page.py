@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from frcnn.evaluation.analysis.attribution import LOOSE_IOU
+from frcnn.evaluation.analysis.attribution import KINDS, LOOSE_IOU
 from frcnn.evaluation.analysis.comparison import MIN_IMAGES, Comparison, Difference, Disagreement, signed
 from frcnn.evaluation.analysis.examples import Example
 from frcnn.evaluation.curves import best_threshold, rounded_down
@@ -75,6 +75,7 @@ def write_comparison(
 def _render(template: str, report_input: ReportInput, examples: Iterable[Example], **values: object) -> str:
     protocol = report_input.protocol
     is_miss_rate = protocol.headline_metric.kind == "miss rate"
+    shape = "mask" if protocol.scores_masks else "box"
     page = _environment().get_template(template)
     return page.render(
         signature=SIGNATURE,
@@ -83,6 +84,10 @@ def _render(template: str, report_input: ReportInput, examples: Iterable[Example
         headline=protocol.headline,
         measure="miss rate" if is_miss_rate else protocol.headline,
         lower_is_better=is_miss_rate,
+        sense=" (miss rate; lower is better)" if is_miss_rate else "",
+        shape=shape,
+        shapes="masks" if protocol.scores_masks else "boxes",
+        kind_names={kind: kind.replace("box", shape) for kind in KINDS},
         pictures=pictures_of(examples, report_input),
         loose_iou=LOOSE_IOU,
         few_images=FEW_IMAGES,

@@ -16,7 +16,7 @@ from frcnn.evaluation.protocols import Metric, Protocol
 from frcnn.structures.boxes import Flags, Ints
 
 Kind = Literal["wrong class", "loose box", "duplicate", "background", "missed"]
-# A false positive is of the last of these that fits it.
+# A false positive is of the last of these that fits it, and counted objects go before difficult ones.
 FALSE_KINDS: tuple[Kind, ...] = ("background", "loose box", "wrong class", "duplicate")
 KINDS: tuple[Kind, ...] = (*FALSE_KINDS, "missed")
 LOOSE_IOU = 0.1
@@ -66,22 +66,24 @@ class ErrorAttribution:
 
 def attribute_errors(outcomes: Outcomes, protocol: Protocol) -> ErrorAttribution:
     wrong = np.flatnonzero(outcomes.states[0, 0] == FALSE_POSITIVE)
-    counted = np.flatnonzero(outcomes.counted[0] & ~outcomes.truth["crowd"])
+    # A difficult object has a label too. A crowd is left out, since it may well hold unlabelled things.
+    labelled = np.flatnonzero(~outcomes.truth["crowd"])
     found = outcomes.found[wrong]
-    truth = outcomes.truth[counted]
+    truth = outcomes.truth[labelled]
     enough = thresholds_by_object(truth, outcomes.thresholds[:1], protocol.pixel_tolerance)[:, 0]
     min_overlap = np.minimum(enough, LOOSE_IOU)
     pairs = overlapping_pairs(found, found["image"], truth, truth["image"], min_overlap, protocol.overlap)
     same = found["label"][pairs.detection] == truth["label"][pairs.truth]
     close = pairs.overlap >= enough[pairs.truth]
     pair_kinds = np.select([same & close, close, same], [_DUPLICATE, _WRONG_CLASS, _LOOSE], _BACKGROUND)
-    order = np.lexsort((pairs.overlap, pair_kinds, pairs.detection))
+    is_on_counted = outcomes.counted[0, labelled[pairs.truth]] & (pair_kinds != _BACKGROUND)
+    order = np.lexsort((pairs.overlap, pair_kinds, is_on_counted, pairs.detection))
     best = order[np.flatnonzero(np.diff(pairs.detection[order], append=-1))]
     best = best[pair_kinds[best] != _BACKGROUND]
     kinds, targets = np.full((2, len(outcomes.found)), NO_MATCH)
     kinds[wrong] = _BACKGROUND
     kinds[wrong[pairs.detection[best]]] = pair_kinds[best]
-    targets[wrong[pairs.detection[best]]] = counted[pairs.truth[best]]
+    targets[wrong[pairs.detection[best]]] = labelled[pairs.truth[best]]
     return ErrorAttribution(outcomes, kinds, targets)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from string import ascii_uppercase
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -60,6 +60,15 @@ class Comparison:
         return {
             name: ascii_uppercase[place] if place < len(ascii_uppercase) else f"No{place + 1}"
             for place, name in enumerate(self.scores)
+        }
+
+    def classes_by_verdict(self, name: str) -> dict[Verdict, list[str]]:
+        """For one detector but the baseline, the classes of each verdict, with the largest change first."""
+        differences = self.per_class[name]
+        ranked = sorted(differences, key=lambda class_name: -abs(differences[class_name].value))
+        return {
+            verdict: [class_name for class_name in ranked if differences[class_name].verdict == verdict]
+            for verdict in get_args(Verdict)
         }
 
     def to_dict(self) -> dict[str, Any]:

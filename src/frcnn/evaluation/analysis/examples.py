@@ -29,6 +29,8 @@ class Example(NamedTuple):
     mask: Shape | None = None
     """Where masks are scored, the one that goes with `box`."""
     true_mask: Shape | None = None
+    is_difficult: bool = False
+    """Whether the true object is one that the protocol does not count."""
 
 
 def highest_scoring(attribution: ErrorAttribution, false_positives: Flags) -> tuple[Example, ...]:
@@ -62,7 +64,10 @@ def _detection(outcomes: Outcomes, index: int, kind: Kind, target: int) -> Examp
     if target == NO_MATCH:
         return example
     true = _example(outcomes, kind, outcomes.truth[target])
-    return example._replace(true_name=true.name, true_box=true.box, true_mask=true.mask)
+    is_difficult = not outcomes.counted[0, target]
+    return example._replace(
+        true_name=true.name, true_box=true.box, true_mask=true.mask, is_difficult=is_difficult
+    )
 
 
 def _example(outcomes: Outcomes, kind: Kind, record: np.void) -> Example:
