@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -103,3 +104,8 @@ def test_starting_a_command_loads_none_of_scipys_slow_parts():
         "import sys, frcnn.cli; print({'scipy.sparse', 'scipy.fft', 'scipy.ndimage'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("command", [[], ["serve"], ["detect"], ["data", "convert"]])
+def test_help_shows_no_python_types(command, cli):
+    assert not re.search(r"<(bool|list|str|int|float|path)", cli(*command, "--help").out)

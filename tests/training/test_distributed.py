@@ -88,12 +88,15 @@ def test_two_processes_train_evaluate_and_detect_as_one(shapes, run, tmp_path, c
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
     ]
-    subprocess.run(
+    done = subprocess.run(
         [*torchrun, f"--master-port={free_port()}", "member.py", json.dumps(commands)],
         cwd=tmp_path,
-        check=True,
+        stderr=subprocess.PIPE,
+        text=True,
         timeout=400,
     )
+    assert done.returncode == 0, done.stderr
+    assert "find_unused_parameters" not in done.stderr
 
     if sys.platform == "linux":  # a worker of gloo's that outlives Python aborts the process now and then
         for rank in (0, 1):

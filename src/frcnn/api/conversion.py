@@ -106,9 +106,12 @@ def export_model(
     # A calibrated file holds only the ranges that its kind of input gives, so it is tried on one of those.
     trial = Image.fromarray(next(calibration_inputs(photos, spec))) if photos else photo
     with replacing(path) as draft:
+        note("Converting the model to ONNX, which may take a minute.")
         write_onnx(network, draft)
         if int8:
+            note("Quantising it to 8 bits.")
             quantise(draft, photos, spec)
+        note("Comparing the file with the model.")
         original = as_detector(network, Runtime.choose("cpu", "float32"), tile=0)
         exported = load(draft, tile=0, device="cpu")
         tolerance = INT8 if int8 else FLOAT32
@@ -127,6 +130,7 @@ def export_model(
             exported = load(draft, device="cpu")
         _report_time(exported, photo, spec.tile)
         if truth is not None:
+            note(f"Scoring both on {truth.path}.")
             original = load(
                 model, size=size, settings=settings, masks=masks, device="cpu", precision="float32"
             )

@@ -12,6 +12,7 @@ from PIL.Image import DecompressionBombWarning
 from frcnn.cli import data
 from frcnn.cli.detect import detect
 from frcnn.cli.evaluate import evaluate
+from frcnn.cli.help import Commands
 from frcnn.cli.models import export, import_
 from frcnn.cli.paper import bench, info, propose, recall, steps, tables
 from frcnn.cli.serve import serve
@@ -21,6 +22,7 @@ from frcnn.utils.console import console, log
 from frcnn.utils.errors import FrcnnError
 
 app = typer.Typer(
+    cls=Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -1,6 +1,7 @@
 """Changing the fields of a preset or a specification by their dotted names."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -35,13 +36,12 @@ def with_changes(settings: S, changes: Changes) -> S:
         if name not in owners:
             raise SettingError(f"there is no setting {name!r}; {_hint(name, list(owners))}")
         _set(trees[owners[name]], fields_of(owners[name]), name, value)
-    try:
-        changed: list[Any] = [from_tree(tree, kind) for kind, tree in trees.items()]
-    except msgspec.ValidationError as error:
-        reason = str(error).replace("$.", "")
-        if other := re.fullmatch(r"Object contains unknown field `(\w+)` - at `head`", reason):
-            reason = f"the {trees[ModelSpec]['head'][TAG]} head has no {other[1]}"
-        raise SettingError(f"a setting cannot be used: {reason}") from error
+    changed: list[Any] = []
+    for kind, tree in trees.items():
+        try:
+            changed.append(from_tree(tree, kind))
+        except msgspec.ValidationError as error:
+            raise SettingError(_refusal(str(error), tree, kind)) from error
     if isinstance(settings, Preset):
         return type(settings)(*changed)
     return changed[0]
@@ -102,6 +102,50 @@ def _set(tree: Tree, fields: Mapping[str, inspect.Field], name: str, value: obje
             raise SettingError(f"{path} is a group of settings, so it cannot be {tree!r}")
     is_type_name = isinstance(value, str) and any(group.tag for group in groups_in(fields[name].type))
     tree[last] = {TAG: value} if is_type_name else value
+
+
+def _refusal(error: str, tree: Tree, root: type) -> str:
+    """Msgspec's complaint, in terms of the setting and the values that it takes."""
+    reason, _, place = error.partition(" - at `$.")
+    name = re.sub(rf"(\[.*|\.{TAG})?`$", "", place)
+    value: Any = tree
+    kind = inspect.type_info(from_paper("specs:EXTENDED")[root])
+    for step in name.split(".") if name else ():
+        group = next(group for group in groups_in(kind) if group.tag == value.get(TAG, group.tag))
+        kind = next(field.type for field in group.fields if field.name == step)
+        value = value[step]
+    if fault := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", reason):
+        owner = f"the {value[TAG]} {name}" if TAG in value else name or "the preset"
+        return f"{owner} {'has no' if fault[1] == 'contains unknown' else 'needs its'} {fault[2]}"
+    if not reason.startswith(("Expected `", "Invalid ", "Number out of range")):  # a group's own check
+        return f"a setting{f' of {name}' if name else ''} cannot be used: {reason}"
+    given = value[TAG] if place.endswith(f".{TAG}`") else value
+    return f"{name} must be {_allowed(kind)}, not {json.dumps(given, ensure_ascii=False)}"
+
+
+def _allowed(kind: inspect.Type) -> str:
+    match kind:
+        case inspect.UnionType():
+            return " or ".join(map(_allowed, kind.types))
+        case inspect.LiteralType():
+            return " or ".join(map(str, kind.values))
+        case inspect.StructType():
+            return str(kind.tag or "a group of settings")
+        case inspect.IntType() | inspect.FloatType():
+            number = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
+            bounds = {"at least": kind.ge, "above": kind.gt, "at most": kind.le, "below": kind.lt}
+            return number + _bounded(" that is", bounds)
+        case inspect.VarTupleType():
+            length = _bounded(" whose length is", {"at least": kind.min_length, "at most": kind.max_length})
+            return f"a list{length}, with each item {_allowed(kind.item_type)}"
+        case inspect.TupleType():
+            return f"a list of {len(kind.item_types)} items, each {_allowed(kind.item_types[0])}"
+    return {inspect.BoolType: "true or false", inspect.NoneType: "null"}.get(type(kind), "text")
+
+
+def _bounded(opening: str, bounds: Mapping[str, float | None]) -> str:
+    stated = [f"{words} {bound:,.10g}" for words, bound in bounds.items() if bound is not None]
+    return f"{opening} {' and '.join(stated)}" if stated else ""
 
 
 def _hint(wrong: str, names: list[str]) -> str:

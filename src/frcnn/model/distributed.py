@@ -68,6 +68,8 @@ class TorchProcessGroup(ProcessGroup):
 
 
 def data_parallel(module: torch.nn.Module) -> DistributedDataParallel:
+    # PyTorch warns, from C++ and past any filter, if the first step uses every parameter. No step uses this.
+    module.register_parameter("unused", torch.nn.Parameter(next(module.parameters()).new_zeros(1)))
     with warnings.catch_warnings():
         # The argument that replaces it needs PyTorch 2.13.
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
