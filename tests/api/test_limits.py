@@ -170,14 +170,14 @@ def test_a_vast_size_in_a_models_header_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("train {data} --out {out} --set neck.channels=1000000000", "<= 4096"),
-        ("train {data} --out {out} --set batch_size=1000000000", "<= 4096"),
+        ("train {data} --out {out} --set neck.channels=1000000000", "at most 4,096"),
+        ("train {data} --out {out} --set batch_size=1000000000", "at most 4,096"),
         ("train {data} --out {out} --minutes 1e308", "at most 1,000,000,000"),
         (
             "info --preset zf --set head.box_head.width=16384 --set head.pooler.output_size=64",
             "the limit is 1,000,000,000",
         ),
-        ("detect {data}/test --model {model} --set head.passes=1000000000", "<= 16"),
+        ("detect {data}/test --model {model} --set head.passes=1000000000", "at most 16,"),
         ("detect {data}/test --model {model} --max-detections 100000000000000000000", "below 2**63"),
         ("evaluate {data} --model {model} --max-detections 100000000000000000000", "below 2**63"),
     ],

@@ -141,6 +141,7 @@ def test_ignored_regions_and_classes_that_nobody_looked_for_are_no_background():
 
 def test_its_onnx_file_is_timed_and_scores_the_same(shapes, student_run, tmp_path, cli):
     result = cli("export", "--model", student_run, "--out", tmp_path / "dense.onnx", "--data", shapes)
+    assert result.err.index("Converting") < result.err.index("Comparing") < result.err.index("Scoring both")
     said = " ".join(result.err.split())
     before, after = map(float, re.search(r"AP of ([\d.]+) and the file of ([\d.]+),", said).groups())
     assert (before > 0.3, after) == (True, pytest.approx(before, abs=0.02))

@@ -172,7 +172,7 @@ def test_the_learning_rate_rises_and_then_falls_to_nothing():
     [
         ({"long_side": 640}, "did you mean input.long_side"),
         ({"learning_rat": 1}, "did you mean learning_rate"),
-        ({"batch_size": 0}, ">= 1.*batch_size"),
+        ({"batch_size": 0}, "batch_size must be .* at least 1 "),
         ({"head.anchors.sizes": [[32]]}, "one for each level"),
     ],
 )
