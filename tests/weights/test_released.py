@@ -97,6 +97,8 @@ def test_an_imported_design_means_what_it_did(name):
 def test_an_earlier_name_is_refused_with_todays():
     with pytest.raises(frcnn.FrcnnError, match=r"it is now called head\.rpn\.post_nms_top_k"):
         with_changes(PRESETS["dinov2-small"], {"rpn.proposals": 20})
+    with pytest.raises(frcnn.FrcnnError, match="it has been removed"):
+        with_changes(PRESETS["fast"], {"head.assigner.top_k": 3})
 
 
 def test_the_changelog_has_every_earlier_name():

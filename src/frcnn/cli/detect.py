@@ -1,7 +1,7 @@
 """`frcnn detect`: its options choose the sources, a detector, and the sinks that get the results."""
 
 from collections import defaultdict, deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial, wraps
@@ -15,7 +15,7 @@ from frcnn.api.detections import SUFFIXES, Labels
 from frcnn.api.distributed import join_process_group
 from frcnn.cli.options import ClassMap, Masks, ModelOptions, with_model_options
 from frcnn.cli.stopping import stopping_on_signals
-from frcnn.data.detections import Detections
+from frcnn.data.detections import Detections, listed_classes
 from frcnn.evaluation.submissions import SUBMISSIONS
 from frcnn.inference.detector import Detector, detect_in_frames, thresholds_of, with_shared_pixel_range
 from frcnn.inference.pipeline import Detect, FrameResult, Sink, SourceResults, run_pipeline
@@ -152,7 +152,7 @@ class _Run:
         """Each process takes some of the photos. Only rank 0 has outputs, and reads the other sources."""
         detect_many = partial(
             Detector.detect_many,
-            classes=_class_names(self._args.classes or [], detector.classes),
+            classes=listed_classes(self._args.classes or [], detector.classes),
             threshold=thresholds_of(detector, self._threshold) | self._class_thresholds,
             max_detections=self._args.max_detections,
         )
@@ -292,13 +292,3 @@ class _Run:
             log.warning("%s will be a folder, with the files of %s inside it", out, self._format)
         if self._args.every > 1 and self._photos and not self._tracks_photos:
             log.warning("--every applies to videos, and to images only with --track; every image is read")
-
-
-def _class_names(texts: Iterable[str], known: Sequence[str]) -> list[str] | None:
-    """What `--classes` lists, or None for all."""
-    names = []
-    for text in filter(None, texts):
-        parts = [name.strip() for name in text.split(",") if name.strip()]
-        # A name may hold a comma itself. Text without a name stays, to be refused.
-        names += [text] if text in known or not parts else parts
-    return names or None

@@ -14,7 +14,7 @@ from frcnn.config.presets import Preset
 from frcnn.config.recipe import Recipe
 from frcnn.config.settings import TAG, Settings, Tree, from_paper, leaves
 from frcnn.config.spec import ModelSpec
-from frcnn.config.upgrade import current_name
+from frcnn.config.upgrade import NOW_CONSTANTS, current_name
 from frcnn.utils.errors import SettingError
 
 S = TypeVar("S", Preset, ModelSpec)
@@ -151,6 +151,8 @@ def _bounded(opening: str, bounds: Mapping[str, float | None]) -> str:
 def _hint(wrong: str, names: list[str]) -> str:
     if current_name(wrong) in names:
         return f"it is now called {current_name(wrong)}"
+    if wrong.startswith(NOW_CONSTANTS):
+        return "it has been removed, so leave it out"
     close = [name for name in names if name.endswith(f".{wrong}")] or difflib.get_close_matches(
         wrong, names, 1
     )

@@ -61,7 +61,7 @@ _RENAMED_VALUES = {
     "head.box_head.kind": {"normed": "mlp_norm", "dense": "mlp"},
 }
 
-_NOW_CONSTANTS = ("head.assigner", "distillation.feature_weight", "distillation.time_fraction")
+NOW_CONSTANTS = ("head.assigner", "distillation.feature_weight", "distillation.time_fraction")
 
 
 def current_name(name: str) -> str:
@@ -79,7 +79,7 @@ def upgraded_changes(changes: Mapping[str, Any]) -> Tree:
         name = current_name(old_name)
         if old_name == "rpn.sampling":  # whether there was a sample used to choose the loss
             upgraded[f"{name}.{TAG}"] = "quality_focal" if value is None else "sampled_cross_entropy"
-        elif not name.startswith(_NOW_CONSTANTS):
+        elif not name.startswith(NOW_CONSTANTS):
             upgraded[name] = _RENAMED_VALUES.get(name, {}).get(str(value), value)
     if changes.get("rpn.sampling") or changes.get("rpn", {}).get("sampling"):
         upgraded[f"head.rpn.objectness_loss.{TAG}"] = "sampled_cross_entropy"

@@ -65,7 +65,8 @@ class Detection:
     def __repr__(self) -> str:
         track = "" if self.id is None else f" #{self.id}"
         x1, y1, x2, y2 = self.box
-        return f"<Detection {self.name}{track} {self.score:.0%} at {x1:.0f},{y1:.0f} to {x2:.0f},{y2:.0f}>"
+        score = percent(self.score)
+        return f"<Detection {self.name}{track} {score}% at {x1:.0f},{y1:.0f} to {x2:.0f},{y2:.0f}>"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -312,3 +313,19 @@ def compacted(found: Detections) -> Detections:
         shape and Bitmap.of_image(shape.encoded(found._size)) for shape in found.shapes
     ]
     return replace(found, shapes=shapes, weak=None)
+
+
+def percent(score: float) -> int:
+    """The highest threshold that keeps a detection. Scores are compared as float32."""
+    nearest = round(100 * score)
+    return nearest if np.float32(score) >= np.float32(nearest / 100) else nearest - 1
+
+
+def listed_classes(texts: Iterable[str], known: Sequence[str]) -> list[str] | None:
+    """The names in texts such as `car,bus`, or None for all."""
+    names = []
+    for text in filter(None, texts):
+        parts = [name.strip() for name in text.split(",") if name.strip()]
+        # A name may hold a comma itself. Text without a name stays, to be refused.
+        names += [text] if text in known or not parts else parts
+    return names or None

@@ -3,6 +3,7 @@
 What Pillow cannot read of a TIFF comes from tifffile: a satellite's bands, deep colour, and its pages.
 """
 
+import re
 import struct
 import threading
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ from frcnn.utils.files import replacing
 # Pillow has more, but some of those run other programs.
 _PLUGINS = {name.upper(): name for name in ("Jpeg", "Png", "Tiff", "WebP", "Avif", "Bmp", "Gif", "Ppm")}
 _PLUGINS["JPEG2000"] = "Jpeg2K"
+_TEXT = re.compile(rb"[^\x00-\x08\x0e-\x1f]+")
+_TEXT_BYTES = 4096
 _SIGNATURE_BYTES = 16
 _DECODING_ERRORS = (
     OSError,
@@ -45,9 +48,15 @@ _LIMIT_LOCK = threading.Lock()
 @contextmanager
 def opened(source: Path | bytes, name: object, max_pixels: int = MAX_PIXELS) -> Iterator[ImageFile.ImageFile]:
     with reading(name), source.open("rb") if isinstance(source, Path) else BytesIO(source) as file:
-        image = _identified(file, name)
-        _turn_to(image, page_numbers(image)[0], name, max_pixels)
-        yield image
+        try:
+            image = _identified(file, name)
+            _turn_to(image, page_numbers(image)[0], name, max_pixels)
+            yield image
+        except _DECODING_ERRORS:
+            # Text that starts like a BMP or a PPM, as "BMW" and "P1" do, would get that decoder's complaint.
+            if not file.closed and file.seek(0) == 0 and _TEXT.fullmatch(file.read(_TEXT_BYTES)):
+                raise ImageError(f"{name} is not an image") from None
+            raise
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from PIL.ImageFont import FreeTypeFont
 
 from frcnn.data.dataset import LabelledImage, Sample, is_ordinary
-from frcnn.data.detections import Detection, Detections, boxes_at
+from frcnn.data.detections import Detection, Detections, boxes_at, percent
 from frcnn.data.images import ImageSource, read_image
 from frcnn.report.overlay import Caption, Rectangle, draw_boxes, draw_masks, font
 from frcnn.structures.boxes import Floats, Size, rescale
@@ -78,13 +78,7 @@ def draw(
 def _caption(one: Detection, with_score: bool) -> Caption:
     """Where room is short, a caption loses its score. That of a track then loses its class too."""
     short = [one.name] if one.id is None else [f"#{one.id} {one.name}", f"#{one.id}"]
-    return [f"{short[0]} {_percent(one.score)}%", *short] if with_score else short
-
-
-def _percent(score: float) -> int:
-    """The highest threshold that keeps a detection. Scores are compared as float32."""
-    nearest = round(100 * score)
-    return nearest if np.float32(score) >= np.float32(nearest / 100) else nearest - 1
+    return [f"{short[0]} {percent(one.score)}%", *short] if with_score else short
 
 
 def with_long_side(image: Image.Image, long_side: int) -> Image.Image:

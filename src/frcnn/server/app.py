@@ -1,7 +1,6 @@
 """The routes."""
 
 import asyncio
-import re
 from base64 import b64encode
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -14,7 +13,7 @@ from fastapi import FastAPI, HTTPException, Query, Request
 from fastapi.responses import HTMLResponse, Response
 from PIL import Image
 
-from frcnn.config.spec import PixelRange
+from frcnn.data.detections import listed_classes
 from frcnn.data.images import decode_image, resized_pixels
 from frcnn.inference.backend import UNLIMITED
 from frcnn.inference.detector import Detector, batch_size_of, pixel_range_in, thresholds_of, without_masks
@@ -28,14 +27,13 @@ from frcnn.structures.shapes import Shape
 from frcnn.structures.tracing import contours
 from frcnn.structures.transform import Transform
 from frcnn.utils.console import log
-from frcnn.utils.errors import FrcnnError, ImageError, TooLargeError
+from frcnn.utils.errors import FrcnnError, TooLargeError
 
 _POLICY = "default-src 'self'; style-src 'unsafe-inline'; img-src data:"
 _SCRIPTS = ("page", "boxes", "captions", "elements", "outlines", "requests")
 _PREVIEW_SIDE = 2000
 _TRACED_SIDE = 1000
 _RING_UNITS = 10_000
-_TEXT = re.compile(rb"[^\x00-\x08\x0e-\x1f]+")
 
 
 @dataclass(frozen=True)
@@ -79,12 +77,12 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
             chosen = box_detector if masks is False else detector
             try:
                 general, by_name = parse_thresholds([] if threshold is None else [str(threshold)], None)
-                image = _decoded(content, name or "the upload", limits.max_pixels, pixel_range)
+                image = decode_image(content, name or "the upload", limits.max_pixels, pixel_range)
                 found = batcher.detect(
                     chosen,
                     image,
                     threshold=thresholds_of(detector, general) | by_name if by_name else general,
-                    classes=schema.class_names(classes, detector.classes) if classes else None,
+                    classes=listed_classes(classes or [], detector.classes),
                     max_detections=max_detections,
                 )
             except TooLargeError as error:
@@ -147,18 +145,6 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
         return Response((files("frcnn.server") / f"{name}.js").read_bytes(), media_type="text/javascript")
 
     return app
-
-
-def _decoded(content: bytes, name: str, max_pixels: int, pixel_range: PixelRange | None) -> Image.Image:
-    """Text that starts like a BMP or a PPM, as "BMW" and "P1" do, would get that decoder's own complaint."""
-    try:
-        return decode_image(content, name, max_pixels, pixel_range)
-    except TooLargeError:
-        raise
-    except ImageError:
-        if _TEXT.fullmatch(content):
-            raise ImageError(f"{name} is not an image") from None
-        raise
 
 
 def _preview_url(image: Image.Image) -> str:

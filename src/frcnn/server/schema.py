@@ -1,7 +1,7 @@
 """What the server takes and gives, as its OpenAPI schema describes it, and what it makes of unknown keys."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Annotated
 
 from fastapi import HTTPException, Query
@@ -74,12 +74,6 @@ REFUSALS = {
     413: "The upload has too many bytes or pixels",
     503: "The queue is full; try again after Retry-After seconds",
 }
-
-
-def class_names(texts: Sequence[str], known: Sequence[str]) -> list[str] | None:
-    """What `classes` lists, or None for all. A name may hold a comma itself."""
-    lists = ([text] if text in known else map(str.strip, text.split(",")) for text in texts)
-    return [name for names in lists for name in names if name] or None
 
 
 _KEYS = ("threshold", "classes", "max_detections", "masks", "preview")

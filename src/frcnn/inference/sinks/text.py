@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from frcnn.data.detections import Detections
+from frcnn.data.detections import Detections, percent
 from frcnn.inference.pipeline import FrameResult, Sink, SourceResults
 from frcnn.utils.console import log, note, progress_bar
 from frcnn.utils.errors import ImageError
@@ -31,8 +31,8 @@ class Text(Sink):
         for one in found:
             x1, y1, x2, y2 = one.box
             track = "" if one.id is None else f"  #{one.id}"
-            text += f"\n  {one.name:<{width}}  {one.score:4.0%}  at {x1:.0f},{y1:.0f} to {x2:.0f},{y2:.0f}"
-            text += track
+            place = f"{x1:.0f},{y1:.0f} to {x2:.0f},{y2:.0f}"
+            text += f"\n  {one.name:<{width}}  {percent(one.score):3}%  at {place}{track}"
         print(text, flush=True)
 
 
