@@ -233,3 +233,49 @@ def test_specks_are_no_objects_and_an_empty_mask_may_have_any_size(tmp_path):
     dataset = frcnn.read_dataset(tmp_path)
     assert [image.names for image in dataset] == [["cat"], []]
     assert ["1 specks" in warning for warning in dataset.warnings] == [True]
+
+
+def test_exports_side_by_side_keep_their_own_masks_and_share_a_list_above_them(tmp_path):
+    whole = np.ones_like(LEFT)
+    files = dict.fromkeys(
+        f"{name}.jpg" for name in ("cat/JPEGImages/a", "dog/JPEGImages/a", "dog/JPEGImages/b")
+    )
+    files |= {"cat/SegmentationClass/a.png": coloured((LEFT, (255, 0, 0)))}
+    for stem, pixels in (("a", RIGHT), ("b", whole)):
+        files[f"dog/SegmentationObject/{stem}.png"] = coloured((pixels, (128, 0, 0)))
+        files[f"dog/SegmentationClass/{stem}.png"] = coloured((pixels, (0, 0, 9)))
+    (save(tmp_path, files) / "labelmap.txt").write_text("background:0,0,0::\ncat:255,0,0::\ndog:0,0,9::")
+    dataset = frcnn.read_dataset(tmp_path)
+    assert ([image.names for image in dataset], dataset.warnings) == ([["cat"], ["dog"], ["dog"]], ())
+    assert np.array_equal([image.masks[0] for image in dataset], [LEFT, RIGHT, whole])
+
+
+@pytest.mark.parametrize(
+    ("photos", "others", "masks"),
+    [
+        (["train/a.jpg"], ["visualizations/a.jpg"], ["train/a_mask.png"]),
+        (["images/a.jpg"], ["overlays/a.jpg"], ["masks/a.png"]),
+        (["x/images/a.jpg"], ["y/images/b.jpg"], ["x/masks/a.png", "x/masks/b.png"]),
+        (["images/a.jpg", "more/images/a.jpg"], [], ["masks/a.png", "more/masks/a.png"]),
+        (["images/a.jpg", "more/b.jpg"], [], ["masks/a.png", "masks/b.png"]),
+    ],
+)
+def test_a_mask_labels_only_its_own_image(photos, others, masks, tmp_path):
+    dataset = frcnn.read_dataset(
+        save(tmp_path, dict.fromkeys(photos + others) | dict.fromkeys(masks, NUMBERED))
+    )
+    labelled = [image.path.relative_to(tmp_path).as_posix() for image in dataset if len(image)]
+    assert (labelled, dataset.warnings) == (photos, ())
+
+
+def test_a_mask_that_is_as_near_to_two_images_is_named(tmp_path):
+    files = {"day/a.jpg": None, "night/a.jpg": None, "masks/a.png": NUMBERED}
+    (warning,) = frcnn.read_dataset(save(tmp_path, files)).warnings
+    assert "taken for the mask of both" in warning
+
+
+def test_a_close_up_is_kept_among_masks_with_black_backgrounds(tmp_path):
+    masks = {"a_mask.png": ~LEFT, "b_mask.png": LEFT, "c_mask.png": RIGHT}
+    dataset = frcnn.read_dataset(save(tmp_path, dict.fromkeys(["a.jpg", "b.jpg", "c.jpg"]) | masks))
+    assert np.array_equal([image.masks[0] for image in dataset], [~LEFT, LEFT, RIGHT])
+    assert ["close-up" in warning for warning in dataset.warnings] == [True]

@@ -35,7 +35,7 @@ class Folder:
         self.images = [path for path in self.files if is_image(path)]
         self._by_suffix = grouped((path.suffix.lower(), path) for path in self.files)
         self._by_stem = grouped((folded(image.stem), image) for image in self.images)
-        self._by_place = grouped(((*self._place(i.parent), folded(i.stem)), i) for i in self.images)
+        self._by_place = grouped(((*self.place(i.parent), folded(i.stem)), i) for i in self.images)
         self._sniffed: dict[tuple[object, Path], Any] = {}
         self._chosen: dict[object, Path | None] = {}
 
@@ -82,7 +82,7 @@ class Folder:
         stem = _stem(written)
         # Its spaces are kept, since they may be all that tells two files apart.
         exact = unescaped(name).replace("\\", "/").rpartition("/")[2]
-        place = (*self._place(near), *self._place(written.parent))
+        place = (*self.place(near), *self.place(written.parent))
         if in_place := self._by_place.get((*place, stem)):
             return self._best(in_place, exact, near, place, splits)
         namesakes = self._by_stem.get(stem, [])
@@ -105,11 +105,11 @@ class Folder:
     def lies_with(self, labels: Path, image: Path) -> bool:
         """Whether a label file has an image's name, and lies beside it or in the matching folder."""
         same_name = folded(labels.stem) in (folded(image.stem), folded(image.name))
-        return same_name and self._place(labels.parent) == self._place(image.parent)
+        return same_name and self.place(labels.parent) == self.place(image.parent)
 
     def with_same_stem(self, image: Path) -> list[Path]:
         """The images in an image's folder that have its stem, itself among them."""
-        in_place = self._by_place.get((*self._place(image.parent), folded(image.stem)), [])
+        in_place = self._by_place.get((*self.place(image.parent), folded(image.stem)), [])
         spaces = _SPACE.findall(image.stem)
         return [
             twin
@@ -151,7 +151,7 @@ class Folder:
             return images[0] if images else None
 
         def agreement(image: Path) -> tuple[int, bool, bool, bool]:
-            shared = len(set(place) & set(self._place(image.parent))) + len(splits & self.splits_of(image))
+            shared = len(set(place) & set(self.place(image.parent))) + len(splits & self.splits_of(image))
             return shared, image.name == name, image.stem == name.rpartition(".")[0], image.parent == near
 
         runner_up, best = sorted(images, key=agreement)[-2:]
@@ -164,7 +164,7 @@ class Folder:
             ((part, stem), image)
             for stem, images in self._by_stem.items()
             for image in images
-            for part in set(self._place(image.parent))
+            for part in set(self.place(image.parent))
         )
 
     @cached_property
@@ -173,7 +173,7 @@ class Folder:
             (image.parts[:depth], image) for image in self.images for depth in range(len(image.parts))
         )
 
-    def _place(self, folder: Path | PurePosixPath) -> Place:
+    def place(self, folder: Path | PurePosixPath) -> Place:
         return _place_of(self._below(folder) if isinstance(folder, Path) else folder.parts)
 
     def _below(self, path: Path) -> tuple[str, ...]:

@@ -31,11 +31,12 @@ class _Meta(msgspec.Struct):
     segmentation_colors: list[tuple[int, int, int]] = []
 
 
-def legends(folder: Folder) -> dict[Path, Path]:
-    """Each folder's file that names the values of the masks under it."""
+def legends(folder: Folder, masks: Iterable[Path]) -> dict[Path, Path | None]:
+    """The file that names each mask's values, which is the nearest in or above its folder."""
     lists = [path for path in folder.files if path.name in (COLOURS, INDICES, _DATUMARO)]
     tables = [path for path in folder.with_suffix(".csv", ".tsv") if find_header(path, _heads_a_legend)]
-    return {path.parent: path for path in [*lists, *tables]}
+    by_folder = {path.parent: path for path in [*lists, *tables]}
+    return {mask: next(filter(None, map(by_folder.get, mask.parents)), None) for mask in masks}
 
 
 def _heads_a_legend(names: set[str]) -> bool:

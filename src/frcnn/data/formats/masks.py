@@ -5,7 +5,7 @@ CVAT and LabelMe paint the classes into a second mask, and name them in a list.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
@@ -18,7 +18,8 @@ import scipy  # whose parts load on first use
 from frcnn.data.builder import UNNAMED, DatasetBuilder, ImageLabels, NamedBox
 from frcnn.data.dataset import OBJECT, Dataset, Sample, make_objects
 from frcnn.data.deferred import DeferredShapes, LazyShape
-from frcnn.data.folder import Folder
+from frcnn.data.files import folded
+from frcnn.data.folder import Folder, Place
 from frcnn.data.formats import mask_classes
 from frcnn.data.formats.claims import POSSIBLE, Claim, claim_files
 from frcnn.data.images import inspect_image, read_raw_pixels, size_if_readable
@@ -47,6 +48,7 @@ _OBJECTS = "SegmentationObject"
 _CLASSES = "SegmentationClass"
 _CLASS_FOLDER = re.compile(f"(?i){_CLASSES}")
 _INSTANCE_FOLDER = re.compile(r"(?i)segmentationobject|(ped|instance|object)[_ -]?masks?")
+_ANY_FOLDER = re.compile(f"{_FOLDER.pattern}|{_CLASSES}")
 _SAMPLED_FILES = 50
 _SPECK_PIXELS = 32
 _SPECK_FRACTION = 0.01  # of the largest region of its class
@@ -67,7 +69,10 @@ def claim(folder: Folder) -> Claim | None:
 
 def _only_labels(folder: Folder) -> dict[Path, list[Path]]:
     """Each image's mask, or the masks of each of its objects, supposing that there are no other labels."""
-    named = _named_like_masks(folder, _FOLDER, _LABELS_FOLDER) or _named_like_masks(folder, _CLASS_FOLDER)
+    named = _named_like_masks(folder, _FOLDER, _LABELS_FOLDER)
+    homes = {_home(folder, path) for path in named}
+    of_classes = _named_like_masks(folder, _CLASS_FOLDER)
+    named |= {path: name for path, name in of_classes.items() if _home(folder, path) not in homes}
     if not named:
         return {}
     photos = [
@@ -94,32 +99,83 @@ def _named_like_masks(folder: Folder, *folder_names: re.Pattern[str]) -> dict[Pa
     }
 
 
+def _home(folder: Folder, path: Path) -> Place:
+    """The place that the images and the masks of one export share."""
+    return tuple(part for part in folder.place(path.parent) if not _ANY_FOLDER.fullmatch(part))
+
+
 def _paired(folder: Folder, images: Iterable[Path], named: Mapping[Path, Path]) -> dict[Path, Path]:
+    """Exports number their files alike and previews take their photos' names, so a stem does not suffice."""
+    if not named:
+        return {}
+    home = cache(partial(_home, folder))
+    at_home = grouped(((home(path), folded(name.stem)), path) for path, name in named.items())
     by_name = {name: path for path, name in named.items()}
     namesakes = Folder(folder.root, by_name)
+    found = {}
+    for image in (image for image in images if image not in named):
+        if len(own := at_home.get((home(image), folded(image.stem)), [])) == 1:
+            found[image] = own[0]
+        elif name := namesakes.find_image(f"{image.stem}.png", image.parent, folder.splits_of(image)):
+            found[image] = by_name[name]
+    exports = {home(mask) for image, mask in found.items() if home(mask) == home(image)}
     found = {
-        image: namesakes.find_image(f"{image.stem}.png", image.parent, folder.splits_of(image))
-        for image in images
-        if image not in named
+        image: mask
+        for image, mask in found.items()
+        if home(mask) not in exports or home(image)[: len(home(mask))] == home(mask)
     }
-    return {image: by_name[name] for image, name in found.items() if name}
+    nearness = {
+        image: (home(image) == home(mask), len(set(home(image)) & set(home(mask))))
+        for image, mask in found.items()
+    }
+    rivals = grouped((mask, nearness[image]) for image, mask in found.items())
+    return {image: mask for image, mask in found.items() if nearness[image] == max(rivals[mask])}
+
+
+def _shared(pairs: Iterable[tuple[Path, Path]]) -> list[str]:
+    """A warning for each mask that is paired with several images."""
+    return [
+        f"{mask} lies as near to {images[0]} as to {images[1]}, and was taken for the mask of both; "
+        "if one is a preview, move it out of the dataset"
+        for mask, images in grouped((mask, image) for image, mask in pairs).items()
+        if len(images) > 1
+    ]
 
 
 def read(folder: Folder, files: list[Path]) -> Dataset:
     masks = _only_labels(folder)
     builder = DatasetBuilder(folder, left_out=list(files))
     builder.left_out += [path for path in folder.images if _is_in(folder, path, _OTHER_PICTURES)]
-    legends = mask_classes.legends(folder)
-    legend_of = {path: next(filter(None, map(legends.get, path.parents)), None) for path in files}
+    builder.warnings += _shared((image, paths[0]) for image, paths in masks.items())
+    legend_of = mask_classes.legends(folder, files)
+
+    def kind(mask: Path) -> tuple[bool, bool]:
+        return _is_in(folder, mask, _CLASS_FOLDER), bool(_class_mask(mask, legend_of[mask]))
+
+    # Exports that were put into one folder need not all have the same kinds of mask.
+    for alike in grouped((kind(paths[0]), (image, paths)) for image, paths in masks.items()).values():
+        _add_masks(builder, dict(alike), legend_of)
+    return builder.dataset(with_backgrounds=True)
+
+
+def _add_masks(
+    builder: DatasetBuilder, masks: Mapping[Path, list[Path]], legend_of: Mapping[Path, Path | None]
+) -> None:
+    folder = builder.folder
+    files = [paths[0] for paths in masks.values()]
     names_in = cache(mask_classes.names_by_value)
-    meaning = _meaning(folder, list(masks.values()), has_legend=any(legend_of.values()))
+    is_black_usual = cache(partial(_is_black_usual, files))
+    if any(len(paths) > 1 for paths in masks.values()) or _class_mask(files[0], legend_of[files[0]]):
+        meaning = _Values.OBJECTS
+    else:
+        meaning = _meaning(folder, files, has_legend=any(map(legend_of.get, files)))
     rule = (
         "value or file"
         if meaning is _Values.OBJECTS
         else "connected region, even if it holds several that touch,"
     )
     note(f"{files[0]} and its like are the only labels, so each {rule} is taken for one object.")
-    if meaning is _Values.CLASSES and not all(legend_of.values()):
+    if meaning is _Values.CLASSES and not all(map(legend_of.get, files)):
         builder.warnings.append(
             f"the values of {files[0]} and its like seem to be classes, and are their names; name them in "
             "a _classes.csv with the columns Pixel Value and Class or, if they are objects, "
@@ -128,6 +184,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     specks: list[Path] = []
     for image, paths in masks.items():
         labels = ImageLabels(paths[0])
+        legend = legend_of[paths[0]]
         try:
             recorded = _size_before_resizing(paths[0], image)
             values = read_values(paths[0], image, recorded)
@@ -136,7 +193,6 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
                 each = (read_values(path, image, recorded) for path in paths)
                 objects = [(UNNAMED, as_one_object(one)) for one in each if one.any()]
             elif meaning is _Values.CLASSES:
-                legend = legend_of[paths[0]]
                 names = names_in(legend) if legend else {}
                 builder.classes += [
                     name for value, name in names.items() if value and mask_classes.is_class(name)
@@ -145,7 +201,9 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
                 objects = _without_specks(regions)
                 specks += [paths[0]] * (len(regions) - len(objects))
             else:
-                objects = _instances(values, labels, image, by_region=meaning is _Values.BINARY)
+                if not _class_mask(paths[0], legend):  # which would show what is background
+                    _check_background(values, labels, is_black_usual)
+                objects = _instances(values, labels, image, legend, by_region=meaning is _Values.BINARY)
         except DatasetError as error:
             builder.leave_out(image, error)
             continue
@@ -156,14 +214,10 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             f"{specks[0]} and its like have {len(specks)} specks of a few pixels beside far larger regions "
             "of their class; they were left out"
         )
-    return builder.dataset(with_backgrounds=True)
 
 
-def _meaning(folder: Folder, masks: list[list[Path]], *, has_legend: bool) -> _Values:
+def _meaning(folder: Folder, files: list[Path], *, has_legend: bool) -> _Values:
     """One value in one file may be an object in two parts. Only many files can show what the values are."""
-    files = [paths[0] for paths in masks]
-    if any(len(paths) > 1 for paths in masks) or _legend_of(files[0]):
-        return _Values.OBJECTS
     may_be_classes = not _is_in(folder, files[0], _INSTANCE_FOLDER)
     if may_be_classes and has_legend:
         return _Values.CLASSES
@@ -175,12 +229,15 @@ def _meaning(folder: Folder, masks: list[list[Path]], *, has_legend: bool) -> _V
             break
     else:
         return _Values.BINARY
-    sampled = _readable(files[:: -(-len(files) // _SAMPLED_FILES)])
     if _is_in(folder, files[0], _CLASS_FOLDER) or (
-        may_be_classes and mask_classes.look_like_classes(sampled)
+        may_be_classes and mask_classes.look_like_classes(_sampled(files))
     ):
         return _Values.CLASSES
     return _Values.OBJECTS
+
+
+def _sampled(files: list[Path]) -> Iterator[Ints]:
+    return _readable(files[:: -(-len(files) // _SAMPLED_FILES)])
 
 
 def _readable(paths: Iterable[Path]) -> Iterator[Ints]:
@@ -190,13 +247,13 @@ def _readable(paths: Iterable[Path]) -> Iterator[Ints]:
 
 
 def _instances(
-    values: Ints, labels: ImageLabels, image: Path, *, by_region: bool
+    values: Ints, labels: ImageLabels, image: Path, legend: Path | None, *, by_region: bool
 ) -> list[tuple[str, Bitmap]]:
     path = labels.source
     shapes = (_objects_by_region if by_region else _objects_by_value)(values, path)
     _check_instances(values, shapes, path)
-    if legend := _legend_of(path):
-        return list(zip(_class_names(path, legend, image, shapes), shapes, strict=True))
+    if legend and (class_mask := _class_mask(path, legend)):
+        return list(zip(_class_names(class_mask, legend, image, shapes), shapes, strict=True))
     size = Size(*values.shape[::-1])
     is_in_doubt = not by_region and not any(map(_INSTANCE_FOLDER.fullmatch, path.parts[-3:-1]))
     if is_in_doubt and any(mask_classes.is_scattered(shape.patch(size).pixels) for shape in shapes):
@@ -247,7 +304,8 @@ def with_png_masks(dataset: Dataset, folder: Folder) -> Dataset:
     named = {path: name for path, name in _named_like_masks(folder, _FOLDER).items() if path not in labelled}
     masks = _paired(folder, (sample.path for sample in dataset.samples), named)
     classes = list(dataset.classes)
-    warnings = list(dataset.warnings)
+    warnings = [*dataset.warnings, *_shared(masks.items())]
+    legend_of = mask_classes.legends(folder, masks.values()) if masks else {}
 
     def outlined(sample: Sample) -> Sample:
         if sample.shapes or sample.path not in masks:
@@ -255,9 +313,9 @@ def with_png_masks(dataset: Dataset, folder: Folder) -> Dataset:
         objects = sample.objects.copy()
         path = masks[sample.path]
         notices = list[str]()
-        if legend := _legend_of(path):
+        if (legend := legend_of[path]) and (class_mask := _class_mask(path, legend)):
             try:
-                return _with_all_objects(sample, path, legend, classes)
+                return _with_all_objects(sample, path, class_mask, legend, classes)
             except DatasetError as error:
                 warnings.append(f"{error}; {sample.path.name} keeps only its boxes")
                 return sample
@@ -271,10 +329,12 @@ def with_png_masks(dataset: Dataset, folder: Folder) -> Dataset:
     return replace(dataset.with_samples(samples), classes=tuple(classes), warnings=tuple(warnings))
 
 
-def _with_all_objects(sample: Sample, path: Path, legend: Path, classes: list[str]) -> Sample:
+def _with_all_objects(
+    sample: Sample, path: Path, class_mask: Path, legend: Path, classes: list[str]
+) -> Sample:
     """CVAT writes only its rectangles as boxes, so the mask's other objects are added, and their classes."""
     shapes = _objects_by_value(read_values(path, sample.path, sample.size), path)
-    names = _class_names(path, legend, sample.path, shapes)
+    names = _class_names(class_mask, legend, sample.path, shapes)
     classes += [name for name in dict.fromkeys(names) if name not in classes]
     painted = make_objects([shape.window for shape in shapes], [classes.index(name) for name in names])
     painted["shape"] = np.arange(len(shapes))
@@ -388,12 +448,29 @@ def as_one_object(values: Ints) -> Bitmap:
     return Bitmap.of(Patch(0, 0, values > 0))
 
 
-def _check_instances(values: Ints, objects: list[Bitmap], path: Path) -> None:
-    """Refuse what only looks like a mask of instances, where no boxes can tell."""
+def _fills_border(values: Ints) -> bool:
     border = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
     numbers, counts = np.unique(border, return_counts=True)
-    if numbers[counts.argmax()] and counts.max() > _MAX_BORDER_FRACTION * len(border):
-        raise DatasetError(f"{path} seems to have a background that is not black")
+    return bool(numbers[counts.argmax()] and counts.max() > _MAX_BORDER_FRACTION * len(border))
+
+
+def _is_black_usual(files: list[Path]) -> bool:
+    filled = list(map(_fills_border, _sampled(files)))
+    return 2 * sum(filled) < len(filled)
+
+
+def _check_background(values: Ints, labels: ImageLabels, is_black_usual: Callable[[], bool]) -> None:
+    """A tool paints all its backgrounds alike, so the other masks tell one from a close-up."""
+    if _fills_border(values):
+        if not is_black_usual():
+            raise DatasetError(f"{labels.source} seems to have a background that is not black")
+        labels.warnings.append(
+            f"{labels.source} has one value all along its border; it was taken for a close-up"
+        )
+
+
+def _check_instances(values: Ints, objects: list[Bitmap], path: Path) -> None:
+    """Refuse what only looks like a mask of instances, where no boxes can tell."""
     for shape in objects:
         parts, count = scipy.ndimage.label(shape.patch(Size(*values.shape[::-1])).pixels, _NEIGHBOURS)
         areas = np.bincount(parts.ravel())[1:]
@@ -416,22 +493,16 @@ def _bitmaps(numbers: Ints, count: int, path: Path) -> list[Bitmap]:
     ]
 
 
-def _legend_of(mask: Path) -> Path | None:
-    """The list of names that belongs to a mask of objects, if it has one."""
-    for folder in mask.parents:
+def _class_mask(mask: Path, legend: Path | None) -> Path | None:
+    """The mask of classes that belongs to a mask of objects, if a list names them."""
+    for folder in mask.parents if legend else ():
         if folder.name == _OBJECTS and (folder.parent / _CLASSES).is_dir():
-            return next(
-                filter(
-                    Path.is_file, (folder.parent / mask_classes.COLOURS, folder.parent / mask_classes.INDICES)
-                ),
-                None,
-            )
+            return folder.parent / _CLASSES / mask.relative_to(folder)
     return None
 
 
-def _class_names(mask: Path, legend: Path, image: Path, objects: list[Bitmap]) -> list[str]:
-    """Each object gets the class that most of its pixels have."""
-    path = legend.parent / _CLASSES / mask.relative_to(legend.parent / _OBJECTS)
+def _class_names(path: Path, legend: Path, image: Path, objects: list[Bitmap]) -> list[str]:
+    """Each object gets the class that most of its pixels have in the mask of classes."""
     values = read_values(path, image)
     known = mask_classes.names_by_value(legend)
     names = []
