@@ -132,3 +132,26 @@ def test_a_subset_does_not_take_the_frames_of_another(tmp_path):
         tmp_path, f"<project><tasks>{tasks}</tasks></project>", body, ["night/frame_000000.png"]
     )
     assert corners == {"day/frame_000000": [[10, 0]], "night/frame_000000": [[20, 0]]}
+
+
+def test_a_long_empty_start_is_not_labelled(tmp_path):
+    read_video(tmp_path, task(8), track(5, 6), [])
+    assert [s.labelled for s in frcnn.read_dataset(tmp_path).samples] == [False] * 5 + [True] * 3
+
+
+def test_points_make_no_backgrounds_and_what_every_frame_repeats_is_said_once(tmp_path):
+    points = "".join(f'<points frame="{n}" points="1,2"/>' for n in range(9))
+    corners, _ = read_video(tmp_path, task(9), f'<track label="tip">{points}</track>{track(0, 1, 2)}', [])
+    assert list(corners) == ["frame_000000", "frame_000001", "frame_000002"]
+    shapes, frames, video, _, images, _ = (problem.message for problem in frcnn.check_dataset(tmp_path))
+    assert "cut it into frames" in video
+    assert shapes.endswith("a point encloses no area; it was left out, like 8 more")
+    assert frames.endswith("frame_000003.png with an area; its image was left out, like 5 more")
+    assert images.endswith("frame_000000.png does not exist; it was left out, like 2 more")
+
+
+def test_a_cuboid_gets_the_box_around_both_its_faces(tmp_path):
+    front = 'xtl1="10" ytl1="20" xbl1="10" ybl1="60" xtr1="40" ytr1="20" xbr1="40" ybr1="60"'
+    back = 'xtl2="50" ytl2="15" xbl2="50" ybl2="55" xtr2="20" ytr2="15" xbr2="20" ybr2="55"'
+    dataset = read_image(tmp_path, f'<cuboid label="van" {front} {back}/>')
+    assert contents(dataset) == {"a": [("van", 10, 15, 50, 60)]}

@@ -29,7 +29,7 @@ from frcnn.data.statistics import Statistics
 from frcnn.data.writers import WRITERS, writer_named
 from frcnn.labelling.suspects import Kind
 from frcnn.report.saving import PLOT_SUFFIXES
-from frcnn.utils.console import log, note, print_table
+from frcnn.utils.console import note, print_table, warn_all
 from frcnn.utils.outputs import guard_outputs
 
 app = Typer(no_args_is_help=True, help="Check, describe, draw, review and convert datasets.")
@@ -169,8 +169,7 @@ def convert(
 
 def _read(data: list[Path], split: str | None, data_format: str | None, *, warn: bool = True) -> Dataset:
     dataset = read_dataset(*data, format=data_format)
-    for warning in dataset.warnings if warn else ():
-        log.warning("%s", warning)
+    warn_all(dataset.warnings if warn else ())
     return dataset if split is None else dataset.split(split)
 
 

@@ -15,6 +15,7 @@ from frcnn.data.files import as_seen, folded, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.geometry import NoAreaError
 from frcnn.data.images import is_image
+from frcnn.data.problems import first_of_many
 from frcnn.structures.boxes import Size
 from frcnn.structures.shapes import Shape
 from frcnn.utils.errors import DatasetError, ImageError
@@ -85,6 +86,8 @@ class ImageLabels:
     regions: list[Sequence[float]] = field(default_factory=list)
     """Boxes of no class, which are to be ignored."""
     warnings: list[str] = field(default_factory=list)
+    without_area: list[tuple[str, str]] = field(default_factory=list)
+    """The cause and the warning for each line or point."""
     is_damaged: bool = False
     """Whether an object could not be read."""
     labelled: bool = True
@@ -108,8 +111,12 @@ class ImageLabels:
                 if named := parse(entry):
                     self.objects.append(named)
             except ValueError as error:
-                self.warnings.append(f"{self.source}, {unit} {number}: {error}; it was left out")
-                self.is_damaged |= not isinstance(error, NoAreaError)
+                warning = f"{self.source}, {unit} {number}: {error}; it was left out"
+                if isinstance(error, NoAreaError):
+                    self.without_area.append((str(error), warning))
+                else:
+                    self.warnings.append(warning)
+                    self.is_damaged = True
         return self
 
     def ignore_class(self, name: str) -> Self:
@@ -131,6 +138,7 @@ class DatasetBuilder:
     left_out: list[Path] = field(default_factory=list)
     """Images whose labels could not be read, which must not pass for background."""
     _images: dict[Path, tuple[ImageLabels, frozenset[str]]] = field(default_factory=dict)
+    _without_area: list[tuple[str, str]] = field(default_factory=list)
     _absent: dict[tuple[str, ...], Path] = field(default_factory=dict)
 
     def locate(self, name: str, source: Path, splits: frozenset[str] = frozenset()) -> Path:
@@ -146,8 +154,13 @@ class DatasetBuilder:
         image = image or self.locate(labels.image_name, labels.source, splits)
         splits = splits or self.folder.splits_of(image)
         self.warnings += labels.warnings
+        self._without_area += labels.without_area
         if labels.is_damaged and not labels.objects:
             self.leave_out(image, f"{labels.source} has no object of {image.name} that can be read")
+        elif labels.without_area and not labels.objects:
+            warning = f"{labels.source} has no shape of {image.name} with an area; its image was left out"
+            self._without_area.append(("", warning))
+            self.left_out.append(image)
         elif image not in self._images:
             self._images[image] = labels, splits
         else:
@@ -240,7 +253,9 @@ class DatasetBuilder:
             samples.append(sample)
         if with_backgrounds:
             samples += self.folder.backgrounds([*self._images, *self.left_out])
-        return Dataset(self.folder.root, tuple(classes), tuple(samples), tuple(self.warnings))
+        # A track of points has one in every frame, and none of them is to be mended.
+        repeated = map(first_of_many, grouped(self._without_area).values())
+        return Dataset(self.folder.root, tuple(classes), tuple(samples), (*repeated, *self.warnings))
 
 
 def _agrees(labels: Path, declared: str) -> bool:

@@ -1,5 +1,6 @@
 """Holding annotations against their images. Each step gives the dataset as mended, and what was wrong."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -8,9 +9,10 @@ import numpy as np
 from frcnn.data.dataset import Dataset, Sample, by_image
 from frcnn.data.images import ImageHeader, inspect_image, size_if_readable, thumbnail
 from frcnn.data.outlines import load_outlines, without_outlines
-from frcnn.data.problems import Fault, Problem
+from frcnn.data.problems import Fault, Problem, first_of_many
 from frcnn.structures.boxes import sides
 from frcnn.utils.errors import ImageError
+from frcnn.utils.iteration import grouped
 
 # Tools that count from 0 in a format that counts from 1 overhang by a pixel; that is worth no warning.
 _QUIET_OVERHANG = 1.001
@@ -28,8 +30,15 @@ def check_images(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
     """Leave out the images that cannot be read. Give the others a thumbnail, and labels that fit them."""
     with ThreadPoolExecutor() as pool:
         checked = list(pool.map(_check_image, dataset.samples))
-    problems = [one for one in checked if isinstance(one, Problem)]
     headers = dict(one for one in checked if not isinstance(one, Problem))
+    # A folder that has none of its images is one problem.
+    stocked = {sample.path.parent for sample in headers}
+    causes = grouped(
+        (s.path if s.path.parent in stocked or os.path.lexists(s.path) else s.path.parent, one.message)
+        for s, one in zip(dataset.samples, checked, strict=True)
+        if isinstance(one, Problem)
+    )
+    problems = [Problem(Fault.IMAGE, first_of_many(messages)) for messages in causes.values()]
     readable, of_sizes = dataset.with_samples(headers).fitted_to_images(headers)
     return readable, problems + of_sizes
 

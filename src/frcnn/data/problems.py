@@ -1,6 +1,6 @@
 """What can be wrong with a dataset, and how to mend it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import NamedTuple
 
@@ -53,6 +53,11 @@ class Problem(NamedTuple):
     fault: Fault
     message: str
     """Names the file, and says what was done about it."""
+
+
+def first_of_many(messages: Sequence[str]) -> str:
+    """One message for several that have one cause, and end in what was left out."""
+    return messages[0] + (f", like {len(messages) - 1:,} more" if len(messages) > 1 else "")
 
 
 def by_fault(problems: Iterable[Problem]) -> dict[Fault, list[str]]:

@@ -51,17 +51,19 @@ def _yolo_backgrounds(folder: Sequence[Sample]) -> set[Sample]:
 
 
 def _not_reached(folder: Sequence[Sample], is_blank: Callable[[Sample], bool]) -> Iterator[Sample]:
-    """People label images in the order of their names, so a long blank run at the end is still to do."""
+    """People label images in the order of their names, so a long blank run at either end is still to do."""
     if _are_many(len(last := list(takewhile(is_blank, reversed(folder)))), folder):
         yield from last  # whatever their names
     named = sorted(((numbered_name(sample.path), sample) for sample in folder), key=lambda pair: pair[0])
     series = grouped((name.pattern if name.numbers else "", sample) for name, sample in named)
-    for members in series.values():
+    for pattern, members in series.items():
         run = list(takewhile(is_blank, reversed(members)))
         # Blank images with names of their own, such as `background_1`, were added on purpose.
         was_begun = len(run) < len(members)
         if _are_many(len(run), folder) or (was_begun and len(run) >= _LONG_RUN):
             yield from run
+        if pattern and was_begun and len(first := list(takewhile(is_blank, members))) >= _LONG_RUN:
+            yield from first
 
 
 def _are_many(count: int, folder: Sequence[Sample]) -> bool:

@@ -13,13 +13,13 @@ from frcnn.data.files import read_xml, splits_named_in
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, root_tag
 from frcnn.data.formats.cvat_video import images_and_frames, numbered_series
-from frcnn.data.geometry import Geometry, NoAreaError, box_from_corner, ellipse, polygon, turned_box
+from frcnn.data.geometry import Geometry, NoAreaError, box_from_corner, ellipse, envelope, polygon, turned_box
 from frcnn.data.parts import join_groups, overlap, with_holes
 from frcnn.data.tables import optional_number, required_number
 from frcnn.utils.errors import DatasetError
 from frcnn.utils.outputs import is_ours
 
-_WITHOUT_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
+_WITHOUT_AREA = ("tag", "points", "polyline", "skeleton")
 _BACKGROUND = "background"
 
 
@@ -127,6 +127,9 @@ def _geometry(shape: Element) -> Geometry:
     if shape.tag == "mask":
         box = box_from_corner(*values("left", "top", "width", "height"))
         return box, partial(cvat_bitmap, shape.get("rle", ""), box)
+    if shape.tag == "cuboid":
+        corners = [f"{corner}{face}" for face in "12" for corner in ("tl", "bl", "tr", "br")]
+        return envelope([values(f"x{corner}", f"y{corner}") for corner in corners]), None
     if shape.tag == "polygon":
         pairs = shape.get("points", "").strip("; ").split(";")
         return polygon([[required_number(text, "a point") for text in pair.split(",")] for pair in pairs])

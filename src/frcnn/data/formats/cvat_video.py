@@ -83,6 +83,11 @@ def images_and_frames(
     # CVAT numbers a subset's frames on from one task to the next, but other programs start again.
     restarts = any(min(v.frames, default=v.offset) < v.offset for v in distinct)
     has_tracks = root.find("track") is not None
+    if not series and any(video.frames for video in distinct):
+        builder.warnings.append(
+            f"{path} labels a video, whose frames are not there as images; export them with the labels, "
+            "or cut it into frames with `ffmpeg -i VIDEO -start_number 0 frame_%06d.png`"
+        )
     for video in distinct:
         if restarts:
             video.offset = 0

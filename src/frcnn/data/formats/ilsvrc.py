@@ -40,7 +40,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
             size = None
             if source != listing:
                 labels = voc.read_labels(source)
-                warnings += labels.warnings
+                warnings += [*labels.warnings, *(warning for _, warning in labels.without_area)]
                 if unknown := {named.name for named in labels.objects} - names.keys():
                     warnings.append(f"{source}: {min(unknown)} is not in {class_map}; it was left out")
                 objects = as_objects([named for named in labels.objects if named.name in names], label_of)

@@ -16,7 +16,7 @@ from frcnn.data.geometry import Geometry, NoAreaError, envelope, turned_box, wit
 from frcnn.structures.rle import Patch
 from frcnn.structures.shapes import Bitmap
 
-_WITHOUT_AREA = ("point", "line", "graph", "cuboid", "cuboid_2d")
+_WITHOUT_AREA = ("point", "line", "graph")
 
 
 class _Outline(msgspec.Struct):
@@ -68,6 +68,8 @@ def _object(entry: object) -> NamedBox:
 
 def _geometry(parsed: _Object) -> Geometry:
     """Every point is the index of a pixel that belongs to the shape."""
+    if parsed.geometry_type in ("cuboid", "cuboid_2d"):
+        raise NoAreaError("a cuboid is not read")
     if parsed.geometry_type in _WITHOUT_AREA:
         raise NoAreaError(f"a {parsed.geometry_type} encloses no area")
     if parsed.bitmap:
