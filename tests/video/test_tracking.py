@@ -66,6 +66,31 @@ def test_an_id_outlasts_an_occlusion_up_to_the_patience(hidden, expected):
     assert (tracked.ids, tracked.seen) == ([expected], {"car": expected})
 
 
+@pytest.mark.parametrize(("seen_at", "hidden"), [([325], 3), ([325], 21), ([325, 311], 20)])
+def test_a_track_that_was_hardly_seen_is_not_revived_far_away(seen_at, hidden):
+    tracker = frcnn.Tracker(lines=[DOWN_THE_MIDDLE])
+    for xs in [*([x] for x in seen_at), *[[]] * hidden, [17], [20], [23]]:
+        tracked = tracker.update(found_at(*(box(x, side=140) for x in xs)))
+    assert (tracked.ids, tracked.lines[0].counts) == ([2], {})
+
+
+def test_a_box_that_was_seen_once_keeps_its_id_where_it_was():
+    tracker = frcnn.Tracker()
+    for found in (found_at(box(100)), found_at(), found_at(), found_at(box(104))):
+        tracked = tracker.update(found)
+    assert tracked.ids == [1]
+
+
+def test_a_row_names_a_zone_only_if_the_zone_counts_it():
+    tracker = frcnn.Tracker(zones=[(0, 0, 640, 0, 640, 480, 0, 480)])
+    duplicated = tracker.update(found_at(box(100), box(101), labels=[0, 1]))
+    with_stray = tracker.update(found_at(box(100), box(400)))
+    for tracked in (duplicated, with_stray):
+        assert tracked.zones[0].counts == {"car": 1}
+        assert [row["zone"] for row in tracked.to_records()] == ["1", None]
+        assert [row["zone"] for row in replace(tracked[::-1], track_ids=None).to_records()] == [None, "1"]
+
+
 def test_two_alike_that_pass_through_each_other_keep_their_ids():
     tracker = frcnn.Tracker()
     for n in range(41):

@@ -83,6 +83,7 @@ def _nearness(tracks: Tracks, boxes: Floats) -> Floats:
     origins = np.where(is_lost[:, None], tracks["centre"], tracks["centre"] - travel)
     reach = np.where(is_lost, _STRAYING, _LEAP) * np.sqrt(tracks["sides"].prod(axis=1))
     reach += np.hypot(*travel.T) * np.where(is_lost, _STRAYING, 1 + _STRAYING)
-    reach = np.where(tracks["hits"] > 1, reach, _MAX_DEVIATIONS * deviations(tracks))  # of unknown speed
+    # One of unknown speed is sought widely, but only at once, since soon that would mean anywhere.
+    reach = np.where((tracks["hits"] > 1) | is_lost, reach, _MAX_DEVIATIONS * deviations(tracks))
     across, down = centres(boxes).T[:, None] - origins.T[..., None]
     return (1 - np.sqrt(across**2 + down**2) / reach[:, None]) * is_alike

@@ -176,9 +176,9 @@ def count_inside(corners: Points, points: Floats, ids: Ints, labels: Ints, names
     return Zone(corners, dict(Counter(inside)), dict(zip(ids[is_inside].tolist(), inside, strict=True)))
 
 
-def zone_cells(zones: Sequence[Zone], boxes: Floats) -> list[str | None]:
-    """For each box, the numbers of the zones that it is in, such as `1` or `1 3`."""
-    is_inside = [_are_inside(zone.points, centres(boxes)) for zone in zones]
+def zone_cells(zones: Sequence[Zone], boxes: Floats, is_counted: Flags) -> list[str | None]:
+    """For each box, the numbers of the zones that count it, such as `1` or `1 3`."""
+    is_inside = [_are_inside(zone.points, centres(boxes)) & is_counted for zone in zones]
     return [
         " ".join(str(number) for number, flags in enumerate(is_inside, 1) if flags[row]) or None
         for row in range(len(boxes))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from frcnn.data.detections import UNCONFIRMED, Detections
 from frcnn.data.images import ImageSource, read_image
 from frcnn.data.pixels import is_tensor
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, area, clip, iou, nms, rescale, sides
-from frcnn.structures.instances import ArrayInstances, Instances, concatenate
+from frcnn.structures.instances import ArrayInstances, Instances, concatenate, per_instance
 from frcnn.utils.console import log
 from frcnn.utils.errors import SettingError
 from frcnn.video.tracking import appearance, counting, motion
@@ -31,10 +31,11 @@ _FIELDS = [
     ("misses", np.int64),  # updates since it was seen
     ("lost_frames", np.int64),
 ]
-_DETECTIONS_FIELDS = [field.name for field in fields(Detections)]
+_DETECTIONS_FIELDS = [declared.name for declared in fields(Detections)]
 _CONFIRMING_EVIDENCE = 1.4
 _CONFIRMING_HITS = 4
 _MIN_MISSES = 3  # which a track outlasts, however many frames lie between two updates
+_COASTING_HITS = 4  # with fewer, a track's speed is mostly jitter, and would carry a lost one anywhere
 _THRESHOLD = 0.25
 _DUPLICATE_IOU = 0.8
 _MAX_LABEL = 100_000
@@ -48,6 +49,7 @@ class TrackedDetections(Detections):
     """How many distinct objects of each class have been tracked so far, commonest first."""
     lines: tuple[Line, ...] = ()
     zones: tuple[Zone, ...] = ()
+    _is_counted: Flags = field(metadata=per_instance())
 
     def of(self, *names: str | Iterable[str]) -> Self:
         if self.width:
@@ -64,15 +66,15 @@ class TrackedDetections(Detections):
         return super().to_dict() | {"counts": {"lines": lines, "zones": zones}}
 
     def _zone_cells(self) -> list[str | None]:
-        return counting.zone_cells(self.zones, self.boxes)
+        return counting.zone_cells(self.zones, self.boxes, self._is_counted)
 
 
 class Tracker:
     """Follows and counts the objects of one video. Give `update` each frame's detections, in order.
 
     A box that scores under `threshold` can continue a track, but never starts one. By default that is
-    0.25, or the model's own threshold if lower. A track outlasts `patience` frames without a box. Each of
-    `lines` is two points and each of `zones` is a polygon, in pixels, as (x, y) pairs or as a flat list.
+    0.25, or the model's own threshold if lower. A track outlasts up to `patience` frames without a box. Each
+    of `lines` is two points and each of `zones` is a polygon, in pixels, as (x, y) pairs or as a flat list.
     """
 
     def __init__(
@@ -138,6 +140,7 @@ class Tracker:
         columns["track_ids"] = np.where(ids > 0, ids, UNCONFIRMED)
         return TrackedDetections(
             **columns,
+            _is_counted=is_present,
             seen={names[label]: count for label, count in seen.most_common()},
             lines=self._counter.lines(),
             zones=tuple(
@@ -168,6 +171,7 @@ class Tracker:
         step = 1 if found.frame is None or self._frame is None else found.frame - self._frame
         tracks = self._tracks
         self._frame = found.frame
+        tracks["velocity"][(tracks["hits"] < _COASTING_HITS) & (tracks["misses"] >= _MIN_MISSES)] = 0
         motion.predict(tracks, max(step, 1))
         tracks["lost_frames"] += max(step, 1)
         is_over = (tracks["lost_frames"] > self._patience + 1) & (tracks["misses"] >= _MIN_MISSES)
@@ -244,9 +248,9 @@ class Tracker:
             tracks["id"][row] = self._last_id = self._last_id + 1
 
 
-def track_field(tracker: Tracker, field: str) -> NDArray[Any]:
+def track_field(tracker: Tracker, name: str) -> NDArray[Any]:
     """A field of the track of each detection in the last update, or 0. As a function it is not public."""
-    column = tracker._tracks[field]
+    column = tracker._tracks[name]
     rows = tracker._rows
     values = np.zeros((len(rows), *column.shape[1:]), column.dtype)
     values[rows != UNMATCHED] = column[rows[rows != UNMATCHED]]
