@@ -254,6 +254,53 @@ def test_the_results_of_a_video_find_its_frames(named, files, tmp_path):
     assert [*found["box"], found["score"]] == pytest.approx([10, 20, 50, 60, 0.5])
 
 
+def write_clip(folder):
+    write_yolo(folder, {"img1": [], "img2": PETS["a"][:1], "img3": []})
+
+
+def test_the_only_video_of_ultralytics_results_needs_no_name_in_the_truth(tmp_path, caplog):
+    write_clip(tmp_path / "data")
+    write_files(tmp_path, {"labels/campus_2.txt": "0 0.3 0.5 0.4 0.5 0.5"})
+    assert results_in(tmp_path / "labels", tmp_path / "data") == [("img2", *PETS["a"][0], 0.5)]
+    assert "were taken for the frames of campus" in caplog.text
+
+
+CAT_LINE = json.dumps(
+    {"image": "img2.jpg", "detections": [{"class": "cat", "score": 0.5, "box": [10, 20, 50, 60]}]}
+)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"t.csv": "filename,class,x1,y1,x2,y2,score\nblank.jpg,,,,,,\nimg2.jpg,cat,10,20,50,60,0.5"},
+        {"t.jsonl": f'{{"image": "blank.jpg", "detections": []}}\n{CAT_LINE}'},
+        {"t.jsonl": f'{{"image": "blank.tif", "frame": 0, "detections": []}}\n{CAT_LINE}'},
+        {"blank.txt": "\n", "img2.txt": "0 0.3 0.5 0.4 0.5 0.5"},
+    ],
+)
+def test_an_image_without_detections_need_not_be_in_the_truth(files, tmp_path):
+    write_clip(tmp_path / "data")
+    write_files(tmp_path / "found", files)
+    assert results_in(tmp_path / "found", tmp_path / "data") == [("img2", *PETS["a"][0], 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "ending"),
+    [
+        ("t.csv", "frame,class,x1,y1,x2,y2,score\n1,cat,10,20,50,60,0.5", "from 0, add 1 to each"),
+        ("t.csv", "image,class,x1,y1,x2,y2,score\nimg2,kitten,10,20,50,60,0.5", "with --class-map"),
+        ("img2.txt", "0 0.3 0.5 0.4 0.5", "with save_conf"),
+        ("data.txt", "2,1,11,21,40,40,-1,-1,-1,-1", "AP means little"),
+    ],
+)
+def test_a_warning_ends_in_the_remedy_that_fits(name, text, ending, tmp_path, caplog):
+    write_clip(tmp_path / "data")
+    write_files(tmp_path, {name: text})
+    ap(tmp_path / "data", tmp_path / name, class_map={"object": "cat"})
+    assert any(message.endswith(ending) for message in caplog.messages)
+
+
 def test_coco_results_with_masks_and_no_boxes_score_as_in_pycocotools(tmp_path):
     """The false ring's box is of medium size, but its area is small."""
     write_coco(tmp_path, PETS)

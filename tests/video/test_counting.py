@@ -200,7 +200,7 @@ def write_photos():
 def test_every_table_has_the_same_columns_and_a_row_for_an_empty_photo(cli):
     write_photos()
     printed = cli("detect", "in", "--format", "csv").out
-    cli("detect", "in", "--format", "csv", "--out", "table.csv")
+    assert "warning" not in cli("detect", "in", "--format", "csv", "--out", "table.csv").err
     cli("detect", "in", "--format", "csv", "--out", "labels")
     assert Path("table.csv").read_text() == printed
     records = colour_detector().detect("in/a.png").to_records()

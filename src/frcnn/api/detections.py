@@ -98,8 +98,11 @@ def _save(
     renaming: Mapping[str, str],
 ) -> None:
     if dataset is None:
-        renaming = _for_classes(renaming, found[0].classes if found else ())
-        dataset = _unlabelled(found, renaming)
+        classes = found[0].classes if found else ()
+        renaming = _for_classes(renaming, classes)
+        if format == "csv" and folder.suffix.lower() == ".csv":  # a lone table has no list of classes to keep
+            classes = tuple(name for one in found for name in one.names)
+        dataset = _unlabelled(found, (renaming.get(name, name) for name in classes))
     are_masked = bool(found) and all(isinstance(one, Detections) and one.shapes is not None for one in found)
     if are_masked and format in SUBMISSIONS and format != "coco-results":
         log.warning("%s holds only boxes, so the masks were left out", format)
@@ -160,7 +163,7 @@ def _for_classes(renaming: Mapping[str, str], classes: Sequence[str]) -> Mapping
     return {**respelt, **{old: new for old, new in renaming.items() if old in classes}}
 
 
-def _unlabelled(detections: Sequence[Detections], renaming: Mapping[str, str]) -> Dataset:
+def _unlabelled(detections: Sequence[Detections], names: Iterable[str]) -> Dataset:
     """The images that were looked at, under the detector's classes."""
     samples = []
     for found in detections:
@@ -169,5 +172,4 @@ def _unlabelled(detections: Sequence[Detections], renaming: Mapping[str, str]) -
         samples.append(
             Sample(found.image.stem, found.image, found.image, size=Size(found.width, found.height))
         )
-    names = (renaming.get(name, name) for found in detections[:1] for name in found.classes)
     return Dataset(Path("the detections"), tuple(dict.fromkeys(filter(None, names))), tuple(samples))

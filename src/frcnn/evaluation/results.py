@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from frcnn.data.dataset import BOX_FIELDS, FRACTIONS, Dataset, box_records
 from frcnn.data.detections import Detections
-from frcnn.data.files import folded, read_yaml, unescaped
+from frcnn.data.files import folded, read_lines, read_yaml, unescaped
 from frcnn.data.formats.coco import Id, look_up_indices
 from frcnn.data.images import inspect_image
 from frcnn.data.tables import read_pairs
@@ -44,15 +44,15 @@ def make_results(
     return results
 
 
-def scores_or_one(scores: Floats, source: Path) -> Floats:
+def scores_or_one(scores: Floats, source: Path, remedy: str = "") -> Floats:
     """NaN stands for a detection that came without a score."""
     if count := np.isnan(scores).sum():
         log.warning(
-            "%d of the %d detections in %s have no scores, so each got 1 and AP means little; "
-            "Ultralytics saves them with save_conf",
+            "%d of the %d detections in %s have no scores, so each got 1 and AP means little%s",
             count,
             len(scores),
             source,
+            remedy and f"; {remedy}",
         )
     return np.nan_to_num(scores, nan=1)
 
@@ -163,8 +163,9 @@ class NameResolver:
         return self._one_of(self.index.at(path), path, where)
 
     def image_of_file(self, path: Path) -> int:
-        """The image after which a file of detections is named."""
-        return self._one_of(self.index.named_like(path), path.stem, str(path))
+        """The image after which a file of detections is named. An empty file needs none."""
+        matches = self.index.named_like(path)
+        return self._one_of(matches, path.stem, str(path)) if matches or read_lines(path) else UNKNOWN
 
     def finish(self, parts: Iterable[Results], source: str) -> Results:
         """Join the parts. Detections of unknown classes stay, since they can use up a protocol's places."""
@@ -181,7 +182,12 @@ class NameResolver:
             log.warning("%s %s", source, warning)
         if unknown := self.unknown_classes:
             shown = ", ".join(unknown[:_MAX_NAMES_SHOWN]) + ", ..." * (len(unknown) > _MAX_NAMES_SHOWN)
-            log.warning("%s has classes that the dataset lacks; they were not scored: %s", source, shown)
+            log.warning(
+                "%s has classes that the dataset lacks; they were not scored: %s. "
+                "If the dataset calls them otherwise, rename them with --class-map",
+                source,
+                shown,
+            )
         if self._drops_unknown_images and (unknown_images := results["image"] == UNKNOWN).any():
             log.warning("%s has %d detections in images that the dataset lacks", source, unknown_images.sum())
             return results[~unknown_images]
@@ -246,6 +252,8 @@ def collect(
                 f"{source} gives detections for more than the {len(samples)} images being scored"
             )
         if found.image is not None and (number >= len(samples) or found.image != samples[number].path):
+            if not (len(found) or resolver.index.at(str(found.image))):
+                continue  # nothing was found in an image that is not scored
             image = resolver.image_at(str(found.image), where)
         if image in seen:
             raise DatasetError(f"{where}: {found.image} has had its detections already; give them only once")

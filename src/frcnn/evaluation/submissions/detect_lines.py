@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import msgspec
@@ -36,14 +37,19 @@ class _Line(msgspec.Struct):
 def read(path: Path, resolver: NameResolver) -> Results:
     names = []
     frames = []
+    with_detections = set()
     for _, line in _lines(path):
         resolver.expect(found.name for found in line.detections)  # a line names only the classes that it has
         names.append(line.image)
         frames.append(line.frame)
+        if line.detections:
+            with_detections.add(line.image)
     found = read_detections(path, resolver.wants_masks)
     if any(frame is not None for frame in frames):
         samples = resolver.dataset.samples
-        located = zip(found, locate(resolver, names, frames, str(path)).tolist(), strict=True)
+        is_kept = [name in with_detections or bool(resolver.index.at(name)) for name in names]
+        images = locate(resolver, list(compress(names, is_kept)), list(compress(frames, is_kept)), str(path))
+        located = zip(compress(found, is_kept), images.tolist(), strict=True)
         found = (replace(one, image=samples[image].path) for one, image in located if image != UNKNOWN)
     return collect(resolver, found, str(path))
 

@@ -84,9 +84,8 @@ def read(paths: Sequence[Path], resolver: NameResolver) -> list[Results]:
             dict(enumerate(lists[0])) if lists else names_by_index(resolver, set(map(int, names)), source)
         )
         names = [name if name in resolver.class_map else name_of.get(int(name), name) for name in names]
-    results = make_results(
-        row_images, resolver.labels(names), scores_or_one(scores, source.parent), boxes * scales
-    )
+    scores = scores_or_one(scores, source.parent, "Ultralytics saves them with save_conf" * are_indices)
+    results = make_results(row_images, resolver.labels(names), scores, boxes * scales)
     if resolver.wants_masks and polygons:
         polygons = {n: points * scales[n, :2] for n, points in polygons.items()}
         results = _with_polygons(results, polygons, resolver, source)
@@ -105,7 +104,7 @@ def _images(files: Sequence[Path], resolver: NameResolver) -> Ints:
     frames = [match for path in files if (match := _FRAME_FILE.fullmatch(path.stem))]
     if files and len(frames) == len(files) and not any(map(resolver.index.named_like, files)):
         videos = [match[1] for match in frames]
-        if named_after(resolver.dataset.samples, videos[0]):
+        if len(set(videos)) == 1 or named_after(resolver.dataset.samples, videos[0]):
             return locate(resolver, videos, [int(match[2]) - 1 for match in frames], str(files[0].parent))
     return np.array([resolver.image_of_file(path) for path in files], int)
 

@@ -76,7 +76,9 @@ def _results(table: Table, resolver: NameResolver, is_alone: bool) -> Results:
     # The row of a page without objects shows which page is a file's first.
     is_located = np.array(has_box)
     if "filename" in table.columns:
-        is_located[~has_box] = [is_image(written_path(name)) for name in table.columns["filename"][~has_box]]
+        files = table.columns["filename"]
+        photos = {name for name in set(files[has_box].tolist()) if is_image(written_path(name))}
+        is_located[~has_box] = [name in photos for name in files[~has_box]]
     rows = np.flatnonzero(is_located)
     images = np.full(len(table), UNKNOWN)
     images[rows] = _images(table.take(rows), resolver, is_alone)
@@ -133,7 +135,10 @@ def _frames(table: Table, column: str) -> Ints:
     is_ours = {"frame", "time", "id"} <= table.columns.keys()
     if is_ours or 0 in frames:
         return frames.astype(int)
-    log.warning("%s has no frame 0, so its frames were counted from 1", table.path)
+    log.warning(
+        "%s has no frame 0, so its frames were counted from 1; if they count from 0, add 1 to each",
+        table.path,
+    )
     return frames.astype(int) - 1
 
 
