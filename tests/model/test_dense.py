@@ -58,7 +58,7 @@ def test_objects_in_parts_get_the_same_cells_as_all_at_once(seed):
     boxes, objects = random_boxes(generator, 10), random_boxes(generator, 5)
     whole = matches(boxes, objects)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(assigner, "_PAIRS_AT_ONCE", 20)
+        patch.setattr(assigner, "pairs_at_once", lambda _: 20)
         assert matches(boxes, objects) == whole
 
 

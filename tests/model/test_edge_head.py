@@ -86,7 +86,10 @@ def test_it_learns_from_the_pixels_alone_to_tighten_loose_boxes():
     optimiser, generator = torch.optim.Adam(head.parameters(), 0.01), torch.Generator().manual_seed(0)
     for _ in range(80):
         optimiser.zero_grad()
-        head.losses(*loose_boxes(rng), generator)["head_edges"].backward()
+        maps, loose, true = loose_boxes(rng)
+        head.losses(maps, loose, true, torch.ones(len(true), dtype=torch.bool), generator)[
+            "head_edges"
+        ].backward()
         optimiser.step()
     maps, loose, true = loose_boxes(rng)
     assert iou(loose.boxes, true).mean() < 0.85

@@ -174,7 +174,8 @@ def test_the_page_lays_each_outline_over_its_box(segmenter, photo, page):
         outlines, boxes = (
             [one.bounding_box() for one in page.locator(kind).all()] for kind in ("#outlines path", ".box")
         )
-    for outline, box in zip(outlines, boxes, strict=True):
+    # The best box comes first, for the keyboard, and the best outline last, so that it lies on top.
+    for outline, box in zip(reversed(outlines), boxes, strict=True):
         assert outline == pytest.approx(box, abs=0.15 * box["width"])
 
 

@@ -96,7 +96,7 @@ def test_fitted_anchors_cover_small_tall_objects():
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("pairs_at_once", [1, 10**6])
 def test_the_matcher_agrees_with_torchvision(seed, pairs_at_once, monkeypatch):
-    monkeypatch.setattr(matcher, "_PAIRS_AT_ONCE", pairs_at_once)
+    monkeypatch.setattr(matcher, "pairs_at_once", lambda _: pairs_at_once)
     torch.manual_seed(seed)
     boxes = (100 * torch.rand(506, 2, 2)).sort(dim=1).values.view(-1, 4)
     objects, anchors = boxes[:6], boxes[6:]

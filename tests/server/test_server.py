@@ -331,13 +331,18 @@ ENDLESS_SERVER = """
 import time
 import frcnn.cli.serve
 from frcnn.cli.options import ModelOptions
+from frcnn.config.spec import InputSpec
+from frcnn.inference.backend import Backend
 from frcnn.inference.detector import Detector
 
-Detector.__init__ = lambda *_: None
-Detector._pixel_range = None
-Detector._backend = type("Backend", (), {"batch_size": 1})
-Detector.detect_many = lambda *_, **__: (print("working", flush=True), time.sleep(600))
-ModelOptions.load = lambda _: Detector()
+class Endless(Backend):
+    classes, input, batch_size, gives_masks, threshold = ("cat",), InputSpec(), 1, False, 0.5
+
+    def detect(self, *_):
+        print("working", flush=True)
+        time.sleep(600)
+
+ModelOptions.load = lambda _: Detector(Endless())
 frcnn.cli.serve._SHUTDOWN_SECONDS = 0.2
 frcnn.cli.main()
 """

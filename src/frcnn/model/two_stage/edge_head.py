@@ -16,7 +16,6 @@ from frcnn.model.head import FeatureMaps, Losses
 from frcnn.model.layers import init_normal
 from frcnn.model.losses import giou_loss
 from frcnn.model.pooler import Pooler, Rois, cell_centres, crop_pixels, standardised
-from frcnn.model.two_stage.roi_sampler import SampledRois
 
 _PIXELS_PER_BIN = 2
 _PRIOR_SCALE = 0.12  # of a side; at first an edge is expected about this near to where it is
@@ -81,17 +80,17 @@ class EdgeHead(nn.Module):
         return Edges(centres.repeat(1, 2) + means * sides.repeat(1, 2), expected_iou**_QUALITY_POWER)
 
     def losses(
-        self, maps: FeatureMaps, rois: Rois, sampled: SampledRois, generator: torch.Generator
+        self, maps: FeatureMaps, rois: Rois, true_boxes: Tensor, is_real: Tensor, generator: torch.Generator
     ) -> Losses:
-        """Learn from a sample of the boxes that the box head gave for the positives."""
+        """Learn from some of the boxes that the box head gave for these true ones, but not from padding."""
         device = rois.boxes.device
         count = min(len(rois.boxes), self.spec.count * len(maps.batch))
         order = torch.randperm(len(rois.boxes), generator=generator, device=generator.device).to(device)
         jitter = _JITTER * torch.randn(count, 4, generator=generator, device=generator.device).to(device)
-        rows = order[(sampled.objects[order] < 0).byte().argsort(stable=True)[:count]]  # padding goes last
-        is_real = sampled.objects[rows] >= 0
+        rows = order[(~is_real[order]).byte().argsort(stable=True)[:count]]  # padding goes last
+        is_real = is_real[rows]
         rois = Rois(decode(jitter, rois.boxes[rows]), rois.images[rows])
-        true_boxes = sampled.true_boxes[rows]
+        true_boxes = true_boxes[rows]
 
         logits = self(maps, rois)
         distribution = -(self.target_distributions(true_boxes, rois.boxes) * logits.log_softmax(dim=2))

@@ -73,7 +73,9 @@ class TwoStageHead(Head):
         with torch.no_grad():
             regressed = self.box_head.regressed_positives(outputs, sampled)
         if self.edge_head:
-            losses |= self.edge_head.losses(maps, regressed, sampled, generator)
+            losses |= self.edge_head.losses(
+                maps, regressed, sampled.true_boxes, sampled.objects >= 0, generator
+            )
         positives = Positives(regressed, sampled.objects, sampled.rois[sampled.positives])
         return losses | self.branch_losses(maps, positives, generator)
 
