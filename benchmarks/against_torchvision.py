@@ -1,6 +1,8 @@
 """Time frcnn and torchvision's fasterrcnn_resnet50_fpn in turn, on the same weights, photos and input size.
 
-python benchmarks/against_torchvision.py PHOTO... [--device cuda]
+python benchmarks/against_torchvision.py PHOTO...
+
+This is for the CPU, and gpu.py is for a GPU.
 """
 
 import argparse
@@ -37,8 +39,6 @@ def in_turn(jobs, inputs):
     def seconds(job, given):
         started = time.perf_counter()
         job(given)
-        if torch.accelerator.is_available():
-            torch.accelerator.synchronize()
         return time.perf_counter() - started
 
     turns = [[seconds(job, given) for job in jobs.values()] for given in [inputs[0], *inputs]]
@@ -51,28 +51,28 @@ def print_times(title, times):
         print(f"| {name} | {1000 * seconds:.0f} | {times['torchvision'] / seconds:.1f} |", flush=True)
 
 
-def detection(peer, model, paths, device):
+def detection(peer, model, paths):
     @torch.inference_mode()
     def theirs(path):
-        return peer([as_tensor(Image.open(path).convert("RGB")).to(device)])[0]["boxes"].cpu()
+        return peer([as_tensor(Image.open(path).convert("RGB"))])[0]["boxes"]
 
     jobs = {"torchvision": theirs}
-    for precision in dict.fromkeys(["float32", str(Runtime.choose(device).dtype).removeprefix("torch.")]):
+    for precision in dict.fromkeys(["float32", str(Runtime.choose("cpu").dtype).removeprefix("torch.")]):
         for source in (model, "builtin", "builtin-fast"):
             name = "the same model" if source == model else source
-            detector = frcnn.load(source, device=device, precision=precision)
+            detector = frcnn.load(source, device="cpu", precision=precision)
             jobs[f"frcnn, {name}, {precision}"] = partial(detector.detect, threshold=0.05, max_detections=100)
     print_times("From a file to its boxes", in_turn(jobs, paths))
 
 
-def steps(model, photo, device):
+def steps(model, photo):
     network = load_model(model)
     pixels = resized_pixels(photo, network.spec.input.size_for(Size(*photo.size)))
     plain = load_model(model).to("meta")  # where every convolution is counted as an ordinary one
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         plain.feature_maps(Batch.of_pixels(torch.from_numpy(pixels[None]).to("meta")))
-    times = time_steps(TorchBackend(network, Runtime.choose(device, "float32")), pixels, 3)
-    square = torch.randn(2048, 2048, device=device)
+    times = time_steps(TorchBackend(network, Runtime.choose("cpu", "float32")), pixels, 3)
+    square = torch.randn(2048, 2048)
     peak = 2 * len(square) ** 3 / in_turn({"": lambda matrix: matrix @ matrix}, [square] * 9)[""] / 1e9
     rate = counter.get_total_flops() / times["convolutions"] / 1e6
     print(
@@ -82,7 +82,7 @@ def steps(model, photo, device):
     print(f"The convolutions do the work of {rate:.0f} GFLOPS, and a matrix product runs at {peak:.0f}.")
 
 
-def training(peer, model, photos, device):
+def training(peer, model, photos):
     peer.train()
     for name, module in peer.named_modules():
         if isinstance(module, torch.nn.BatchNorm2d) or name in (
@@ -93,22 +93,22 @@ def training(peer, model, photos, device):
     optimiser = torch.optim.SGD(
         [weight for weight in peer.parameters() if weight.requires_grad], RATE, momentum=0.9
     )
-    labels = torch.ones(len(BOXES), dtype=torch.long, device=device)
+    labels = torch.ones(len(BOXES), dtype=torch.long)
 
     def theirs(photo):
-        truth = {"boxes": (BOXES * torch.tensor(photo.size * 2)).to(device), "labels": labels}
-        sum(peer([as_tensor(photo).to(device)], [truth]).values()).backward()
+        truth = {"boxes": (BOXES * torch.tensor(photo.size * 2)), "labels": labels}
+        sum(peer([as_tensor(photo)], [truth]).values()).backward()
         optimiser.step()
         optimiser.zero_grad()
 
-    network, runtime = load_model(model).to(device), Runtime.choose(device, "float32")
+    network, runtime = load_model(model), Runtime.choose("cpu", "float32")
     network.set_trainable_stages(TRAINED_STAGES)
     updater = OptimizerStep(network, Recipe(optimiser="sgd", learning_rate=RATE), runtime)
 
     def ours(photo):
         size = network.spec.input.size_for(Size(*photo.size))
-        boxes = torch.from_numpy(rescale(BOXES.numpy(), Size(1, 1), size)).to(device)
-        pixels = torch.from_numpy(resized_pixels(photo, size)[None]).to(device)
+        boxes = torch.from_numpy(rescale(BOXES.numpy(), Size(1, 1), size))
+        pixels = torch.from_numpy(resized_pixels(photo, size)[None])
         target = Target(Instances(boxes, labels.float(), labels - 1), boxes[:0])
         assert updater.step(network.losses(Batch([size], pixels, targets=[target]), torch.Generator()), 0.5)
 
@@ -118,16 +118,15 @@ def training(peer, model, photos, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", nargs="+")
-    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     photos = [Image.open(path).convert("RGB") for path in options.photos]
     peer = torchvision_model("fasterrcnn_resnet50_fpn", photos[0])
     with tempfile.TemporaryDirectory() as scratch:
         torch.save(peer.state_dict(), checkpoint := Path(scratch) / "peer.pth")
         frcnn.import_model(checkpoint, model := Path(scratch) / "model.safetensors")
-        detection(peer.to(options.device), model, options.photos, options.device)
-        steps(model, photos[0], options.device)
-        training(peer, model, photos[:3] if options.device == "cpu" else photos, options.device)
+        detection(peer, model, options.photos)
+        steps(model, photos[0])
+        training(peer, model, photos[:3])
 
 
 if __name__ == "__main__":

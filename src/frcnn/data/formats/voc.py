@@ -18,7 +18,7 @@ from frcnn.data.deferred import LazyShape
 from frcnn.data.files import SPLITS, read_lines, read_xml, unescaped, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import LIKELY, Claim, root_tag
-from frcnn.data.formats.masks import as_one_object, read_values
+from frcnn.data.formats.mask_values import as_one_object, read_values
 from frcnn.data.geometry import Box, NoAreaError, box_from_centre, envelope, turned_box
 from frcnn.data.images import is_image
 from frcnn.data.tables import optional_number, required_number
