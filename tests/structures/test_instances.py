@@ -17,6 +17,8 @@ from frcnn.inference.backend import Backend
 from frcnn.structures.boxes import Size
 from frcnn.structures.instances import Instances, concatenate, per_instance, transformed
 from frcnn.structures.provenance import Provenance
+from frcnn.structures.rle import Patch
+from frcnn.structures.shapes import Bitmap, Polygons, SoftMask
 from frcnn.structures.transform import Transform
 from frcnn.training.budget import Budget
 from frcnn.training.data.collation import collate
@@ -55,11 +57,43 @@ def test_a_transform_by_hand():
     assert transform.boxes(np.array([[120.0, 60, 160, 100]])).tolist() == [[70, 20, 90, 100]]
 
 
-@given(st.integers(0, 2**31), st.booleans())
-def test_a_transforms_inverse_brings_boxes_back(seed, mirrored):
+def test_an_unturned_transform_keeps_the_name_under_which_features_are_cached():
+    expected = "Transform(window=(0, 0, 4, 3), size=Size(width=4, height=3), mirrored=True)"
+    assert repr(Transform.mirror(Size(4, 3))) == expected
+    assert repr(replace(Transform.mirror(Size(4, 3)), turns=2)) != expected
+
+
+def test_two_turns_and_a_mirroring_flip_vertically_and_one_turn_is_clockwise():
+    point = np.array([10.0, 5])
+    assert Transform((0, 0, 40, 30), Size(40, 30), True, 2).points(point).tolist() == [10, 25]
+    assert Transform((0, 0, 40, 30), Size(30, 40), False, 1).points(point).tolist() == [25, 10]
+
+
+def test_boxes_and_masks_follow_the_pixels_of_top_down_views(tmp_path):
+    mask = np.zeros((96, 128), bool)
+    mask[30:60, 40:50] = mask[50:60, 40:80] = True  # an L, which no flip or turn leaves as it is
+    Image.fromarray(mask).save(path := tmp_path / "a.png")
+    outline = Polygons.of([40, 30, 50, 30, 50, 50, 80, 50, 80, 60, 40, 60])
+    soft = SoftMask(np.where(mask[25:65, 40:80], 1, -1).astype(np.float16), (40, 25, 80, 65))
+    objects = make_objects([[40, 30, 80, 60]] * 3, 0, shape=range(3))
+    shapes = [outline, Bitmap.of(Patch(0, 0, mask)), soft]
+    sample = Sample("a", path, path, objects, Size(128, 96), shapes=shapes)
+    views = Views([sample], ["a"], InputSpec(128), Augmentation(top_down=True, zoom=1, colour=0))
+    seen = set()
+    for number in range(40):
+        view = views[ViewKey(0, number)]
+        bright = view.pixels[..., 0] > 127
+        assert view.target.objects.boxes[0].tolist() == list(Image.fromarray(bright).getbbox())
+        assert all((shape.mask(view.size) == bright).all() for shape in view.target.objects.shapes)
+        seen.add(bright.tobytes())
+    assert len(seen) == 8
+
+
+@given(st.integers(0, 2**31), st.booleans(), st.integers(0, 3))
+def test_a_transforms_inverse_brings_boxes_back(seed, mirrored, turns):
     rng = np.random.default_rng(seed)
     window, *boxes = np.sort(rng.uniform(0, 500, (4, 2, 2)), axis=1).reshape(-1, 4) + np.array([0, 0, 1, 1])
-    transform = Transform(tuple(window), Size(*rng.integers(1, 900, 2)), mirrored)
+    transform = Transform(tuple(window), Size(*rng.integers(1, 900, 2)), mirrored, turns)
     assert transform.inverse(Size(640, 520)).boxes(transform.boxes(np.array(boxes))) == pytest.approx(
         np.array(boxes)
     )

@@ -12,6 +12,9 @@ class Augmentation(Settings, frozen=True):
 
     mirror: bool = True
     """Whether every second view is flipped horizontally. Turn it off where left and right differ."""
+    top_down: bool = False
+    """Whether the images have no up and down, like those from a satellite or a microscope. Views are then
+    also turned by quarters, which with `mirror` includes the vertical flip."""
     zoom: Annotated[float, Meta(ge=1, le=8)] = 1.35
     """The largest factor by which a view is shrunk, or enlarged and cropped. 1 turns scale jitter off."""
     colour: Fraction = 0.2

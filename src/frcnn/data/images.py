@@ -209,14 +209,14 @@ def cropped(image: Image.Image, box: tuple[Any, ...]) -> Image.Image:
 
 def resampled(image: Image.Image, transform: Transform) -> Pixels:
     """The pixels of a transform's output. Training and detection must resample alike."""
-    size = transform.size
+    size = transform.unturned_size
     window = transform.window
     if window == (0, 0, *image.size):
         # The width first, to round as an ONNX file does. Pillow's own order depends on the shape.
         image = image.resize((size.width, image.height), Image.Resampling.BILINEAR, reducing_gap=3)
         window = (0, 0, *image.size)
     image = image.resize(size, Image.Resampling.BILINEAR, window, reducing_gap=3)
-    return np.array(ImageOps.mirror(image) if transform.mirrored else image)
+    return transform.oriented(np.asarray(image)).copy()
 
 
 def resized_pixels(image: Image.Image, size: Size) -> Pixels:
@@ -226,14 +226,14 @@ def resized_pixels(image: Image.Image, size: Size) -> Pixels:
 def resampled_without_antialias(image: Image.Image, transform: Transform) -> NDArray[Any]:
     """Like `resampled`, but with no smoothing and no rounding, as torchvision's models expect."""
     pixels = np.asarray(cropped(image, transform.window))
-    for axis, length in ((1, transform.size.width), (0, transform.size.height)):
+    for axis, length in zip((1, 0), transform.unturned_size, strict=True):
         last = pixels.shape[axis] - 1
         points = ((np.arange(length) + 0.5) * (last + 1) / length - 0.5).clip(0, last)
         before = points.astype(int)
         near = pixels.take(before, axis).astype(np.float32, copy=False)
         far = pixels.take(np.minimum(before + 1, last), axis).astype(np.float32, copy=False)
         pixels = near + (far - near) * (points - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
-    return pixels[:, ::-1] if transform.mirrored else pixels
+    return transform.oriented(pixels)
 
 
 def inspect_image(path: Path) -> ImageHeader:

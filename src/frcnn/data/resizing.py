@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from frcnn.data.images import QUARTER_TURNS, ImageHeader
 from frcnn.structures.boxes import Floats, Size
-from frcnn.structures.rle import Patch
-from frcnn.structures.shapes import Bitmap, Polygons, Shape
+from frcnn.structures.shapes import Shape
 from frcnn.structures.transform import Transform
 
 _ROUNDING = 1.02  # by which a box that fits may overhang
 _OVERHANG = 1.1  # a box that reaches further was not drawn on an image of that size
 _MIN_TELLING_BOXES = 20
+_MIRRORED_AND_TURNS = {None: (False, 0), 5: (True, 3), 6: (False, 1), 7: (True, 1), 8: (False, 3)}  # by EXIF
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,43 +70,25 @@ class Resize:
             f"but it is {self.size.width}x{self.size.height}; {done}"
         )
 
+    @property
+    def transform(self) -> Transform:
+        return Transform((0, 0, *self.recorded), self.size, *_MIRRORED_AND_TURNS[self.orientation])
+
     def moved_objects(self, objects: NDArray[np.void]) -> NDArray[np.void]:
         scales = np.divide(self.size, self.upright)
         moved = objects.copy()
         if self.orientation:
             moved["sides"] = objects["sides"][:, ::-1]
             moved["height"] = moved["sides"][:, 1]
-        moved["box"] = self._turned(objects["box"]) * np.tile(scales, 2)
+        moved["box"] = self.transform.boxes(objects["box"])
         moved["sides"] *= scales
         moved["height"] *= scales[1]
         moved["area"] *= scales.prod()
         return moved
 
     def moved_shape(self, shapes: Sequence[Shape | None], index: int) -> Shape | None:
-        if (shape := shapes[index]) is None:
-            return None
-        if self.orientation:
-            shape = self._turned_shape(shape)
-        return shape.transformed(Transform.resize(self.upright, self.size))
-
-    def _turned(self, boxes: Floats) -> Floats:
-        if not self.orientation:
-            return boxes
-        y1, x1, y2, x2 = boxes.T  # every quarter turn is a transposition, then mirrorings
-        if self.orientation in (6, 7):
-            x1, x2 = self.upright.width - x2, self.upright.width - x1
-        if self.orientation in (7, 8):
-            y1, y2 = self.upright.height - y2, self.upright.height - y1
-        return np.stack([x1, y1, x2, y2], axis=1)
-
-    def _turned_shape(self, shape: Shape) -> Shape:
-        if isinstance(shape, Polygons):  # a point is a box of no size
-            return Polygons.of(*(self._turned(np.tile(part, 2))[:, :2] for part in shape.parts))
-        patch = shape.patch(self.recorded)
-        left, top, _, _ = self._turned(np.array([patch.box], float))[0]
-        down = -1 if self.orientation in (7, 8) else 1
-        across = -1 if self.orientation in (6, 7) else 1
-        return Bitmap.of(Patch(int(left), int(top), patch.pixels.T[::down, ::across]))
+        shape = shapes[index]
+        return shape and shape.transformed(self.transform)
 
 
 def with_wrong_sizes(resizes: Collection[Resize]) -> set[Resize]:

@@ -25,6 +25,9 @@ class Size(NamedTuple):
     width: int
     height: int
 
+    def turned(self, quarters: int) -> "Size":
+        return Size(self.height, self.width) if quarters % 2 else self
+
 
 def sides(boxes: Floats) -> Floats:
     """The [..., 2] widths and heights."""

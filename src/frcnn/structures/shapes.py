@@ -99,7 +99,15 @@ class Bitmap(Shape):
 
     def transformed(self, transform: Transform) -> Self:
         mirrored = self.mirrored != transform.mirrored
-        return replace(self, window=_moved(self.window, transform), mirrored=mirrored)
+        window = _moved(self.window, transform)
+        if not transform.turns:
+            return replace(self, window=window, mirrored=mirrored)
+        size = rle.size_of(self.grid)
+        turn = Transform((0, 0, *size), size.turned(transform.turns), mirrored, transform.turns)
+        source = rle.decode(self.grid)
+        left, top, _, _ = map(int, _moved(source.box, turn))
+        runs = Patch(left, top, turn.oriented(source.pixels)).runs(turn.size)
+        return type(self)(rle.from_runs(runs, turn.size), window)
 
     def patch(self, size: Size) -> Patch:
         source = rle.decode(self.grid)
@@ -139,8 +147,7 @@ class SoftMask(Shape):
         return self.window
 
     def transformed(self, transform: Transform) -> Self:
-        levels = self.levels[:, ::-1] if transform.mirrored else self.levels
-        return replace(self, levels=levels, window=_moved(self.window, transform))
+        return replace(self, levels=transform.oriented(self.levels), window=_moved(self.window, transform))
 
     def patch(self, size: Size) -> Patch:
         cells = len(self.levels)

@@ -1,4 +1,4 @@
-"""Views of the training images: as they are, or zoomed, mirrored and recoloured."""
+"""Views of the training images: as they are, or zoomed, mirrored, turned and recoloured."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -92,7 +92,9 @@ class Views(torch.utils.data.Dataset[View]):
         x1, y1, x2, y2 = clip(rescale(crop, zoomed, original), original).tolist()
         mirrored = augmentation.mirror and key.number % 2 == 1
         factors = 1 + rng.uniform(-augmentation.colour, augmentation.colour, len(_ENHANCERS))
-        return Rendering(Transform((x1, y1, x2, y2), size, mirrored), tuple(factors.tolist()))
+        turns = int(rng.integers(4)) if augmentation.top_down else 0
+        transform = Transform((x1, y1, x2, y2), size.turned(turns), mirrored, turns)
+        return Rendering(transform, tuple(factors.tolist()))
 
     def truth(self, key: ViewKey) -> View:
         """A view without its pixels, for which no file is opened."""
