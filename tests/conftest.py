@@ -110,6 +110,14 @@ def detector(run):
 
 
 @pytest.fixture(scope="session")
+def word_model(made_once):
+    """The folder of a tiny zero-shot detector with random weights."""
+    from word_models import write_word_model  # transformers takes a while to import
+
+    return made_once("word-model", write_word_model)
+
+
+@pytest.fixture(scope="session")
 def browser():
     """Headless Chromium, which is slow to start and so is shared."""
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):

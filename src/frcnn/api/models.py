@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from frcnn.api.datasets import as_dataset
 from frcnn.api.distributed import join_process_group
+from frcnn.api.words import as_words
 from frcnn.config.presets import with_masks
 from frcnn.config.settings import from_paper
 from frcnn.config.spec import MAX_SIDE, MIN_SIDE, MIN_TILE
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 def load(
     path: PathLike | None = None,
     *,
+    words: str | Sequence[str] | None = None,
     tile: int | None = None,
     size: int | None = None,
     settings: Mapping[str, object] | None = None,
@@ -35,6 +37,7 @@ def load(
 ) -> Detector:
     """Load a model: the built-in one, a `.safetensors` or `.onnx` file, a run's folder, or a released name.
 
+    Given `words`, those are the classes, and `path` may name another of transformers' zero-shot detectors.
     `tile` cuts large images into tiles of that many pixels, and 0 takes them whole. `size` is the long side
     of the network's input, which trades accuracy for speed. Without those the model does as it did in
     training. `settings` changes fields of the model that need no training, by their dotted names.
@@ -49,6 +52,18 @@ def load(
     options += [] if precision == "auto" else [f"--precision {precision}"]
     options += ["--agnostic-nms"] if agnostic_nms else []
     origin = Origin("builtin" if path is None else str(path), tuple(options))
+    if words is not None:
+        if size or settings or masks:
+            raise SettingError("a detector of words has its own size and settings, and gives no masks")
+        from frcnn.model.runtime import Runtime
+        from frcnn.weights.zero_shot import DEFAULT_MODEL, load_word_backend
+
+        words = as_words(words)
+        runtime = Runtime.choose(device, precision)
+        origin = Origin(str(path or DEFAULT_MODEL), (f"--words {','.join(words)}", *options))
+        word_backend = load_word_backend(path, words, runtime)
+        note(f"Running {origin.name} on {runtime}.")
+        return Detector(word_backend, tile, origin=origin, agnostic_nms=agnostic_nms)
     if path is not None and Path(path).suffix.lower() == ".onnx":
         if size or settings or precision not in ("auto", "float32"):
             raise SettingError(f"the size, settings and precision of {path} were fixed when it was exported")

@@ -24,6 +24,10 @@ Model = Annotated[
         show_default="builtin",
     ),
 ]
+Words = Annotated[
+    list[str] | None,
+    Option(metavar="A,B", help="Find what these words or phrases name, with no trained model."),
+]
 PRESET_NAMES = f"{', '.join(PRESETS)}.\n\nThe paper's: {', '.join(PAPER_PRESETS)}."
 Preset = Annotated[str, Option(help=PRESET_NAMES)]
 Backbone = Annotated[
@@ -79,6 +83,7 @@ class ModelOptions:
     """How to load a model, for every command that runs one."""
 
     model: Model = None
+    words: Words = None
     tile: Tile = None
     size: InputSide = None
     settings: ModelSettings = None
@@ -92,6 +97,7 @@ class ModelOptions:
         changes = parse_settings(self.settings)
         return load(
             self.model,
+            words=self.words and ",".join(self.words),
             tile=self.tile,
             size=self.size,
             settings=changes,

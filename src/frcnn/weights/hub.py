@@ -1,14 +1,15 @@
-"""Finding the file of a backbone's pretrained weights, and downloading it on first use."""
+"""Finding pretrained weights, and downloading them on first use."""
 
 import hashlib
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 from urllib.error import URLError
 
-from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
 from frcnn.utils.console import log
@@ -18,6 +19,7 @@ from frcnn.utils.files import home
 T = TypeVar("T")
 
 _HUB_FILE = "model.safetensors"
+_MODEL_FILES = ["*.safetensors", "*.json", "*.txt"]  # no code, and no pickle
 # The built-in model demands this backbone's checksum, so a later upload must not take its place.
 _REVISIONS = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
 _PAUSES = (1, 3, 10)  # seconds, before each further try
@@ -47,6 +49,21 @@ def fetch(source: str) -> Path:
         raise ModelError(
             f"the pretrained backbone {source} could not be downloaded ({type(error).__name__}). Fetch "
             f"https://huggingface.co/{source}/resolve/{revision}/{_HUB_FILE} and save it as {by_hand}"
+        ) from error
+
+
+def fetch_folder(name: str) -> Path:
+    """The folder of one of transformers' models on the hub, with its configuration and its tokenizer."""
+    snapshot = partial(snapshot_download, name, allow_patterns=_MODEL_FILES)
+    try:
+        with suppress(EntryNotFoundError):
+            return Path(snapshot(local_files_only=True))
+        with _without_telemetry():
+            return Path(retried(snapshot, name))
+    except Exception as error:
+        raise ModelError(
+            f"{name} is no folder here, and could not be downloaded ({type(error).__name__}). Save the files "
+            f"of https://huggingface.co/{name} in a folder, and give that as the model"
         ) from error
 
 

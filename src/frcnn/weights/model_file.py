@@ -158,6 +158,8 @@ def backbone_tensors(network: Network) -> Weights:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[Path]:
+    if (path / "config.json").is_file() and not (path / "settings.json").exists():
+        raise ModelError(f"{path} is the folder of one of transformers' models, which needs --words")
     path = path / MODEL_NAME if path.is_dir() else path
     if not path.exists():
         names = f"; the released models are {', '.join(RELEASED)}" if "rcnn_" in path.name else ""
