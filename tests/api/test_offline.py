@@ -16,6 +16,7 @@ from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
 from typer.main import get_command
 
 from clips import picture_of, write_clip
+from firefox import wait_for
 from frcnn.cli import app
 from frcnn.weights import hub
 from shapes import SMALL_FROZEN_MODEL, as_options
@@ -98,6 +99,7 @@ def test_no_command_tries_to_connect(offline, few_shapes, tmp_path):
         "detect": ["photo.png", "clip.mp4", "--size=56", "--out=drawn"],
         "evaluate": ["data", "--model=run", "--report=report.html"],
         "data review": ["data", "--model=run", "--out=review"],
+        "data next": ["photo.png", "--model=run"],
         "import": ["peer.pth", "--preset=fasterrcnn_mobilenet_v3_large_320_fpn", "--out=peer.safetensors"],
         "info": ["--backbone=resnet18"],
         "bench": ["--model=run", "--repeats=1"],
@@ -107,7 +109,8 @@ def test_no_command_tries_to_connect(offline, few_shapes, tmp_path):
         "tables": ["data", "--out=tables", "--preset=dinov2-small", "--only=noise", "--epochs=1", *small],
         "serve": ["--model=model.onnx", "--port=0"],
     }
-    assert commands.keys() == set(command_names(get_command(app)))
+    labelling = [sys.executable, "-m", "frcnn", "label", "photo.png", "--out=labels", "--port=0"]
+    assert {*commands, "label"} == set(command_names(get_command(app)))
     lines = json.dumps([[*name.split(), *arguments] for name, arguments in commands.items()])
     with subprocess.Popen(
         [sys.executable, "-c", HOST, lines], cwd=tmp_path, env=offline, stderr=subprocess.PIPE, text=True
@@ -123,6 +126,15 @@ def test_no_command_tries_to_connect(offline, few_shapes, tmp_path):
                 assert {client.get(page).status_code for page in ("/docs", "/redoc")} == {404}
             host.send_signal(signal.SIGINT)
             assert "Traceback" not in host.communicate(timeout=60)[1]
+        finally:
+            host.kill()
+    with subprocess.Popen(
+        [*labelling, "--model=model.onnx"], cwd=tmp_path, env=offline, stderr=subprocess.PIPE, text=True
+    ) as host:
+        try:
+            address = host.stderr.readline().split()[-1]
+            with httpx.Client(base_url=address, trust_env=False, timeout=60) as client:
+                wait_for(lambda: not client.post("/api/next").json()["waiting"])
         finally:
             host.kill()
     assert (tmp_path / "refused.txt").read_text() == ""

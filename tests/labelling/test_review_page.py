@@ -54,6 +54,29 @@ def test_from_a_suspect_to_a_mended_dataset(sized_page, reviewed, cli, tmp_path)
     assert sorted(labels_of(frcnn.read_dataset(tmp_path / "mended"))) == sorted(expected)
 
 
+def test_a_mend_is_corrected_on_its_card_and_a_duplicate_shows_both_boxes(page, reviewed, tmp_path):
+    page.goto((reviewed / "review/index.html").as_uri())
+    cards = page.locator("article")
+    expect(cards.filter(has_text="duplicate").locator("rect.label, rect.twin")).to_have_count(2)
+    cards.filter(has_text="missing label").get_by_role("button", name="Correct").click()
+    box = page.locator("#editor .edge").bounding_box()
+    right, middle = box["x"] + box["width"], box["y"] + box["height"] / 2
+    page.mouse.move(right, middle)
+    page.mouse.down()
+    page.mouse.move(right + box["width"] / 2, middle)
+    page.mouse.up()
+    page.select_option("#new-class", FORMULA)
+    page.get_by_role("button", name="Accept as corrected").click()
+    expect(page.locator("#tally")).to_contain_text("1 accepted")
+    page.reload()
+    with page.expect_download() as download:
+        page.click("#save")
+    download.value.save_as(saved := tmp_path / "decisions.csv")
+    mended = frcnn.mend_dataset(reviewed / "data", saved)
+    (added,) = [list(image)[-1] for image in mended if image.path.stem == "missing"]
+    assert (added.name, added.box) == (FORMULA, pytest.approx((5, 5, 35, 35), abs=0.3))
+
+
 def test_many_suspects_come_a_part_at_a_time_and_a_limit_is_stated(page, reviewed, tmp_path, monkeypatch):
     monkeypatch.setattr(review_page, "MAX_CARDS", 100)
     dataset = clean(frcnn.read_dataset(reviewed / "data"))[0]
@@ -120,7 +143,7 @@ def test_keys_go_on_from_a_click_and_never_change_a_decision(page, long_review):
     click(page, 0, "accept")
     page.keyboard.type("rr")
     assert decisions(page) == {0: "accept", 1: "reject", 2: "accept", 3: "reject"}
-    page.locator("article svg").first.click()
+    page.locator("article > svg").first.click()
     page.keyboard.type("r")
     assert decisions(page) == {0: "accept", 1: "reject", 2: "accept", 3: "reject"}
 

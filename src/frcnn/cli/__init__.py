@@ -13,6 +13,7 @@ from frcnn.cli import data
 from frcnn.cli.detect import detect
 from frcnn.cli.evaluate import evaluate
 from frcnn.cli.help import Commands
+from frcnn.cli.label import label, next_
 from frcnn.cli.models import export, import_
 from frcnn.cli.paper import bench, info, propose, recall, steps, tables
 from frcnn.cli.serve import serve
@@ -28,10 +29,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (detect, train, evaluate, serve, import_, export):
+for command in (detect, label, train, evaluate, serve, import_, export):
     app.command(command.__name__.rstrip("_"))(command)
 for study in (info, bench, steps, propose, recall, tables):
     app.command(rich_help_panel="The paper")(study)
+data.app.command("next")(next_)
 app.add_typer(data.app, name="data")
 
 

@@ -1,1 +1,4 @@
-"""Finding wrong labels, and mending them. Only `cross_validation` imports torch."""
+"""Labelling photos with a model's help, and finding and mending wrong labels.
+
+Only `cross_validation` and `assisted.learner` import torch.
+"""

@@ -14,9 +14,9 @@ from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.images import read_image
 from frcnn.data.writers import WRITERS
 from frcnn.labelling.suspects import Kind, Suspect, image_name
-from frcnn.labelling.table import HEADER, undecided_row
+from frcnn.labelling.table import HEADER, as_cells, row_parts, undecided_row
 from frcnn.report.saving import base64_jpeg
-from frcnn.structures.boxes import Floats, intersection, sides
+from frcnn.structures.boxes import Floats, intersection, iou, sides
 from frcnn.training.budget import Budget
 from frcnn.utils.console import log, recorded_warnings, track
 from frcnn.utils.errors import ImageError
@@ -65,6 +65,7 @@ def write_page(
             "id": hashlib.sha256(rows.encode()).hexdigest()[:16],
             "header": HEADER,
             "kinds": list(Kind),
+            "classes": [(name, as_cells(name)) for name in dataset.classes],
             "cards": cards,
         },
     )
@@ -94,13 +95,20 @@ def _cards(
 
 def _card(suspect: Suspect, sample: Sample, dataset: Dataset, image: Image.Image | None) -> dict[str, object]:
     assert sample.size is not None
-    window = _window(np.array([suspect.box, suspect.new_box or suspect.box]), np.array(sample.size))
     boxes = sample.objects["box"]
+    is_alike = sample.objects["label"] == dataset.label_of.get(suspect.name)
+    itself = np.flatnonzero(is_alike & (boxes == suspect.box).all(axis=1))[-1:]
+    overlaps = iou(boxes, np.array([suspect.box]))[:, 0] * is_alike
+    overlaps[itself] = 0
+    twin = np.argsort(-overlaps)[: int(suspect.kind is Kind.DUPLICATE and overlaps.any())]
+    around = np.array([suspect.box, suspect.new_box or suspect.box, *boxes[twin]])
+    window = _window(around, np.array(sample.size))
     shown = intersection(boxes, window)
-    shown[np.flatnonzero((boxes == suspect.box).all(axis=1))[-1:]] = 0  # the suspect itself
+    shown[[*itself, *twin]] = 0
     neighbours = np.argsort(-shown)[: min(np.count_nonzero(shown), _MAX_NEIGHBOURS)]
     return {
         "row": undecided_row(suspect, dataset),
+        "rowParts": row_parts(suspect, dataset),
         "image": image_name(suspect.image, dataset),
         "kind": suspect.kind,
         "score": round(suspect.score, 2),
@@ -108,6 +116,7 @@ def _card(suspect: Suspect, sample: Sample, dataset: Dataset, image: Image.Image
         "newName": suspect.new_name,
         "box": np.round(suspect.box, 1).tolist(),
         "newBox": suspect.new_box and np.round(suspect.new_box, 1).tolist(),
+        "twin": boxes[twin[0]].round(1).tolist() if len(twin) else None,
         "neighbours": boxes[neighbours].round(1).tolist(),
         "window": window.tolist(),
         "picture": image and _crop(image, window),

@@ -72,6 +72,16 @@ def undecided_row(suspect: Suspect, dataset: Dataset) -> str:
     return table_text([suspect], dataset).removeprefix(HEADER).removesuffix("\n")
 
 
+def row_parts(suspect: Suspect, dataset: Dataset) -> tuple[str, str]:
+    """A suspect's cells before the new_ columns, and its proposal. A correction goes between them."""
+    cells = _cells(suspect, dataset)
+    return as_cells(*cells[: COLUMNS.index("new_class")]), as_cells(cells[COLUMNS.index("proposed")])
+
+
+def as_cells(*values: str | float) -> str:
+    return csv_text([], [values]).strip("\n")
+
+
 def is_table(path: Path) -> bool:
     return first_bytes(path).startswith(HEADER.partition("proposed")[0].encode())
 

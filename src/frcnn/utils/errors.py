@@ -12,6 +12,15 @@ class DatasetError(FrcnnError):
     """Annotations or detections cannot be read."""
 
 
+class NoLabelsError(DatasetError):
+    """A folder holds no labels in a known format. It may hold photos that are yet to be labelled."""
+
+    def __init__(self, message: str, has_suspects: bool = False) -> None:
+        super().__init__(message)
+        self.has_suspects = has_suspects
+        """Whether the message names a file that may have been meant as labels."""
+
+
 class ImageError(FrcnnError):
     """An image cannot be read."""
 

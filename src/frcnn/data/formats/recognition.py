@@ -1,5 +1,6 @@
 """The one place that decides among the formats' claims."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
@@ -11,7 +12,7 @@ from frcnn.data.folder import Folder
 from frcnn.data.formats import csv, masks
 from frcnn.data.formats.claims import POSSIBLE, RESEMBLES, Claim, json_keys, quoted
 from frcnn.data.formats.unread import is_json_as_text, possible_label_files, unread_warnings
-from frcnn.utils.errors import DatasetError
+from frcnn.utils.errors import DatasetError, NoLabelsError
 
 # A project often keeps its first labels beside a copy in one of these, which is then the one to read.
 _COMMON = ("voc", "coco", "yolo", "cvat", "labelme", "labelstudio", "csv", "imagefolder")
@@ -93,9 +94,13 @@ def _decide(folder: Folder, claims: Mapping[str, Claim]) -> Dataset:
     if top < POSSIBLE:
         known = f"a known layout ({', '.join(FORMATS)})"
         hint = _hint(folder, claims)
+        has_suspects = bool(hint)
+        if folder.images and not has_suspects:
+            known = "a known layout"
+            hint = _next_steps(folder.root)
         if folder.root.name.lower() in _PARTS_OF_A_DATASET:
-            hint += ". Name the folder that holds both the images and the labels"
-        raise DatasetError(f"{folder.root} holds no labels in {known}{hint}")
+            hint += ". Name the folder that holds both the images and the labels, if there is one"
+        raise NoLabelsError(f"{folder.root} holds no labels in {known}{hint}", has_suspects)
     rivals = {name: claim for name, claim in claims.items() if claim.confidence == top}
     datasets: dict[str, Dataset | DatasetError] = {}
     for name, claim in rivals.items():
@@ -115,6 +120,14 @@ def _decide(folder: Folder, claims: Mapping[str, Claim]) -> Dataset:
             raise DatasetError(f"{dataset}. Or read the folder's other labels, with --format {others[0]}")
         raise dataset
     return dataset
+
+
+def _next_steps(photos: Path) -> str:
+    name = shlex.quote(str(photos))
+    return (
+        f", only photos. To label them with a model's help, run `frcnn label {name} --out labels`. "
+        f'To train without labels, run `frcnn train {name} --words "lemon, kiwi" --out runs/mine`'
+    )
 
 
 def _without_strays(datasets: Mapping[str, Dataset | DatasetError]) -> list[str]:

@@ -1,6 +1,8 @@
+// The page puts editor.js before this, in one module.
+
 const CARDS_AT_ONCE = 60;
 const FILTERS = ["kind", "class", "state"];
-const KEYS = { a: "accept", r: "reject" };
+const KEYS = { a: "accept", r: "reject", c: "correct" };
 const MENDS = {
   "missing label": (card) => `Add this ${card.name}.`,
   "wrong class": (card) => `Change ${card.name} to ${card.newName}.`,
@@ -10,20 +12,25 @@ const MENDS = {
 };
 
 const element = (id) => document.getElementById(id);
-const { id, header, kinds, cards } = JSON.parse(element("review").textContent);
+const { id, header, kinds, classes, cards } = JSON.parse(element("review").textContent);
 // Each decision is stored under a key of its own, so that no tab writes over what another has decided.
 const storageKey = (rank) => `frcnn-review-${id}-${rank}`;
 const unstored = new Map(); // by rank, the decisions that the browser would not store
 let matching = []; // the ranks that pass the filters
 let atRisk = false; // whether closing the page would lose a decision
+const editor = new Editor(element("editor"), { single: true, colourOf: () => "var(--proposed)", changed: showCorrection });
 
-function decisionOn(rank) {
+// A decision is stored as its word, or as the JSON of the corrected label that was accepted.
+function stored(rank) {
   try {
     return unstored.get(rank) ?? localStorage.getItem(storageKey(rank)) ?? "";
   } catch {
     return "";
   }
 }
+
+const correctionOf = (rank) => (stored(rank).startsWith("{") ? JSON.parse(stored(rank)) : null);
+const decisionOn = (rank) => (correctionOf(rank) ? "accept" : stored(rank));
 
 function remember(rank, decision) {
   try {
@@ -37,6 +44,7 @@ function remember(rank, decision) {
 }
 
 const decidedRanks = () => [...cards.keys()].filter(decisionOn);
+const pictureOf = (card) => `data:image/jpeg;base64,${card.picture}`;
 const rankOf = (article) => Number(article.dataset.rank);
 const classesOf = (card) => (card.newName === null ? [card.name] : [card.name, card.newName]);
 
@@ -47,46 +55,72 @@ function offer(select, everything, values, order) {
   select.append(new Option(everything, ""), ...options);
 }
 
-function place(shape, [x1, y1, x2, y2]) {
-  for (const [name, value] of Object.entries({ x: x1, y: y1, width: x2 - x1, height: y2 - y1 })) {
-    shape.setAttribute(name, value);
-  }
-}
-
-function draw(svg, card) {
-  const [left, top, right, bottom] = card.window;
-  svg.setAttribute("viewBox", `${left} ${top} ${right - left} ${bottom - top}`);
-  svg.setAttribute("aria-label", `${card.name} in ${card.image}`);
-  place(svg.firstElementChild, card.window);
-  if (card.picture) svg.firstElementChild.setAttribute("href", `data:image/jpeg;base64,${card.picture}`);
+function draw(svg, card, correction) {
   const outlines = card.neighbours.map((box) => ["neighbour", box]);
-  outlines.push([card.kind === "missing label" ? "proposed" : "label", card.box]);
-  if (card.newBox) outlines.push(["proposed", card.newBox]);
-  for (const [role, box] of outlines) {
-    const outline = svg.appendChild(document.createElementNS(svg.namespaceURI, "rect"));
-    outline.classList.add(role);
-    place(outline, box);
-  }
+  if (card.twin) outlines.push(["twin", card.twin]);
+  if (card.kind !== "missing label") outlines.push(["label", card.box]);
+  const proposed = correction?.box ?? (card.kind === "missing label" ? card.box : card.newBox);
+  if (proposed) outlines.push(["proposed", proposed]);
+  svg.replaceChildren(svg.firstElementChild);
+  for (const [role, box] of outlines) shape(svg, "rect", { class: role, ...rectangle(box) });
 }
 
 function articleFor(rank) {
   const card = cards[rank];
   const article = element("card").content.firstElementChild.cloneNode(true);
   article.dataset.rank = rank;
-  draw(article.querySelector("svg"), card);
+  const svg = article.querySelector("svg");
+  svg.setAttribute("viewBox", Object.values(rectangle(card.window)).join(" "));
+  svg.setAttribute("aria-label", `${card.name} in ${card.image}`);
+  shape(svg, "image", { ...rectangle(card.window), preserveAspectRatio: "none", ...(card.picture && { href: pictureOf(card) }) });
   article.querySelector(".kind").textContent = card.kind;
   article.querySelector(".score").textContent = card.score.toFixed(2);
-  article.querySelector(".mend").textContent = MENDS[card.kind](card);
   Object.assign(article.querySelector("a"), { textContent: card.image, href: card.link });
   showDecision(article);
   return article;
 }
 
 function showDecision(article) {
-  article.dataset.decision = decisionOn(rankOf(article));
-  for (const button of article.querySelectorAll("button")) {
+  const rank = rankOf(article);
+  const card = cards[rank];
+  const correction = correctionOf(rank);
+  article.dataset.decision = decisionOn(rank);
+  draw(article.querySelector("svg"), card, correction);
+  const mend = correction ? `Label it ${correction.name}, in the box that you set.` : MENDS[card.kind](card);
+  article.querySelector(".mend").textContent = mend;
+  for (const button of article.querySelectorAll("button[value]")) {
     button.setAttribute("aria-pressed", button.value === article.dataset.decision);
   }
+}
+
+function correct(article) {
+  const rank = rankOf(article);
+  const card = cards[rank];
+  const label = correctionOf(rank) ?? { name: card.newName ?? card.name, box: card.newBox ?? card.box };
+  const dialog = element("correction");
+  dialog.returnValue = "";
+  dialog.onclose = () => {
+    if (dialog.returnValue !== "accept") return;
+    decide(article, JSON.stringify(editor.labels[0]));
+    mark(nextUndecided(rank));
+  };
+  dialog.showModal();
+  const context = card.twin ? [card.twin, ...card.neighbours] : card.neighbours;
+  editor.show({ picture: card.picture && pictureOf(card), bounds: card.window, labels: [label], context });
+  showCorrection();
+  editor.element.focus();
+}
+
+function showCorrection() {
+  element("new-class").value = editor.labels[0].name;
+  element("undo").disabled = !editor.canUndo;
+}
+
+function rowOf(rank) {
+  const correction = correctionOf(rank);
+  if (!correction) return `${cards[rank].row}${decisionOn(rank)}\n`;
+  const [suspect, proposed] = cards[rank].rowParts;
+  return `${[suspect, new Map(classes).get(correction.name), ...correction.box, proposed, "accept"].join(",")}\n`;
 }
 
 function showTally() {
@@ -162,7 +196,7 @@ function mark(article) {
 }
 
 function save() {
-  const rows = decidedRanks().map((rank) => `${cards[rank].row}${decisionOn(rank)}\n`);
+  const rows = decidedRanks().map(rowOf);
   const file = new Blob([header, ...rows], { type: "text/csv" });
   Object.assign(document.createElement("a"), { href: URL.createObjectURL(file), download: "decisions.csv" }).click();
   atRisk = false;
@@ -171,18 +205,26 @@ function save() {
 element("cards").addEventListener("click", ({ target }) => {
   if (!target.matches("button")) return;
   const article = target.closest("article");
+  if (target.matches(".correct")) return correct(article);
   // A second click on the same button takes the decision back.
   if (article.dataset.decision === target.value) return decide(article, "");
   decide(article, target.value);
   nextUndecided(rankOf(article))?.focus({ preventScroll: true });
 });
 addEventListener("keydown", (event) => {
+  if (element("correction").open) {
+    if (event.target !== editor.element) return;
+    if (event.key === "Enter") element("correct").click();
+    if (event.key === "Enter" || editor.handleKey(event)) event.preventDefault();
+    return;
+  }
   const decision = KEYS[event.key.toLowerCase()];
   if (!decision || event.ctrlKey || event.metaKey || event.altKey) return;
   event.preventDefault(); // or a filter that was just chosen would jump to an option with that letter
   if (event.repeat) return;
   const article = event.target.closest("article");
   if (article && awaitsKey(article)) {
+    if (decision === "correct") return correct(article);
     decide(article, decision);
     mark(nextUndecided(rankOf(article)));
   } else {
@@ -200,6 +242,9 @@ addEventListener("pageshow", () => {
 for (const id of FILTERS) element(id).addEventListener("change", changeFilter);
 element("more").addEventListener("click", showMore);
 element("save").addEventListener("click", save);
+element("undo").addEventListener("click", () => editor.undo());
+element("new-class").addEventListener("change", ({ target }) => editor.rename(target.value));
+element("new-class").append(...classes.map(([name]) => new Option(name, name)));
 
 offer(element("kind"), "All kinds", cards.map((card) => card.kind), (a, b) => kinds.indexOf(a) - kinds.indexOf(b));
 offer(element("class"), "All classes", cards.flatMap(classesOf), new Intl.Collator(undefined, { numeric: true }).compare);

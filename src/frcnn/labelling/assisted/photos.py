@@ -1,0 +1,105 @@
+"""What there is to label: a folder's photos, a dataset's images, or the frames of videos."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from io import BytesIO
+from pathlib import Path
+
+from PIL import Image
+
+from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.files import as_file_name, folder_of
+from frcnn.data.formats import read_dataset
+from frcnn.data.image_files import opened, save_image
+from frcnn.data.images import inspect_image, is_image, read_image
+from frcnn.data.outlines import outlined_fraction, without_outlines
+from frcnn.data.problems import summarise
+from frcnn.inference.sources import find_images, is_video
+from frcnn.labelling.assisted.project import Project, printable
+from frcnn.utils.console import log, warn_all
+from frcnn.utils.errors import ImageError, NoLabelsError, needing_extra
+from frcnn.utils.files import relative_path
+
+FRAME_SECONDS = 1
+_QUALITY = 92
+_MAX_SHOWN_SIDE = 8192
+
+
+def read_photos(source: Path) -> Dataset:
+    """A dataset with its labels in its images' pixels, or else a folder's photos or videos, unlabelled."""
+    if not (is_image(source) or is_video(source)):
+        try:
+            dataset = read_dataset(source)
+        except NoLabelsError as error:
+            if error.has_suspects:
+                log.warning("%s. Its photos are taken as unlabelled", error)
+        else:
+            warn_all(dataset.warnings)
+            dataset, problems = dataset.in_image_pixels()
+            summarise(problems)
+            return dataset if outlined_fraction(dataset) else without_outlines(dataset)
+    samples = (Sample(path.stem, path, path, labelled=False) for path in find_images([source]))
+    return Dataset(source, (), tuple(samples))
+
+
+def add_photos(project: Project, dataset: Dataset) -> None:
+    """All but the videos."""
+    project.add_classes(dataset.classes)
+    root = dataset.folder or folder_of(dataset.path)
+    missing = []
+    for sample in dataset.samples:
+        if is_video(sample.path) or sample.path.is_relative_to(project.folder):
+            continue
+        try:
+            project.add(
+                sample.path, printable(relative_path(sample.path, root).as_posix()), (dataset, sample)
+            )
+        except FileNotFoundError:
+            missing.append(sample.path)
+    if missing:
+        log.warning("%d images, such as %s, do not exist, and were left out", len(missing), missing[0])
+
+
+def frames(videos: Sequence[Path], folder: Path) -> Iterator[Path]:
+    """Save a frame for every second of the videos, and give each as soon as it is there."""
+    for path in videos:
+        with needing_extra("video"):
+            from frcnn.video.files import open_video
+
+        status = path.stat()
+        own = (
+            folder
+            / hashlib.sha256(ascii((path.name, status.st_size, status.st_mtime)).encode()).hexdigest()[:16]
+        )
+        try:
+            with open_video(path) as video:
+                for frame in video.frames(max(round(FRAME_SECONDS * video.rate), 1)):
+                    saved = own / f"{as_file_name(path.stem[:50])}_{frame.number:06}.jpg"
+                    if not saved.exists():
+                        save_image(frame.picture, saved, quality=_QUALITY)
+                    yield saved
+        except ImageError as error:
+            log.warning("%s; it is skipped", error)
+
+
+def as_jpeg(path: Path, max_side: int | None = None) -> bytes:
+    """The upright picture that the labels belong to, whatever a browser would make of its file."""
+    with opened(path, path) as image:
+        is_plain = (
+            image.format == "JPEG" and image.mode in ("RGB", "L") and max(image.size) <= _MAX_SHOWN_SIDE
+        )
+        if is_plain and not max_side and inspect_image(path).orientation == 1:
+            return path.read_bytes()
+    picture = small_picture(path, max_side or _MAX_SHOWN_SIDE)
+    picture.save(content := BytesIO(), "JPEG", quality=_QUALITY, exif=b"")
+    return content.getvalue()
+
+
+def small_picture(path: Path, max_side: int) -> Image.Image:
+    with opened(path, path) as image:
+        is_jpeg = image.format in ("JPEG", "MPO")
+        if is_jpeg:  # which then decodes at as little as an eighth of its size
+            image.draft(None, (max_side, max_side))
+        picture = read_image(image if is_jpeg else path)
+        picture.thumbnail((max_side, max_side))
+        return picture.copy()
