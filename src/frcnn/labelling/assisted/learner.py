@@ -28,7 +28,7 @@ from frcnn.training.validation import predict
 from frcnn.utils.console import console, log
 from frcnn.utils.errors import ImageError, ModelError, SettingError
 from frcnn.weights.model_file import MODEL_NAME, load_model, read_header, save_model
-from frcnn.weights.sources import model_path
+from frcnn.weights.sources import BUILT_IN_PATH
 from frcnn.weights.transfer import start_from
 
 VIEWS_PER_ROUND = 32
@@ -137,8 +137,10 @@ class Learner:
             start_from(network, self._network.to(self._runtime.device), "the last round")
         self._network = network
         self._recipe = plan.recipe
-        first_model = plan.options.first_model
-        self._backbone_sha256 = read_header(model_path(first_model)).backbone_sha256 if first_model else ""
+        # With this checksum the file leaves the backbone out, and is small enough to write after every round.
+        built_in = read_header(BUILT_IN_PATH)
+        is_shared = built_in.spec.backbone.weights == network.spec.backbone.weights
+        self._backbone_sha256 = built_in.backbone_sha256 if is_shared else ""
         views = Views(self._samples, dataset.classes, network.spec.input, plan.recipe.augmentation)
         self._cached = CachedViews(
             views, FeatureCache(plan.recipe.cache, self._features), network, self._runtime
