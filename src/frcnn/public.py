@@ -1,11 +1,19 @@
 """The names that `import frcnn` gives."""
 
 from frcnn.api.conversion import export_model, import_model
-from frcnn.api.datasets import check_dataset, describe_dataset, draw_dataset, read_dataset, write_dataset
+from frcnn.api.datasets import (
+    check_dataset,
+    describe_dataset,
+    draw_dataset,
+    edit_dataset,
+    read_dataset,
+    write_dataset,
+)
 from frcnn.api.detections import write_detections
 from frcnn.api.evaluation import compare, evaluate, evaluate_arrays
 from frcnn.api.models import load, train
 from frcnn.api.review import mend_dataset, review_dataset
+from frcnn.api.torch_module import torch_module
 from frcnn.data.dataset import Dataset
 from frcnn.data.detections import Detection, Detections
 from frcnn.evaluation.analysis.comparison import Comparison
@@ -32,6 +40,7 @@ __all__ = [
     "describe_dataset",
     "draw",
     "draw_dataset",
+    "edit_dataset",
     "evaluate",
     "evaluate_arrays",
     "evaluate_windows",
@@ -43,6 +52,7 @@ __all__ = [
     "propose",
     "read_dataset",
     "review_dataset",
+    "torch_module",
     "train",
     "write_dataset",
     "write_detections",

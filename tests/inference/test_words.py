@@ -16,7 +16,7 @@ from frcnn.weights import zero_shot
 from word_models import write_word_model
 
 WORDS = ["red disc", "block"]
-CAPTIONS = [f"a photo of a {word}" for word in WORDS]
+CAPTIONS = [f"a {word}" for word in WORDS]
 
 
 def noise(width, height):
@@ -48,15 +48,18 @@ def test_boxes_and_words_are_those_of_transformers(family, size, tmp_path):
     if family == "grounding-dino":  # [CLS] red disc . block . [SEP]
         logits = torch.stack([logits[:, 1:3].amax(dim=1), logits[:, 4]], dim=1)
     scores, labels = logits.sigmoid().max(dim=1)
+    if family == "owlvit":  # Platt's scaling, by hand
+        scores = 0.001 + 0.999 * (1.5 + 1.5 * ((scores - 0.001) / (1 - scores)).log()).sigmoid()
     kept = batched_nms(expected["boxes"], scores, labels, 0.5)
     kept = kept[(expected["boxes"][kept, 2:] > expected["boxes"][kept, :2]).all(dim=1)]
+    kept = kept[scores[kept] > 0.2]
 
-    found = load(tmp_path).detect(image, 0)
-    assert len(found) > 2
+    everything = load(tmp_path).detect(image, 0)
+    found = everything[everything.scores > 0.2]
+    assert 2 < len(found) < len(everything)  # a box's other words stay under 0.2
     assert found.names == [WORDS[label] for label in labels[kept]]
     np.testing.assert_allclose(found.boxes, expected["boxes"][kept], atol=1e-3)
-    if family != "owlvit":  # whose scores are calibrated
-        np.testing.assert_allclose(found.scores, scores[kept], atol=1e-5)
+    np.testing.assert_allclose(found.scores, scores[kept], atol=1e-5)
 
 
 def test_omdet_turbos_best_box_is_that_of_transformers(tmp_path):

@@ -13,6 +13,7 @@ from PIL import Image
 from frcnn.api.datasets import as_dataset
 from frcnn.api.evaluation import chosen_split, compare
 from frcnn.api.models import as_detector, load, open_network
+from frcnn.api.origins import stored_model
 from frcnn.config.presets import with_masks
 from frcnn.data.class_names import read_class_names
 from frcnn.data.cleaning import check_images
@@ -22,15 +23,17 @@ from frcnn.data.outlines import are_mostly_outlined
 from frcnn.data.problems import Fault, summarise
 from frcnn.evaluation.results import NameResolver
 from frcnn.inference.detector import Detector
+from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.console import count_of_classes, log, note, shortened
-from frcnn.utils.errors import DatasetError, ModelError, SettingError, needing_extra
+from frcnn.utils.errors import DatasetError, ModelError, needing_extra
 from frcnn.utils.files import PathLike, replacing
-from frcnn.utils.outputs import guard_outputs
+from frcnn.utils.outputs import guard_outputs, model_file_named
 
 SAMPLE_PHOTO = Path(str(files("frcnn") / "sample.jpg"))
 _CALIBRATION_PHOTOS = 64
 
 
+@explains_arguments
 def import_model(
     checkpoint: PathLike,
     out: PathLike,
@@ -48,7 +51,7 @@ def import_model(
     `preset` and `settings` say what the checkpoint cannot show, such as the input size. So do
     `pixel_mean`, `pixel_std` and `channel_order`, which are given as that library's configuration has them.
     """
-    path = _model_file(out, ".safetensors")
+    path = model_file_named(out, ".safetensors")
     guard_outputs([path], [Path(checkpoint)], may_replace=lambda _: False)
     names = read_class_names(Path(classes)) if isinstance(classes, str | OsPath) else classes
     from frcnn.weights.importing.convert import import_checkpoint
@@ -73,8 +76,9 @@ def import_model(
         )
 
 
+@explains_arguments
 def export_model(
-    model: PathLike | None,
+    model: Detector | PathLike | None,
     out: PathLike,
     *,
     size: int | None = None,
@@ -89,7 +93,9 @@ def export_model(
     and `masks` are as in `load`. Given labelled `data`, it also says how much AP the file has lost, and
     `int8` then calibrates the convolutions on its photos.
     """
-    path = _model_file(out, ".onnx")
+    path = model_file_named(out, ".onnx")
+    model, given = stored_model(model, size=size, settings=settings, masks=masks)
+    size, settings, masks = given.values()
     guard_outputs([path], [Path(model)] if model else [])
     truth = None if data is None else as_dataset(data)
     with needing_extra("export"):
@@ -178,10 +184,3 @@ def _report_lost_ap(truth: Dataset, model_and_file: Mapping[str, Detector]) -> N
             f"The float32 model has a {kind} AP of {before:.3f} and the file of {after:.3f}, "
             f"or {after - before:+.3f}."
         )
-
-
-def _model_file(out: PathLike, suffix: str) -> Path:
-    path = Path(out)
-    if path.suffix.lower() != suffix:
-        raise SettingError(f"the model's name must be that of a file that ends in {suffix}, unlike {path}")
-    return path

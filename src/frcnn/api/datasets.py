@@ -1,29 +1,37 @@
 """Reading, checking, describing, drawing and converting datasets."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from frcnn.config.presets import DEFAULT_PRESET, preset_named
-from frcnn.data import formats
+from frcnn.data import editing, formats
 from frcnn.data.audit import audit, leaks
 from frcnn.data.cleaning import clean, clean_boxes, with_sizes
 from frcnn.data.dataset import Dataset
+from frcnn.data.detections import listed_classes
 from frcnn.data.export import export, guard_export
 from frcnn.data.files import as_file_name
 from frcnn.data.fitting import audited_input
+from frcnn.data.joining import join_datasets
 from frcnn.data.outlines import load_outlines, outlined_fraction, without_outlines
 from frcnn.data.problems import Fault, Problem, summarise
 from frcnn.data.statistics import Statistics, describe
 from frcnn.data.writers import writer_named
+from frcnn.evaluation.results import read_class_map
 from frcnn.report.drawing import draw_labels
 from frcnn.report.saving import save_picture
+from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.console import log, track, warn_all
 from frcnn.utils.errors import DatasetError, SettingError
 from frcnn.utils.files import PathLike
 from frcnn.utils.outputs import guard_outputs
 
+Data = Dataset | PathLike | Sequence[Dataset | PathLike]
+"""A dataset, or several that are to be joined."""
 
+
+@explains_arguments
 def read_dataset(path: PathLike, *more: PathLike, format: str | None = None) -> Dataset:
     """Read a dataset's folder, archive or annotation file, and log its warnings. Several join by class name.
 
@@ -34,12 +42,57 @@ def read_dataset(path: PathLike, *more: PathLike, format: str | None = None) -> 
     return dataset
 
 
-def as_dataset(data: Dataset | PathLike | Sequence[PathLike], format: str | None = None) -> Dataset:
-    if isinstance(data, Dataset):
-        return data
-    return read_dataset(*([data] if isinstance(data, str | os.PathLike) else data), format=format)
+def as_dataset(data: Data, format: str | None = None) -> Dataset:
+    parts = [data] if isinstance(data, Dataset | str | os.PathLike) else list(data)
+    if not parts:
+        raise DatasetError("the list of datasets is empty")
+    paths = [part for part in parts if not isinstance(part, Dataset)]
+    if len(paths) == len(parts):
+        return read_dataset(*paths, format=format)
+    datasets = [part if isinstance(part, Dataset) else read_dataset(part, format=format) for part in parts]
+    if len(datasets) == 1:
+        return datasets[0]
+    joined = join_datasets(datasets)
+    warn_all(joined.warnings[sum(len(part.warnings) for part in datasets) :])  # the others have been logged
+    return joined
 
 
+def as_class_names(classes: Sequence[str]) -> tuple[str, ...]:
+    names = () if isinstance(classes, str) else tuple(classes)
+    if not (names and all(isinstance(name, str) and name for name in names)):
+        raise SettingError(f'the classes must be a list of names, such as ["cat", "dog"], not {classes!r}')
+    return names
+
+
+@explains_arguments
+def edit_dataset(
+    data: Data,
+    *,
+    class_map: Mapping[str, str] | PathLike | None = None,
+    classes: Sequence[str] | None = None,
+    sample: int | None = None,
+    resplit: Sequence[float] | None = None,
+    seed: int = 0,
+) -> Dataset:
+    """A dataset with these changes, in this order, for `train` or `write_dataset`. No file is changed.
+
+    `class_map` renames, merges or drops classes, and `classes` are the only ones to keep. `sample` is how
+    many random images to keep. `resplit` gives the shares of new splits for training, validation and testing.
+    """
+    if seed < 0:
+        raise SettingError(f"the seed must be 0 or more, not {seed}")
+    dataset = as_dataset(data)
+    if renaming := read_class_map(class_map):
+        dataset = editing.with_class_map(dataset, renaming)
+    if classes is not None:
+        names = listed_classes([classes] if isinstance(classes, str) else classes, dataset.classes)
+        dataset = editing.with_only_classes(dataset, as_class_names(names or ()))
+    if sample is not None:
+        dataset = editing.sampled(dataset, sample, seed)
+    return dataset if resplit is None else editing.with_new_splits(dataset, resplit, seed)
+
+
+@explains_arguments
 def check_dataset(data: Dataset | PathLike, *, preset: str = DEFAULT_PRESET) -> list[Problem]:
     """Every problem with the labels and the images, as training with this preset would meet them."""
     design = preset_named(preset)
@@ -65,14 +118,16 @@ def _lack_of_labels(dataset: Dataset) -> Iterator[Problem]:
         )
 
 
-def describe_dataset(data: Dataset | PathLike, *, preset: str = DEFAULT_PRESET) -> Statistics:
+@explains_arguments
+def describe_dataset(data: Data, *, preset: str = DEFAULT_PRESET) -> Statistics:
     """Count what a dataset holds. It needs no images if the labels give their sizes."""
     spec = preset_named(preset).model
     dataset, _ = as_dataset(data).in_image_pixels()
     return describe(clean_boxes(with_sizes(dataset))[0], spec)
 
 
-def draw_dataset(data: Dataset | PathLike, out: PathLike, *, count: int = 24) -> list[Path]:
+@explains_arguments
+def draw_dataset(data: Data, out: PathLike, *, count: int = 24) -> list[Path]:
     """Draw the labels on `count` images chosen at random, and return the pictures' paths."""
     if count < 1:
         raise SettingError(f"the count must be 1 or more, not {count}")
@@ -99,7 +154,8 @@ def draw_dataset(data: Dataset | PathLike, out: PathLike, *, count: int = 24) ->
     return [pictures[sample.path] for sample in shown.samples]
 
 
-def write_dataset(data: Dataset | PathLike, out: PathLike, format: str, *, masks: bool = True) -> None:
+@explains_arguments
+def write_dataset(data: Data, out: PathLike, format: str, *, masks: bool = True) -> None:
     """Write a cleaned dataset in another format, and log what that format cannot hold.
 
     The formats are `coco`, `voc`, `yolo`, `csv`, `labelstudio`, `cvat` and `labelme`. A single file of

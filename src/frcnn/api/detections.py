@@ -21,6 +21,7 @@ from frcnn.inference.pipeline import FrameResult, Sink
 from frcnn.inference.sinks.tables import csv_of_photos
 from frcnn.structures.boxes import Size
 from frcnn.structures.shapes import Bitmap
+from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.console import log
 from frcnn.utils.errors import SettingError
 from frcnn.utils.files import PathLike, was_cut_short, write_folder
@@ -32,6 +33,7 @@ SUFFIXES = {name: writer.suffix for name, writer in WRITERS.items()} | {
 """Each format that detections can be written in, with the ending of its files."""
 
 
+@explains_arguments
 def write_detections(
     detections: Iterable[Detections],
     out: PathLike,

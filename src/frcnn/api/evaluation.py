@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-from frcnn.api.datasets import as_dataset
+from frcnn.api.datasets import as_class_names, as_dataset
 from frcnn.api.distributed import joined_process_group
 from frcnn.api.entries import Source, by_name, gather_entries
 from frcnn.data.dataset import Dataset, Sample
@@ -25,12 +25,14 @@ from frcnn.evaluation.results import DetectorResults, read_class_map
 from frcnn.evaluation.scores import Scores, score, warn_of_cap, with_room_for_truth
 from frcnn.inference.detector import Detector
 from frcnn.report.inputs import ReportInput
+from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.console import note, recorded_warnings
 from frcnn.utils.errors import DatasetError, SettingError
 from frcnn.utils.files import PathLike
 from frcnn.utils.outputs import guard_outputs
 
 
+@explains_arguments
 def evaluate(
     data: Dataset | PathLike,
     detector: Detector | PathLike | Iterable[Detections],
@@ -57,9 +59,10 @@ def evaluate(
     return _evaluate(_report_input(data, by_name([detector]), request), request)
 
 
+@explains_arguments
 def evaluate_arrays(
-    truth: Sequence[Arrays],
-    detections: Sequence[Arrays],
+    truth: Iterable[Arrays],
+    detections: Iterable[Arrays],
     *,
     classes: Sequence[str] | None = None,
     protocol: str | None = None,
@@ -68,20 +71,25 @@ def evaluate_arrays(
     max_detections: int | None = None,
     report: PathLike | None = None,
     diagnose: bool = False,
+    iou_type: str = "bbox",
 ) -> Scores:
-    """Like `evaluate`, for a mapping of arrays for each image.
+    """Like `evaluate`, for each image's `Detections`, or mapping of arrays or tensors.
 
     Both have `boxes` (x1, y1, x2, y2) and `labels`, which are names or indices into `classes`. Detections
-    have `scores`, and the truth may have `crowd`, `difficult` and `area`.
+    have `scores`, and the truth may have `crowd`, `difficult` and `area`. For `iou_type="segm"`, both have
+    [N, H, W] `masks`.
     """
-    request = _Request(protocol, iou, threshold, max_detections, report, diagnose)
+    request = _Request(protocol, iou, threshold, max_detections, report, diagnose, iou_type=iou_type)
     if report is not None:
         guard_outputs([Path(report)])
-    dataset, results = from_arrays(truth, detections, classes)
+    dataset, results = from_arrays(
+        truth, detections, None if classes is None else as_class_names(classes), request.rules.scores_masks
+    )
     entry = DetectorResults("the detector", results)
     return _evaluate(ReportInput(dataset, [entry], request.rules, request.options, has_files=False), request)
 
 
+@explains_arguments
 def compare(
     data: Dataset | PathLike,
     detectors: Sequence[Source] | Mapping[str, Source],

@@ -1,18 +1,23 @@
 """Loading and training a detector."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
-from frcnn.api.datasets import as_dataset
+from frcnn.api.datasets import Data
 from frcnn.api.distributed import join_process_group
-from frcnn.api.words import as_words
+from frcnn.api.origins import stored_model, with_file
+from frcnn.api.training_data import training_dataset
+from frcnn.api.words import as_words, changes_for_words
 from frcnn.config.presets import with_masks
 from frcnn.config.settings import from_paper
 from frcnn.config.spec import MAX_SIDE, MIN_SIDE, MIN_TILE
-from frcnn.data.dataset import Dataset
+from frcnn.data.pairs import MapStyleDataset
 from frcnn.inference.detector import Detector, Origin, without_masks
 from frcnn.training.budget import Budget
+from frcnn.utils.arguments import checks_arguments, explains_arguments
 from frcnn.utils.console import log, note
 from frcnn.utils.errors import ModelError, SettingError, needing_extra
 from frcnn.utils.files import PathLike
@@ -23,8 +28,9 @@ if TYPE_CHECKING:
     from frcnn.training.trainer import Hook
 
 
+@explains_arguments
 def load(
-    path: PathLike | None = None,
+    path: Detector | PathLike | None = None,
     *,
     words: str | Sequence[str] | None = None,
     tile: int | None = None,
@@ -44,6 +50,17 @@ def load(
     A model that learned masks gives them unless `masks` is False, and the built-in one if it is True.
     With `agnostic_nms`, of boxes that overlap only the best is kept, whatever their classes.
     """
+    path, given = stored_model(
+        path,
+        words=words,
+        tile=tile,
+        size=size,
+        settings=settings,
+        masks=masks,
+        agnostic_nms=agnostic_nms or None,
+    )
+    words, tile, size, settings, masks, _ = given.values()
+    agnostic_nms = bool(given["agnostic_nms"])
     changes = {**(settings or {}), **with_masks(masks)}
     if tile and tile < MIN_TILE:
         raise SettingError(f"a tile must measure {MIN_TILE} pixels or more, or 0 for none, not {tile}")
@@ -51,7 +68,7 @@ def load(
     options += [f"--set {key}={value}" for key, value in (settings or {}).items()]
     options += [] if precision == "auto" else [f"--precision {precision}"]
     options += ["--agnostic-nms"] if agnostic_nms else []
-    origin = Origin("builtin" if path is None else str(path), tuple(options))
+    origin = Origin("builtin" if path is None else str(path), tuple(options), arguments=given)
     if words is not None:
         if size or settings or masks:
             raise SettingError("a detector of words has its own size and settings, and gives no masks")
@@ -60,7 +77,9 @@ def load(
 
         words = as_words(words)
         runtime = Runtime.choose(device, precision)
-        origin = Origin(str(path or DEFAULT_MODEL), (f"--words {','.join(words)}", *options))
+        origin = replace(
+            origin, name=str(path or DEFAULT_MODEL), options=(f"--words {','.join(words)}", *options)
+        )
         word_backend = load_word_backend(path, words, runtime)
         note(f"Running {origin.name} on {runtime}.")
         return Detector(word_backend, tile, origin=origin, agnostic_nms=agnostic_nms)
@@ -75,12 +94,14 @@ def load(
             note(f"Running on {backend.device} in ONNX Runtime.")
         if masks and not backend.gives_masks:
             raise ModelError(f"{path} gives no masks; export it again, with --masks")
-        detector = Detector(backend, tile, origin=origin, agnostic_nms=agnostic_nms)
+        detector = Detector(backend, tile, origin=with_file(origin, Path(path)), agnostic_nms=agnostic_nms)
         return without_masks(detector) if masks is False else detector
     from frcnn.model.runtime import Runtime
+    from frcnn.weights.sources import model_path
 
     runtime = Runtime.choose(device, precision)
-    detector = as_detector(open_network(path, size, changes), runtime, tile, origin, agnostic_nms)
+    network = open_network(path, size, changes)
+    detector = as_detector(network, runtime, tile, with_file(origin, model_path(path)), agnostic_nms)
     if "auto" in (device, precision):
         note(f"Running on {runtime}.")
     return detector
@@ -122,15 +143,20 @@ def as_detector(
     return Detector(TorchBackend(network, runtime), tile, proposer, origin, agnostic_nms)
 
 
+@checks_arguments
 def train(
-    data: Dataset | PathLike | Sequence[PathLike],
+    data: Data | MapStyleDataset,
     out: PathLike,
     *,
+    words: str | Sequence[str] | None = None,
+    classes: Sequence[str] | None = None,
+    class_map: Mapping[str, str] | PathLike | None = None,
+    transform: Callable[[Any, Any], tuple[Any, Any]] | None = None,
     preset: str | None = None,
     backbone: str | None = None,
-    weights: PathLike | None = None,
+    weights: Detector | PathLike | None = None,
     masks: bool | None = None,
-    teacher: PathLike | None = None,
+    teacher: Detector | PathLike | None = None,
     unlabelled: PathLike | None = None,
     train_split: str | None = None,
     val_split: str | None = None,
@@ -146,6 +172,11 @@ def train(
     log: str | None = None,
 ) -> Detector:
     """Train a detector into the folder `out`, and return it with its best weights.
+
+    `data` is a dataset or its path, a list of those, or a map-style dataset of (image, target) pairs, whose
+    labels `classes` names. Of other data, `class_map` renames classes, and only `classes` are kept.
+    `words` are classes that a zero-shot `teacher` looks for in the photos and videos that have no labels.
+    `transform` takes an image and its target, as in torchvision's v2, and replaces the augmentation.
 
     The whole call takes `minutes`, or ten if neither they nor `epochs` are given. `backbone` is a timm name.
     Without that or a `preset`, a run that has time to spare takes a stronger backbone than the default's.
@@ -164,27 +195,46 @@ def train(
             f"the log must be tensorboard, not {log!r}; for other tools, use on_epoch in Python"
         )
     group = join_process_group(device)
-    dataset = as_dataset(data, format)
-    from frcnn.model.runtime import Runtime
-    from frcnn.training.hooks import OnEpoch, WriteTensorBoard
-    from frcnn.training.plan.options import TrainOptions
-    from frcnn.training.run import run_training
+    weights, _ = stored_model(weights)
+    teacher, given = stored_model(teacher, words=words)
+    words = None if given["words"] is None else as_words(given["words"])
+    with TemporaryDirectory(prefix="frcnn-") as scratch:
+        dataset = training_dataset(
+            data,
+            Path(out),
+            Path(scratch),
+            format=format,
+            classes=classes,
+            class_map=class_map,
+            words=words,
+            unlabelled=unlabelled,
+        )
+        from frcnn.model.runtime import Runtime
+        from frcnn.training.hooks import OnEpoch, WriteTensorBoard
+        from frcnn.training.plan.options import TrainOptions
+        from frcnn.training.run import run_training
 
-    options = TrainOptions(
-        preset=preset or None,
-        changes={**(settings or {}), **with_masks(masks)},
-        train_split=train_split,
-        val_split=val_split,
-        seed=seed,
-        weights=None if weights is None else str(weights),
-        backbone=backbone,
-        teacher=None if teacher is None else str(teacher),
-        unlabelled=None if unlabelled is None else str(unlabelled),
-        epochs=epochs,
-        minutes=minutes,
-    )
-    hooks: list[Hook] = [WriteTensorBoard(Path(out) / "tensorboard")] if log else []
-    hooks += [] if on_epoch is None else [OnEpoch(on_epoch)]
-    runtime = Runtime.choose(device, precision, group)
-    network = run_training(dataset, Path(out), options, budget, runtime, resume, hooks)
-    return as_detector(network, runtime, origin=Origin(str(out)))
+        options = TrainOptions(
+            preset=preset or None,
+            changes={**(settings or {}), **with_masks(masks)},
+            train_split=train_split,
+            val_split=val_split,
+            seed=seed,
+            weights=None if weights is None else str(weights),
+            backbone=backbone,
+            teacher=None if teacher is None else str(teacher),
+            unlabelled=None if unlabelled is None or words else str(unlabelled),
+            words=words,
+            epochs=epochs,
+            minutes=minutes,
+            transform=transform,
+        )
+        if words:
+            options = replace(
+                options, implied=changes_for_words(dataset, is_default_design=options.is_default)
+            )
+        hooks: list[Hook] = [WriteTensorBoard(Path(out) / "tensorboard")] if log else []
+        hooks += [] if on_epoch is None else [OnEpoch(on_epoch)]
+        runtime = Runtime.choose(device, precision, group)
+        network = run_training(dataset, Path(out), options, budget, runtime, resume, hooks)
+    return as_detector(network, runtime, origin=with_file(Origin(str(out)), Path(out)))

@@ -16,6 +16,7 @@ from frcnn.labelling.suspects import Suspect
 from frcnn.labelling.table import is_table, table_text
 from frcnn.training.budget import Budget
 from frcnn.training.plan.splits import checkable_images, has_objects
+from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.console import log, recorded_warnings
 from frcnn.utils.errors import DatasetError, SettingError
 from frcnn.utils.files import PathLike, write_with_backup
@@ -28,6 +29,7 @@ _CHECKING_FRACTION = 0.1
 _CLOSING_FRACTION = 0.05
 
 
+@explains_arguments
 def review_dataset(
     data: Dataset | PathLike | Sequence[PathLike],
     out: PathLike,
@@ -86,6 +88,7 @@ def review_dataset(
     return suspects
 
 
+@explains_arguments
 def mend_dataset(data: Dataset | PathLike | Sequence[PathLike], *decisions: PathLike) -> Dataset:
     """A dataset with the mends that were accepted in a review, for `train` or `write_dataset`.
 

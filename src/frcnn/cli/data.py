@@ -8,16 +8,19 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from frcnn.api.datasets import check_dataset, describe_dataset, draw_dataset, write_dataset
+from frcnn.api.datasets import check_dataset, describe_dataset, draw_dataset, edit_dataset, write_dataset
 from frcnn.api.review import PAGE_NAME, TABLE_NAME, mend_dataset, review_dataset
 from frcnn.cli.options import (
     AsJson,
     ClassMap,
+    DataClasses,
+    DataClassMap,
     DataFormat,
     Device,
     Precision,
     Preset,
     Settings,
+    parse_numbers,
     parse_settings,
 )
 from frcnn.config.presets import DEFAULT_PRESET
@@ -155,15 +158,31 @@ def convert(
         list[Path] | None, Option(metavar="FILE", help="Mend the copy as a review's decisions.csv says.")
     ] = None,
     masks: Annotated[bool, Option(help="Keep the outlines, or write boxes alone.")] = True,
+    classes: DataClasses = None,
+    class_map: DataClassMap = None,
+    sample: Annotated[
+        int | None, Option(metavar="N", help="Keep so many random images.", show_default="all")
+    ] = None,
+    resplit: Annotated[
+        str | None, Option(metavar="80,10,10", help="Split anew, into these shares of train, val and test.")
+    ] = None,
+    seed: Annotated[int, Option(help="Decides the sample and the new splits.")] = 0,
     split: Split = None,
     data_format: DataFormat = None,
 ) -> None:
-    """Write a dataset in another format, perhaps with its labels mended."""
+    """Write a dataset in another format, perhaps with its labels mended, or other classes or splits."""
+    shares = parse_numbers(
+        resplit and resplit.replace("%", "").replace("/", ","), "a list of shares, such as 80,10,10"
+    )
     dataset = _read(data, None, data_format)  # all of it, since the decisions may concern any split
+    guard_export(dataset, out, writer_named(to))
     if apply:
-        guard_export(dataset, out, writer_named(to))
         dataset = mend_dataset(dataset, *apply)
-    write_dataset(dataset if split is None else dataset.split(split), out, to, masks=masks)
+    dataset = dataset if split is None else dataset.split(split)
+    dataset = edit_dataset(
+        dataset, class_map=class_map, classes=classes, sample=sample, resplit=shares, seed=seed
+    )
+    write_dataset(dataset, out, to, masks=masks)
     print(out)
 
 

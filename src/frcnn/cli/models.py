@@ -6,11 +6,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from frcnn.api.conversion import export_model, import_model
-from frcnn.cli.options import InputSide, Masks, Model, ModelSettings, parse_settings
+from frcnn.cli.options import InputSide, Masks, Model, ModelSettings, parse_numbers, parse_settings
 from frcnn.config.published import DETECTRON2, TORCHVISION
 from frcnn.paper.presets import TORCHVISION_SSD
-from frcnn.utils.errors import SettingError
 
+_THREE = "three numbers, such as 0.485,0.456,0.406"
 _Statistic = Annotated[
     str | None,
     Option(
@@ -48,8 +48,8 @@ def import_(
         out,
         preset=preset,
         classes=classes,
-        pixel_mean=_numbers(pixel_mean),
-        pixel_std=_numbers(pixel_std),
+        pixel_mean=parse_numbers(pixel_mean, _THREE),
+        pixel_std=parse_numbers(pixel_std, _THREE),
         channel_order=channel_order,
         settings=parse_settings(settings),
     )
@@ -72,12 +72,3 @@ def export(
     """Write a model as one ONNX file, which takes any image and runs without PyTorch."""
     export_model(model, out, size=size, settings=parse_settings(settings), int8=int8, masks=masks, data=data)
     print(out)
-
-
-def _numbers(text: str | None) -> list[float] | None:
-    if text is None:
-        return None
-    try:
-        return [float(part) for part in text.strip("[]() ").replace(",", " ").split()]
-    except ValueError:
-        raise SettingError(f"{text!r} is not three numbers, such as 0.485,0.456,0.406") from None

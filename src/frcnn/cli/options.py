@@ -20,7 +20,8 @@ from frcnn.utils.errors import SettingError
 Model = Annotated[
     Path | None,
     Option(
-        help="A model file, a run's folder, builtin-fast, or the name of one of torchvision's COCO models.",
+        help="A model file, a run's folder, builtin-fast, or the name of one of torchvision's COCO models. "
+        "With --words, a zero-shot detector's folder or hub name.",
         show_default="builtin",
     ),
 ]
@@ -75,6 +76,13 @@ DataFormat = Annotated[
 ]
 ClassMap = Annotated[
     Path | None, Option(help="A CSV, JSON or YAML file that renames the detector's classes.")
+]
+DataClassMap = Annotated[
+    Path | None, Option(help="A CSV, JSON or YAML file that renames, merges or drops the data's classes.")
+]
+DataClasses = Annotated[
+    list[str] | None,
+    Option(metavar="A,B", help="Keep only these classes, in this order.", show_default="all"),
 ]
 
 
@@ -144,3 +152,12 @@ def parse_settings(texts: list[str] | None) -> dict[str, object]:
         except ValueError:
             settings[key] = value  # bare text, such as a name
     return settings
+
+
+def parse_numbers(text: str | None, wanted: str) -> list[float] | None:
+    if text is None:
+        return None
+    try:
+        return [float(part) for part in text.strip("[]() ").replace(",", " ").split()]
+    except ValueError:
+        raise SettingError(f"{text!r} is not {wanted}") from None

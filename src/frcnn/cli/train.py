@@ -7,15 +7,32 @@ from typer import Argument, Option
 
 from frcnn.api import models
 from frcnn.api.distributed import joined_process_group
-from frcnn.cli.options import PRESET_NAMES, Backbone, DataFormat, Device, Precision, Settings, parse_settings
+from frcnn.cli.options import (
+    PRESET_NAMES,
+    Backbone,
+    DataClasses,
+    DataClassMap,
+    DataFormat,
+    Device,
+    Precision,
+    Settings,
+    parse_settings,
+)
 from frcnn.config.presets import DEFAULT_PRESET
 
 
 def train(
     data: Annotated[
-        list[Path], Argument(help="A dataset's folder or annotation file. Several join by class name.")
+        list[Path],
+        Argument(help="A dataset's folder or annotation file, or with --words, plain photos. Several join."),
     ],
     out: Annotated[Path, Option(help="The folder for the model, its log and its pictures.")],
+    words: Annotated[
+        list[str] | None,
+        Option(metavar="A,B", help="Learn what these words or phrases name, from photos without labels."),
+    ] = None,
+    classes: DataClasses = None,
+    class_map: DataClassMap = None,
     preset: Annotated[
         str | None,
         Option(
@@ -32,7 +49,9 @@ def train(
         bool | None,
         Option("--masks/--no-masks", help="Learn masks too.", show_default="if most objects have outlines"),
     ] = None,
-    teacher: Annotated[Path | None, Option(help="A slower, better model that labels --unlabelled.")] = None,
+    teacher: Annotated[
+        Path | None, Option(help="A slower, better model that labels --unlabelled, or looks for --words.")
+    ] = None,
     unlabelled: Annotated[Path | None, Option(help="Photos or videos for the teacher to label.")] = None,
     train_split: Annotated[str | None, Option(help="The split to learn from.", show_default="train")] = None,
     val_split: Annotated[
@@ -53,10 +72,13 @@ def train(
     device: Device = "auto",
     precision: Precision = "auto",
 ) -> None:
-    """Train a detector on labelled images."""
+    """Train a detector on labelled images, or on photos and words."""
     models.train(
         data,
         out,
+        words=words and ",".join(words),
+        classes=classes,
+        class_map=class_map,
         preset=preset,
         backbone=backbone,
         weights=weights,

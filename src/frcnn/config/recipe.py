@@ -44,7 +44,7 @@ class Caching(Settings, frozen=True):
 
 
 class Distillation(Settings, frozen=True):
-    """How `--teacher` labels the images of `--unlabelled`."""
+    """How `--teacher` labels the images of `--unlabelled`. `--words` lowers these to 0.35 and 0.15."""
 
     threshold: Fraction = 0.45
     """In an unlabelled image, a detection with this score counts as an object."""

@@ -20,6 +20,7 @@ from frcnn.data.resizing import Resize, with_wrong_sizes
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, sides
 from frcnn.structures.instances import ArrayInstances, Instances, per_instance
 from frcnn.structures.shapes import Shape
+from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.errors import DatasetError, ImageError
 
 BOX_FIELDS = [
@@ -146,6 +147,8 @@ class Sample:
     """The store that the objects' `attributes` indices point into."""
     labelled: bool = True
     """False for an image that nobody has labelled yet. It is no background: it may hold anything."""
+    model_labelled: bool = False
+    """True if its labels are a teacher's, which validate only where there are no others."""
     origin: Path | None = None
     """The dataset that it came from, where several were joined."""
     thumbnail: bytes = b""
@@ -201,6 +204,7 @@ class Dataset:
     """Labelled images. `frcnn.read_dataset` makes one.
 
     A number picks one `LabelledImage`, and iteration gives each. A slice, a mask or indices give a `Dataset`.
+    `+` joins two by their classes' names.
     """
 
     path: Path
@@ -242,6 +246,13 @@ class Dataset:
         if isinstance(which, int | np.integer):
             return self._labelled_image(self.samples[which])
         return self.with_samples(self.samples[index] for index in np.arange(len(self))[which])
+
+    def __add__(self, other: "Dataset") -> "Dataset":
+        from frcnn.data.joining import join_datasets  # which builds on this module
+
+        if not isinstance(other, Dataset):
+            raise DatasetError(f"only a Dataset can be joined to a Dataset, not {type(other).__name__}")
+        return join_datasets([self, other])
 
     def __repr__(self) -> str:
         splits = f", splits {', '.join(self.splits)}" if self.splits else ""
@@ -321,6 +332,7 @@ class Dataset:
         folders = filter(Path.is_dir, self.named)
         return next((folder for folder in folders if real.is_relative_to(folder.resolve())), None)
 
+    @explains_arguments
     def split(self, name: str) -> Self:
         """The images of one split. `val`, `valid` and `validation` are the same."""
         wanted = canonical_split(name)

@@ -16,6 +16,7 @@ from frcnn.structures.boxes import Flags, Floats, Size, area, rescale
 from frcnn.structures.instances import ArrayInstances, per_instance
 from frcnn.structures.shapes import Bitmap, Shape, pasted
 from frcnn.structures.tracing import polygons_of
+from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.console import shortened
 from frcnn.utils.errors import FrcnnError, SettingError
 
@@ -191,6 +192,7 @@ class Detections(ArrayInstances):
         # Nothing says which of the weak boxes the same choice would have kept.
         return replace(super().__getitem__(rows), weak=None)
 
+    @explains_arguments
     def of(self, *names: str | Iterable[str]) -> Self:
         """The detections of these classes."""
         wanted = {name for given in names for name in known_classes(given, self.classes)}
@@ -202,6 +204,7 @@ class Detections(ArrayInstances):
         """How many there are of each class that is present, commonest first."""
         return dict(Counter(self.names).most_common())
 
+    @explains_arguments
     def crops(self, image: "ImageSource | None" = None, *, bgr: bool = False) -> list[Image.Image]:
         """Each box's part of the image, which is read again from its file unless it is given."""
         if image is None and (image := photo_of(self)) is None:

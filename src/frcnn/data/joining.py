@@ -12,6 +12,7 @@ from frcnn.data.attributes import NO_ATTRIBUTES
 from frcnn.data.dataset import NO_SHAPE, OBJECT, Dataset, Objects, Sample
 from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.structures.boxes import Flags
+from frcnn.utils.console import note
 
 
 def _unordered(objects: Objects) -> list[tuple[int, list[float]]]:
@@ -47,6 +48,29 @@ def _with_other_classes(first: Sample, second: Sample, classes: tuple[str, ...])
     return replace(first, objects=objects, shapes=shapes, attributes=attributes, verified=verified)
 
 
+def with_splits(parts: Sequence[Dataset]) -> Sequence[Dataset]:
+    """A dataset without splits that is joined to one with them is more to train on."""
+    if all(part.splits for part in parts) or not any(part.splits for part in parts):
+        return parts
+    # An image that another part lists too stays in the split that it has there.
+    placed = {sample.path for part in parts for sample in part.samples if sample.splits}
+    joined = []
+    for part in parts:
+        if not part.splits:
+            note(f"{part.path} has no splits, so its {len(part)} images join the train split.")
+            part = part.with_samples(
+                s if s.path in placed else replace(s, splits=frozenset(["train"])) for s in part.samples
+            )
+        joined.append(part)
+    return joined
+
+
+def join_datasets(parts: Sequence[Dataset]) -> Dataset:
+    """Datasets that were read apart, as if their paths had been read together."""
+    named = tuple(dict.fromkeys(path for part in parts for path in part.named))
+    return replace(join(parts[0].path, with_splits(parts)), named=named)
+
+
 def join(path: Path, parts: Sequence[Dataset]) -> Dataset:
     """Merge datasets, matching classes by name. An image that several list is kept once.
 
@@ -61,7 +85,7 @@ def join(path: Path, parts: Sequence[Dataset]) -> Dataset:
         listed = frozenset(part.classes) if 0 < len(part.classes) < len(classes) else None
         for sample in part.with_classes(classes).samples:
             verified = listed if sample.verified is None else sample.verified
-            repeated = replace(sample, origin=part.path, verified=verified)
+            repeated = replace(sample, origin=sample.origin or part.path, verified=verified)
             first = samples.get(sample.path)
             if first is None:
                 samples[sample.path] = repeated

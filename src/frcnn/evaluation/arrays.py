@@ -1,66 +1,70 @@
-"""Truth and detections that are in memory, as a mapping of arrays for each image."""
+"""Truth and detections that are in memory, as `Detections` or a mapping of arrays for each image."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
-from frcnn.data.dataset import Dataset, Sample, make_objects
+from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.detections import Detections
+from frcnn.data.outlines import with_shapes
+from frcnn.data.targets import GivenObjects
+from frcnn.evaluation.masks import with_masks
 from frcnn.evaluation.results import NameResolver, Results, make_results
+from frcnn.structures.boxes import Size
 from frcnn.utils.errors import DatasetError
 
-Arrays = Mapping[str, ArrayLike]
-_MARKS = {"crowd": "crowd", "iscrowd": "crowd", "difficult": "difficult", "area": "area"}
+Arrays = Mapping[str, Any] | Detections
 
 
 def from_arrays(
-    truth: Sequence[Arrays], detections: Sequence[Arrays], classes: Sequence[str] | None
+    truth: Iterable[Arrays], detections: Iterable[Arrays], classes: Sequence[str] | None, masks: bool
 ) -> tuple[Dataset, Results]:
+    if any(isinstance(side, Mapping | Detections) for side in (truth, detections)):
+        raise DatasetError("give the truth and the detections as lists, with an item for each image")
+    truth = list(truth)
+    detections = list(detections)
     if len(truth) != len(detections):
         raise DatasetError(f"there is truth for {len(truth)} images, but detections for {len(detections)}")
-    images = [_checked(arrays, f"truth[{number}]", ("labels",)) for number, arrays in enumerate(truth)]
+    images = [GivenObjects.of(one, f"truth[{n}]", masks=masks) for n, one in enumerate(truth)]
     found = [
-        _checked(arrays, f"detections[{number}]", ("labels", "scores"))
-        for number, arrays in enumerate(detections)
+        GivenObjects.of(one, f"detections[{n}]", scored=True, masks=masks) for n, one in enumerate(detections)
     ]
-    used = {label for arrays in (*images, *found) for label in arrays["labels"].tolist()}
     if classes is None:
-        names = {
-            label: str(label) for label in sorted(used, key=lambda label: (isinstance(label, str), label))
+        # `Detections` know their classes, and numbers are indices into those. Otherwise a number is a name.
+        known = [name for one in (*truth, *detections) if isinstance(one, Detections) for name in one.classes]
+        used = {
+            label for one in (*images, *found) for label in one.labels if isinstance(label, str) or not known
         }
-    else:
-        names = {**dict(enumerate(classes)), **{name: name for name in classes}}
-        if unknown := used - names.keys():
-            raise DatasetError(f"the label {unknown.pop()!r} is not one of the {len(classes)} classes")
-    label_of = {name: label for label, name in enumerate(dict.fromkeys(names.values()))}
-
-    def labels(arrays: Mapping[str, NDArray[Any]]) -> list[int]:
-        return [label_of[names[label]] for label in arrays["labels"].tolist()]
-
+        others = sorted(used, key=lambda label: (isinstance(label, str), label))
+        classes = list(dict.fromkeys([*known, *map(str, others)]))
+        if not known:
+            images, found = (
+                [replace(one, labels=list(map(str, one.labels))) for one in side] for side in (images, found)
+            )
     samples = []
-    for number, arrays in enumerate(images):
-        marks: dict[str, Any] = {field: arrays[key] for key, field in _MARKS.items() if key in arrays}
-        objects = make_objects(arrays["boxes"], labels(arrays), **marks)
-        samples.append(Sample(number, Path(f"image {number}"), Path(), objects))
-    dataset = Dataset(Path("the arrays"), tuple(label_of), tuple(samples))
-    parts = (
-        make_results(number, labels(arrays), arrays["scores"], arrays["boxes"])
-        for number, arrays in enumerate(found)
-    )
-    return dataset, NameResolver(dataset).finish(parts, "the arrays")
+    parts = []
+    for number, (objects, results) in enumerate(zip(images, found, strict=True)):
+        size = objects.size or results.size
+        sample = Sample(
+            number, Path(f"image {number}"), Path(), objects.records(classes), size if masks else None
+        )
+        part = make_results(number, results.indices(classes), results.scores, results.boxes)
+        if masks:
+            _check_masks(objects, size)
+            _check_masks(results, size)
+            sample = with_shapes(sample, objects.shapes or ())
+            part = with_masks(part, [shape.encoded(size) for shape in results.shapes or () if shape and size])
+        samples.append(sample)
+        parts.append(part)
+    dataset = Dataset(Path("the arrays"), tuple(dict.fromkeys(classes)), tuple(samples))
+    return dataset, NameResolver(dataset, wants_masks=masks).finish(parts, "the arrays")
 
 
-def _checked(given: Arrays, where: str, needed: tuple[str, ...]) -> dict[str, NDArray[Any]]:
-    if missing := {"boxes", *needed} - given.keys():
-        raise DatasetError(f"{where} has no {min(missing)!r}")
-    arrays = {key: np.asarray(given[key]) for key in ("boxes", *needed, *_MARKS) if key in given}
-    count = arrays["labels"].size
-    for key, values in arrays.items():
-        shape = (count, 4) if key == "boxes" else (count,)
-        if values.shape != shape and (count or values.size):
-            raise DatasetError(f"{where}[{key!r}] has the shape {list(values.shape)}, not {list(shape)}")
-        if key != "labels" and (values.dtype.kind not in "biuf" or not np.isfinite(values).all()):
-            raise DatasetError(f"{where}[{key!r}] holds something that is not a finite number")
-    return arrays
+def _check_masks(objects: GivenObjects, size: Size | None) -> None:
+    if sum(map(bool, objects.shapes or ())) < len(objects.labels):
+        raise DatasetError(f"{objects.where} lacks 'masks'; give one for each object, or score the boxes")
+    if objects.labels and objects.size and objects.size != size:
+        raise DatasetError(
+            f"{objects.where} has {objects.size.width}x{objects.size.height} masks, unlike its truth"
+        )

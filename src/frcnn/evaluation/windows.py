@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from frcnn.data.tables import read_table
 from frcnn.structures.boxes import Floats
+from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.errors import DatasetError
 
 USUAL_RATE = 1e-4
@@ -27,6 +28,7 @@ class WindowCurve:
         return float(self.miss_rate[is_allowed].min(initial=1))
 
 
+@explains_arguments
 def evaluate_windows(positives: ArrayLike, negatives: ArrayLike) -> WindowCurve:
     """The curve for the scores of windows with an object, and of windows without."""
     objects = np.sort(np.asarray(positives, np.float64), axis=None)

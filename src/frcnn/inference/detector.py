@@ -2,14 +2,15 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -31,6 +32,7 @@ from frcnn.structures.instances import ArrayInstances, transformed
 from frcnn.structures.provenance import Provenance
 from frcnn.structures.tiles import Tile, merge, tiles_of
 from frcnn.structures.transform import Transform
+from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.console import shortened
 from frcnn.utils.errors import ImageError, SettingError
 from frcnn.utils.files import PathLike
@@ -74,6 +76,12 @@ class Origin:
 
     name: str = "a model"
     options: tuple[str, ...] = ()
+    path: Path | None = None
+    """Where its weights are, which the back end may have changed for speed."""
+    modified: int | None = None
+    """When that file was written."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """Those that `frcnn.load` was given."""
 
 
 class Detector:
@@ -120,6 +128,7 @@ class Detector:
         stored = self._backend.best_thresholds
         return {name: threshold for name, threshold in stored.items() if threshold is not None}
 
+    @explains_arguments
     def detect(
         self,
         image: ImageSource,
@@ -138,6 +147,7 @@ class Detector:
             self.detect_many([image], threshold, classes=classes, max_detections=max_detections, bgr=bgr)
         )
 
+    @explains_arguments
     def detect_many(
         self,
         images: Iterable[ImageSource],
@@ -193,6 +203,7 @@ class Detector:
                 inputs = read_ahead(inputs, window_size)
         return (finish(image, by_tile) for image, by_tile in self._run(job, inputs, window_size))
 
+    @explains_arguments
     def propose(self, image: ImageSource, *, bgr: bool = False) -> Detections:
         """The proposals that the box head would be given, best first, all of the class `object`."""
         source, by_tile = next(
@@ -200,6 +211,7 @@ class Detector:
         )
         return source.detections(by_tile, PROPOSAL_CLASSES)
 
+    @explains_arguments
     def detect_video(
         self,
         path: PathLike | int,

@@ -82,7 +82,7 @@ _ONLY_IN_TRAINING = (
     "backbone.weights head.roi_sampler.* head.rpn.*.* *.ignore_border_anchors *.box_loss.* *.box_weight "
     "*.count *dropout *_train"
 )
-_WITH_TEACHER = Need("distillation.*", "--teacher", lambda _: False)
+_WITH_TEACHER = Need("distillation.*", "--teacher or --words", lambda _: False)
 _LOWER_AND_UPPER = (
     ("head.rpn.matcher.negative_iou", "head.rpn.matcher.positive_iou"),
     ("head.rpn.matcher.min_negative_iou", "head.rpn.matcher.negative_iou"),

@@ -1,6 +1,6 @@
 """Running one of transformers' zero-shot detectors for a `Detector`, so that words are its classes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,10 @@ from frcnn.structures.provenance import Provenance
 from frcnn.utils.errors import SettingError
 
 _NMS_IOU = 0.5
-_CAPTION = "a photo of a {}"  # OWL's text encoder learned from such captions
-_OWL_VIT = Calibration(slope=1, bias=1.5, threshold=0.4)
+_CAPTION = "a {}"  # OWL's text encoder does as well with this as with longer ones, and worse with none
+_RUNNER_UP_WEIGHT = 0.2  # which keeps it under the default threshold
+_OWL_VIT = Calibration(slope=1.5, bias=1.5, threshold=0.35)
+"""A compromise between OWL-ViT B/32's fits on training photos of the aquarium set and of VOC."""
 _UNCALIBRATED = Calibration(threshold=0.3)
 
 
@@ -28,7 +30,11 @@ class WordBackend:
     gives_masks = False
     provenance = Provenance()
 
-    def __init__(self, model: Any, processor: Any, words: Sequence[str], runtime: Runtime) -> None:
+    def __init__(
+        self, model: Any, processor: Any, words: Sequence[str], runtime: Runtime, damps_runners_up: bool
+    ) -> None:
+        """With `damps_runners_up`, only a box's likeliest word can reach the default threshold."""
+        self._runner_up_weight = _RUNNER_UP_WEIGHT if damps_runners_up else 1
         self._model = model.to(runtime.device).eval()
         self._processor = processor
         self._runtime = runtime
@@ -41,7 +47,7 @@ class WordBackend:
         self.feeder = Feeder(self.input)
         self.batch_size = runtime.inference_batch_size
         self.threshold = self._calibration.threshold
-        self.best_thresholds: dict[str, float | None] = {}
+        self.best_thresholds: Mapping[str, float | None] = {}
 
     def detect(
         self, pixels: Pixels, selection: Selection, proposals: Sequence[Floats]
@@ -59,7 +65,9 @@ class WordBackend:
         centres, sides = np.split(boxes.float().cpu().numpy(), 2, axis=-1)
         corners = np.concatenate([centres - sides / 2, centres + sides / 2], axis=-1)
         # OWLv2 pads its input to a square, of which its boxes are fractions.
-        corners *= max(width, height) if self._family == "owlv2" else np.float32([width, height] * 2)
+        corners *= (
+            max(width, height) if self._family == "owlv2" else np.array([width, height] * 2, np.float32)
+        )
         corners = clip(corners, Size(width, height))
         return [self._selected(*image, selection) for image in zip(corners, scores, strict=True)]
 
@@ -101,9 +109,11 @@ class WordBackend:
         return torch.stack(logits, dim=-1), outputs.pred_boxes
 
     def _selected(self, boxes: Floats, scores: Floats, selection: Selection) -> ArrayInstances:
-        """Each of [Q, 4] boxes gets the likeliest word of its [Q, K] scores."""
-        found = Instances(boxes, self._calibration(scores.max(axis=1)), scores.argmax(axis=1))
-        found = found[selection.keeps(found) & (area(boxes) > 0)]
+        """The detections among all pairs of [Q, 4] boxes and words, which have [Q, K] raw scores."""
+        rows, labels = np.indices(scores.shape).reshape(2, -1)
+        weights = np.where(labels == scores.argmax(axis=1)[rows], 1, np.float32(self._runner_up_weight))
+        found: ArrayInstances = Instances(boxes[rows], self._calibration(scores.ravel()) * weights, labels)
+        found = found[selection.keeps(found) & (area(found.boxes) > 0)]
         return found[nms(found.boxes, found.scores, _NMS_IOU, selection.max_detections, found.labels)]
 
 

@@ -21,6 +21,7 @@ from frcnn.paper.proposers import CLASSICAL, ProposalFile, classical_proposer, r
 from frcnn.paper.specs import LEARNED_PROPOSALS
 from frcnn.report.saving import PLOT_SUFFIXES, save_plot
 from frcnn.structures.boxes import Floats, iou
+from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.errors import DatasetError, SettingError
 from frcnn.utils.files import PathLike
 from frcnn.utils.outputs import guard_outputs
@@ -32,6 +33,7 @@ Recalls = dict[str, dict[int, list[float]]]
 """By the proposals' name and by their count, the recall at each of `IOUS`."""
 
 
+@explains_arguments
 def propose(
     images: Iterable[ImageSource],
     method: str = "selective-search",
@@ -79,6 +81,7 @@ def load_proposer(
     return load(model, tile=0, settings=changes, device=device, precision=precision)
 
 
+@explains_arguments
 def proposal_recall(
     data: Dataset | PathLike,
     files: Mapping[str, PathLike],

@@ -13,6 +13,7 @@ from frcnn.data.detections import Detection, Detections, boxes_at, percent
 from frcnn.data.images import ImageSource, read_image
 from frcnn.report.overlay import Caption, Rectangle, draw_boxes, draw_masks, font
 from frcnn.structures.boxes import Floats, Size, rescale
+from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.errors import SettingError
 from frcnn.video.tracking.counting import format_counts, format_crossings, inward
 from frcnn.video.tracking.tracker import TrackedDetections
@@ -24,6 +25,7 @@ _SHADE = (255, 255, 255, 36)
 _PANEL = (0, 0, 0, 170)
 
 
+@explains_arguments
 def draw(
     image: ImageSource,
     found: Detections,

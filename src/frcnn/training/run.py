@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -28,6 +29,7 @@ from frcnn.training.teacher import Teacher
 from frcnn.training.trainer import Hook, State
 from frcnn.training.upgrade import upgraded_checkpoint
 from frcnn.training.validation import MIN_HELD_OUT, Validate, predict
+from frcnn.training.word_labels import with_word_labels
 from frcnn.utils.console import note
 from frcnn.weights.model_file import load_model, read_header, read_tensors, save_model
 
@@ -59,10 +61,11 @@ def run_training(
             else:
                 dataset = dataset.with_classes(earlier.classes) if earlier else dataset
                 teacher = Teacher.of(options, dataset, runtime)
+                labelled = partial(with_word_labels, options, budget, runtime, folder, bool(earlier))
                 if earlier:
-                    plan = resumed_plan(earlier, dataset, options, budget, runtime)
+                    plan = resumed_plan(earlier, labelled(dataset), options, budget, runtime)
                 else:
-                    plan = plan_training(dataset, options, budget, runtime)
+                    plan = plan_training(dataset, options, budget, runtime, labelled)
                 network = procedure_of(plan.preset).first_network(plan)
                 if not earlier:
                     folder.begin(plan, dataset)

@@ -2,7 +2,7 @@
 
 import random
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -40,7 +40,7 @@ _DECODING_FRACTION = 0.3  # of the teacher's time, for taking frames out of vide
 _FRAME_QUALITY = 95
 
 
-class _PseudoLabels(msgspec.Struct):
+class PseudoLabels(msgspec.Struct):
     """What the teacher found in one image."""
 
     path: str
@@ -126,23 +126,40 @@ def pseudo_labelled(
     `folder` keeps their labels and the videos' frames for a run that is resumed.
     """
     if not (folder / _LABELS).exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        decoding = budget.share(_DECODING_FRACTION)
-        photos = _not_in(known, list(filter(is_image, files)))
-        videos = list(filter(is_video, files))
-        frames = list(_frames(videos, spec.frame_seconds, folder, decoding))
-        if not (images := photos + frames):
-            raise DatasetError("there are no unlabelled images that are not in the labelled data as well")
-        labels = _labelled(images, teacher, taught, spec.ignored_threshold, budget)
-        write_durably(folder / _LABELS, msgspec.json.encode(labels))
-    labels = _trusted(read_json(folder / _LABELS, list[_PseudoLabels], "a teacher's labels"), spec.threshold)
+        label_images(files, teacher, taught, known, spec, folder, budget)
+    labels = _trusted(stored_labels(folder), spec.threshold)
     sure = sum(score >= spec.threshold for image in labels for score in image.scores)
     note(f"The teacher found {sure} objects in {len(labels)} unlabelled images.")
-    verified = frozenset(taught.values()) if len(set(taught.values())) < len(known.classes) else None
-    return [_sample(image, known.classes, spec.threshold, verified, folder) for image in labels]
+    thresholds = dict.fromkeys(known.classes, spec.threshold)
+    return [as_sample(image, known.classes, thresholds, set(taught.values()), folder) for image in labels]
 
 
-def _trusted(labels: Sequence[_PseudoLabels], threshold: float) -> list[_PseudoLabels]:
+def label_images(
+    files: Sequence[Path],
+    teacher: Detector,
+    taught: dict[str, str],
+    known: Dataset,
+    spec: Distillation,
+    folder: Path,
+    budget: Budget,
+) -> None:
+    """Store in `folder` whatever the teacher finds, even if it is unsure."""
+    folder.mkdir(parents=True, exist_ok=True)
+    decoding = budget.share(_DECODING_FRACTION)
+    photos = _not_in(known, list(filter(is_image, files)))
+    videos = list(filter(is_video, files))
+    frames = list(_frames(videos, spec.frame_seconds, folder, decoding))
+    if not (images := photos + frames):
+        raise DatasetError("there are no unlabelled images that are not in the labelled data as well")
+    labels = _labelled(images, teacher, taught, spec.ignored_threshold, budget)
+    write_durably(folder / _LABELS, msgspec.json.encode(labels))
+
+
+def stored_labels(folder: Path) -> list[PseudoLabels]:
+    return read_json(folder / _LABELS, list[PseudoLabels], "a teacher's labels")
+
+
+def _trusted(labels: Sequence[PseudoLabels], threshold: float) -> list[PseudoLabels]:
     """A teacher that is in doubt misses objects too, and its student would learn those as background."""
     trusted = [image for image in labels if image.scores and np.median(image.scores) >= threshold]
     if len(trusted) < len(labels):
@@ -189,7 +206,7 @@ def _frames(videos: Sequence[Path], gap: float, folder: Path, budget: Budget) ->
 
 def _labelled(
     images: list[Path], teacher: Detector, taught: dict[str, str], threshold: float, budget: Budget
-) -> list[_PseudoLabels]:
+) -> list[PseudoLabels]:
     shuffled = random.Random(0).sample(images, len(images))
     labels = []
     results = teacher.detect_many(
@@ -204,7 +221,7 @@ def _labelled(
         path = str(found.image.absolute())
         size = (found.width, found.height)
         names = [taught[name] for name in found.names]
-        labels.append(_PseudoLabels(path, size, found.boxes.tolist(), names, found.scores.tolist()))
+        labels.append(PseudoLabels(path, size, found.boxes.tolist(), names, found.scores.tolist()))
         if budget.is_spent and len(labels) < len(images):
             log.warning(
                 "the teacher had time for %d of the %d unlabelled images; give more minutes to use them all",
@@ -215,16 +232,16 @@ def _labelled(
     return labels
 
 
-def _sample(
-    labels: _PseudoLabels,
+def as_sample(
+    labels: PseudoLabels,
     classes: Sequence[str],
-    threshold: float,
-    verified: frozenset[str] | None,
+    thresholds: Mapping[str, float],
+    taught: Collection[str],
     folder: Path,
 ) -> Sample:
     """What the teacher was unsure of becomes a region that is neither an object nor background."""
     objects = make_objects(labels.boxes, [classes.index(name) for name in labels.names])
-    is_sure = np.array(labels.scores) >= threshold
+    is_sure = np.array(labels.scores) >= [thresholds[name] for name in labels.names]
     return Sample(
         labels.path,
         Path(labels.path),
@@ -232,5 +249,5 @@ def _sample(
         objects[is_sure],
         Size(*labels.size),
         regions=objects[~is_sure],
-        verified=verified,
+        verified=frozenset(taught) if len(taught) < len(classes) else None,
     )

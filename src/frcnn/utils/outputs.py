@@ -68,6 +68,13 @@ def guard_outputs(
             )
 
 
+def model_file_named(out: str | os.PathLike[str], suffix: str) -> Path:
+    path = Path(out)
+    if path.suffix.lower() != suffix:
+        raise SettingError(f"the model's name must be that of a file that ends in {suffix}, unlike {path}")
+    return path
+
+
 def check_writable(folder: Path) -> None:
     """The folder need not exist yet, and is not made."""
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))

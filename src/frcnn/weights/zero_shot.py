@@ -18,7 +18,9 @@ DEFAULT_MODEL = "google/owlvit-base-patch32"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def load_word_backend(source: PathLike | None, words: Sequence[str], runtime: Runtime) -> WordBackend:
+def load_word_backend(
+    source: PathLike | None, words: Sequence[str], runtime: Runtime, *, damps_runners_up: bool = True
+) -> WordBackend:
     with needing_extra("finding objects by words"):
         from transformers import AutoModelForZeroShotObjectDetection, AutoProcessor
 
@@ -35,7 +37,7 @@ def load_word_backend(source: PathLike | None, words: Sequence[str], runtime: Ru
             f"{source or folder} is damaged, or is no zero-shot detector that transformers knows: "
             f"{' '.join(str(error).split())[:200]}"
         ) from error
-    return WordBackend(model, processor, words, runtime)
+    return WordBackend(model, processor, words, runtime, damps_runners_up)
 
 
 def _folder_of(source: Path) -> Path:

@@ -13,9 +13,8 @@ from frcnn.data.folder import Folder
 from frcnn.data.formats import csv, yolo, yolo_config
 from frcnn.data.formats.claims import POSSIBLE, json_keys
 from frcnn.data.formats.recognition import FORMATS, ONE_FILE, claims_to, describe_unknown, read_folder
-from frcnn.data.joining import join
+from frcnn.data.joining import join, with_splits
 from frcnn.data.unlabelled import with_labelled_decided
-from frcnn.utils.console import note
 from frcnn.utils.errors import DatasetError, SettingError
 from frcnn.utils.files import PathLike, check_whole
 
@@ -36,25 +35,8 @@ def read_dataset(source: PathLike, *more: PathLike, format: str | None = None) -
                 f"{path} has no image whose {part.format} labels can be read: {causes}".rstrip(": ")
             )
         parts.append(part)
-    dataset = join(Path(source), _with_splits(parts))
+    dataset = join(Path(source), with_splits(parts))
     return replace(dataset, warnings=(*dataset.warnings, *_twin_classes(dataset)), named=named)
-
-
-def _with_splits(parts: list[Dataset]) -> list[Dataset]:
-    """A dataset without splits that is joined to one with them is more to train on."""
-    if all(part.splits for part in parts) or not any(part.splits for part in parts):
-        return parts
-    # An image that another part lists too stays in the split that it has there.
-    placed = {sample.path for part in parts for sample in part.samples if sample.splits}
-    joined = []
-    for part in parts:
-        if not part.splits:
-            note(f"{part.path} has no splits, so its {len(part)} images join the train split.")
-            part = part.with_samples(
-                s if s.path in placed else replace(s, splits=frozenset(["train"])) for s in part.samples
-            )
-        joined.append(part)
-    return joined
 
 
 def _read_source(path: Path, format: str | None) -> Dataset:

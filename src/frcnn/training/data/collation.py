@@ -29,11 +29,11 @@ def collate(views: Sequence[View], device: torch.device) -> Batch:
     given = [view.proposals for view in views if view.proposals is not None]
     sizes = [view.size for view in views]
     limits, *proposals = _in_one_transfer([np.tile(sizes, 2).astype(np.float32), *given], device)
-    targets = _targets([view.target for view in views], device)
+    targets = collate_targets([view.target for view in views], device)
     return Batch(sizes, pixels, features, proposals, targets, limits)
 
 
-def _targets(targets: Sequence[Target[NDArray[Any]]], device: torch.device) -> list[Target[Tensor]]:
+def collate_targets(targets: Sequence[Target[NDArray[Any]]], device: torch.device) -> list[Target[Tensor]]:
     arrays: list[NDArray[Any]] = []
 
     def listed(array: NDArray[Any]) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from frcnn.data.dataset import Sample
@@ -12,6 +13,7 @@ from frcnn.training.data.cache import FeatureCache
 from frcnn.training.data.cached_views import CachedViews
 from frcnn.training.data.loading import Loader, workers_for
 from frcnn.training.data.tiling import Tiler
+from frcnn.training.data.transformed_views import TransformedViews
 from frcnn.training.data.views import Views
 from frcnn.training.data.warming import warming
 from frcnn.training.plan.train_plan import TrainPlan
@@ -41,11 +43,12 @@ class TrainingData:
         self._samples = dict(enumerate(train.samples + val.samples))
         self._train_count = len(train)
         recipe = plan.recipe
-        self._views = Views(
+        transform = plan.options.transform
+        self._views = (partial(TransformedViews, transform=transform) if transform else Views)(
             self._samples, train.classes, plan.model.input, recipe.augmentation, plan.options.seed
         )
         self._cached: CachedViews | None = None
-        if not recipe.trained_stages:
+        if not (recipe.trained_stages or transform):
             cache = FeatureCache(recipe.cache, Path(recipe.cache.folder or folder.scratch / "features"))
             self._cached = CachedViews(self._views, cache, network, plan.runtime)
 

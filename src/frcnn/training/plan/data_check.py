@@ -23,6 +23,8 @@ def report_data(plan: TrainPlan, unfitted: Preset, earlier_problems: int) -> Non
     )
     if plan.model.head.mask_head.enabled and (bare := (~has_outline(objects)).sum()):
         note(f"{bare} of the training objects have no outline, so they teach only the boxes.")
+    if any(sample.model_labelled for sample in plan.val.samples):
+        note("Only the teacher has labelled those, so their AP is agreement with it, and not accuracy.")
     caution_if_few(len(plan.val), "validation")
     if len(plan.val) and not plan.keeps_best:
         note(

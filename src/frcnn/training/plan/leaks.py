@@ -59,14 +59,17 @@ def separated(
         )
 
     if fraction and in_val.sum() < max(min(len(val) / 2, FEW_IMAGES), 1):
-        pool = in_train
-        in_train, held = hold_out(groups, pool, learned, _are_among(groups, start.held_out), fraction)
+        by_people = np.array([not sample.model_labelled for sample in samples], bool)
+        pool = in_train & by_people if (by_people & ~in_test).any() else in_train
+        kept, held = hold_out(groups, pool, learned, _are_among(groups, start.held_out), fraction)
+        before = in_train
+        in_train = kept | (in_train & ~pool & ~groups.are_like(held))
         in_val |= held
         cause = "Too few validation images are left" if len(val) else "There is no separate validation split"
         note(f"{cause}, so {held.sum()} of the {pool.sum()} images are held out.")
         if count := (pool & learned).sum():
             note(f"The starting weights learned from {count} of those {pool.sum()}, which stay in training.")
-        if count := (pool & ~in_train & ~held).sum():
+        if count := (before & ~in_train & ~held).sum():
             note(f"{count} more are left out, as a gap between the frames of training and of validation.")
 
     is_leaked = (parts > 0) & groups.are_like(in_train | learned)

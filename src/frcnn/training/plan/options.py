@@ -6,6 +6,7 @@ from typing import Any
 from frcnn.config.changes import Changes, is_set, plain_changes, with_changes
 from frcnn.config.presets import DEFAULT_PRESET, Preset, preset_named, recipe_for
 from frcnn.model.backbones.choosing import preset_around
+from frcnn.training.data.transformed_views import UserTransform
 from frcnn.utils.console import log
 from frcnn.utils.errors import SettingError
 from frcnn.weights.model_file import read_header
@@ -13,6 +14,7 @@ from frcnn.weights.sources import BUILT_IN_FAST, model_path
 
 FREE_SETTINGS = ("workers", "checkpoint_seconds")
 """These change no result, so a resumed run may have others."""
+_NOT_STORED = ("transform", "implied", "checks_changes")
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,11 @@ class TrainOptions:
     backbone: str | None = None
     teacher: str | None = None
     unlabelled: str | None = None
+    words: tuple[str, ...] | None = None
+    """The classes that a zero-shot teacher looks for in the dataset's own unlabelled images."""
     epochs: int | None = None
     minutes: float | None = None
+    transform: UserTransform | None = None
     implied: Changes = field(default_factory=dict)
     """Changes that the caller makes before the user's. Nobody typed them, so nobody has to repeat them."""
     checks_changes: bool = True
@@ -62,9 +67,7 @@ class TrainOptions:
 
     def stored(self) -> dict[str, Any]:
         """As `settings.json` has them."""
-        stored = {
-            name: value for name, value in vars(self).items() if name not in ("implied", "checks_changes")
-        }
+        stored = {name: value for name, value in vars(self).items() if name not in _NOT_STORED}
         preset = DEFAULT_PRESET if self.is_default else self.preset
         return stored | {"preset": preset, "changes": plain_changes(self.changes)}
 

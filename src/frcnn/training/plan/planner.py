@@ -1,5 +1,6 @@
 """Turning the data, the options and the machine into a `TrainPlan`, one rule at a time."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from frcnn.config.presets import MASKS
@@ -30,20 +31,31 @@ _VIEWS_OF_A_HANDFUL = 128
 _ZOOM_OF_A_HANDFUL = 3
 
 
-def plan_training(dataset: Dataset, options: TrainOptions, budget: Budget, runtime: Runtime) -> TrainPlan:
-    """The plan of a new run. A resumed one reads its plan back, in `resuming.py`."""
-    if options.teacher and not options.unlabelled:
+def plan_training(
+    dataset: Dataset,
+    options: TrainOptions,
+    budget: Budget,
+    runtime: Runtime,
+    labelled: Callable[[Dataset], Dataset] = lambda dataset: dataset,
+) -> TrainPlan:
+    """The plan of a new run. A resumed one reads its plan back, in `resuming.py`.
+
+    `labelled` adds a teacher's labels to the data. It is slow, and so waits until the options are checked.
+    """
+    if options.teacher and not (options.unlabelled or options.words):
         raise SettingError("a teacher labels more photos or videos; give them with --unlabelled")
     plan = TrainPlan.as_asked(dataset, options, budget, runtime)
+    if options.transform and plan.model.head.needs_proposals:
+        raise SettingError("a transform cannot move proposals that come from outside the network")
     procedure = procedure_of(plan.preset)
     plan = procedure.prepared(plan)
     plan = plan.after(trained_stages, mirroring)
     if procedure.trains_detector:
         plan = plan.after(masks)
     if options.checks_changes:
-        check_for_training(plan.preset, options.changes, has_teacher=bool(options.teacher))
+        check_for_training(plan.preset, options.changes, has_teacher=bool(options.teacher or options.words))
 
-    unfitted, problems = _split(plan)
+    unfitted, problems = _split(replace(plan, train=labelled(plan.train)))
     plan = unfitted
     if procedure.trains_detector:
         plan = plan.after(pixel_range, input_size, stronger_backbone, head, views_of_a_handful)

@@ -14,6 +14,7 @@ from frcnn.data.images import ImageSource, read_image
 from frcnn.data.pixels import is_tensor
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, area, clip, iou, nms, rescale, sides
 from frcnn.structures.instances import ArrayInstances, Instances, concatenate, per_instance
+from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.console import log
 from frcnn.utils.errors import SettingError
 from frcnn.video.tracking import appearance, counting, motion
@@ -77,6 +78,7 @@ class Tracker:
     of `lines` is two points and each of `zones` is a polygon, in pixels, as (x, y) pairs or as a flat list.
     """
 
+    @explains_arguments
     def __init__(
         self,
         *,
@@ -105,6 +107,7 @@ class Tracker:
         self._rows: Ints = np.zeros(0, int)
         """The track of each detection in the last update."""
 
+    @explains_arguments
     def update(
         self,
         found: Any,
