@@ -125,7 +125,7 @@ def entries(cat=0, dog=1, **changes):
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_any_protocol_scores_any_dataset(protocol, pets, tmp_path):
     for found, ap in ((entries(), 1), ([], 0)):
-        scores = frcnn.evaluate(pets, results_file(tmp_path, found), protocol=protocol)
+        scores = frcnn.evaluate(pets, results_file(tmp_path, found), protocol=protocol, iou_type="bbox")
         assert next(iter(scores.summary.values())) == (1 - ap if scores.subsets else ap)
 
 

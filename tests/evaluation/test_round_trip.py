@@ -116,7 +116,7 @@ def test_the_detections_in_photos_come_back(output, detect, scenes, classes, ste
         return "photos"
 
     results = detect(classes, write_source, options)
-    assert_reads_as(results, paths, scenes, classes, has_scores="yolo" not in output)
+    assert_reads_as(results, paths, scenes, classes, has_scores=not {"yolo", "dota"} & set(output.split()))
 
 
 @pytest.mark.parametrize("output", ["--json", "--format csv --track --out out", "--format mot --out out"])

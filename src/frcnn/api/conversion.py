@@ -14,7 +14,7 @@ from frcnn.api.datasets import as_dataset
 from frcnn.api.evaluation import chosen_split, compare
 from frcnn.api.models import as_detector, load, open_network
 from frcnn.api.origins import stored_model
-from frcnn.config.presets import with_masks
+from frcnn.config.presets import with_branches
 from frcnn.data.class_names import read_class_names
 from frcnn.data.cleaning import check_images
 from frcnn.data.dataset import Dataset
@@ -105,7 +105,7 @@ def export_model(
     from frcnn.model.runtime import Runtime
     from frcnn.weights.sources import BUILT_IN
 
-    network = open_network(model, size, {**(settings or {}), **with_masks(masks)})
+    network = open_network(model, size, {**(settings or {}), **with_branches(masks)})
     photos = [] if truth is None else _drawn_photos(truth)
     spec = network.spec.input
     photo = read_image(photos[0] if photos else SAMPLE_PHOTO, pixel_range=spec.pixel_range)

@@ -16,6 +16,7 @@ from frcnn.data.fitting import audited_input
 from frcnn.data.joining import join_datasets
 from frcnn.data.outlines import load_outlines, outlined_fraction, without_outlines
 from frcnn.data.problems import Fault, Problem, summarise
+from frcnn.data.rotated import with_corners_from_outlines, without_corners
 from frcnn.data.statistics import Statistics, describe
 from frcnn.data.writers import writer_named
 from frcnn.evaluation.results import read_class_map
@@ -155,18 +156,21 @@ def draw_dataset(data: Data, out: PathLike, *, count: int = 24) -> list[Path]:
 
 
 @explains_arguments
-def write_dataset(data: Data, out: PathLike, format: str, *, masks: bool = True) -> None:
+def write_dataset(
+    data: Data, out: PathLike, format: str, *, masks: bool = True, rotated: bool | None = None
+) -> None:
     """Write a cleaned dataset in another format, and log what that format cannot hold.
 
-    The formats are `coco`, `voc`, `yolo`, `csv`, `labelstudio`, `cvat` and `labelme`. A single file of
-    labels points at the images where they are. A folder gets copies of them. `masks=False` writes the
-    boxes alone.
+    The formats are `coco`, `voc`, `yolo`, `dota`, `csv`, `labelstudio`, `cvat` and `labelme`. A single file
+    of labels points at the images where they are. A folder gets copies of them. `masks=False` leaves the
+    outlines out. `rotated=True` turns them into rotated boxes, and False makes every box upright.
     """
     writer = writer_named(format)
     dataset = as_dataset(data)
     guard_export(dataset, Path(out), writer)
     # A format that holds an outline in place of its box gains nothing by one that is just that box.
-    if not masks or (writer.name != "coco" and not outlined_fraction(dataset)):
+    makes_corners = rotated or (rotated is None and writer.name == "dota")
+    if not (masks or makes_corners) or (writer.name != "coco" and not outlined_fraction(dataset)):
         dataset = without_outlines(dataset)
     if any(map(os.path.exists, (sample.path for sample in dataset.samples))):  # a name may be too long
         dataset, problems = clean(dataset, outlines=True)
@@ -176,4 +180,6 @@ def write_dataset(data: Data, out: PathLike, format: str, *, masks: bool = True)
         dataset, of_outlines = load_outlines(dataset)
         problems = of_boxes + of_outlines
     summarise(problems)
-    export(dataset, Path(out), writer)
+    if makes_corners:
+        dataset = without_outlines(with_corners_from_outlines(dataset))
+    export(without_corners(dataset) if rotated is False else dataset, Path(out), writer)

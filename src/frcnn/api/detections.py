@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.api.datasets import as_dataset
-from frcnn.data.dataset import Dataset, Sample, by_image, make_objects
+from frcnn.data.dataset import Dataset, Sample, by_image, corners_of, has_corners, make_objects
 from frcnn.data.detections import Detections, compacted
 from frcnn.data.export import export, guard_export, refuse_other_data
 from frcnn.data.files import walk
@@ -105,30 +105,47 @@ def _save(
         if format == "csv" and folder.suffix.lower() == ".csv":  # a lone table has no list of classes to keep
             classes = tuple(name for one in found for name in one.names)
         dataset = _unlabelled(found, (renaming.get(name, name) for name in classes))
-    are_masked = bool(found) and all(isinstance(one, Detections) and one.shapes is not None for one in found)
-    if are_masked and format in SUBMISSIONS and format != "coco-results":
-        log.warning("%s holds only boxes, so the masks were left out", format)
-        are_masked = False
-    results = collect(NameResolver(dataset, renaming, wants_masks=are_masked), found, whole=False)
+    extras = _extras(found, format)
+    results = collect(NameResolver(dataset, renaming, extras=extras), found, whole=False)
     results = results[results["label"] >= 0]
     if format in SUBMISSIONS:
         write_folder(folder, SUBMISSIONS[format].write(dataset, results))
         return
     objects = make_objects(results["box"], results["label"], score=results["score"])
-    shapes = tuple(map(Bitmap.of_image, results["mask"])) if are_masked else ()
+    shapes = tuple(map(Bitmap.of_image, results["mask"])) if "mask" in extras else ()
+    if "corners" in extras:
+        objects["corners"] = results["corners"]
     objects["shape"][: len(shapes)] = np.arange(len(shapes))
     pairs = zip(dataset.samples, by_image(objects, results["image"], len(dataset)), strict=True)
     labelled = (replace(sample, objects=image_objects, shapes=shapes) for sample, image_objects in pairs)
-    writer = replace(WRITERS[format], files=_csv_files) if format == "csv" else WRITERS[format]
+    writer = WRITERS[format]
+    if format == "csv":
+        writer = replace(writer, files=_csv_files, loses=("outlines", "areas"))
     export(dataset.with_samples(labelled), folder, writer)
+
+
+def _extras(found: Sequence[Detections], format: str) -> list[str]:
+    """The fields that all the detections have beside their boxes, but for those that a submission lacks."""
+    extras = []
+    for name, column, plural in (("mask", "shapes", "masks"), ("corners", "corners", "rotated boxes")):
+        if not found or any(getattr(one, column, None) is None for one in found):
+            continue
+        if format in SUBMISSIONS and name not in SUBMISSIONS[format].extras:
+            log.warning("%s holds only boxes, so the %s were left out", format, plural)
+        else:
+            extras.append(name)
+    return extras
 
 
 def _csv_files(dataset: Dataset, image_paths: ImagePaths) -> dict[str, str]:
     """Pre-labels with the columns of any table of detections."""
+    is_rotated = has_corners(dataset.all_objects()).any()
     photos = []
     for sample, path in zip(dataset.samples, image_paths, strict=True):
         assert sample.size is not None
         scored = replace(sample.instances(), scores=sample.objects["score"])
+        if is_rotated:
+            scored = replace(scored, corners=corners_of(sample.objects))
         photos.append(Detections.from_instances(scored, dataset.classes, sample.size, Path(path)))
     return {"annotations.csv": csv_of_photos(photos)}
 

@@ -17,6 +17,7 @@ from frcnn.evaluation.fairness import labelled_images, unseen_images
 from frcnn.evaluation.masks import outlined_images, with_true_masks
 from frcnn.evaluation.protocols import Protocol
 from frcnn.evaluation.results import DetectorResults, NameResolver, collect
+from frcnn.evaluation.rotated import with_true_corners
 from frcnn.evaluation.submissions import read_results
 from frcnn.inference.backend import UNLIMITED
 from frcnn.inference.detector import Detector, origin_of, provenance_of, without_masks
@@ -61,6 +62,8 @@ def gather_entries(
     summarise(problems)
     if protocol.scores_masks:
         dataset = with_true_masks(dataset)
+    if protocol.iou_type == "rotated":
+        dataset = with_true_corners(dataset)
     scored = labelled_images(dataset)
     if protocol.scores_masks:
         scored = outlined_images(scored)
@@ -71,8 +74,7 @@ def gather_entries(
         scored = _readable(scored)
     # Whatever can be refused comes before the first model runs.
     resolvers = {
-        name: _model_resolver(name, model, scored, class_map, protocol.scores_masks)
-        for name, model in models.items()
+        name: _model_resolver(name, model, scored, class_map, protocol) for name, model in models.items()
     }
     entries = {}
     kept = None if len(scored) == len(dataset) else _places(scored, dataset)
@@ -83,7 +85,7 @@ def gather_entries(
                 class_map,
                 drops_unknown_images=protocol.drops_unknown_images,
                 scored=kept,
-                wants_masks=protocol.scores_masks,
+                extras=protocol.extras,
             )
             if isinstance(source, str | os.PathLike):
                 results = read_results(Path(source), resolver)
@@ -109,11 +111,11 @@ def _places(part: Dataset, whole: Dataset) -> Ints:
 
 
 def _model_resolver(
-    name: str, model: Detector, dataset: Dataset, class_map: Mapping[str, str], wants_masks: bool
+    name: str, model: Detector, dataset: Dataset, class_map: Mapping[str, str], protocol: Protocol
 ) -> NameResolver:
-    if wants_masks and not model.gives_masks:
+    if protocol.scores_masks and not model.gives_masks:
         raise SettingError(f"{name} gives no masks; if it has a mask head, load it with masks=True")
-    resolver = NameResolver(dataset, class_map, wants_masks=wants_masks)
+    resolver = NameResolver(dataset, class_map, extras=protocol.extras)
     if (resolver.labels(model.classes) < 0).all():
         raise DatasetError(
             f"{name}: the model's classes ({', '.join(model.classes)}) and those of {dataset.path} "

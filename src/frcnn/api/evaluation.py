@@ -45,7 +45,7 @@ def evaluate(
     class_map: Mapping[str, str] | PathLike | None = None,
     report: PathLike | None = None,
     diagnose: bool = False,
-    iou_type: str = "bbox",
+    iou_type: str | None = None,
 ) -> Scores:
     """Score a detector, a file or folder of results, or each image's detections, by a benchmark's rules.
 
@@ -53,7 +53,7 @@ def evaluate(
     `protocol` the rules are COCO's, with the cap on detections raised if an image holds more objects. `iou`
     and `max_detections` replace the protocol's own, and `threshold` drops the detections that score less.
     `class_map` renames the detector's classes. `diagnose` adds the analysis of errors to the scores, and
-    `report` also writes it as a page. `iou_type="segm"` scores masks in place of boxes.
+    `report` also writes it as a page. `iou_type` is `bbox`, `segm` or `rotated`, for what is scored.
     """
     request = _Request(protocol, iou, threshold, max_detections, report, diagnose, split, class_map, iou_type)
     return _evaluate(_report_input(data, by_name([detector]), request), request)
@@ -102,7 +102,7 @@ def compare(
     class_map: Mapping[str, str] | PathLike | None = None,
     report: PathLike | None = None,
     diagnose: bool = False,
-    iou_type: str = "bbox",
+    iou_type: str | None = None,
 ) -> Comparison:
     """Score several detectors on the same images, and tell how each differs from the first.
 
@@ -150,7 +150,7 @@ class _Request:
     diagnose: bool
     split: str | None = None
     class_map: Mapping[str, str] | PathLike | None = None
-    iou_type: str = "bbox"
+    iou_type: str | None = None
 
     def __post_init__(self) -> None:
         if self.threshold is not None and not math.isfinite(self.threshold):
@@ -172,7 +172,9 @@ class _Request:
         """Those that change the figures, by their flags."""
         options = {
             "--protocol": self.rules.name,
-            "--iou-type": "segm" if self.rules.scores_masks else None,
+            "--iou-type": self.rules.iou_type
+            if self.rules.iou_type != protocol_named(self.rules.name).iou_type
+            else None,
             "--iou": self.iou,
             "--threshold": self.threshold,
             "--max-detections": self.max_detections,

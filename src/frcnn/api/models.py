@@ -11,7 +11,7 @@ from frcnn.api.distributed import join_process_group
 from frcnn.api.origins import stored_model, with_file
 from frcnn.api.training_data import training_dataset
 from frcnn.api.words import as_words, changes_for_words
-from frcnn.config.presets import with_masks
+from frcnn.config.presets import with_branches
 from frcnn.config.settings import from_paper
 from frcnn.config.spec import MAX_SIDE, MIN_SIDE, MIN_TILE
 from frcnn.data.pairs import MapStyleDataset
@@ -61,7 +61,7 @@ def load(
     )
     words, tile, size, settings, masks, _ = given.values()
     agnostic_nms = bool(given["agnostic_nms"])
-    changes = {**(settings or {}), **with_masks(masks)}
+    changes = {**(settings or {}), **with_branches(masks)}
     if tile and tile < MIN_TILE:
         raise SettingError(f"a tile must measure {MIN_TILE} pixels or more, or 0 for none, not {tile}")
     options = [f"--{name} {value}" for name, value in (("size", size), ("tile", tile)) if value is not None]
@@ -156,6 +156,7 @@ def train(
     backbone: str | None = None,
     weights: Detector | PathLike | None = None,
     masks: bool | None = None,
+    rotated: bool | None = None,
     teacher: Detector | PathLike | None = None,
     unlabelled: PathLike | None = None,
     train_split: str | None = None,
@@ -182,6 +183,7 @@ def train(
     Without that or a `preset`, a run that has time to spare takes a stronger backbone than the default's.
     `weights` is a model to start from, whose design is kept unless a `preset` or a `backbone` is named.
     `masks` says whether to learn masks too, which by default it does if most objects have outlines.
+    `rotated` says the same of rotated boxes, which it learns if the boxes are turned, or from outlines.
     `teacher` is a model that labels the photos and videos in `unlabelled`, to be learned from too.
     `val_split="none"` trains on all but the test split and keeps the last weights. `settings` changes fields
     of the model or the recipe by their dotted names. `resume` goes on from what an interrupted call saved.
@@ -216,7 +218,7 @@ def train(
 
         options = TrainOptions(
             preset=preset or None,
-            changes={**(settings or {}), **with_masks(masks)},
+            changes={**(settings or {}), **with_branches(masks, rotated)},
             train_split=train_split,
             val_split=val_split,
             seed=seed,

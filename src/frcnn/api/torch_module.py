@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from frcnn.api.datasets import as_class_names
 from frcnn.api.models import open_network
 from frcnn.api.origins import stored_model
-from frcnn.config.presets import recipe_for, with_masks
+from frcnn.config.presets import recipe_for, with_branches
 from frcnn.config.spec import ModelSpec
 from frcnn.data.dataset import Dataset
 from frcnn.inference.detector import Detector
@@ -43,7 +43,7 @@ def torch_module(
     from frcnn.training.plan.options import TrainOptions
 
     path, given = stored_model(model, settings=settings, masks=masks)
-    changes = {**(given["settings"] or {}), **with_masks(given["masks"])}
+    changes = {**(given["settings"] or {}), **with_branches(given["masks"])}
     if classes is not None:
         options = TrainOptions(
             preset, changes, weights=None if path is None else str(path), backbone=backbone

@@ -87,7 +87,7 @@ def stats(
     guard_outputs([plot] if plot else [], dataset.files())
     statistics = describe_dataset(dataset, preset=preset)
     if as_json:
-        optional = ("outlined", "unlabelled_images")
+        optional = ("outlined", "rotated", "unlabelled_images")
         figures = {key: value for key, value in asdict(statistics).items() if value or key not in optional}
         print(json.dumps(figures))
     else:
@@ -167,6 +167,10 @@ def convert(
         str | None, Option(metavar="80,10,10", help="Split anew, into these shares of train, val and test.")
     ] = None,
     seed: Annotated[int, Option(help="Decides the sample and the new splits.")] = 0,
+    rotated: Annotated[
+        bool | None,
+        Option("--rotated/--no-rotated", help="Turn outlines into rotated boxes, or make all boxes upright."),
+    ] = None,
     split: Split = None,
     data_format: DataFormat = None,
 ) -> None:
@@ -182,7 +186,7 @@ def convert(
     dataset = edit_dataset(
         dataset, class_map=class_map, classes=classes, sample=sample, resplit=shares, seed=seed
     )
-    write_dataset(dataset, out, to, masks=masks)
+    write_dataset(dataset, out, to, masks=masks, rotated=rotated)
     print(out)
 
 
@@ -201,6 +205,8 @@ def _print_statistics(figures: Statistics) -> None:
     print(f"{figures.objects} objects, and {figures.ignored} crowded, difficult or ignored boxes")
     if figures.outlined:
         print(f"{figures.outlined} of the objects have an outline")
+    if figures.rotated:
+        print(f"{figures.rotated} of the objects have a rotated box")
     print(f"{figures.objects_per_image:.1f} objects and {figures.classes_per_image:.1f} classes an image")
     rows = (
         [name, str(c.images), str(c.objects), f"{c.objects / max(figures.objects, 1):.1%}"]

@@ -15,7 +15,7 @@ from frcnn.api.distributed import join_process_group
 from frcnn.api.entries import Source
 from frcnn.cli.options import ClassMap, DataFormat, ModelOptions, ScoredSplit, Truth, with_model_options
 from frcnn.evaluation.analysis.comparison import Comparison, Difference, signed
-from frcnn.evaluation.protocols import PROTOCOLS, protocol_named
+from frcnn.evaluation.protocols import IOU_TYPES, PROTOCOLS, protocol_named
 from frcnn.evaluation.scores import Scores, as_cells
 from frcnn.evaluation.windows import USUAL_RATE, WindowCurve, evaluate_window_file
 from frcnn.utils.console import count_of_classes, note, print_table, shortened
@@ -51,7 +51,10 @@ def evaluate(
             show_default="coco, with a cap on detections that fits the truth",
         ),
     ] = None,
-    iou_type: Annotated[str, Option(metavar="bbox|segm", help="Score the boxes, or the masks.")] = "bbox",
+    iou_type: Annotated[
+        str | None,
+        Option(metavar="|".join(IOU_TYPES), help="What is scored.", show_default="bbox; rotated for dota"),
+    ] = None,
     iou: Annotated[
         float | None, Option(help="The overlap of a match.", show_default="the protocol's")
     ] = None,
@@ -114,9 +117,9 @@ def evaluate(
 
 
 def _heading(scores: Scores) -> str:
-    of_masks = "The masks in " if scores.iou_type == "segm" else ""
+    of_what = "" if scores.iou_type == "bbox" else f"The {IOU_TYPES[scores.iou_type].plural} in "
     sense = "; the figures are miss rates, so lower is better" if scores.subsets else ""
-    return f"{of_masks}{scores.images} images, by the {scores.protocol} protocol{sense}"
+    return f"{of_what}{scores.images} images, by the {scores.protocol} protocol{sense}"
 
 
 def _print_scores(scores: Scores) -> None:

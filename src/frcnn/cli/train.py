@@ -49,6 +49,14 @@ def train(
         bool | None,
         Option("--masks/--no-masks", help="Learn masks too.", show_default="if most objects have outlines"),
     ] = None,
+    rotated: Annotated[
+        bool | None,
+        Option(
+            "--rotated/--no-rotated",
+            help="Learn rotated boxes, also from outlines.",
+            show_default="if the boxes are turned",
+        ),
+    ] = None,
     teacher: Annotated[
         Path | None, Option(help="A slower, better model that labels --unlabelled, or looks for --words.")
     ] = None,
@@ -83,6 +91,7 @@ def train(
         backbone=backbone,
         weights=weights,
         masks=masks,
+        rotated=rotated,
         teacher=teacher,
         unlabelled=unlabelled,
         train_split=train_split,

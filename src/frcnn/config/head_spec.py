@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from frcnn.config.settings import TAG, BoxCount, Depth, Fraction, NonNegative, Settings
+from frcnn.structures.corners import ROTATED_NMS_IOU
 
 
 class MaskHeadSpec(Settings, frozen=True):
@@ -31,8 +32,32 @@ class MaskHeadSpec(Settings, frozen=True):
     """Whether a box is rounded to whole pixels before its mask is pasted, as in torchvision."""
 
 
+class RotatedHeadSpec(Settings, frozen=True):
+    """The branch that gives each detection a rotated box."""
+
+    enabled: bool = False
+    """Whether there is a rotated head. Unless it is set, training turns it on if the boxes are turned."""
+    channels: Annotated[int, Meta(ge=4, le=1024)] = 32
+    """The channels of its convolutions."""
+    count: BoxCount = 8
+    """How many positives of each image are drawn for the loss, on average."""
+    nms_iou: Fraction = ROTATED_NMS_IOU
+    """The IoU of the rotated boxes above which a detection suppresses a worse one of its class."""
+    upright_nms_iou: Fraction = 0.85
+    """Takes the place of the head's `nms_iou`, which would merge thin objects that lie side by side."""
+
+
 class HeadSpec(Settings, frozen=True, kw_only=True, tag_field=TAG):
     mask_head: MaskHeadSpec = MaskHeadSpec()
+    rotated_head: RotatedHeadSpec = RotatedHeadSpec()
+
+    @property
+    def branch_names(self) -> set[str]:
+        return {name for name in ("mask_head", "rotated_head") if getattr(self, name).enabled}
+
+    def nms_and_voting(self, nms_iou: float, voting_iou: float) -> tuple[float, float]:
+        """The IoUs for the head's upright boxes, given its own. Rotated boxes have their NMS later."""
+        return (self.rotated_head.upright_nms_iou, 1) if self.rotated_head.enabled else (nms_iou, voting_iou)
 
     @property
     def type_name(self) -> str:

@@ -153,10 +153,13 @@ def without_edge_head(preset: Preset) -> dict[str, object]:
 
 
 MASKS = "head.mask_head.enabled"
+ROTATED = "head.rotated_head.enabled"
 
 
-def with_masks(masks: bool | None) -> dict[str, object]:
-    """The change that `--masks` or `--no-masks` stands for, if either was given."""
-    if masks not in (None, True, False):
-        raise SettingError(f"masks must be True, False or None, not {masks!r}")
-    return {} if masks is None else {MASKS: bool(masks)}
+def with_branches(masks: bool | None = None, rotated: bool | None = None) -> dict[str, object]:
+    """The changes that flags such as `--masks` and `--no-masks` stand for, where they were given."""
+    flags = {"masks": (MASKS, masks), "rotated": (ROTATED, rotated)}
+    for name, (_, flag) in flags.items():
+        if flag not in (None, True, False):
+            raise SettingError(f"{name} must be True, False or None, not {flag!r}")
+    return {setting: bool(flag) for setting, flag in flags.values() if flag is not None}

@@ -31,9 +31,16 @@ def audit(dataset: Dataset, size: InputSpec) -> list[Problem]:
 
 
 def _repeated_boxes(dataset: Dataset, objects: Objects) -> Iterator[Problem]:
-    rows = np.column_stack([objects["image"], objects["label"], objects["box"].round()]).astype(int)
+    # Two rotated boxes that cross like an X share their envelope.
+    slopes = (
+        np.nan_to_num(
+            (objects["corners"] - objects["corners"].mean(axis=1)[:, None]).prod(axis=2).sum(axis=1)
+        )
+        > 1
+    )
+    rows = np.column_stack([objects["image"], objects["label"], objects["box"].round(), slopes]).astype(int)
     distinct, counts = np.unique(rows, axis=0, return_counts=True)
-    for (image, label, *box), count in zip(distinct[counts > 1].tolist(), counts[counts > 1], strict=True):
+    for (image, label, *box, _), count in zip(distinct[counts > 1].tolist(), counts[counts > 1], strict=True):
         sample = dataset.samples[image]
         yield Problem(
             Fault.REPEATED_BOX,

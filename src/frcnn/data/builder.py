@@ -13,7 +13,7 @@ from frcnn.data.dataset import NO_OBJECTS, NO_SHAPE, Dataset, Objects, Sample, m
 from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.data.files import as_seen, folded, written_path
 from frcnn.data.folder import Folder
-from frcnn.data.geometry import NoAreaError
+from frcnn.data.geometry import NoAreaError, Point, envelope, quadrilateral
 from frcnn.data.images import is_image
 from frcnn.data.problems import first_of_many
 from frcnn.structures.boxes import Size
@@ -36,6 +36,11 @@ class NamedBox(NamedTuple):
     score: float | None = None
     outline: LazyShape = None
     attributes: Attributes = ()
+    corners: Sequence[Point] | None = None
+
+    def with_corners(self, points: Sequence[Point] | None) -> "NamedBox":
+        """As a rotated box, if there are points. A `ValueError` says why they make none."""
+        return self if points is None else self._replace(box=envelope(points), corners=quadrilateral(points))
 
     def with_marks(self, marks: Mapping[str, object]) -> "NamedBox":
         """For a format that has no other place than its attributes for crowds and difficult objects."""
@@ -61,18 +66,21 @@ def class_name(label: object) -> str:
 def as_objects(objects: Sequence[NamedBox], label_of: Mapping[str, int]) -> Objects:
     if not objects:
         return make_objects()
-    names, boxes, crowd, difficult, scores, outlines, attributes = zip(*objects, strict=True)
+    names, boxes, crowd, difficult, scores, outlines, attributes, corners = zip(*objects, strict=True)
     labels = [label_of[name] for name in names]
     known_scores = [math.nan if score is None else score for score in scores]
     shapes = [NO_SHAPE if outline is None else index for index, outline in enumerate(outlines)]
     places = [index if pairs else NO_ATTRIBUTES for index, pairs in enumerate(attributes)]
-    return make_objects(
+    records = make_objects(
         boxes, labels, crowd=crowd, difficult=difficult, score=known_scores, shape=shapes, attributes=places
     )
+    if any(corners):
+        records["corners"][list(map(bool, corners))] = list(filter(None, corners))
+    return records
 
 
-def _unordered(objects: Sequence[NamedBox]) -> Counter[NamedBox]:
-    return Counter(named._replace(box=tuple(named.box), outline=None, attributes=()) for named in objects)
+def _unordered(objects: Sequence[NamedBox]) -> Counter[object]:
+    return Counter((named.name, *named.box, named.crowd, named.difficult, named.score) for named in objects)
 
 
 @dataclass(slots=True)

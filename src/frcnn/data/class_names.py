@@ -28,6 +28,7 @@ _NUMBER_COLUMNS = ("id", "classid", "categoryid", "labelid", "index")
 CLASS_LISTS = {
     "voc": "classes.txt",
     "csv": "classes.txt",
+    "dota": "classes.txt",
     "labelme": "labels.txt",
     "labelstudio": "label_config.xml",
 }

@@ -6,16 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from frcnn.data.dataset import Dataset, Sample, by_image
+from frcnn.data.dataset import Dataset, Sample, by_image, has_corners
 from frcnn.data.images import ImageHeader, inspect_image, size_if_readable, thumbnail
 from frcnn.data.outlines import load_outlines, without_outlines
 from frcnn.data.problems import Fault, Problem, first_of_many
-from frcnn.structures.boxes import sides
+from frcnn.structures.boxes import Flags, Floats, sides
 from frcnn.utils.errors import ImageError
 from frcnn.utils.iteration import grouped
 
 # Tools that count from 0 in a format that counts from 1 overhang by a pixel; that is worth no warning.
 _QUIET_OVERHANG = 1.001
+_FAR = 0.5  # of the image's long side
 
 
 def clean(dataset: Dataset, *, outlines: bool = False) -> tuple[Dataset, list[Problem]]:
@@ -52,7 +53,7 @@ def with_sizes(dataset: Dataset) -> Dataset:
 
 
 def clean_boxes(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
-    """Clip the boxes to their images, and drop those that have no area."""
+    """Clip the boxes to their images, and drop those that have no area or have a point far outside."""
     written = dataset.all_objects()
     limits = np.tile(np.nan_to_num(dataset.sizes(), nan=np.inf), 2)[written["image"]]
     objects = written.copy()
@@ -60,7 +61,10 @@ def clean_boxes(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
     is_clipped = (objects["box"] != written["box"]).any(axis=1)
     objects["sides"][is_clipped] = sides(objects["box"][is_clipped])
     usable = sides(objects["box"]).min(axis=1) > 0
+    is_astray = _are_far_outside(written["corners"], limits[:, :2])
+    usable &= ~is_astray
     overhanging = (abs(objects["box"] - written["box"]) > _QUIET_OVERHANG).any(axis=1)
+    overhanging &= ~has_corners(written)  # a rotated box at the border must overhang to hold its object
     problems = []
     for index in np.flatnonzero(~usable | overhanging):
         record = written[index]
@@ -68,6 +72,10 @@ def clean_boxes(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
         box = f"{sample.source}: {dataset.object_text(sample, record)}"
         if usable[index]:
             problems.append(Problem(Fault.OUTSIDE, f"{box} leaves the image; it was clipped"))
+        elif is_astray[index]:
+            problems.append(
+                Problem(Fault.OUTSIDE, f"{box} has a point far outside the image; it was dropped")
+            )
         elif (record["sides"] > 0).all():
             problems.append(Problem(Fault.OUTSIDE, f"{box} lies outside the image; it was dropped"))
         else:
@@ -75,6 +83,12 @@ def clean_boxes(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
     dealt = by_image(objects[usable], objects["image"][usable], len(dataset))
     samples = (replace(sample, objects=kept) for sample, kept in zip(dataset.samples, dealt, strict=True))
     return dataset.with_samples(samples), problems
+
+
+def _are_far_outside(points: Floats, sizes: Floats) -> Flags:
+    """Which of N objects have one of their [N, P, 2] points further from their image than is plausible."""
+    margins = _FAR * sizes.max(axis=1)[:, None, None]
+    return ((points < -margins) | (points > sizes[:, None] + margins)).any(axis=(1, 2))
 
 
 def _check_image(sample: Sample) -> tuple[Sample, ImageHeader] | Problem:

@@ -18,6 +18,7 @@ from frcnn.data.images import ImageHeader, inspect_image, size_if_readable
 from frcnn.data.problems import Fault, Problem
 from frcnn.data.resizing import Resize, with_wrong_sizes
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, sides
+from frcnn.structures.corners import upright_corners
 from frcnn.structures.instances import ArrayInstances, Instances, per_instance
 from frcnn.structures.shapes import Shape
 from frcnn.utils.arguments import explains_arguments
@@ -37,6 +38,7 @@ OBJECT = np.dtype(
         ("height", np.float64),  # as the pedestrian benchmarks state it
         ("visible", np.float64),  # the fraction that is not hidden; infinite where nothing says so
         ("score", np.float64),  # of a pre-label; NaN where no detector gave one
+        ("corners", np.float64, (4, 2)),  # of a rotated box, whose envelope `box` is; otherwise NaN
         ("shape", np.int32),  # an index into its sample's `shapes`, or `NO_SHAPE`
         ("attributes", np.int32),  # and into its `attributes`, or `NO_ATTRIBUTES`
         ("crowd", np.bool_),
@@ -91,6 +93,7 @@ def make_objects(
         "height": objects["sides"][:, 1],
         "visible": np.inf,
         "score": np.nan,
+        "corners": np.nan,
         "shape": NO_SHAPE,
         "attributes": NO_ATTRIBUTES,
     }
@@ -102,6 +105,15 @@ def make_objects(
 def is_ordinary(objects: Objects) -> Flags:
     """Which objects are neither crowds nor difficult. Only those are learned from and counted."""
     return (~objects["crowd"] | objects["brushed"]) & ~objects["difficult"]
+
+
+def has_corners(objects: Objects) -> Flags:
+    return np.isfinite(objects["corners"][:, 0, 0])
+
+
+def corners_of(objects: Objects) -> Floats:
+    """The [N, 4, 2] corners of the objects' rotated boxes, or else of their upright ones."""
+    return np.where(has_corners(objects)[:, None, None], objects["corners"], upright_corners(objects["box"]))
 
 
 def by_image(objects: Objects, images: Ints, count: int) -> list[Objects]:
@@ -171,7 +183,8 @@ class Sample:
         """All the objects, in the container that training and drawing take."""
         boxes, labels = (np.ascontiguousarray(self.objects[name]) for name in ("box", "label"))
         shapes = self.outlines() if (self.objects["shape"] != NO_SHAPE).any() else None
-        return Instances(boxes, np.ones(len(boxes)), labels, shapes=shapes)
+        corners = corners_of(self.objects) if has_corners(self.objects).any() else None
+        return Instances(boxes, np.ones(len(boxes)), labels, shapes=shapes, corners=corners)
 
     def resized(self, resize: Resize) -> Self:
         objects = resize.moved_objects(self.objects)
@@ -272,6 +285,7 @@ class Dataset:
             *size,
             sample.path,
             shapes=labels.shapes,
+            corners=labels.corners,
             splits=tuple(sorted(sample.splits)),
             ignored=~is_ordinary(sample.objects),
         )

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -11,8 +13,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from frcnn.config.spec import PixelRange
-from frcnn.data.images import ImageSource, crop_boxes, read_image
+from frcnn.data.images import ImageSource, crop_boxes, crop_rotated, read_image
 from frcnn.structures.boxes import Flags, Floats, Size, area, rescale
+from frcnn.structures.corners import rotated_area
 from frcnn.structures.instances import ArrayInstances, per_instance
 from frcnn.structures.shapes import Bitmap, Shape, pasted
 from frcnn.structures.tracing import polygons_of
@@ -57,6 +60,8 @@ class Detection:
     label: int
     id: int | None = None
     """Its track, if it is tracked and the track is confirmed."""
+    corners: tuple[tuple[float, float], ...] | None = None
+    """The four of its rotated box, if it has one, clockwise on the screen."""
 
     @property
     def mask(self) -> Flags | None:
@@ -136,8 +141,10 @@ class Detections(ArrayInstances):
 
     @property
     def areas(self) -> Floats:
-        """The [N] areas in pixels: of the mask where there is one, and otherwise of the box."""
+        """The [N] areas in pixels: of the mask or rotated box where there is one, and else of the box."""
         areas = area(self.boxes.astype(float).reshape(-1, 4))
+        if self.corners is not None:
+            areas = rotated_area(self.corners.astype(float))
         for row, shape in enumerate(self.shapes or ()):
             if shape is not None and self.width:
                 areas[row] = np.count_nonzero(shape.patch(self._size).pixels)
@@ -161,10 +168,10 @@ class Detections(ArrayInstances):
     def __iter__(self) -> Iterator[Detection]:
         nothing = [None] * len(self)
         columns = self.scores.tolist(), self.boxes.tolist(), self.labels.tolist()
-        for score, box, label, track, shape in zip(
-            *columns, self.ids or nothing, self.shapes or nothing, strict=True
+        for score, box, label, track, shape, corners in zip(
+            *columns, self.ids or nothing, self.shapes or nothing, self._as_tuples(self.corners), strict=True
         ):
-            values = self.classes[label], score, tuple(box), label, track
+            values = self.classes[label], score, tuple(box), label, track, corners
             if shape is None:
                 yield Detection(*values)
             else:
@@ -206,10 +213,18 @@ class Detections(ArrayInstances):
 
     @explains_arguments
     def crops(self, image: "ImageSource | None" = None, *, bgr: bool = False) -> list[Image.Image]:
-        """Each box's part of the image, which is read again from its file unless it is given."""
+        """Each box's part of the image, which is read again from its file unless it is given.
+
+        The part in a rotated box is turned upright, by the smallest angle that does so.
+        """
         if image is None and (image := photo_of(self)) is None:
             raise SettingError("these detections came from no image file; give the image, as in crops(image)")
         picture = read_image(image, bgr=bgr, pixel_range=self.pixel_range)
+        if self.corners is not None:
+            return [
+                crop_rotated(picture, corners)
+                for corners in points_at(Size(*picture.size), self, self.corners)
+            ]
         return crop_boxes(picture, boxes_at(Size(*picture.size), self))
 
     def to_dict(self) -> dict[str, Any]:
@@ -223,6 +238,7 @@ class Detections(ArrayInstances):
                     "class": one.name,
                     "score": one.score,
                     "box": list(one.box),
+                    **_points(one),
                     **self._track(one),
                     **_mask(one),
                 }
@@ -237,6 +253,7 @@ class Detections(ArrayInstances):
             blank
             | {"class": one.name, "score": one.score, "id": one.id, "area": pixels, "zone": zone}
             | dict(zip(_TABLE_CORNERS + CORNERS, one.box * 2, strict=True))
+            | dict(zip(point_columns(self), chain(*one.corners or ()), strict=True))
             for one, pixels, zone in zip(self, self.areas.tolist(), self._zone_cells(), strict=True)
         ]
 
@@ -246,13 +263,14 @@ class Detections(ArrayInstances):
             import supervision
         except ModuleNotFoundError as error:
             raise FrcnnError(f"to_supervision needs {error.name}; run `pip install supervision`") from error
+        data = {"class_name": np.array(self.names, str), "xyxyxyxy": copy(self.corners)}
         return supervision.Detections(
             xyxy=self.boxes.astype(np.float32),
             mask=self.masks,
             confidence=self.scores.astype(np.float32),
             class_id=self.labels.astype(int),
             tracker_id=None if self.track_ids is None else self.track_ids.copy(),
-            data={"class_name": np.array(self.names, str)},
+            data={name: column for name, column in data.items() if column is not None},
         )
 
     def __repr__(self) -> str:
@@ -271,6 +289,9 @@ class Detections(ArrayInstances):
         moment = {} if self.frame is None else {"frame": self.frame, "time": self.time}
         return {"image": self.stream if self.image is None else str(self.image), **moment}
 
+    def _as_tuples(self, points: Floats | None) -> list[Any]:
+        return [None] * len(self) if points is None else [tuple(map(tuple, rows)) for rows in points.tolist()]
+
     def _track(self, one: Detection) -> dict[str, int | None]:
         return {} if self.track_ids is None else {"id": one.id}
 
@@ -282,7 +303,16 @@ def blank_record(found: Detections) -> dict[str, Any]:
     """A row of `COLUMNS` with only what is known of the image."""
     origin = found._origin()
     size = {"width": found.width, "height": found.height}
-    return dict.fromkeys(COLUMNS) | origin | size | {"filename": origin["image"]}
+    return dict.fromkeys([*COLUMNS, *point_columns(found)]) | origin | size | {"filename": origin["image"]}
+
+
+def point_columns(found: Detections) -> list[str]:
+    """Those that follow `COLUMNS`, in the tables of a model that gives rotated boxes."""
+    return [f"corner{number}_{axis}" for number in "1234" for axis in "xy" if found.corners is not None]
+
+
+def _points(one: Detection) -> dict[str, object]:
+    return {"corners": list(map(list, one.corners))} if one.corners else {}
 
 
 def _mask(one: Detection) -> dict[str, object]:
@@ -303,6 +333,11 @@ def boxes_at(size: Size, found: Detections) -> Floats:
     if not found.width:  # another detector's boxes, which came without a size
         return found.boxes.astype(float)
     return rescale(found.boxes.astype(float), Size(found.width, found.height), size)
+
+
+def points_at(size: Size, found: Detections, points: Floats) -> Floats:
+    """The same for [..., 2] points of the detections."""
+    return points * (np.divide(size, found._size) if found.width else 1)
 
 
 def photo_of(found: Detections) -> Path | None:

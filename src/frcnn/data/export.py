@@ -13,12 +13,13 @@ import numpy as np
 from frcnn.config.spec import PixelRange
 from frcnn.data.attributes import NO_ATTRIBUTES
 from frcnn.data.class_names import CLASS_LISTS, class_list
-from frcnn.data.dataset import FRACTIONS, Dataset, box_areas, is_ordinary
+from frcnn.data.dataset import FRACTIONS, Dataset, box_areas, has_corners, is_ordinary
 from frcnn.data.files import as_file_name, folder_of, walk
 from frcnn.data.image_files import opened
 from frcnn.data.images import SUFFIXES, inspect_image, is_image, pixel_range_of, read_image
 from frcnn.data.outlines import has_outline, with_mask_areas
 from frcnn.data.writers import Writer, yolo
+from frcnn.structures.corners import squared
 from frcnn.utils.console import log, note
 from frcnn.utils.errors import DatasetError, ImageError, SettingError
 from frcnn.utils.files import Content, relative_path, write_folder, write_with_backup
@@ -116,13 +117,27 @@ def _possible_losses(dataset: Dataset) -> dict[str, tuple[int, str]]:
     marked = (~is_ordinary(objects)).sum()
     described = (objects["attributes"] != NO_ATTRIBUTES).sum()
     areas = ((abs(objects["area"] - box_areas(objects)) > 0.1 * objects["area"]) & ~is_outlined).sum()
-    bare, few = ((~is_outlined).sum(), 0) if yolo.takes_polygons(objects) else (0, is_outlined.sum())
+    has_polygons = yolo.task_of(objects) == "segment"
+    bare, few = ((~is_outlined).sum(), 0) if has_polygons else (0, is_outlined.sum())
+    is_rotated = has_corners(objects)
+    corners = objects["corners"][is_rotated]
+    skewed = (abs(corners[:, 0] - corners[:, 1] + corners[:, 2] - corners[:, 3]) > 1).any(axis=1)
+    skewed |= (abs(squared(corners) - corners) > 1).any(axis=(1, 2))
+    outlines_win = "rotated boxes were left out, and outlines kept"
     unused = len(dataset.classes) - len(np.unique(objects["label"]))
     unlabelled = len(dataset.awaiting_labels())
     verified = sum(sample.verified is not None for sample in samples)
     unsearched = "images were not searched for every class"
     return {
         "crowd as difficult": (crowds, "crowds will pass for difficult objects, except in frcnn"),
+        "crowds": (crowds, "crowds were written as difficult objects"),
+        "corners": (is_rotated.sum(), "rotated boxes were written as the upright boxes around them"),
+        "corners beside outlines": ((is_rotated & is_outlined).sum(), outlines_win),
+        "corners beside polygons": (is_rotated.sum() * has_polygons, outlines_win),
+        "quadrilaterals": (
+            skewed.sum(),
+            "rotated boxes are no rectangles, and became the smallest around them",
+        ),
         "marks": (marked, "crowds and difficult objects were written as ordinary ones"),
         "attributes": (described, "objects' attributes, such as `truncated`, were left out"),
         "areas": (areas, "masks' areas were left out"),

@@ -21,16 +21,11 @@ class NoAreaError(ValueError):
     """The shape is a line or a point. It is sound, but no object of a detector."""
 
 
-def envelope(points: Sequence[Point], degrees: float = 0, about: Point = (0, 0)) -> Box:
-    """The upright box around points that are turned clockwise. A `ValueError` says why there is none."""
+def envelope(points: Sequence[Point]) -> Box:
+    """The upright box around some points. A `ValueError` says why there is none."""
     if not points or not all(len(point) == 2 for point in points):
         raise ValueError("its points are not pairs of numbers")
-    _check_finite(degrees + sum(map(sum, points)))
-    if degrees:  # to multiply by a complex number of length 1 is to turn
-        pivot = complex(*about)
-        turn = 1j ** (degrees / 90)
-        turned = (pivot + (complex(*point) - pivot) * turn for point in points)
-        points = [(point.real, point.imag) for point in turned]
+    _check_finite(sum(map(sum, points)))
     xs, ys = zip(*points, strict=True)
     return min(xs), min(ys), max(xs), max(ys)
 
@@ -39,10 +34,30 @@ def corners(x1: float, y1: float, x2: float, y2: float) -> list[Point]:
     return [(x1, y1), (x2, y1), (x2, y2), (x1, y2)]
 
 
-def turned_box(box: Sequence[float], degrees: float) -> Box:
-    """The envelope of a box that is turned clockwise about its centre."""
+def turned_corners(box: Sequence[float], degrees: float, about: Point | None = None) -> list[Point] | None:
+    """Those of a box that is turned clockwise, by default about its centre. An unturned one needs none."""
+    if not degrees:
+        return None
+    _check_finite(degrees)
     x1, y1, x2, y2 = box
-    return envelope(corners(x1, y1, x2, y2), degrees, ((x1 + x2) / 2, (y1 + y2) / 2))
+    pivot = complex(*about) if about else complex(x1 + x2, y1 + y2) / 2
+    turn = 1j ** (degrees / 90)  # to multiply by a complex number of length 1 is to turn
+    turned = (pivot + (complex(*point) - pivot) * turn for point in corners(*box))
+    return [(point.real, point.imag) for point in turned]
+
+
+def quadrilateral(points: Sequence[Point]) -> list[Point]:
+    """A rotated box's corners, clockwise from the same first one. A `ValueError` says why it is none."""
+    if len(points) != 4:
+        raise ValueError(f"a rotated box needs 4 corners, not {len(points)}")
+    ring = [complex(*point) for point in points]
+    edges = [ring[index] - ring[index - 1] for index in range(4)]
+    bends = [(edges[index - 1].conjugate() * edges[index]).imag for index in range(4)]
+    if not any(bends):
+        raise NoAreaError("its corners enclose no area")
+    if min(sum(bend > 0 for bend in bends), sum(bend < 0 for bend in bends)) == 2:
+        raise ValueError("its sides cross each other")
+    return list(points) if sum(bends) > 0 else [points[0], *points[:0:-1]]
 
 
 def box_from_corner(x: float, y: float, width: float, height: float) -> Box:

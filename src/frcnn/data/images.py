@@ -17,6 +17,7 @@ from frcnn.data.depth import Bands, bands_of, in_eight_bits, range_of
 from frcnn.data.image_files import check_one_page, load_pixels, opened, page_numbers, pages_of, reading
 from frcnn.data.pixels import array_image, is_tensor, tensor_image
 from frcnn.structures.boxes import Floats, Size
+from frcnn.structures.corners import as_rectangle
 from frcnn.structures.transform import Transform
 from frcnn.utils.console import log
 from frcnn.utils.errors import ImageError
@@ -199,6 +200,16 @@ def crop_boxes(image: Image.Image, boxes: Floats) -> list[Image.Image]:
     starts = corners[:, :2].clip(0, size - 1)
     ends = corners[:, 2:].clip(starts + 1, size)  # an image of no pixels could not be saved
     return [cropped(image, tuple(box)) for box in np.hstack([starts, ends]).tolist()]
+
+
+def crop_rotated(image: Image.Image, corners: Floats) -> Image.Image:
+    """The part of the image in a rotated box, turned upright. What lies beyond the image is black."""
+    x, y, width, height, degrees = as_rectangle(corners)
+    size = max(round(width), 1), max(round(height), 1)
+    turn = 1j ** (degrees / 90)
+    first = complex(x, y) - complex(*size) / 2 * turn
+    matrix = turn.real, -turn.imag, first.real, turn.imag, turn.real, first.imag
+    return image.transform(size, Image.Transform.AFFINE, matrix, Image.Resampling.BICUBIC)
 
 
 def cropped(image: Image.Image, box: tuple[Any, ...]) -> Image.Image:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample
+from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, has_corners
 from frcnn.data.deferred import DeferredShapes
 from frcnn.data.problems import Fault, Problem
 from frcnn.structures import rle
@@ -80,9 +80,9 @@ def are_mostly_outlined(dataset: Dataset) -> bool:
 
 
 def outlined_fraction(dataset: Dataset) -> float:
-    """The fraction of the objects that have an outline which is more than a box, going by a few."""
+    """The fraction of the objects whose outline is more than a box, rotated or not, going by a few."""
     objects = dataset.ordinary_objects()
-    outlined = objects[has_outline(objects)]
+    outlined = objects[has_outline(objects) & ~has_corners(objects)]
     shapes = []
     for record in outlined[:: max(len(outlined) // _SAMPLED_OBJECTS, 1)]:
         with suppress(DatasetError):  # which is reported when all are loaded

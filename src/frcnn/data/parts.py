@@ -24,7 +24,7 @@ def join_groups(shapes: Iterable[tuple[Hashable, NamedBox]]) -> list[NamedBox]:
 def _joined(parts: list[NamedBox]) -> NamedBox:
     whole = envelope([corner for part in parts for corner in corners(*part.box)])
     outline = partial(_united, parts, whole) if any(part.outline for part in parts) else None
-    return parts[0]._replace(box=whole, outline=outline)
+    return parts[0]._replace(box=whole, outline=outline, corners=None)
 
 
 def _united(parts: list[NamedBox], whole: Box) -> Shape:
@@ -34,7 +34,7 @@ def _united(parts: list[NamedBox], whole: Box) -> Shape:
 
 def _shape(named: NamedBox) -> Shape:
     drawn = named.outline() if callable(named.outline) else named.outline
-    return drawn or Polygons.of(corners(*named.box))
+    return drawn or Polygons.of(named.corners or corners(*named.box))
 
 
 def overlap(first: NamedBox, second: NamedBox) -> bool:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from frcnn.data.images import QUARTER_TURNS, ImageHeader
 from frcnn.structures.boxes import Floats, Size
+from frcnn.structures.corners import moved_corners
 from frcnn.structures.shapes import Shape
 from frcnn.structures.transform import Transform
 
@@ -81,6 +82,7 @@ class Resize:
             moved["sides"] = objects["sides"][:, ::-1]
             moved["height"] = moved["sides"][:, 1]
         moved["box"] = self.transform.boxes(objects["box"])
+        moved["corners"] = moved_corners(self.transform, objects["corners"])
         moved["sides"] *= scales
         moved["height"] *= scales[1]
         moved["area"] *= scales.prod()

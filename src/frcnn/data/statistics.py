@@ -12,6 +12,7 @@ from frcnn.config.two_stage_spec import AnchorSpec
 from frcnn.data.dataset import FRACTIONS, Dataset, Objects
 from frcnn.data.fitting import fit_to_objects, input_sides, wanted_input
 from frcnn.data.outlines import has_outline
+from frcnn.data.rotated import is_turned
 from frcnn.structures.boxes import SIZES, Floats, sides
 
 GRID = 16
@@ -61,6 +62,8 @@ class Statistics:
     """How many of the objects have an outline."""
     unlabelled_images: int = 0
     """How many of the `images` nobody has labelled. They count in `splits`, and in no other figure."""
+    rotated: int = 0
+    """How many of the objects have a box that is turned."""
 
 
 def describe(everything: Dataset, spec: ModelSpec) -> Statistics:
@@ -90,6 +93,7 @@ def describe(everything: Dataset, spec: ModelSpec) -> Statistics:
         centres=_centres(sized, placed),
         anchors=_coverages(sized, placed, spec) if len(placed) else {},
         outlined=int(has_outline(objects).sum()),
+        rotated=int(is_turned(objects).sum()),
         unlabelled_images=len(everything) - images,
     )
 

@@ -58,7 +58,7 @@ def from_arrays(
         samples.append(sample)
         parts.append(part)
     dataset = Dataset(Path("the arrays"), tuple(dict.fromkeys(classes)), tuple(samples))
-    return dataset, NameResolver(dataset, wants_masks=masks).finish(parts, "the arrays")
+    return dataset, NameResolver(dataset, extras=["mask"] * masks).finish(parts, "the arrays")
 
 
 def _check_masks(objects: GivenObjects, size: Size | None) -> None:

@@ -7,10 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from frcnn.data.dataset import Dataset, Objects, Sample
-from frcnn.evaluation.masks import has_masks, true_masks
+from frcnn.evaluation.masks import has_field, true_masks
 from frcnn.evaluation.matching import places_in_runs
 from frcnn.evaluation.results import Results
+from frcnn.evaluation.rotated import true_corners
 from frcnn.structures.boxes import Flags, Floats, Ints
+
+_TRUTHS = {"mask": true_masks, "corners": true_corners}
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,9 @@ class EvaluationInput:
 
 
 def evaluation_input(dataset: Dataset, results: Results) -> EvaluationInput:
-    """Results that have masks are held against the true masks."""
-    truth = _with_ancestors(true_masks(dataset) if has_masks(results) else dataset.all_objects(), dataset)
+    """Results that have masks or corners are held against the true ones."""
+    objects_of = next((_TRUTHS[name] for name in _TRUTHS if has_field(results, name)), Dataset.all_objects)
+    truth = _with_ancestors(objects_of(dataset), dataset)
     truth = truth[_verified(truth, dataset) & ~_in_ignored_regions(truth, dataset)]
     is_scored = _verified(results, dataset) & ~_in_ignored_regions(results, dataset)
     return EvaluationInput(dataset, truth, results).with_detections(is_scored)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from frcnn.data.cleaning import with_sizes
 from frcnn.data.dataset import FRACTIONS, Dataset, Objects, Sample, box_areas
@@ -20,8 +20,12 @@ from frcnn.utils.console import log, note
 from frcnn.utils.errors import DatasetError
 
 
+def has_field(records: NDArray[np.void] | np.void, name: str) -> bool:
+    return name in (records.dtype.names or ())
+
+
 def has_masks(records: NDArray[np.void] | np.void) -> bool:
-    return "mask" in (records.dtype.names or ())
+    return has_field(records, "mask")
 
 
 def with_masks(records: NDArray[np.void], masks: Sequence[Rle]) -> NDArray[np.void]:
@@ -32,7 +36,7 @@ def with_masks(records: NDArray[np.void], masks: Sequence[Rle]) -> NDArray[np.vo
     return extended
 
 
-def with_fields(records: NDArray[np.void], **kinds: type) -> NDArray[np.void]:
+def with_fields(records: NDArray[np.void], **kinds: DTypeLike) -> NDArray[np.void]:
     fields = {name: records.dtype[name] for name in records.dtype.names or ()}
     extended = np.zeros(len(records), list((fields | kinds).items()))
     for name in fields:
@@ -41,7 +45,7 @@ def with_fields(records: NDArray[np.void], **kinds: type) -> NDArray[np.void]:
 
 
 def detected_areas(found: NDArray[np.void]) -> Floats:
-    return found["area"] if "area" in (found.dtype.names or ()) else box_areas(found)
+    return found["area"] if has_field(found, "area") else box_areas(found)
 
 
 def mask_iou(found: NDArray[np.void], truth: NDArray[np.void]) -> Callable[[Ints, Ints], Floats]:

@@ -72,6 +72,8 @@ def match_detections(inputs: EvaluationInput, protocol: Protocol, metrics: Seque
     uncounted = outside(truth["area"]) | truth["difficult"]  # [A, G]
     ignored = uncounted | truth["crowd"]
     iou_thresholds = thresholds_by_object(truth, thresholds, protocol.pixel_tolerance)
+    if protocol.needs_excess:
+        iou_thresholds = np.nextafter(iou_thresholds, np.inf)
     groups = found["label"] * images + found["image"]
     truth_groups = truth["label"] * images + truth["image"]
     min_overlap = iou_thresholds.min(axis=1)

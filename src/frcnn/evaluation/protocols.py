@@ -6,7 +6,7 @@ The floats are the official tools' own: 3/10 is less than 3 * 0.1.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import inf
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -14,10 +14,26 @@ from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.masks import mask_iou
 from frcnn.evaluation.matching import Overlap, box_iou
 from frcnn.evaluation.pedestrians import CaltechSubset, CityPersonsSubset
+from frcnn.evaluation.rotated import corner_iou
 from frcnn.structures.boxes import SIZES
 from frcnn.utils.errors import SettingError
 
 AreaRange = tuple[float, float]
+
+
+class IouType(NamedTuple):
+    overlap: Overlap
+    singular: str
+    plural: str
+    extras: tuple[str, ...] = ()
+    """The fields that results need beside their boxes."""
+
+
+IOU_TYPES = {
+    "bbox": IouType(box_iou, "box", "boxes"),
+    "segm": IouType(mask_iou, "mask", "masks", ("mask",)),
+    "rotated": IouType(corner_iou, "box", "rotated boxes", ("corners",)),
+}
 
 
 @dataclass(frozen=True)
@@ -47,8 +63,10 @@ class Protocol:
     iou_thresholds: tuple[float, ...] = (0.5,)
     points: tuple[float, ...] | None = None
     """The recalls, or false positives per image, at which the curve is read. None takes its whole area."""
-    overlap: Overlap = box_iou
-    """The measure that the thresholds apply to."""
+    iou_type: str = "bbox"
+    """What the thresholds apply to: a key of `IOU_TYPES`."""
+    needs_excess: bool = False
+    """Whether an overlap that just equals the threshold falls short."""
     second_choice: bool = True
     """Whether a detection whose best object is taken may match the next best."""
     last_of_equals: bool = True
@@ -80,18 +98,30 @@ class Protocol:
         return max(metric.limit for metric in self.metrics.values())
 
     @property
-    def scores_masks(self) -> bool:
-        return self.overlap is mask_iou
+    def overlap(self) -> Overlap:
+        return IOU_TYPES[self.iou_type].overlap
 
-    def for_iou_type(self, iou_type: str) -> Self:
-        """These rules for boxes or for masks, which COCO calls `bbox` and `segm`."""
-        if str(iou_type).lower() not in ("bbox", "segm"):
-            raise SettingError(f"the IoU type must be bbox for boxes or segm for masks, not {iou_type!r}")
-        if iou_type.lower() == "bbox":
-            return self
-        if self.pixel_tolerance or self.headline_metric.kind == "miss rate":
-            raise SettingError(f"the {self.name} protocol's rules are about boxes; score masks by coco")
-        return replace(self, overlap=mask_iou)
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return IOU_TYPES[self.iou_type].extras
+
+    @property
+    def scores_masks(self) -> bool:
+        return self.iou_type == "segm"
+
+    def for_iou_type(self, iou_type: str | None) -> Self:
+        """These rules for another of `IOU_TYPES`. None stands for the protocol's own."""
+        name = self.iou_type if iou_type is None else str(iou_type).lower()
+        if name not in IOU_TYPES:
+            choices = ", ".join(f"{key} for {kind.plural}" for key, kind in IOU_TYPES.items())
+            raise SettingError(
+                f"the IoU type must be {' or '.join(choices.rsplit(', ', 1))}, not {iou_type!r}"
+            )
+        if name != "bbox" and (self.pixel_tolerance or self.headline_metric.kind == "miss rate"):
+            raise SettingError(
+                f"the {self.name} protocol's rules are about boxes; score {IOU_TYPES[name].plural} by coco"
+            )
+        return replace(self, iou_type=name)
 
     def thresholds_of(self, metric: Metric) -> tuple[float, ...]:
         return self.iou_thresholds if metric.iou is None else (metric.iou,)
@@ -136,6 +166,7 @@ INAT = replace(COCO, name="inat", reports_superclasses=True)
 
 VOC2010 = Protocol("voc2010", {"mAP": Metric()}, second_choice=False, last_of_equals=False, ties="line order")
 VOC2007 = replace(VOC2010, name="voc2007", points=tuple(step * 0.1 for step in range(11)))
+DOTA = replace(VOC2007, name="dota", iou_type="rotated", needs_excess=True)
 ILSVRC = Protocol("ilsvrc", {"mAP": Metric()}, last_of_equals=False, pixel_tolerance=10)
 
 
@@ -205,7 +236,7 @@ CITYPERSONS = Protocol(
 
 PROTOCOLS = {
     protocol.name: protocol
-    for protocol in (COCO, VOC2007, VOC2010, INAT, OPENIMAGES, ILSVRC, CALTECH, CITYPERSONS, VISDRONE)
+    for protocol in (COCO, VOC2007, VOC2010, INAT, OPENIMAGES, ILSVRC, CALTECH, CITYPERSONS, VISDRONE, DOTA)
 }
 
 

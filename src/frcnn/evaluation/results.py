@@ -17,8 +17,10 @@ from frcnn.data.formats.coco import Id, look_up_indices
 from frcnn.data.images import inspect_image
 from frcnn.data.tables import read_pairs
 from frcnn.evaluation.image_index import ImageIndex
-from frcnn.evaluation.masks import has_masks, with_masks
-from frcnn.structures.boxes import MERGING_IOU, Floats, Ints, Size, nms
+from frcnn.evaluation.masks import has_field, has_masks, with_masks
+from frcnn.evaluation.rotated import with_corners
+from frcnn.structures.boxes import Floats, Ints, Size
+from frcnn.structures.instances import Instances, without_duplicates
 from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
 from frcnn.utils.files import PathLike
@@ -89,10 +91,14 @@ class NameResolver:
         *,
         drops_unknown_images: bool = False,
         scored: Collection[int] | None = None,
-        wants_masks: bool = False,
+        extras: Collection[str] = (),
     ) -> None:
-        """`scored` gives the places of the images that will be scored, if not all will."""
-        self.wants_masks = wants_masks
+        """`scored` gives the places of the images that will be scored, if not all will.
+
+        `extras` names the fields that the results must have beside their boxes, such as `mask`.
+        """
+        self.extras = extras
+        self.wants_masks = "mask" in extras
         self.scored = range(len(dataset)) if scored is None else scored
         self.dataset = dataset
         self.class_map = class_map or {}
@@ -176,6 +182,10 @@ class NameResolver:
                     f"{source} holds no masks; give COCO's JSON results or polygons, or score the boxes"
                 )
             results = with_masks(results, [])
+        if "corners" in self.extras and not has_field(results, "corners"):
+            if len(results):
+                raise DatasetError(f"{source} holds no rotated boxes; score its boxes with --iou-type bbox")
+            results = with_corners(results, np.zeros(0))
         if merged := [label for label, names in self._names_by_label.items() if len(names) > 1]:
             results = _without_duplicates(results, merged)
         for warning in self._warnings.values():
@@ -221,7 +231,9 @@ def _without_duplicates(results: Results, labels: Sequence[int]) -> Results:
     rows = np.flatnonzero(np.isin(results["label"], labels))
     merged = results[rows]
     groups = merged["image"] * (max(labels) + 1) + merged["label"]
-    survivors = rows[nms(merged["box"], merged["score"], MERGING_IOU, groups=groups)]
+    corners = merged["corners"] if has_field(merged, "corners") else None
+    found = Instances(merged["box"], merged["score"], groups, corners=corners)
+    survivors = rows[without_duplicates(found, by_class=True)]
     return np.delete(results, np.setdiff1d(rows, survivors))
 
 
@@ -265,6 +277,8 @@ def collect(
             boxes = boxes / [found.width, found.height, found.width, found.height]
         resolver.expect(found.classes)
         part = make_results(image, resolver.labels(found.names), found.scores, boxes)
+        if "corners" in resolver.extras:
+            part = with_corners(part, _checked(found, found.corners, "rotated boxes", where))
         if resolver.wants_masks:
             part = _with_masks_of(found, part, samples[image].size, where)
         parts.append(part)
@@ -274,6 +288,16 @@ def collect(
             "%s leaves out %d of the %d images; their objects count as missed", source, missing, count
         )
     return resolver.finish(parts, source)
+
+
+def _checked(found: Detections, points: Floats | None, what: str, where: str) -> Floats:
+    if not len(found):
+        return np.zeros(0)
+    if points is None:
+        raise DatasetError(f"{where} has detections without {what}; score its boxes with --iou-type bbox")
+    if not np.isfinite(points).all():
+        raise DatasetError(f"{where} has a number that is not finite")
+    return points
 
 
 def _with_masks_of(found: Detections, results: Results, true_size: Size | None, where: str) -> Results:

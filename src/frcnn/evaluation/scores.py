@@ -12,7 +12,7 @@ from frcnn.evaluation.curves import Curve, class_curves
 from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.metric_values import MetricValues, read_metric
 from frcnn.evaluation.outcomes import match_for_metrics
-from frcnn.evaluation.protocols import Protocol
+from frcnn.evaluation.protocols import IOU_TYPES, Protocol
 from frcnn.structures.boxes import Floats
 from frcnn.utils.console import log, shortened
 
@@ -59,7 +59,7 @@ class Scores:
     diagnosis: Diagnosis | None = None
     """The analysis of errors, if it or a report was asked for."""
     iou_type: str = "bbox"
-    """`bbox` if boxes were scored, or `segm` if masks were."""
+    """What was scored, by its name for `--iou-type`."""
 
     @property
     def objects(self) -> dict[str, int]:
@@ -69,8 +69,8 @@ class Scores:
     def __repr__(self) -> str:
         figures = [f"{name} {value:.3f}" for name, value in self.summary.items() if value != UNDEFINED]
         images = "1 image" if self.images == 1 else f"{self.images} images"
-        of_masks = " of masks" if self.iou_type == "segm" else ""
-        return f"<Scores{of_masks} by {self.protocol} on {images}: {shortened(figures, 3) or 'no objects'}>"
+        of_what = "" if self.iou_type == "bbox" else f" of {IOU_TYPES[self.iou_type].plural}"
+        return f"<Scores{of_what} by {self.protocol} on {images}: {shortened(figures, 3) or 'no objects'}>"
 
     def to_dict(self) -> dict[str, Any]:
         """What `frcnn evaluate --json` prints: the benchmark's own figures under its own names."""
@@ -123,7 +123,7 @@ def score(inputs: EvaluationInput, protocol: Protocol) -> Scores:
         },
         weights=dict(zip(dataset.classes, weights, strict=True)) if protocol.weighs_by_images else {},
         codes=dataset.codes,
-        iou_type="segm" if protocol.scores_masks else "bbox",
+        iou_type=protocol.iou_type,
     )
     return _with_superclasses(scores, table, inputs, protocol) if protocol.reports_superclasses else scores
 

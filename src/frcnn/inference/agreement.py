@@ -14,6 +14,7 @@ from frcnn.data.detections import Detections
 from frcnn.data.images import Pixels
 from frcnn.inference.detector import Detector, without_masks
 from frcnn.structures.boxes import Flags, Size, iou
+from frcnn.structures.corners import rotated_iou
 
 TRIAL_SIZES = (Size(640, 480), Size(300, 900), Size(1200, 400), Size(40, 30))
 _COMPARED = 15  # of each image's best detections
@@ -84,6 +85,9 @@ def _found_again(wanted: Detections, detector: Detector, pixels: Pixels, toleran
     found = detector.detect(pixels, 0, max_detections=_SEARCHED)
     wanted_odds, found_odds = (logit(part.scores.clip(1e-6, 0.99)) for part in (wanted, found))
     alike = (wanted.labels[:, None] == found.labels) & (iou(wanted.boxes, found.boxes) >= tolerance.min_iou)
+    if wanted.corners is not None and found.corners is not None:
+        rows, columns = np.nonzero(alike)
+        alike[rows, columns] = rotated_iou(wanted.corners[rows], found.corners[columns]) >= tolerance.min_iou
     scores_alike = abs(wanted_odds[:, None] - found_odds) <= tolerance.max_logit_gap
     scores_alike |= abs(wanted.scores[:, None] - found.scores) <= _NEGLIGIBLE_GAP
     return (alike & scores_alike).any(axis=1)

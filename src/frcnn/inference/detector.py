@@ -27,8 +27,9 @@ from frcnn.inference.pipeline import Detect, SourceResults, detect_in_pages, det
 from frcnn.inference.sinks.drawings import drawn_copy
 from frcnn.inference.sources import is_tiff
 from frcnn.inference.thresholds import Threshold, by_class, with_default
-from frcnn.structures.boxes import MERGING_IOU, Floats, Size, clip, iou, nms
-from frcnn.structures.instances import ArrayInstances, transformed
+from frcnn.structures.boxes import MERGING_IOU, Floats, Size, clip, iou
+from frcnn.structures.corners import envelopes, squared
+from frcnn.structures.instances import ArrayInstances, transformed, without_duplicates
 from frcnn.structures.provenance import Provenance
 from frcnn.structures.tiles import Tile, merge, tiles_of
 from frcnn.structures.transform import Transform
@@ -186,7 +187,7 @@ class Detector:
             kept = image.detections([found[selection.keeps(found)] for found in by_tile], self.classes)
             weak = image.detections([found[~selection.keeps(found)] for found in by_tile], self.classes)
             if self._agnostic_nms:
-                kept = kept[nms(kept.boxes, kept.scores, MERGING_IOU)]
+                kept = kept[without_duplicates(kept, by_class=False)]
                 weak = weak[(iou(weak.boxes, kept.boxes) <= MERGING_IOU).all(axis=1)]
             return replace(
                 kept[:max_detections],
@@ -367,4 +368,7 @@ def origin_of(detector: Detector) -> Origin:
 def in_original(found: ArrayInstances, transform: Transform, original: Size) -> ArrayInstances:
     """Carry what was found in a transform's output back to the original image."""
     moved = transformed(found, transform.inverse(original))
+    if moved.corners is not None:
+        corners = squared(moved.corners)
+        moved = replace(moved, boxes=envelopes(corners), corners=corners)
     return replace(moved, boxes=clip(moved.boxes, original))

@@ -20,7 +20,8 @@ from frcnn.structures.shapes import soft_masks
 from frcnn.utils.console import log
 from frcnn.utils.errors import ModelError, SettingError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+"""A file that gives no more than boxes and masks is still written as format 3."""
 SCORE_THRESHOLD = "score_threshold"
 """The optional input that gives the lowest score to report, which saves the work on all others."""
 MASK_THRESHOLD = "mask_threshold"
@@ -77,7 +78,8 @@ class OnnxBackend(Backend):
         self.best_thresholds = metadata.best_thresholds
         self.threshold = metadata.threshold
         self._cap = _CAP_BEFORE_FORMAT_3 if metadata.format_version < 3 else None
-        self.gives_masks = any(output.name == "masks" for output in self._session.get_outputs())
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        self.gives_masks = "masks" in self._outputs
         self._snaps_to_pixels = metadata.snaps_to_pixels
         self._optional_inputs = [entry.name for entry in self._session.get_overridable_initializers()]
 
@@ -102,9 +104,10 @@ class OnnxBackend(Backend):
             MASK_THRESHOLD: selection.threshold if selection.max_masks else np.inf,
         }
         inputs = {name: np.array(thresholds[name], np.float32) for name in self._optional_inputs}
-        boxes, scores, labels, *masks = self._session.run(None, {"image": image, **inputs})
-        shapes = soft_masks(masks[0], boxes, self._snaps_to_pixels) if masks and selection.max_masks else None
-        return Instances(boxes, scores, labels, shapes=shapes)
+        arrays = dict(zip(self._outputs, self._session.run(None, {"image": image, **inputs}), strict=True))
+        if (masks := arrays.pop("masks", None)) is not None and selection.max_masks:
+            arrays["shapes"] = soft_masks(masks, arrays["boxes"], self._snaps_to_pixels)
+        return Instances(**arrays)
 
     def propose(self, pixels: Pixels, proposals: Sequence[Floats]) -> list[ArrayInstances]:
         raise SettingError("an ONNX file gives no proposals; use the .safetensors file that it was made from")

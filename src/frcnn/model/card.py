@@ -107,12 +107,14 @@ class FixedShapeDetection:
         count = len(batch)
         raw = network.raw_selection(selection).thresholds(len(network.classes))
         thresholds = self._runtime.upload(torch.tensor(raw, dtype=torch.float32))
-        with_branches = bool(network.head.branches and selection.max_masks)
+        with_branches = any(selection.max_masks or name != "mask_head" for name in network.head.branches)
         # The last image is repeated up to a power of two, so that few graphs serve all batches.
         spares = 2 ** (count - 1).bit_length() - count
         tensors = [_with_spares(batch.pixels, spares), _with_spares(batch.limits, spares), thresholds]
         with self._lock, torch.no_grad(), self._runtime.selected():
-            table, *maps = self._graphs(tensors, selection.max_detections, with_branches)
+            table, *maps = self._graphs(
+                tensors, network.head.for_boxes(selection).max_detections, with_branches
+            )
             on_host = table.cpu()  # the one wait
             if on_host[0, 0, -1]:
                 return None

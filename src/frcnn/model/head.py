@@ -1,13 +1,13 @@
 """What every kind of head has, and every RoI branch on one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from frcnn.inference.backend import Selection
+from frcnn.inference.backend import UNLIMITED, Selection
 from frcnn.model.batch import Batch
 from frcnn.model.pooler import Rois
 from frcnn.structures.instances import Instances
@@ -62,6 +62,8 @@ class RoiBranch(nn.Module):
     """Looks into each of a head's boxes for one more field of `Instances`, such as its mask."""
 
     reads_pixels = False
+    suppresses = False
+    """Whether it drops detections. It then applies the selection's cap, in place of the head."""
 
     def losses(self, maps: FeatureMaps, positives: Positives, generator: torch.Generator) -> Losses:
         raise NotImplementedError
@@ -77,11 +79,10 @@ class RoiBranch(nn.Module):
 
     def class_layers(self) -> list[nn.Module]:
         """The layers whose outputs depend on the list of classes."""
-        raise NotImplementedError
+        return []
 
     def copy_classes(self, source: "RoiBranch", source_labels: Mapping[int, int]) -> None:
         """Take over another branch's outputs for the labels that the two share, if they fit."""
-        raise NotImplementedError
 
 
 class Head(nn.Module):
@@ -111,7 +112,12 @@ class Head(nn.Module):
 
     def predict(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
         """Each image's detections, best first."""
-        return self.with_branches(maps, self.predict_boxes(maps, selection), selection)
+        return self.with_branches(maps, self.predict_boxes(maps, self.for_boxes(selection)), selection)
+
+    def for_boxes(self, selection: Selection) -> Selection:
+        """What `predict_boxes` must give, for the branches to end up with this selection."""
+        is_thinned = any(branch.suppresses for branch in self.branches.values())
+        return replace(selection, max_detections=UNLIMITED) if is_thinned else selection
 
     def with_branches(
         self, maps: FeatureMaps, found: list[Instances[Tensor]], selection: Selection

@@ -9,10 +9,12 @@ from PIL import Image, ImageDraw
 from PIL.ImageFont import FreeTypeFont
 
 from frcnn.data.dataset import LabelledImage, Sample, is_ordinary
-from frcnn.data.detections import Detection, Detections, boxes_at, percent
+from frcnn.data.detections import Detection, Detections, boxes_at, percent, points_at
 from frcnn.data.images import ImageSource, read_image
 from frcnn.report.overlay import Caption, Rectangle, draw_boxes, draw_masks, font
 from frcnn.structures.boxes import Floats, Size, rescale
+from frcnn.structures.instances import transformed
+from frcnn.structures.transform import Transform
 from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.errors import SettingError
 from frcnn.video.tracking.counting import format_counts, format_crossings, inward
@@ -55,6 +57,7 @@ def draw(
     if picture is image:
         picture = picture.copy()
     boxes = boxes_at(Size(*picture.size), found)
+    corners = None if found.corners is None else points_at(Size(*picture.size), found, found.corners)
     if found.shapes:
         draw_masks(picture, found.shapes, found.labels, Size(found.width, found.height))
     with_scores = scores and not isinstance(found, LabelledImage)
@@ -68,7 +71,14 @@ def draw(
     if counts:
         lettering.append(_panel(picture, counts, face))
     draw_boxes(
-        picture, boxes, found.labels, texts, line_width=line_width, font_size=font_size, reserved=lettering
+        picture,
+        boxes,
+        found.labels,
+        texts,
+        line_width=line_width,
+        font_size=font_size,
+        reserved=lettering,
+        corners=corners,
     )
     if counts:  # last, so that no box strikes through them
         pen = ImageDraw.Draw(picture, "RGBA")
@@ -97,11 +107,12 @@ def draw_labels(sample: Sample, classes: Sequence[str], long_side: int = _LABELS
     for box in rescale(sample.regions["box"], Size(*image.size), size).tolist():
         if box[0] < box[2] and box[1] < box[3]:
             ImageDraw.Draw(picture, "RGBA").rectangle(box, fill="#80808090")
-    if shapes := sample.instances().shapes:
-        draw_masks(picture, shapes, objects["label"], Size(*image.size))
+    shown = transformed(sample.instances(), Transform.resize(Size(*image.size), size))
+    if shown.shapes:
+        draw_masks(picture, shown.shapes, shown.labels, size)
     marks = np.where(is_ordinary(objects), "", np.where(objects["difficult"], " (difficult)", " (crowd)"))
     captions = [[classes[label] + mark] for label, mark in zip(objects["label"], marks.tolist(), strict=True)]
-    draw_boxes(picture, rescale(objects["box"], Size(*image.size), size), objects["label"], captions)
+    draw_boxes(picture, shown.boxes, shown.labels, captions, corners=shown.corners)
     return picture
 
 

@@ -36,10 +36,12 @@ def draw_boxes(
     line_width: int | None = None,
     font_size: int | None = None,
     reserved: Sequence[Rectangle] = (),
+    corners: Floats | None = None,
 ) -> None:
     """Draw [N, 4] boxes on the picture itself. Earlier boxes lie on top, and place their captions first.
 
-    No caption goes where other lettering has `reserved` the place.
+    No caption goes where other lettering has `reserved` the place. Rotated boxes are drawn by their
+    `corners`, and have their captions at the highest of those.
     """
     if not len(boxes):
         return
@@ -49,9 +51,12 @@ def draw_boxes(
     line = line_width or math.ceil(view / 400)
     pen = ImageDraw.Draw(picture)
     colours = [class_colour(label) for label in labels.tolist()]
-    for box, colour in reversed(list(zip(boxes.tolist(), colours, strict=True))):
-        pen.rectangle(box, outline=colour, width=line)
-    layout = CaptionLayout(boxes, Size(*picture.size), reserved)
+    for index in reversed(range(len(boxes))):
+        if corners is None:
+            pen.rectangle(boxes[index].tolist(), outline=colours[index], width=line)
+        else:
+            draw_ring(pen, corners[index], colours[index], line)
+    layout = CaptionLayout(boxes, Size(*picture.size), reserved, corners)
     margin = face.size / 6
     for index, (caption, colour) in enumerate(zip(captions, colours, strict=True)):
         for wording in caption:
@@ -62,18 +67,31 @@ def draw_boxes(
                 break
 
 
+def draw_ring(pen: ImageDraw.ImageDraw, points: Floats, colour: str | tuple[int, ...], width: int) -> None:
+    """Pillow's thick polygons take a copy of the whole picture each, and its lines do not."""
+    pen.line(np.vstack([points, points[:2]]).ravel().tolist(), colour, width, joint="curve")
+
+
 class CaptionLayout:
     """Gives each caption a place at its box, where it covers no other caption and buries no object."""
 
-    def __init__(self, boxes: Floats, size: Size, reserved: Sequence[Rectangle] = ()) -> None:
+    def __init__(
+        self, boxes: Floats, size: Size, reserved: Sequence[Rectangle] = (), corners: Floats | None = None
+    ) -> None:
         self._boxes = boxes.astype(float)
+        self._corners = corners
         self._size = size
         self._hidden = np.zeros(len(boxes))
         self._captions = np.vstack([np.zeros_like(self._boxes), *reserved])
 
     def place(self, index: int, width: float, height: float) -> list[float] | None:
         """Take the place that hides least for the caption of one box, if there is any."""
-        places = self._places(self._boxes[index], width, height)
+        anchor = self._boxes[index]
+        if self._corners is not None:  # the corners of its envelope may be far from a rotated box
+            anchor = np.tile(
+                min(self._corners[index].tolist(), key=lambda point: (round(point[1]), point[0])), 2
+            )
+        places = self._places(anchor, width, height)
         reach = np.concatenate([places[:, :2].min(axis=0), places[:, 2:].max(axis=0)])
         near = np.flatnonzero(intersection(self._boxes, reach))
         captions = self._captions[intersection(self._captions, reach) > 0]

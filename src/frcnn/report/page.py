@@ -15,6 +15,7 @@ from frcnn.evaluation.analysis.comparison import MIN_IMAGES, Comparison, Differe
 from frcnn.evaluation.analysis.examples import Example
 from frcnn.evaluation.curves import best_threshold, rounded_down
 from frcnn.evaluation.fairness import FEW_IMAGES
+from frcnn.evaluation.protocols import IOU_TYPES
 from frcnn.evaluation.scores import UNDEFINED, Scores
 from frcnn.report.charts import MISS_RATE, PRECISION_RECALL, Confusion
 from frcnn.report.crops import pictures_of
@@ -75,7 +76,7 @@ def write_comparison(
 def _render(template: str, report_input: ReportInput, examples: Iterable[Example], **values: object) -> str:
     protocol = report_input.protocol
     is_miss_rate = protocol.headline_metric.kind == "miss rate"
-    shape = "mask" if protocol.scores_masks else "box"
+    shape = IOU_TYPES[protocol.iou_type].singular
     page = _environment().get_template(template)
     return page.render(
         signature=SIGNATURE,
@@ -86,7 +87,7 @@ def _render(template: str, report_input: ReportInput, examples: Iterable[Example
         lower_is_better=is_miss_rate,
         sense=" (miss rate; lower is better)" if is_miss_rate else "",
         shape=shape,
-        shapes="masks" if protocol.scores_masks else "boxes",
+        shapes=IOU_TYPES[protocol.iou_type].plural,
         kind_names={kind: kind.replace("box", shape) for kind in KINDS},
         pictures=pictures_of(examples, report_input),
         loose_iou=LOOSE_IOU,

@@ -21,12 +21,15 @@ _PANELS = {
         "dense_score": "dense head score",
         "dense_box": "dense head box",
         "head_mask": "mask head",
+        "head_rotated": "rotated head",
     },
     "Validation AP": {
         "AP50": "AP50",
         "AP": "AP (IoU 0.5 to 0.95)",
         "mask_AP50": "mask AP50",
         "mask_AP": "mask AP",
+        "rotated_AP50": "rotated AP50",
+        "rotated_AP": "rotated AP",
     },
 }
 _MAX_CLASSES = 25

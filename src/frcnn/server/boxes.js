@@ -21,6 +21,7 @@ export function drawBoxes(detections, { width, height }, colourOf) {
     const [left, top, right, bottom] = found.box.map(Math.round);
     const title = `${captionOf(found)}, from ${left}, ${top} to ${right}, ${bottom}`;
     const box = element("div", { className: "box", role: "listitem", tabIndex: 0, title }, element("span", {}, captionOf(found)));
+    box.classList.toggle("rotated", Boolean(found.corners));
     box.style.setProperty("--depth", detections.length - rank);
     box.style.setProperty("--colour", colourOf(found.class));
     Object.assign(box.style, {

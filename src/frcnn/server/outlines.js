@@ -1,12 +1,22 @@
-// The masks over the photo, as one path for each. The server gives the rings around their parts and holes.
+// What is drawn over the photo but its upright boxes. The server gives the rings around a mask's parts and holes.
 import { byId } from "./elements.js";
 
-export function drawOutlines(detections, colourOf) {
-  const paths = detections.filter((found) => found.rings).map((found) => {
-    const path = document.createElementNS(byId("outlines").namespaceURI, "path");
-    path.setAttribute("d", found.rings.map((ring) => `M${ring.join(" ")}Z`).join(""));
-    path.style.setProperty("--colour", colourOf(found.class));
-    return path;
+const UNITS = 10000; // across the photo, and down it
+
+export function drawOutlines(detections, { width, height }, colourOf, withMasks) {
+  const place = ([x, y]) => `${(UNITS * x) / width} ${(UNITS * y) / height}`;
+  const paths = detections.flatMap((found) => {
+    const figures = {
+      mask: withMasks && found.rings?.map((ring) => `M${ring.join(" ")}Z`).join(""),
+      rotated: found.corners && `M${found.corners.map(place).join(" ")}Z`,
+    };
+    return Object.entries(figures).filter(([, steps]) => typeof steps === "string").map(([kind, steps]) => {
+      const path = document.createElementNS(byId("outlines").namespaceURI, "path");
+      path.setAttribute("d", steps);
+      path.setAttribute("class", kind);
+      path.style.setProperty("--colour", colourOf(found.class));
+      return path;
+    });
   });
   byId("outlines").replaceChildren(...paths.reverse());
 }

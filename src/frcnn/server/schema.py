@@ -25,6 +25,9 @@ class Found(BaseModel):
     box: tuple[float, float, float, float] = Field(
         description="x1, y1, x2, y2 in pixels of the upright image"
     )
+    corners: list[tuple[float, float]] | None = Field(
+        None, description="Present if the model gives rotated boxes: four points, clockwise on the screen"
+    )
     mask: Mask | None = Field(None, description="Present if the model gives masks, unless masks=false")
     rings: list[list[int]] | None = Field(
         None,

@@ -1,5 +1,6 @@
 """Box arithmetic on arrays. A box is continuous x1, y1, x2, y2 along the last axis."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Flags = NDArray[np.bool_]
+Iou = Callable[[Floats, Floats], Floats]
 
 SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 """COCO's ranges of area."""
@@ -66,33 +68,38 @@ def rescale(boxes: Floats, old: Size, new: Size) -> Floats:
 
 
 def nms(
-    boxes: Floats, scores: Floats, threshold: float, limit: int | None = None, groups: Ints | None = None
+    boxes: Floats,
+    scores: Floats,
+    threshold: float,
+    limit: int | None = None,
+    groups: Ints | None = None,
+    overlap: Iou = iou,
 ) -> Ints:
     """The indices, best first, of the first `limit` boxes that greedy non-maximum suppression keeps.
 
-    Boxes suppress each other only within a group.
+    Boxes suppress each other only within a group. Boxes of another kind bring their own `overlap`.
     """
     order = np.argsort(-scores, kind="stable")
     if threshold >= 1:
         return order[:limit]
     if groups is None or (limit is not None and limit <= _NMS_JOINT_LIMIT):
-        return _survivors(boxes, order, threshold, limit, groups)
+        return _survivors(boxes, order, threshold, limit, overlap, groups)
     # With many survivors, most comparisons would be across groups, so each group goes by itself.
     by_group = order[np.argsort(groups[order], kind="stable")]
     alive = np.zeros(len(boxes), bool)
     for members in np.split(by_group, np.flatnonzero(np.diff(groups[by_group])) + 1):
-        alive[_survivors(boxes, members, threshold, limit)] = True
+        alive[_survivors(boxes, members, threshold, limit, overlap)] = True
     return order[alive[order]][:limit]
 
 
 def _survivors(
-    boxes: Floats, order: Ints, threshold: float, limit: int | None, groups: Ints | None = None
+    boxes: Floats, order: Ints, threshold: float, limit: int | None, overlap: Iou, groups: Ints | None = None
 ) -> Ints:
     """Boxes are compared a block at a time with the survivors so far, and only until there are enough."""
     kept = order[:0]
 
     def clashes(rows: Ints, columns: Ints) -> Flags:
-        overlapping = iou(boxes[rows], boxes[columns]) > threshold
+        overlapping = overlap(boxes[rows], boxes[columns]) > threshold
         return overlapping if groups is None else overlapping & (groups[rows, None] == groups[columns])
 
     for start in range(0, len(order), _NMS_BLOCK):

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from frcnn.structures.boxes import MERGING_IOU, Ints, nms
+from frcnn.structures.corners import ROTATED_NMS_IOU, moved_corners, rotated_iou
 from frcnn.structures.shapes import Shape
 from frcnn.structures.transform import Transform
 
@@ -46,6 +48,10 @@ class Instances(Generic[Array]):
         default=None, kw_only=True, repr=False, metadata=per_instance(_moved_shapes)
     )
     """Each object's outline or mask, if any has one."""
+    corners: Array | None = field(
+        default=None, kw_only=True, repr=False, metadata=per_instance(moved_corners)
+    )
+    """[N, 4, 2] corners of rotated boxes, clockwise on the screen. `boxes` are then their envelopes."""
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -92,6 +98,20 @@ def concatenate(parts: Sequence[ArrayInstances]) -> ArrayInstances:
         else:
             joined[name] = None if any(column is None for column in columns) else np.concatenate(columns)
     return replace(parts[0], **joined)
+
+
+def without_duplicates(found: ArrayInstances, iou: float = MERGING_IOU, *, by_class: bool) -> Ints:
+    """The indices, best first, that are left where several tiles or classes have found one object."""
+    groups = found.labels if by_class else None
+    if found.corners is None:
+        return nms(found.boxes, found.scores, iou, groups=groups)
+    return nms(
+        found.corners,
+        found.scores,
+        min(iou, ROTATED_NMS_IOU),
+        groups=groups,
+        overlap=lambda a, b: rotated_iou(a[:, None], b),
+    )
 
 
 def _per_instance_fields(instances: Instances[Any]) -> Iterator[tuple[str, Any, Move]]:

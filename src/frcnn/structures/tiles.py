@@ -10,8 +10,8 @@ from itertools import product
 
 import numpy as np
 
-from frcnn.structures.boxes import Flags, Floats, Size, intersection, nms, sides
-from frcnn.structures.instances import ArrayInstances, concatenate
+from frcnn.structures.boxes import Flags, Floats, Size, intersection, sides
+from frcnn.structures.instances import ArrayInstances, concatenate, without_duplicates
 
 _OVERLAP = 0.5  # an object near a seam lacks context, and this gives it a tile in which it is central
 _EDGE = 0.01  # of a tile; a box that ends this near a seam is taken to be cut by it
@@ -66,12 +66,10 @@ def merge(tiles: list[Tile], found_by_tile: list[ArrayInstances], iou: float) ->
     pairs = zip(tiles, found_by_tile, strict=True)
     found = concatenate([part[tile.owns(part.boxes)] for tile, part in pairs])
     boxes = found.boxes
-    scores = found.scores
-    labels = found.labels
     alive = np.ones(len(boxes), bool)
     for tile in (tile for tile in tiles if not tile.min_side):
         near = np.flatnonzero(alive & (intersection(boxes, np.array(tile.window, boxes.dtype)) > 0))
         alive[near] = False
-        alive[near[nms(boxes[near], scores[near], iou, groups=labels[near])]] = True
+        alive[near[without_duplicates(found[near], iou, by_class=True)]] = True
     kept = np.flatnonzero(alive)
-    return found[kept[np.argsort(-scores[kept], kind="stable")]]
+    return found[kept[np.argsort(-found.scores[kept], kind="stable")]]

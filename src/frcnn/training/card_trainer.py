@@ -27,8 +27,8 @@ _UNREAD_STEPS = 16
 
 
 def suits_card_trainer(model: ModelSpec, runtime: Runtime) -> bool:
-    """Mask targets are drawn on the host, and float16 and several processes need its verdict on each step."""
-    needs_host = model.head.mask_head.enabled or runtime.dtype == torch.float16 or runtime.group.size > 1
+    """Branches pick RoIs on the host, and float16 and several processes need its verdict on each step."""
+    needs_host = model.head.branch_names or runtime.dtype == torch.float16 or runtime.group.size > 1
     return not needs_host and runs_in_fixed_shapes(runtime.device)
 
 

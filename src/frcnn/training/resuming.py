@@ -77,7 +77,7 @@ def resumed_plan(
     by_name = {image_name(sample, root): sample for sample in dataset.samples}
     train = dataset.with_samples(by_name[name] for name in run.split.train if name in by_name)
     val = dataset.with_samples(by_name[name] for name in run.split.val if name in by_name)
-    train, val, *_ = cleaned_splits(train, val, None, outlines=preset.model.head.mask_head.enabled)
+    train, val, *_ = cleaned_splits(train, val, None, preset.model.head)
     leaked = [root / name for name in run.split.leaked]
     # It must find all the images that it started with, however long their inputs take.
     untimed = TrainPlan(options, Budget(), runtime, preset, train, val, leaked)

@@ -77,7 +77,7 @@ def _split_by_earlier_rules(dataset: Dataset, settings: dict[str, Any]) -> Split
     skipped = _skipped(dataset, recipe)
     train, val = as_named(dataset, settings["train_split"], settings["val_split"])
     train, val = (part.with_samples(s for s in part.samples if s not in skipped) for part in (train, val))
-    train, val, *_ = cleaned_splits(train, val, settings.get("max_images"), outlines=False)
+    train, val, *_ = cleaned_splits(train, val, settings.get("max_images"))
     if not is_none(settings["val_split"]) and not len(val):
         train, val = _held_out_at_random(train, recipe.held_out_fraction)
     return SplitNames.of(train, val.shuffled(0) if has_objects(val) else val.with_samples(()))

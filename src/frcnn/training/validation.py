@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
 from frcnn.evaluation.masks import is_outlined
 from frcnn.evaluation.protocols import COCO, Protocol
 from frcnn.evaluation.results import NameResolver, collect
-from frcnn.evaluation.scores import UNDEFINED, score, with_room_for_truth
+from frcnn.evaluation.scores import UNDEFINED, Figures, score, with_room_for_truth
 from frcnn.inference.backend import UNLIMITED, Selection
 from frcnn.inference.detector import in_original
 from frcnn.model.network import Network
@@ -37,6 +38,8 @@ MIN_HELD_OUT = 10
 _TRIALS = 3  # the first pays for warming up
 _DETECTIONS_PER_OBJECT = 2
 _SPARE_MASKS = 6
+_KINDS = {"mask": "segm", "rotated": "rotated"}
+"""What the figures of each branch are called, and their IoU type."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,8 @@ class Validation:
 
 
 def selection_metric(figures: Mapping[str, float]) -> float:
-    """What the best weights have most of: the AP, or with masks the mean of both."""
-    return (figures["AP"] + figures.get("mask_AP", figures["AP"])) / 2
+    """What the best weights have most of: the AP, or its mean with those of the branches."""
+    return fmean(figures[name] for name in ("AP", *(f"{kind}_AP" for kind in _KINDS)) if name in figures)
 
 
 @torch.no_grad()
@@ -105,23 +108,22 @@ def validate(loader: Loader, images: Sequence[int]) -> Validation | None:
         "AP50": scores.summary["AP50"],
         "AP": scores.summary["AP"],
     }
-    if loader.network.spec.head.mask_head.enabled:
-        figures |= _mask_figures(held_out.dataset, detections, protocol)
+    for kind, iou_type in _KINDS.items():
+        if f"{kind}_head" in loader.network.head.branches:
+            summary = _summary(held_out.dataset, detections, protocol.for_iou_type(iou_type))
+            names = (name for name in ("AP50", "AP") if summary.get(name, UNDEFINED) != UNDEFINED)
+            figures |= {f"{kind}_{name}": summary[name] for name in names}
     return Validation(figures, held_out)
 
 
-def _mask_figures(
-    dataset: Dataset, detections: Mapping[Sample, Detections], protocol: Protocol
-) -> dict[str, float]:
-    outlined = dataset.with_samples(filter(is_outlined, dataset.samples))
-    masked = (
-        found[: sum(map(bool, found.shapes or ()))] for found in map(detections.__getitem__, outlined.samples)
-    )
-    held_out = evaluation_input(outlined, collect(NameResolver(outlined, wants_masks=True), masked))
-    summary = score(held_out, protocol.for_iou_type("segm")).summary if len(outlined) else {}
-    return {
-        f"mask_{name}": summary[name] for name in ("AP50", "AP") if summary.get(name, UNDEFINED) != UNDEFINED
-    }
+def _summary(dataset: Dataset, detections: Mapping[Sample, Detections], protocol: Protocol) -> Figures:
+    if protocol.scores_masks:
+        dataset = dataset.with_samples(filter(is_outlined, dataset.samples))
+    found = [detections[sample] for sample in dataset.samples]
+    if protocol.scores_masks:
+        found = [one[: sum(map(bool, one.shapes or ()))] for one in found]
+    held_out = evaluation_input(dataset, collect(NameResolver(dataset, extras=protocol.extras), found))
+    return score(held_out, protocol).summary if len(dataset) else {}
 
 
 def affordable_validation(loader: Loader, images: list[int], budget: Budget) -> tuple[list[int], float]:
@@ -187,8 +189,8 @@ class Validate(Hook):
             keeps = math.isfinite(record["val_loss"]) and (is_best or not self.keeps_best)
             state.best = selection_metric(record) if keeps else state.best
             line += "  val loss {val_loss:.3f}  AP50 {AP50:.3f}  AP {AP:.3f}".format_map(record)
-            if "mask_AP" in record:
-                line += "  mask AP50 {mask_AP50:.3f}  mask AP {mask_AP:.3f}".format_map(record)
+            for name in (f"{kind}_{figure}" for kind in _KINDS for figure in ("AP50", "AP")):
+                line += f"  {name.replace('_', ' ')} {record[name]:.3f}" if name in record else ""
             if not self.keeps_best:
                 line += " (on too few images to trust)"
         if keeps and trainer.group.is_rank_zero:

@@ -21,7 +21,7 @@ _OURS = re.compile(
     + rb"|\Afilename,width,height,class,xmin,ymin,xmax,ymax,crowd,difficult,split"
     + rb"(,score)?(,class_id)?(,attributes)?\n"
     + rb"|\Afilename,width,height,class,xmin,ymin,xmax,ymax,score,frame,time,id"
-    + rb"(,area,zone,image,x1,y1,x2,y2)?\n"
+    + rb"(,area,zone,image,x1,y1,x2,y2(,[^\n]*)?)?\n"
     + rb"|\Aframe,time,id,class,place,event\n",
     re.DOTALL,
 )

@@ -124,7 +124,8 @@ def load_model(path: Path, changes: Changes | None = None) -> Network:
         if not spec.head.mask_head.enabled:
             tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(MASK_HEAD)}
         drops_edge_head = has_edge_head(header.spec) and not has_edge_head(spec)
-        if drops_edge_head or (learned and not wanted):
+        drops_branch = header.spec.head.branch_names > spec.head.branch_names
+        if drops_edge_head or drops_branch or (learned and not wanted):
             tensors = {name: tensors[name] for name in tensors.keys() & network.state_dict().keys()}
         try:
             network.load_state_dict(tensors)

@@ -21,7 +21,7 @@ from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.data.files import convert, read_json, splits_listed_in, unescaped
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, json_keys, resemblance
-from frcnn.data.geometry import turned_box
+from frcnn.data.geometry import Point, envelope, quadrilateral, turned_corners
 from frcnn.data.joining import join
 from frcnn.data.tables import optional_number
 from frcnn.structures import rle
@@ -85,6 +85,7 @@ class Annotation(msgspec.Struct, gc=False):
     difficult: bool | None = None
     attributes: object = None
     score: object = None
+    corners: list[list[float]] | None = None
     segmentation: msgspec.Raw = _NO_OUTLINE
 
 
@@ -121,6 +122,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
         if file.annotations is msgspec.UNSET:  # as in the list of COCO's test images
             file.images = [msgspec.structs.replace(image, labelled=False) for image in file.images]
             file.annotations = []
+        _take_quadrilaterals_for_corners(file.annotations)
         places = list(map(_place_of_outline, file.annotations, count()))
         shapes: Sequence[Shape | None] = ()
         if max(places, default=NO_SHAPE) != NO_SHAPE:
@@ -137,6 +139,22 @@ def _read_file(path: Path) -> _File:
     except DatasetError:  # a slower reading lets a faulty annotation cost only itself
         loose = read_json(path, _LooseFile, _WHAT)
         return _File(loose.images, loose.categories, list(map(_annotation, loose.annotations)))
+
+
+def _take_quadrilaterals_for_corners(annotations: Sequence[Annotation]) -> None:
+    """COCO has no rotated boxes, so DOTA's converter and its like write each as an outline of four points."""
+    rings = []
+    for entry in annotations:
+        try:
+            outline = _outline(entry.segmentation)
+        except ValueError:
+            return
+        if not (isinstance(outline, Polygons) and [len(part) for part in outline.parts] == [4]):
+            return
+        rings.append(outline.parts[0].tolist())
+    if any(len({x for x, _ in ring}) > 2 for ring in rings):  # or they only repeat the upright boxes
+        for entry, ring in zip(annotations, rings, strict=True):
+            entry.corners = entry.corners or ring
 
 
 def _place_of_outline(entry: Annotation, index: int) -> int:
@@ -206,11 +224,12 @@ def assemble(
 
     places = look_up_indices(lambda key: place_of.get(str(key), -1), image_ids)
     labels = look_up_indices(lambda key: label_of.get(str(key), -1), category_ids)
-    objects, attributes = _objects(annotations, labels, fields)
+    objects, attributes, faults = _objects(annotations, labels, fields)
     faulty = (places < 0) | (labels < 0) | ~np.isfinite(objects["box"]).all(axis=1)
+    faulty[list(faults)] = True
     warnings = _doubts_about_areas(path, objects)
     for index in np.flatnonzero(faulty).tolist():
-        fault = _fault(annotations[index], places[index], labels[index])
+        fault = faults.get(index) or _fault(annotations[index], places[index], labels[index])
         warnings.append(f"{path}: annotations[{index}] {fault}; it was left out")
     places[faulty] = len(images)  # one image more, which is left behind
 
@@ -250,8 +269,8 @@ def assemble(
 
 def _objects(
     annotations: Sequence[Annotation], labels: Ints, fields: dict[str, Sequence[float]]
-) -> tuple[Objects, list[Attributes]]:
-    """The annotations' records, and the store that their `attributes` point into."""
+) -> tuple[Objects, list[Attributes], dict[int, str]]:
+    """The annotations' records, the store that their `attributes` point into, and the faults of some."""
     bboxes = [entry.bbox or _NO_BOX for entry in annotations]
     if set(map(len, bboxes)) != {4}:
         bboxes = [bbox if len(bbox) == 4 else _NO_BOX for bbox in bboxes]
@@ -265,13 +284,19 @@ def _objects(
     objects["area_is_stated"] = np.isfinite(areas)
     objects["area"] = np.where(objects["area_is_stated"], areas, objects["area"])
     store: list[Attributes] = []
+    faults = {}
     for index, entry in enumerate(annotations):
         if entry.attributes is not None or entry.score is not None:
             _add_details(objects[index], entry, store)
+        if entry.corners is not None or entry.attributes is not None:
+            try:
+                _add_corners(objects[index], entry)
+            except ValueError as error:
+                faults[index] = f"is no rotated box, since {error}"
     # A brushed mask is scored as the crowd that the file calls it, unless its class has nothing else.
     if objects["brushed"].any():
         objects["crowd"] &= ~objects["brushed"] | np.isin(labels, labels[~objects["crowd"]])
-    return objects, store
+    return objects, store, faults
 
 
 def _doubts_about_areas(path: Path, objects: Objects) -> list[str]:
@@ -296,13 +321,23 @@ def _add_details(record: np.void, entry: Annotation, store: list[Attributes]) ->
     if pairs := attributes_of(attributes, without=("rotation", "is_crowd")):
         record["attributes"] = len(store)
         store.append(pairs)
-    # CVAT sets `iscrowd` on whatever it saves as a mask, and gives a box as it was before it was turned.
+    # CVAT sets `iscrowd` on whatever it saves as a mask.
     is_from_cvat = attributes.get("occluded") is not None
     record["brushed"] = bool(entry.iscrowd) and is_from_cvat and not is_true(attributes.get("is_crowd"))
-    degrees = optional_number(str(attributes.get("rotation") or ""))
-    if degrees and not entry.iscrowd and np.isfinite(record["box"]).all():
-        record["box"] = turned_box(record["box"].tolist(), degrees)
-        record["sides"] = sides(record["box"])
+
+
+def _add_corners(record: np.void, entry: Annotation) -> None:
+    """CVAT gives a box as it was before it was turned, and the degrees among its attributes."""
+    points: Sequence[Point] | None = entry.corners
+    if points:
+        envelope(points)  # which checks them
+    elif isinstance(entry.attributes, dict) and not entry.iscrowd:
+        degrees = optional_number(str(entry.attributes.get("rotation") or "")) or 0
+        if points := turned_corners(record["box"].tolist(), degrees):
+            record["box"] = envelope(points)
+            record["sides"] = sides(record["box"])
+    if points:
+        record["corners"] = quadrilateral(points)
 
 
 def _fault(entry: Annotation, place: int, label: int) -> str:

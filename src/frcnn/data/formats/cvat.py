@@ -13,7 +13,15 @@ from frcnn.data.files import read_xml, splits_named_in
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, root_tag
 from frcnn.data.formats.cvat_video import images_and_frames, numbered_series
-from frcnn.data.geometry import Geometry, NoAreaError, box_from_corner, ellipse, envelope, polygon, turned_box
+from frcnn.data.geometry import (
+    Geometry,
+    NoAreaError,
+    box_from_corner,
+    ellipse,
+    envelope,
+    polygon,
+    turned_corners,
+)
 from frcnn.data.parts import join_groups, overlap, with_holes
 from frcnn.data.tables import optional_number, required_number
 from frcnn.utils.errors import DatasetError
@@ -111,19 +119,23 @@ def _object(shape: Element) -> NamedBox:
     scores = [marks.pop(name) for name in list(marks) if name.lower() == "score"]
     box, outline = _geometry(shape)
     score = optional_number(str(scores[0])) if scores else None
-    return NamedBox(class_name(shape.get("label")), box, score=score, outline=outline).with_marks(marks)
+    named = NamedBox(class_name(shape.get("label")), box, score=score, outline=outline).with_marks(marks)
+    return named.with_corners(turned_corners(box, _degrees(shape))) if shape.tag == "box" else named
+
+
+def _degrees(shape: Element) -> float:
+    return required_number(shape.get("rotation") or "0", "rotation")
 
 
 def _geometry(shape: Element) -> Geometry:
     def values(*names: str) -> list[float]:
         return [required_number(shape.get(name), name) for name in names]
 
-    degrees = required_number(shape.get("rotation") or "0", "rotation")
     if shape.tag == "box":
-        return turned_box(values("xtl", "ytl", "xbr", "ybr"), degrees), None
+        return envelope([values("xtl", "ytl"), values("xbr", "ybr")]), None
     if shape.tag == "ellipse":
         x, y, rx, ry = values("cx", "cy", "rx", "ry")
-        return ellipse(x, y, rx, ry, degrees)
+        return ellipse(x, y, rx, ry, _degrees(shape))
     if shape.tag == "mask":
         box = box_from_corner(*values("left", "top", "width", "height"))
         return box, partial(cvat_bitmap, shape.get("rle", ""), box)

@@ -6,7 +6,6 @@ from frcnn.data.builder import ImageLabels, NamedBox, read_each
 from frcnn.data.dataset import Dataset
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_rows
-from frcnn.data.geometry import envelope
 from frcnn.data.tables import finite_numbers, numbered_fields
 
 _ROW = "x1 y1 x2 y2 x3 y3 x4 y4 class difficult"
@@ -36,5 +35,5 @@ def _object(fields: list[str]) -> NamedBox:
     words = fields[8:]
     # The devkit flags with 2 an object that it has cut in making tiles.
     flag = words.pop() if len(words) > 1 and words[-1] in ("0", "1", "2") else "0"
-    box = envelope(list(zip(values[::2], values[1::2], strict=True)))
-    return NamedBox(" ".join(words), box, difficult=flag != "0")
+    corners = list(zip(values[::2], values[1::2], strict=True))
+    return NamedBox(" ".join(words), (), difficult=flag != "0").with_corners(corners)

@@ -17,6 +17,7 @@ from frcnn.data.parts import join_groups
 from frcnn.structures.shapes import Polygons
 
 _WITHOUT_AREA = ("line", "linestrip", "point", "points")
+_ROTATED = ("rotation", "oriented_rectangle")  # in X-AnyLabeling, and in LabelMe itself
 _IGNORED = "__ignore__"
 
 
@@ -31,6 +32,10 @@ class _Shape(msgspec.Struct):
     mask: str | None = None
     description: object = None
     attributes: object = None
+
+    @property
+    def kind(self) -> str:
+        return (self.shape_type or "polygon").strip().lower()
 
     def marks(self) -> dict[str, object]:
         others = self.attributes if isinstance(self.attributes, dict) else {}
@@ -63,6 +68,7 @@ def _read_labels(path: Path) -> ImageLabels:
         name = class_name(shape.label)
         box, outline = _geometry(shape)
         named = NamedBox(name, box, score=shape.score, outline=outline).with_marks(shape.marks())
+        named = named.with_corners(shape.points if shape.kind in _ROTATED else None)
         groups.append(None if shape.group_id == "" or name == _IGNORED else shape.group_id)
         return named
 
@@ -72,14 +78,14 @@ def _read_labels(path: Path) -> ImageLabels:
 
 
 def _geometry(shape: _Shape) -> Geometry:
-    kind = (shape.shape_type or "polygon").strip().lower()
+    kind = shape.kind
     if kind in _WITHOUT_AREA:
         raise NoAreaError(f"a {kind.removesuffix('s')} encloses no area")
     box = envelope(shape.points)
     if kind == "mask":
         return with_last_pixel(box), partial(png_bitmap, shape.mask or "", *box[:2])
     if kind != "circle":
-        is_polygon = kind != "rectangle" and len(shape.points) > 2
+        is_polygon = kind not in ("rectangle", *_ROTATED) and len(shape.points) > 2
         return box, Polygons.of(shape.points) if is_polygon else None
     if len(shape.points) != 2:
         raise ValueError("a circle needs its centre and a point on its rim")

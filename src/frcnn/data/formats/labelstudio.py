@@ -14,7 +14,7 @@ from frcnn.data.files import convert, read_json, splits_listed_in, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_keys, most_confident
 from frcnn.data.formats.labelstudio_images import Target, TaskImages, configured_keys
-from frcnn.data.geometry import Geometry, NoAreaError, corners, ellipse, envelope, polygon
+from frcnn.data.geometry import Geometry, NoAreaError, corners, ellipse, envelope, polygon, turned_corners
 from frcnn.data.images import size_if_readable
 from frcnn.structures.boxes import Size
 from frcnn.structures.rle import Patch
@@ -202,6 +202,8 @@ def _labels(path: Path, image: Path, regions: list[_Fields]) -> ImageLabels:
         box, outline = _geometry(region, labels.size)
         choices = {} if names == fields.get("choices") else fields.get(_CHOICES, {})  # but for the class
         named = NamedBox(name, box, score=region.score, outline=outline)
+        if outline is None:  # a rectangle, which turns about its first corner
+            named = named.with_corners(turned_corners(box, region.rotation or 0, about=box[:2]))
         return named.with_marks(fields.get(_MARKS, {}) | choices)
 
     return labels.read(f"{image.name}, shape", enumerate(regions, 1), parse)
@@ -228,5 +230,5 @@ def _geometry(region: _Region, size: Size | None) -> Geometry:
             return ellipse(x, y, region.radius_x * across, region.radius_y * down, degrees)
         if region.width is not None and region.height is not None:
             points = corners(x, y, x + region.width * across, y + region.height * down)
-            return envelope(points, degrees, about=(x, y)), None
+            return envelope(points), None
     raise NoAreaError("a point encloses no area")

@@ -12,7 +12,7 @@ from frcnn.data.dataset import Dataset
 from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_json_per_image
-from frcnn.data.geometry import Geometry, NoAreaError, envelope, turned_box, with_last_pixel
+from frcnn.data.geometry import Geometry, NoAreaError, envelope, turned_corners, with_last_pixel
 from frcnn.structures.rle import Patch
 from frcnn.structures.shapes import Bitmap
 
@@ -63,7 +63,8 @@ def _object(entry: object) -> NamedBox:
     parsed = convert(entry, _Object)
     name = class_name(parsed.class_title)
     box, outline = _geometry(parsed)
-    return NamedBox(name, box, outline=outline)
+    degrees = math.degrees(parsed.angle) if isinstance(parsed.points, list) else 0
+    return NamedBox(name, box, outline=outline).with_corners(turned_corners(box, degrees))
 
 
 def _geometry(parsed: _Object) -> Geometry:
@@ -79,7 +80,7 @@ def _geometry(parsed: _Object) -> Geometry:
         bitmap = Bitmap.of(Patch(int(left), int(top), pixels))
         return bitmap.window, bitmap
     if isinstance(parsed.points, list):
-        return turned_box(with_last_pixel(envelope(parsed.points)), math.degrees(parsed.angle)), None
+        return with_last_pixel(envelope(parsed.points)), None
     parts = [(part.exterior, part.interior) for part in ([parsed.points] if parsed.points else parsed.parts)]
     points = [point for exterior, _ in parts for point in exterior]
     return with_last_pixel(envelope(points)), partial(filled_rings, parts) if len(points) > 2 else None

@@ -19,7 +19,7 @@ from frcnn.data.files import SPLITS, read_lines, read_xml, unescaped, written_pa
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import LIKELY, Claim, root_tag
 from frcnn.data.formats.mask_values import as_one_object, read_values
-from frcnn.data.geometry import Box, NoAreaError, box_from_centre, envelope, turned_box
+from frcnn.data.geometry import Box, NoAreaError, box_from_centre, envelope, turned_corners
 from frcnn.data.images import is_image
 from frcnn.data.tables import optional_number, required_number
 from frcnn.structures.boxes import Size
@@ -91,10 +91,14 @@ def _object(element: Element, folder: Path) -> NamedBox | None:
         if (text := element.findtext(tag)) and (tag not in marks or is_true(text)):
             marks[tag] = from_text(text)
     score = optional_number(element.findtext("score"))
-    box = _box(element, degrees)
+    if (turned := element.find("robndbox")) is not None:
+        degrees = math.degrees(*_values(turned, "angle"))
+    box = _box(element)
     named = NamedBox(name, box, score=score, outline=_outline(element, folder)).with_marks(marks)
     # VOC knows no crowds, so they are also written as difficult.
-    return named._replace(difficult=named.difficult and not named.crowd)
+    return named._replace(difficult=named.difficult and not named.crowd).with_corners(
+        turned_corners(box, degrees)
+    )
 
 
 def _outline(element: Element, folder: Path) -> LazyShape:
@@ -126,13 +130,13 @@ def _values(parent: Element, *tags: str) -> list[float]:
     return [required_number(parent.findtext(tag), f"<{tag}>") for tag in tags]
 
 
-def _box(element: Element, degrees: float) -> Box:
+def _box(element: Element) -> Box:
+    """As it is before it is turned."""
     if (turned := element.find("robndbox")) is not None:
-        *box, radians = _values(turned, "cx", "cy", "w", "h", "angle")
-        return turned_box(box_from_centre(*box), math.degrees(radians))
+        return box_from_centre(*_values(turned, "cx", "cy", "w", "h"))
     if (upright := element.find("bndbox")) is not None:
         x1, y1, x2, y2 = _values(upright, *CORNERS)
-        return turned_box((x1 - 1, y1 - 1, x2, y2), degrees) if degrees else (x1 - 1, y1 - 1, x2, y2)
+        return x1 - 1, y1 - 1, x2, y2
     if (polygon := element.find("polygon")) is not None and len(polygon):
         if len(polygon.findall("pt")) == 1:
             raise NoAreaError("a point encloses no area")

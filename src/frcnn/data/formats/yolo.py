@@ -19,7 +19,7 @@ from frcnn.data.formats.claims import LIKELY, POSSIBLE, RESEMBLES, Claim, claim_
 from frcnn.data.formats.unread import holds_predictions, unread_warnings
 from frcnn.data.formats.yolo_config import Config, folder_for
 from frcnn.data.formats.yolo_scope import ConfigLookup, NameLists, is_name_list
-from frcnn.data.geometry import Box, box_from_centre
+from frcnn.data.geometry import Box, Point, box_from_centre, quadrilateral
 from frcnn.data.images import inspect_image
 from frcnn.data.tables import finite_numbers, is_number, numbered_fields, to_number
 from frcnn.structures.boxes import Size
@@ -31,6 +31,7 @@ _ROW = "class x y width height"
 _ROW_SHAPE = re.compile("[fn]f{4}[fn]*")
 _MAX_COORDINATE = 2
 _SAMPLED_FILES = 200
+_ROTATED_ROW = 9  # numbers
 _UNREAD = Polygons(())  # marks that a row is a polygon
 
 
@@ -52,6 +53,7 @@ class _Layout(NamedTuple):
     keypoint_values: int
     has_scores: bool
     """Whether a score comes before the track's id. The two would pass for a point."""
+    is_rotated: bool
 
 
 def claim(folder: Folder) -> Claim | None:
@@ -138,11 +140,11 @@ def _read(
     has_scores = _have_scores_and_ids(
         [file for file in files if not declared.get(file.path, guessed)], warnings
     )
+    is_rotated = _are_rotated(files, used, has_scores)
     for file in files:
         try:
-            labels = _labels(
-                file, config_of[file.path], _Layout(declared.get(file.path, guessed), has_scores)
-            )
+            layout = _Layout(declared.get(file.path, guessed), has_scores, is_rotated)
+            labels = _labels(file, config_of[file.path], layout)
         except ImageError as error:
             builder.leave_out(file.image, error)
             continue
@@ -275,6 +277,16 @@ def _have_scores_and_ids(files: list[_File], warnings: list[str]) -> bool:
     return True
 
 
+def _are_rotated(files: list[_File], configs: list[Config], has_scores: bool) -> bool:
+    """Few datasets state their task, but in those of outlines some polygon has more than four corners."""
+    if tasks := {config.task for config in configs} & {"obb", "segment"}:
+        return tasks == {"obb"}
+    return (
+        max((length for file in files for length in file.row_lengths), default=0)
+        == _ROTATED_ROW + 2 * has_scores
+    )
+
+
 def _labels(file: _File, config: Config | None, layout: _Layout) -> ImageLabels:
     size, _ = inspect_image(file.image)
 
@@ -282,7 +294,9 @@ def _labels(file: _File, config: Config | None, layout: _Layout) -> ImageLabels:
         index, (x1, y1, x2, y2), points = _parse_row(fields, layout)
         box = x1 * size.width, y1 * size.height, x2 * size.width, y2 * size.height
         name = config.name_of(index, file.path) if config else str(index)
-        return NamedBox(name, box, outline=_UNREAD if points else None)
+        return NamedBox(name, box, outline=_UNREAD if points else None).with_corners(
+            _corners(points, size, layout)
+        )
 
     labels = ImageLabels(file.path, size=size, read_outlines=partial(_outlines, file.path, size, layout))
     return labels.read("line", numbered_fields(file.path, 5), parse)
@@ -293,8 +307,15 @@ def _outlines(path: Path, size: Size, layout: _Layout) -> list[LazyShape]:
     for _, fields in numbered_fields(path, 5):
         with suppress(ValueError):  # the row was reported and left out
             points = _parse_row(fields, layout)[2]
+            _corners(points, size, layout)
             outlines.append(Polygons.of(np.reshape(points, (-1, 2)) * size))
     return outlines
+
+
+def _corners(points: list[float], size: Size, layout: _Layout) -> list[Point] | None:
+    if not (points and layout.is_rotated):
+        return None
+    return quadrilateral((np.reshape(points, (-1, 2)) * size).tolist())
 
 
 def _parse_row(fields: list[str], layout: _Layout) -> tuple[int, Box, list[float]]:

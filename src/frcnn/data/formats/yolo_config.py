@@ -31,6 +31,7 @@ class Config:
     root: str = ""
     keypoint_values: int | None = None
     """How many numbers follow each box. None where the file does not say."""
+    task: str = ""
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -90,9 +91,10 @@ def _load_yaml(path: Path) -> Config:
             config.entries += [(canonical_split(key), t) for t in texts if t and isinstance(t, str)]
     if isinstance(fields.get("path"), str):
         config.root = fields["path"]
+    config.task = str(fields.get("task", ""))
     if fields.get("kpt_shape"):
         config.keypoint_values = _keypoint_values(path, fields["kpt_shape"])
-    elif fields.get("task") in ("segment", "obb"):
+    elif config.task in ("segment", "obb"):
         config.keypoint_values = 0
     return config
 

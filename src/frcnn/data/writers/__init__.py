@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from frcnn.data.dataset import Dataset, Sample
-from frcnn.data.writers import coco, csv, cvat, labelme, labelstudio, voc, yolo
+from frcnn.data.writers import coco, csv, cvat, dota, labelme, labelstudio, voc, yolo
 from frcnn.data.writers.common import ImagePaths, split_folder
 from frcnn.utils.errors import SettingError
 
@@ -36,24 +36,46 @@ WRITERS = {
             ".xml",
             voc.files,
             lambda _: "JPEGImages",
-            loses=("outlines", "crowd as difficult", "areas"),
+            loses=("outlines", "crowd as difficult", "areas", "quadrilaterals"),
         ),
         Writer(
             "yolo",
             ".txt",
             yolo.files,
             yolo.image_folder,
-            loses=("marks", "attributes", "areas", "several splits", "scores", "bare boxes", "few outlines"),
+            loses=(
+                "marks",
+                "attributes",
+                "areas",
+                "several splits",
+                "scores",
+                "bare boxes",
+                "few outlines",
+                "corners beside polygons",
+            ),
             image_suffixes=_IN_ULTRALYTICS,
         ),
-        Writer("csv", ".csv", csv.files, one_file=True, loses=("outlines", "areas")),
-        Writer("labelstudio", ".json", labelstudio.files, loses=("areas",), image_suffixes=_IN_BROWSERS),
+        Writer(
+            "dota",
+            ".txt",
+            dota.files,
+            dota.image_folder,
+            loses=("outlines", "crowds", "attributes", "areas", "several splits", "scores"),
+        ),
+        Writer("csv", ".csv", csv.files, one_file=True, loses=("outlines", "areas", "corners")),
+        Writer(
+            "labelstudio",
+            ".json",
+            labelstudio.files,
+            loses=("areas", "quadrilaterals", "corners beside outlines"),
+            image_suffixes=_IN_BROWSERS,
+        ),
         Writer(
             "cvat",
             ".xml",
             cvat.files,
             one_file=True,
-            loses=("areas", "several splits", "missing labels"),
+            loses=("areas", "several splits", "missing labels", "quadrilaterals", "corners beside outlines"),
             image_suffixes=_IN_EDITORS,
         ),
         Writer(
@@ -61,7 +83,7 @@ WRITERS = {
             ".json",
             labelme.files,
             split_folder,
-            loses=("areas", "several splits"),
+            loses=("areas", "several splits", "corners beside outlines"),
             image_suffixes=_IN_EDITORS,
         ),
     )

@@ -65,12 +65,12 @@ def _image(image_id: _Id, sample: Sample, file_name: str) -> _Entry:
 def _annotations(dataset: Dataset, image_ids: list[_Id], category_ids: list[_Id]) -> Iterator[_Entry]:
     objects = dataset.all_objects()
     bboxes = np.hstack([objects["box"][:, :2], objects["sides"]]).round(DIGITS).tolist()
-    fields = ("image", "label", "area", "crowd", "difficult", "brushed", "score")
+    fields = ("image", "label", "area", "crowd", "difficult", "brushed", "score", "corners")
     shapes = (shape for sample in dataset.samples for shape in sample.outlines())
     attributes = (dict(pairs) for sample in dataset.samples for pairs in sample.object_attributes())
     rows = zip(bboxes, shapes, attributes, *(objects[field].tolist() for field in fields), strict=True)
     for number, row in enumerate(rows, 1):
-        bbox, shape, others, image, label, area, crowd, difficult, brushed, score = row
+        bbox, shape, others, image, label, area, crowd, difficult, brushed, score, corners = row
         entry: _Entry = {
             "id": number,
             "image_id": image_ids[image],
@@ -83,6 +83,8 @@ def _annotations(dataset: Dataset, image_ids: list[_Id], category_ids: list[_Id]
             entry["segmentation"] = [part.ravel().tolist() for part in shape.parts]
         elif shape:
             entry["segmentation"] = shape.encoded(known_size(dataset.samples[image], "COCO"))
+        if not math.isnan(corners[0][0]):
+            entry["corners"] = np.round(corners, DIGITS).tolist()
         if difficult:
             entry["difficult"] = 1
         # By `occluded` without `is_crowd`, the reader knows CVAT's masks from true crowds.

@@ -13,6 +13,7 @@ from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.deferred import LazyShape
 from frcnn.data.files import as_file_name
 from frcnn.structures.boxes import Floats, Size
+from frcnn.structures.corners import Rectangle, as_rectangle
 from frcnn.structures.shapes import Polygons
 from frcnn.utils.errors import DatasetError
 
@@ -27,10 +28,18 @@ def named_objects(dataset: Dataset, sample: Sample) -> Iterator[NamedBox]:
     objects = sample.objects
     crowds = objects["crowd"] & ~objects["brushed"]
     columns = objects["label"], objects["box"].round(DIGITS), crowds, objects["difficult"], objects["score"]
-    rows = zip(*map(np.ndarray.tolist, columns), sample.outlines(), sample.object_attributes(), strict=True)
-    for label, box, crowd, difficult, score, shape, attributes in rows:
+    turned = (None if np.isnan(points).any() else points.tolist() for points in objects["corners"])
+    rows = zip(
+        *map(np.ndarray.tolist, columns), sample.outlines(), sample.object_attributes(), turned, strict=True
+    )
+    for label, box, crowd, difficult, score, shape, attributes, corners in rows:
         rounded = None if math.isnan(score) else round(score, SCORE_DIGITS)
-        yield NamedBox(dataset.classes[label], box, crowd, difficult, rounded, shape, attributes)
+        yield NamedBox(dataset.classes[label], box, crowd, difficult, rounded, shape, attributes, corners)
+
+
+def rectangle_of(named: NamedBox) -> Rectangle:
+    """For a format that knows a rotated box by its angle, and so cannot hold any other quadrilateral."""
+    return as_rectangle(np.array(named.corners))
 
 
 def only_polygon(outline: LazyShape) -> Floats | None:

@@ -6,8 +6,10 @@ from frcnn.data.attributes import Value, as_text
 from frcnn.data.bitmaps import cvat_runs
 from frcnn.data.builder import NamedBox
 from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.geometry import box_from_centre
 from frcnn.data.outlines import has_outline
 from frcnn.data.writers.common import (
+    DIGITS,
     ImagePaths,
     add_texts,
     known_size,
@@ -15,6 +17,7 @@ from frcnn.data.writers.common import (
     named_objects,
     number_text,
     only_polygon,
+    rectangle_of,
     stable_points,
     xml_text,
 )
@@ -93,4 +96,8 @@ def _geometry(named: NamedBox, sample: Sample) -> tuple[str, dict[str, str]]:
             height, width = patch.pixels.shape
             place = {"left": patch.left, "top": patch.top, "width": width, "height": height}
             return "mask", {"rle": cvat_runs(patch)} | {name: str(value) for name, value in place.items()}
-    return "box", dict(zip(("xtl", "ytl", "xbr", "ybr"), map(number_text, named.box), strict=True))
+    numbers = named.box
+    if named.corners:
+        *upright, degrees = rectangle_of(named)
+        numbers = *box_from_centre(*upright), round(degrees, DIGITS) % 360
+    return "box", dict(zip(("xtl", "ytl", "xbr", "ybr", "rotation"), map(number_text, numbers), strict=False))

@@ -1,6 +1,7 @@
 """LabelMe's JSON file beside each image."""
 
 import json
+import math
 from pathlib import PurePosixPath
 
 from frcnn.data.attributes import as_text
@@ -45,6 +46,10 @@ def _shapes(number: int, named: NamedBox, sample: Sample) -> list[dict[str, obje
     rectangle = _rectangle(named)
     group = number if len(parts) > 1 else None
     polygons = [{"points": part.tolist(), "group_id": group, "shape_type": "polygon"} for part in parts]
+    if named.corners and not polygons:  # as X-AnyLabeling writes it
+        (x1, y1), (x2, y2), *_ = named.corners
+        direction = math.atan2(y2 - y1, x2 - x1) % math.tau
+        return [rectangle | {"points": named.corners, "shape_type": "rotation", "direction": direction}]
     return [rectangle | polygon for polygon in polygons] or [rectangle]
 
 

@@ -11,6 +11,7 @@ from frcnn.data.bitmaps import brush_bytes
 from frcnn.data.builder import NamedBox
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.formats.labelstudio import MODEL_VERSION
+from frcnn.data.geometry import box_from_corner
 from frcnn.data.outlines import has_outline
 from frcnn.data.writers.common import (
     SCORE_DIGITS,
@@ -18,6 +19,7 @@ from frcnn.data.writers.common import (
     known_size,
     named_objects,
     only_polygon,
+    rectangle_of,
     stable_points,
     xml_text,
 )
@@ -99,5 +101,17 @@ def _geometry(named: NamedBox, size: Size) -> tuple[str, dict[str, object]]:
         return "PolygonLabels", {"points": (100 * stable_points(points) / size).tolist(), "closed": True}
     if isinstance(named.outline, Shape) and (patch := named.outline.patch(size)).pixels.any():
         return "BrushLabels", {"format": "rle", "rle": brush_bytes(patch, size)}
-    x1, y1, x2, y2 = (100 * value / side for value, side in zip(named.box, (*size, *size), strict=True))
-    return "RectangleLabels", {"x": x1, "y": y1, "width": x2 - x1, "height": y2 - y1, "rotation": 0}
+    box = named.box
+    degrees: float = 0
+    if named.corners:  # which turns about its first corner
+        x, y, width, height, degrees = rectangle_of(named)
+        first = complex(x, y) - complex(width, height) / 2 * 1j ** (degrees / 90)
+        box = box_from_corner(first.real, first.imag, width, height)
+    x1, y1, x2, y2 = (100 * value / side for value, side in zip(box, (*size, *size), strict=True))
+    return "RectangleLabels", {
+        "x": x1,
+        "y": y1,
+        "width": x2 - x1,
+        "height": y2 - y1,
+        "rotation": degrees % 360,
+    }

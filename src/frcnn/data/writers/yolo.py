@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 import numpy as np
 import yaml
 
-from frcnn.data.dataset import Dataset, Objects, Sample
+from frcnn.data.dataset import Dataset, Objects, Sample, corners_of, has_corners
 from frcnn.data.formats.yolo_config import PLACEHOLDERS
 from frcnn.data.geometry import corners
 from frcnn.data.outlines import has_outline
@@ -16,6 +16,7 @@ from frcnn.data.writers.common import (
     split_folder,
     stable_points,
 )
+from frcnn.structures.boxes import Floats
 from frcnn.structures.tracing import joined, traced
 from frcnn.utils.console import log
 
@@ -27,27 +28,36 @@ def image_folder(sample: Sample) -> str:
     return split_folder(sample) if sample.labelled else _UNLABELLED
 
 
-def takes_polygons(objects: Objects) -> bool:
-    """Ultralytics needs a dataset to be all boxes or all polygons, so the more common kind decides."""
-    return 2 * int(has_outline(objects).sum()) >= max(len(objects), 1)
+def task_of(objects: Objects) -> str:
+    """Ultralytics needs all the rows of a dataset to be of one kind. Polygons must be the more common."""
+    if 2 * int(has_outline(objects).sum()) >= max(len(objects), 1):
+        return "segment"
+    return "obb" if has_corners(objects).any() else "detect"
 
 
 def files(dataset: Dataset, image_paths: ImagePaths) -> dict[str, str]:
-    has_polygons = takes_polygons(dataset.all_objects())
-    rows = _polygon_rows if has_polygons else _box_rows
+    task = task_of(dataset.all_objects())
+    rows = {"detect": _box_rows, "segment": _polygon_rows, "obb": _corner_rows}[task]
     labels = {
         str(PurePosixPath("labels", *place.parent.parts[1:], f"{place.stem}.txt")): rows(sample)
         for sample, place in zip(dataset.samples, image_paths, strict=True)
         if sample.labelled
     }
-    return labels | {"data.yaml": _config(dataset, image_paths, has_polygons)}
+    return labels | {"data.yaml": _config(dataset, image_paths, task)}
+
+
+def _row(label: int, fractions: Floats) -> str:
+    return f"{label} {' '.join(f'{value:.8f}' for value in fractions.ravel().tolist())}\n"
 
 
 def _box_rows(sample: Sample) -> str:
     starts, ends = np.split(sample.objects["box"] / np.tile(known_size(sample, "YOLO"), 2), 2, axis=1)
-    rows = zip(sample.objects["label"], np.hstack([(starts + ends) / 2, ends - starts]), strict=True)
+    return "".join(map(_row, sample.objects["label"], np.hstack([(starts + ends) / 2, ends - starts])))
+
+
+def _corner_rows(sample: Sample) -> str:
     return "".join(
-        f"{label} {x:.8f} {y:.8f} {width:.8f} {height:.8f}\n" for label, (x, y, width, height) in rows
+        map(_row, sample.objects["label"], corners_of(sample.objects) / known_size(sample, "YOLO"))
     )
 
 
@@ -60,12 +70,11 @@ def _polygon_rows(sample: Sample) -> str:
         if points is None or (points < 0).any() or (points > size).any():
             parts = traced(shape, size) if shape else []
             points = joined(parts) if parts else np.array(corners(*record["box"]))
-        fractions = (stable_points(points) / size).ravel().tolist()
-        rows.append(f"{record['label']} {' '.join(f'{value:.8f}' for value in fractions)}\n")
+        rows.append(_row(record["label"], stable_points(points) / size))
     return "".join(rows)
 
 
-def _config(dataset: Dataset, image_paths: ImagePaths, has_polygons: bool) -> str:
+def _config(dataset: Dataset, image_paths: ImagePaths, task: str) -> str:
     folders = {
         place.parent.name: str(place.parent) for place in image_paths if str(place.parent) != _UNLABELLED
     }
@@ -83,7 +92,7 @@ def _config(dataset: Dataset, image_paths: ImagePaths, has_polygons: bool) -> st
             " or ".join(placeholders),
             stand_in,
         )
-    if has_polygons:
-        config["task"] = "segment"
+    if task != "detect":
+        config["task"] = task
     config["names"] = dict(enumerate(dataset.classes))
     return yaml.safe_dump(config, allow_unicode=True, sort_keys=False)

@@ -12,11 +12,12 @@ from frcnn.evaluation.analysis.attribution import ErrorAttribution, attribute_er
 from frcnn.evaluation.analysis.examples import Example, highest_scoring, largest
 from frcnn.evaluation.analysis.intervals import ROUNDING, Estimate, difference_interval, estimate
 from frcnn.evaluation.inputs import EvaluationInput
-from frcnn.evaluation.masks import detected_areas, has_masks, with_masks
+from frcnn.evaluation.masks import detected_areas, has_field, has_masks, with_masks
 from frcnn.evaluation.matching import Overlap, overlapping_pairs
 from frcnn.evaluation.metric_values import RESAMPLES
 from frcnn.evaluation.outcomes import match_detections, match_for_metrics
 from frcnn.evaluation.protocols import Metric, Protocol
+from frcnn.evaluation.rotated import with_corners
 from frcnn.evaluation.scores import Scores
 from frcnn.structures.boxes import Flags
 from frcnn.utils.console import track
@@ -187,6 +188,8 @@ def _unshared_false_positives(one: ErrorAttribution, other: ErrorAttribution, ov
     as_objects = make_objects(theirs["box"], theirs["label"])
     if has_masks(theirs):
         as_objects = with_masks(as_objects, theirs["mask"].tolist())
+    if has_field(theirs, "corners"):
+        as_objects = with_corners(as_objects, theirs["corners"])
     our_groups, their_groups = (found["label"] * images + found["image"] for found in (ours, theirs))
     min_overlap = np.full(len(theirs), _SAME_PLACE_IOU)
     pairs = overlapping_pairs(ours, our_groups, as_objects, their_groups, min_overlap, overlap)

@@ -7,11 +7,11 @@ import numpy as np
 
 from frcnn.data.dataset import box_areas
 from frcnn.evaluation.analysis.attribution import FALSE_KINDS, ErrorAttribution, Kind
-from frcnn.evaluation.masks import has_masks
+from frcnn.evaluation.masks import has_field, has_masks
 from frcnn.evaluation.matching import NO_MATCH, Overlap
 from frcnn.evaluation.outcomes import Outcomes
 from frcnn.structures.boxes import Flags, Floats, Ints
-from frcnn.structures.shapes import Bitmap, Shape
+from frcnn.structures.shapes import Bitmap, Polygons, Shape
 
 _MAX_EXAMPLES = 12
 _MAX_PER_IMAGE = 2
@@ -27,7 +27,7 @@ class Example(NamedTuple):
     true_name: str | None = None
     true_box: tuple[float, ...] | None = None
     mask: Shape | None = None
-    """Where masks are scored, the one that goes with `box`."""
+    """Where masks or rotated boxes are scored, the one that goes with `box`."""
     true_mask: Shape | None = None
     is_difficult: bool = False
     """Whether the true object is one that the protocol does not count."""
@@ -72,7 +72,9 @@ def _detection(outcomes: Outcomes, index: int, kind: Kind, target: int) -> Examp
 
 def _example(outcomes: Outcomes, kind: Kind, record: np.void) -> Example:
     name = outcomes.dataset.classes[record["label"]]
-    mask = Bitmap.of_image(record["mask"]) if has_masks(record) else None
+    mask: Shape | None = Bitmap.of_image(record["mask"]) if has_masks(record) else None
+    if has_field(outcomes.found, "corners"):
+        mask = Polygons.of(record["corners"])
     return Example(kind, name, int(record["image"]), tuple(record["box"]), mask=mask)
 
 

@@ -14,6 +14,7 @@ from frcnn.evaluation.results import NameResolver, Results
 from frcnn.evaluation.submissions import (
     coco,
     detect_lines,
+    dota,
     openimages,
     per_image,
     prelabels,
@@ -31,15 +32,18 @@ class Submission(NamedTuple):
     suffix: str
     write: Callable[[Dataset, Results], dict[str, str]]
     """Gives the files' contents by name."""
+    extras: tuple[str, ...] = ()
+    """The fields of results that it holds beside their boxes."""
 
 
 SUBMISSIONS = {
-    "coco-results": Submission(".json", coco.write),
+    "coco-results": Submission(".json", coco.write, ("mask", "corners")),
     "voc-results": Submission(".txt", text_files.write_voc),
     "openimages-results": Submission(".csv", openimages.write),
     "ilsvrc-results": Submission(".txt", text_files.write_ilsvrc),
     "caltech-results": Submission(".txt", text_files.write_caltech),
     "visdrone-results": Submission(".txt", text_files.write_visdrone),
+    "dota-results": Submission(".txt", dota.write, ("corners",)),
 }
 # Bare rows of numbers mean what the truth's benchmark means by them.
 _READERS_BY_TRUTH = {
@@ -70,7 +74,7 @@ def _read(path: Path, resolver: NameResolver) -> Results:
     first = next((file for file in files if not per_image.lists_names(file)), files[0])
     start = first_json_bytes(first)
     suffix = first.suffix.lower()
-    if suffix == ".xml":
+    if suffix == ".xml" or (first.parent.name == "labelTxt" and first != path):
         return prelabels.read(path, resolver)
     if not (start.startswith((b"[", b"{")) or suffix in (".json", ".jsonl")):
         return resolver.finish(_text_reader(first, files, resolver)(files, resolver), str(path))
@@ -106,6 +110,8 @@ def _text_reader(first: Path, files: list[Path], resolver: NameResolver) -> _Rea
         return openimages.read
     if text_files.VOC_FILE.fullmatch(first.stem):
         return text_files.read_voc
+    if dota.FILE.fullmatch(first.stem):
+        return dota.read
     rows = [row for path in files[:_SAMPLED_FILES] for row in _first_rows(path)]
     are_fractions = bool(rows) and all(value <= MAX_FRACTION for row in rows for value in row[1:5])
     truth = resolver.dataset.format

@@ -12,11 +12,13 @@ import numpy as np
 from frcnn.data.dataset import Dataset, box_areas
 from frcnn.data.files import first_json_bytes, read_json, read_json_list
 from frcnn.data.formats.coco import Category, Encoded, Id, Image, Segmentation, as_shape
-from frcnn.evaluation.masks import has_masks, with_fields, with_masks
+from frcnn.evaluation.masks import has_field, has_masks, with_fields, with_masks
 from frcnn.evaluation.results import RESULT, UNKNOWN, NameResolver, Results, pack_result
+from frcnn.evaluation.rotated import with_corners
 from frcnn.evaluation.submissions.numbering import names_by_number, numbers_by_label
 from frcnn.structures import rle
 from frcnn.structures.boxes import sides
+from frcnn.structures.corners import envelopes
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
@@ -38,6 +40,7 @@ class _MaskEntry(_Entry, kw_only=True, gc=False):
     segmentation: Segmentation | None = None
     poly: list[float] | None = None
     """The corners of Ultralytics' oriented box."""
+    corners: list[list[float]] = []
 
 
 _AnyEntry = TypeVar("_AnyEntry", bound=_Entry)
@@ -51,7 +54,7 @@ class _File(msgspec.Struct, Generic[_AnyEntry]):
 
 def read(path: Path, resolver: NameResolver, *, lacks_boxes: bool = False) -> list[Results]:
     """Masks are decoded only if they are scored, or turn out to be needed in place of boxes."""
-    reads_masks = resolver.wants_masks or lacks_boxes
+    reads_masks = bool(resolver.extras) or lacks_boxes
     kind: Any = _MaskEntry if reads_masks else _Entry
     file = read_json(path, _File[kind], _WHAT) if first_json_bytes(path).startswith(b"{") else None
     names = {str(c.id): str(c.name) for c in (file.categories if file else ()) if c.name is not None}
@@ -60,10 +63,10 @@ def read(path: Path, resolver: NameResolver, *, lacks_boxes: bool = False) -> li
     images: dict[Id, int] = defaultdict(count().__next__)
     labels: dict[Id, int] = defaultdict(count().__next__)
     records = bytearray()
-    segmentations = []
+    detailed = []
     for entries in [file.annotations] if file else read_json_list(path, list[kind], _WHAT):
         if reads_masks:
-            segmentations += [entry.poly or entry.segmentation for entry in entries]
+            detailed += entries
         names |= {str(entry.category_id): entry.category_name for entry in entries if entry.category_name}
         if entries and entries[0].file_name:
             file_names |= {entry.image_id: entry.file_name for entry in entries if entry.file_name}
@@ -97,11 +100,25 @@ def read(path: Path, resolver: NameResolver, *, lacks_boxes: bool = False) -> li
     names = names or _names_in_truth(path, list(labels), resolver, has_file_names=is_named)
     named = [key if str(key) in resolver.class_map else names.get(str(key), key) for key in labels]
     results["label"] = resolver.labels(named)[results["label"]]
-    if resolver.wants_masks:
+    segmentations = [entry.poly or entry.segmentation for entry in detailed]
+    if "corners" in resolver.extras:
+        results = _with_rotated_boxes(path, results, detailed)
+    elif resolver.wants_masks:
         results = _with_segmentations(path, results, segmentations, resolver.dataset)
     elif lacks_boxes:
         results = _with_envelopes(path, results, segmentations)
     return [results]
+
+
+def _with_rotated_boxes(path: Path, results: Results, entries: list[_MaskEntry]) -> Results:
+    listed = [entry.poly or [value for point in entry.corners for value in point] for entry in entries]
+    for row, values in enumerate(listed):
+        if len(values) != 8 or not np.isfinite(values).all():
+            raise DatasetError(f"{path} holds no rotated boxes: entry {row} has no `poly` of eight numbers")
+    results = with_corners(results, np.array(listed))
+    results["box"] = envelopes(results["corners"])
+    results["sides"] = sides(results["box"])
+    return results
 
 
 def _with_envelopes(path: Path, results: Results, segmentations: list[Segmentation | None]) -> Results:
@@ -204,4 +221,8 @@ def write(dataset: Dataset, results: Results) -> dict[str, str]:
     ]
     for entry, mask in zip(entries, results["mask"] if has_masks(results) else (), strict=False):
         entry["segmentation"] = mask
+    for entry, corners in zip(
+        entries, results["corners"] if has_field(results, "corners") else (), strict=False
+    ):
+        entry["poly"] = corners.ravel().round(3).tolist()
     return {"detections.json": json.dumps(entries, separators=(",", ":"))}

@@ -1,6 +1,6 @@
 """The output of `frcnn detect --json`: a line for each image."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import compress
@@ -15,8 +15,11 @@ from frcnn.data.formats.coco import Encoded
 from frcnn.evaluation.results import UNKNOWN, NameResolver, Results, collect
 from frcnn.evaluation.submissions.frames import locate
 from frcnn.structures import rle
+from frcnn.structures.boxes import Floats
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.errors import DatasetError
+
+_Point = tuple[float, float]
 
 
 class _Found(msgspec.Struct, gc=False):
@@ -24,6 +27,7 @@ class _Found(msgspec.Struct, gc=False):
     score: float
     box: tuple[float, float, float, float]
     mask: Encoded | None = None
+    corners: tuple[_Point, _Point, _Point, _Point] | None = None
 
 
 class _Line(msgspec.Struct):
@@ -83,7 +87,14 @@ def read_detections(path: Path, with_masks: bool = False) -> Iterator[Detections
         names = tuple(found.name for found in line.detections)
         labels = np.arange(len(names))
         image = Path(line.image)
-        yield Detections(boxes, scores, labels, names, line.width, line.height, image, shapes=shapes)
+        corners = _points([found.corners for found in line.detections])
+        yield Detections(
+            boxes, scores, labels, names, line.width, line.height, image, shapes=shapes, corners=corners
+        )
+
+
+def _points(listed: Sequence[object]) -> Floats | None:
+    return np.array(listed, float) if listed and all(listed) else None
 
 
 def _shapes(line: _Line) -> list[Bitmap] | None:

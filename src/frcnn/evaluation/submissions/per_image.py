@@ -26,6 +26,7 @@ from frcnn.evaluation.results import (
     scores_or_one,
     warn_of_skipped,
 )
+from frcnn.evaluation.rotated import with_corners
 from frcnn.evaluation.submissions.frames import locate, named_after
 from frcnn.evaluation.submissions.numbering import names_by_index
 from frcnn.structures.boxes import Floats, Ints
@@ -86,8 +87,10 @@ def read(paths: Sequence[Path], resolver: NameResolver) -> list[Results]:
         names = [name if name in resolver.class_map else name_of.get(int(name), name) for name in names]
     scores = scores_or_one(scores, source.parent, "Ultralytics saves them with save_conf" * are_indices)
     results = make_results(row_images, resolver.labels(names), scores, boxes * scales)
+    polygons = {n: points * scales[n, :2] for n, points in polygons.items()}
+    if "corners" in resolver.extras and [len(points) for points in polygons.values()] == [4] * len(rows):
+        results = with_corners(results, np.array(list(polygons.values())))
     if resolver.wants_masks and polygons:
-        polygons = {n: points * scales[n, :2] for n, points in polygons.items()}
         results = _with_polygons(results, polygons, resolver, source)
     return [results[row_images != UNKNOWN]]
 

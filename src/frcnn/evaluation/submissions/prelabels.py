@@ -4,9 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from frcnn.data.dataset import has_corners
 from frcnn.data.detections import Detections
 from frcnn.data.formats import read_dataset
 from frcnn.evaluation.results import NameResolver, Results, collect, scores_or_one
+from frcnn.structures.corners import upright_corners
 from frcnn.utils.console import warn_all
 
 
@@ -15,6 +17,7 @@ def read(path: Path, resolver: NameResolver) -> Results:
     warn_all(dataset.warnings)
     scores = scores_or_one(dataset.all_objects()["score"], path)
     ends = np.cumsum([len(sample.objects) for sample in dataset.samples])
+    is_rotated = has_corners(dataset.all_objects()).any()
     found = (
         Detections(
             image.boxes,
@@ -25,6 +28,7 @@ def read(path: Path, resolver: NameResolver) -> Results:
             image.height,
             image.path,
             shapes=image.shapes,
+            corners=upright_corners(image.boxes) if image.corners is None and is_rotated else image.corners,
         )
         for image, image_scores in zip(dataset, np.split(scores, ends[:-1]), strict=True)
     )

@@ -34,19 +34,23 @@ _UNSAFE = re.compile(r"[^a-z0-9_ -]")
 
 def read_voc(files: list[Path], resolver: NameResolver) -> Iterator[Results]:
     """A file for each class."""
-    known = [*resolver.dataset.classes, *resolver.class_map]
-    name_of = {as_file_name(name): name for name in known} | {name: name for name in known}
-    name_of |= {stem: name for name, stem in _file_stems(known).items()}
-    names = [_class_of(path, name_of) for path in files]
-    resolver.expect(names)
-    for path, name in zip(files, names, strict=True):
+    for path, name in zip(files, classes_of_files(files, resolver, VOC_FILE), strict=True):
         if len(table := read_rows(path, "image score xmin ymin xmax ymax")):
             images = resolver.images(table.columns["image"], table.where)
             yield _one_based_results(table, images, resolver.label(name))
 
 
-def _class_of(path: Path, name_of: dict[str, str]) -> str:
-    if named := VOC_FILE.fullmatch(path.stem):
+def classes_of_files(files: list[Path], resolver: NameResolver, usual_stem: re.Pattern[str]) -> list[str]:
+    known = [*resolver.dataset.classes, *resolver.class_map]
+    name_of = {as_file_name(name): name for name in known} | {name: name for name in known}
+    name_of |= {stem: name for name, stem in file_stems(known).items()}
+    names = [_class_of(path, name_of, usual_stem) for path in files]
+    resolver.expect(names)
+    return names
+
+
+def _class_of(path: Path, name_of: dict[str, str], usual_stem: re.Pattern[str]) -> str:
+    if named := usual_stem.fullmatch(path.stem):
         return name_of.get(named[1]) or unquote(named[1])
     # Other scripts put a prefix of their own before the class.
     words = path.stem.split("_")
@@ -54,7 +58,7 @@ def _class_of(path: Path, name_of: dict[str, str]) -> str:
     return next((name_of[ending] for ending in endings if ending in name_of), path.stem)
 
 
-def _file_stems(classes: Sequence[str]) -> dict[str, str]:
+def file_stems(classes: Sequence[str]) -> dict[str, str]:
     """A name for each class's file. Those that would share one, on any system, are escaped as in a URL."""
     plain = {name: as_file_name(name) for name in classes}
     uses = Counter(stem.casefold() for stem in plain.values())
@@ -74,7 +78,7 @@ def write_voc(dataset: Dataset, results: Results) -> dict[str, str]:
     lines: list[list[str]] = [[] for _ in dataset.classes]
     for found in results:
         lines[found["label"]].append(f"{ids[found['image']]} {_score_and_corners(found)}\n")
-    files = (f"comp4_det_{split}_{stem}.txt" for stem in _file_stems(dataset.classes).values())
+    files = (f"comp4_det_{split}_{stem}.txt" for stem in file_stems(dataset.classes).values())
     return dict(zip(files, map("".join, lines), strict=True))
 
 

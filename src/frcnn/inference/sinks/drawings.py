@@ -141,8 +141,10 @@ def interpolate(before: Keyframe, after: Keyframe | None, number: int) -> Detect
         replace(shape, window=tuple(box)) if isinstance(shape, SoftMask) else None
         for shape, box in zip(found.shapes, boxes.tolist(), strict=True)
     ]
+    shifts = (boxes - found.boxes).reshape(-1, 2, 2).mean(axis=1, keepdims=True)
+    corners = None if found.corners is None else found.corners + shifts
     boxes = clip(boxes, Size(found.width, found.height))
-    return replace(found, boxes=boxes, shapes=shapes)[area(boxes) > 0]
+    return replace(found, boxes=boxes, shapes=shapes, corners=corners)[area(boxes) > 0]
 
 
 def drawn_copy(source: Source, path: Path) -> Sink:

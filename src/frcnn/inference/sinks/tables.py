@@ -28,8 +28,14 @@ _MAX_ROW_BYTES = 200
 _FILE_SUFFIXES = (".csv", ".txt", ".json", ".jsonl", ".xlsx", ".tsv", ".jpg", ".png", ".tif")
 
 
-def csv_of_photos(photos: Iterable[Detections]) -> str:
-    return TABLE_FORMATS["csv"].header + _as_text(row for found in photos for row in _csv_rows(found))
+def csv_of_photos(photos: Sequence[Detections]) -> str:
+    return _csv_header(photos[0] if photos else None) + _as_text(
+        row for found in photos for row in _csv_rows(found)
+    )
+
+
+def _csv_header(found: Detections | None) -> str:
+    return _as_text([COLUMNS if found is None else list(blank_record(found))])
 
 
 def _csv_rows(found: Detections, frame: int | None = None) -> Iterator[_Row]:
@@ -62,7 +68,7 @@ def _mot_rows(result: FrameResult) -> Iterator[_Row]:
 @dataclass(frozen=True)
 class TableFormat:
     suffix: str
-    header: str
+    header: Callable[[Detections], str]
     rows: Callable[[FrameResult], Iterable[_Row]]
     shared_stem: str | None = None
     """The name of the one file for all sources. Without it each has a file of its own."""
@@ -71,11 +77,11 @@ class TableFormat:
 TABLE_FORMATS = {
     "csv": TableFormat(
         ".csv",
-        ",".join(COLUMNS) + "\n",
+        _csv_header,
         lambda result: _csv_rows(result.found, result.number),
         "detections",
     ),
-    "mot": TableFormat(".txt", "", _mot_rows),
+    "mot": TableFormat(".txt", lambda _: "", _mot_rows),
 }
 
 
@@ -101,7 +107,7 @@ class Tables(Sink):
             self._file.close()
             self._append = self._file.enter_context(_opened(path, is_live(result.source)))
             self._open_path = path
-            self._append(self._format.header)
+            self._append(self._format.header(result.found))
         self._append(_as_text(self._format.rows(result)))
 
     def _places(self, out: Path | None, sources: Sequence[Source]) -> Mapping[Source, Path | None]:

@@ -3,6 +3,7 @@
 from frcnn.config.spec import ModelSpec
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.branches.mask_networks import build_mask_head
+from frcnn.model.branches.rotated_head import RotatedHead
 from frcnn.model.head import RoiBranch
 from frcnn.model.neck import Neck
 
@@ -12,6 +13,8 @@ def build_branches(
 ) -> dict[str, RoiBranch]:
     """The branches that a specification turns on, by the names under which their weights are stored."""
     branches: dict[str, RoiBranch] = {}
+    if model.head.rotated_head.enabled:  # first, since it moves the boxes and drops some
+        branches["rotated_head"] = RotatedHead(model.head.rotated_head, neck)
     if model.head.mask_head.enabled:
         branches["mask_head"] = build_mask_head(model, backbone, neck, class_count)
     return branches

@@ -8,6 +8,7 @@ from frcnn.config.head_spec import MaskHeadSpec
 from frcnn.config.spec import ModelSpec
 from frcnn.config.two_stage_spec import PoolerSpec, TwoStageSpec
 from frcnn.model.backbones.base import Backbone
+from frcnn.model.branches.grid_network import dilated_blocks, smooth_patterns
 from frcnn.model.branches.mask_head import MaskHead
 from frcnn.model.head import FeatureMaps
 from frcnn.model.layers import ChannelNorm, Conv3x3, init_normal
@@ -15,7 +16,6 @@ from frcnn.model.neck import Neck
 from frcnn.model.pooler import Pooler, Rois, crop_pixels, standardised
 
 _ENLARGEMENT = 8  # two stages double the grid, and the output layer doubles it again
-_DILATIONS = (1, 2, 4)  # with which three convolutions see the whole grid
 _LOGIT_SCALE = 4  # without it, a few hundred steps are too few for the output layers to become sure
 _COLOUR_SCALE = 40  # the same for the weight of the colours' evidence, which is a single number
 _MIN_COLOUR_GAP = 0.1  # squared, in standardised pixels; a smaller one gives little evidence
@@ -69,14 +69,8 @@ class RefiningMaskHead(MaskHead):
         self.from_levels = nn.Sequential(nn.Conv2d(neck.channels, width, 1), ChannelNorm(width))
         self.from_backbone = nn.Sequential(nn.Conv2d(backbone.channels[-1], width, 1), ChannelNorm(width))
         # It is flat, so that the optimiser treats it as it does a bias.
-        self.position_embedding = nn.Parameter(_smooth_patterns(spec.output_size, width).flatten())
-        dilations = (_DILATIONS[index % len(_DILATIONS)] for index in range(spec.convolutions))
-        self.blocks = nn.ModuleList(
-            nn.Sequential(
-                ChannelNorm(width), nn.GELU(), nn.Conv2d(width, width, 3, padding=step, dilation=step)
-            )
-            for step in dilations
-        )
+        self.position_embedding = nn.Parameter(smooth_patterns(spec.output_size, width).flatten())
+        self.blocks = dilated_blocks(width, spec.convolutions)
         self.activate = nn.Sequential(ChannelNorm(width), nn.GELU())
         self.stages = nn.ModuleList([_Refinement(width, 4), _Refinement(width // 2, 2)])
         self.coarse_output = nn.Conv2d(width, self.mask_count, 1)
@@ -148,12 +142,6 @@ def colour_evidence(crops: Tensor, probabilities: Tensor) -> Tensor:
 
 def _enlarged(grid: Tensor) -> Tensor:
     return F.interpolate(grid, scale_factor=_ENLARGEMENT, mode="bilinear")
-
-
-def _smooth_patterns(bins: int, channels: int) -> Tensor:
-    """[bins, bins, channels] random quadratics, by which the head knows a box's middle at once."""
-    x, y = torch.meshgrid([torch.linspace(-1, 1, bins)] * 2, indexing="xy")
-    return torch.stack([x, y, 2 * x**2 - 1, 2 * y**2 - 1], dim=-1) @ (0.6 * torch.randn(4, channels))
 
 
 def build_mask_head(model: ModelSpec, backbone: Backbone, neck: Neck, class_count: int) -> MaskHead:

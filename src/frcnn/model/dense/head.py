@@ -91,8 +91,7 @@ class DenseHead(Head):
                 logits[image].sigmoid(),
                 selection,
                 spec.pre_nms_top_k,
-                spec.nms_iou,
-                spec.voting_iou,
+                *spec.nms_and_voting(spec.nms_iou, spec.voting_iou),
             )
             for image, limits in enumerate(maps.batch.limits)
         ]

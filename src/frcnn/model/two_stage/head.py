@@ -80,10 +80,11 @@ class TwoStageHead(Head):
         return losses | self.branch_losses(maps, positives, generator)
 
     def predict_boxes(self, maps: FeatureMaps, selection: Selection) -> list[Instances[Tensor]]:
+        nms_iou, voting_iou = self.spec.nms_and_voting(self.spec.nms_iou, self.spec.voting_iou)
         # In box voting, a box counts even if it is not reported itself.
-        threshold = selection.threshold if self.spec.voting_iou == 1 else 0
+        threshold = selection.threshold if voting_iou == 1 else 0
         return [
-            select_detections(boxes, scores, selection, self.spec.nms_iou, self.spec.voting_iou)
+            select_detections(boxes, scores, selection, nms_iou, voting_iou)
             for boxes, scores in self._refine(maps, self.proposal_source(maps), threshold)
         ]
 

@@ -109,4 +109,7 @@ def _in_tile(objects: Objects, tile: Tile, transform: Transform) -> Objects:
     ignored = (
         ~is_ordinary(objects) | (visible < MIN_VISIBLE) | (sides(objects["box"]).max(axis=1) < tile.min_side)
     )
-    return make_objects(inside, objects["label"], crowd=ignored, shape=objects["shape"])[visible > 0]
+    corners = transform.points(objects["corners"])
+    return make_objects(inside, objects["label"], crowd=ignored, shape=objects["shape"], corners=corners)[
+        visible > 0
+    ]

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from frcnn.config.presets import MASKS
+from frcnn.config.presets import MASKS, ROTATED
 from frcnn.data.class_names import mirrored_pair
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import fit_to_objects
 from frcnn.data.images import pixel_range_of
 from frcnn.data.outlines import are_mostly_outlined
+from frcnn.data.rotated import has_turned_boxes
 from frcnn.model.effects import check_for_training
 from frcnn.model.runtime import Runtime
 from frcnn.structures.provenance import Provenance
@@ -51,7 +52,7 @@ def plan_training(
     plan = procedure.prepared(plan)
     plan = plan.after(trained_stages, mirroring)
     if procedure.trains_detector:
-        plan = plan.after(masks)
+        plan = plan.after(masks, rotated_boxes)
     if options.checks_changes:
         check_for_training(plan.preset, options.changes, has_teacher=bool(options.teacher or options.words))
 
@@ -78,7 +79,7 @@ def _split(plan: TrainPlan) -> tuple[TrainPlan, int]:
         options.val_split,
         plan.recipe,
         max_images,
-        outlines=plan.model.head.mask_head.enabled,
+        head=plan.model.head,
         start=start,
     )
     return replace(plan, train=train, val=val, leaked=leaked), problems
@@ -103,13 +104,25 @@ def mirroring(plan: TrainPlan) -> Choice | None:
     return Choice({"augmentation.mirror": False, "augmentation.mirror_features": False}, reason)
 
 
+def _learned(plan: TrainPlan) -> Dataset:
+    """The images that may be learned from, before the dataset has been split."""
+    named = plan.train.split(plan.options.train_split) if plan.options.train_split else plan.train
+    return named.with_samples(s for s in named.samples if s.splits != {"test"})
+
+
 def masks(plan: TrainPlan) -> Choice:
-    learned = plan.train.split(plan.options.train_split) if plan.options.train_split else plan.train
-    if are_mostly_outlined(learned.with_samples(s for s in learned.samples if s.splits != {"test"})):
+    if are_mostly_outlined(_learned(plan)):
         reason = "Most objects have outlines, so masks are learned too. For boxes alone, give --no-masks."
         return Choice({MASKS: True}, reason)
     reason = "Too few objects have outlines, so the mask head is left out. To keep it, give --masks."
     return Choice({MASKS: False}, reason)
+
+
+def rotated_boxes(plan: TrainPlan) -> Choice:
+    if not plan.preset.needs_paper and has_turned_boxes(_learned(plan)):
+        reason = "The boxes are turned, so rotated boxes are learned. For upright ones, give --no-rotated."
+        return Choice({ROTATED: True}, reason)
+    return Choice({ROTATED: False}, "The rotated head is left out. To keep it, give --rotated.")
 
 
 def pixel_range(plan: TrainPlan) -> Choice | None:

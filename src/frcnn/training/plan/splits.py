@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from frcnn.config.head_spec import HeadSpec
 from frcnn.config.recipe import Recipe
 from frcnn.data.cleaning import check_images, clean
-from frcnn.data.dataset import Dataset, Sample, is_ordinary
-from frcnn.data.outlines import has_outline
+from frcnn.data.dataset import Dataset, Sample, has_corners, is_ordinary
+from frcnn.data.outlines import has_outline, without_outlines
 from frcnn.data.problems import summarise
+from frcnn.data.rotated import with_corners_from_outlines
 from frcnn.structures.provenance import Provenance, file_digests
 from frcnn.training.budget import Budget, seconds_for
 from frcnn.training.plan.leaks import separated
@@ -19,6 +21,7 @@ from frcnn.utils.errors import DatasetError
 NO_VALIDATION = "none"
 _TIMED_IMAGES = 64
 _MIN_CHECKED = 500  # of each split, however short the time
+_BOXES_ALONE = HeadSpec()
 _UNTRAINED = Provenance()
 
 
@@ -40,13 +43,13 @@ def choose_splits(
     recipe: Recipe,
     max_images: int | None = None,
     *,
-    outlines: bool = False,
+    head: HeadSpec = _BOXES_ALONE,
     start: Provenance = _UNTRAINED,
 ) -> Splits:
     """Of each split, at most `max_images` are looked at. `start` is what the starting weights have seen."""
     train, val = as_named(dataset, train_split, val_split)
     train, val = _without_unlabelled(train, val, recipe)
-    cleaned = cleaned_splits(train, val, max_images, outlines=outlines)
+    cleaned = cleaned_splits(train, val, max_images, head)
     used = {sample.path for sample in train.samples + val.samples}
     tests = [s for s in dataset.samples if "test" in s.splits and s.labelled and s.path not in used]
     test, _ = check_images(dataset.with_samples(_first_ranked(tests, max_images)))
@@ -66,15 +69,26 @@ def choose_splits(
     return Splits(train, val.shuffled(0), cleaned.problems, leaked)
 
 
-def cleaned_splits(train: Dataset, val: Dataset, max_images: int | None, *, outlines: bool) -> Splits:
+def cleaned_splits(
+    train: Dataset, val: Dataset, max_images: int | None, head: HeadSpec = _BOXES_ALONE
+) -> Splits:
+    """The images keep the labels that the head's branches learn from."""
+    outlines = head.mask_head.enabled or head.rotated_head.enabled
     train = _at_most(train, max_images)
     val = _at_most(val, max_images)
     # Together, since a small split alone may not show that the recorded sizes are out of date.
     both, problems = clean(train.with_samples(dict.fromkeys(train.samples + val.samples)), outlines=outlines)
     summarise(problems)
+    if head.rotated_head.enabled:
+        both = with_corners_from_outlines(both)
+        if not has_corners(both.all_objects()).any():
+            raise DatasetError(
+                f"{train.path} has no rotated boxes or outlines to learn from; leave --rotated out"
+            )
+        both = both if head.mask_head.enabled else without_outlines(both)
     train = _counterparts(train, both)
     val = _counterparts(val, both)
-    if outlines and not has_outline(train.all_objects()).any():
+    if head.mask_head.enabled and not has_outline(train.all_objects()).any():
         raise DatasetError(f"{train.path} has no outlines to learn masks from; leave --masks out")
     if not has_objects(train):
         raise DatasetError(

@@ -27,9 +27,11 @@ from frcnn.inference.onnx_backend import (
 )
 from frcnn.model.batch import Batch
 from frcnn.model.branches.mask_head import mask_head_of
+from frcnn.model.corners import envelopes
 from frcnn.model.layers import bake_norms
 from frcnn.model.network import Network
 from frcnn.structures.boxes import Size
+from frcnn.structures.corners import squared
 from frcnn.utils.outputs import SIGNATURE
 
 _OPSET = 18  # the first whose Resize can antialias
@@ -52,14 +54,20 @@ class _OneImage(nn.Module):
         (found,) = self.network.predict_from(maps, Selection(score_threshold, max_masks=0))
         limits = extent.flip(0).repeat(2)
         far_corner = maps.batch.limits[0]
-        outputs = torch.minimum(found.boxes * (limits / far_corner), limits), found.scores, found.labels
+        scales = limits / far_corner
+        boxes = found.boxes * scales
+        points = []
+        if found.corners is not None:
+            points.append(squared(found.corners * scales[:2]))
+            boxes = envelopes(points[0]).clamp(min=0)
+        outputs = torch.minimum(boxes, limits), found.scores, found.labels
         if mask_head is None or mask_threshold is None:
-            return outputs
+            return *outputs, *points
         rows = (found.scores >= mask_threshold).nonzero()[:, 0]
         # A spare RoI goes first, since not every operation of ONNX Runtime takes an empty batch.
         boxes = torch.cat([torch.zeros(1, 4), found.boxes[rows]])
         labels = F.pad(found.labels[rows], (1, 0))
-        return *outputs, mask_head.levels_in(maps, 0, boxes, labels)[1:]
+        return *outputs, mask_head.levels_in(maps, 0, boxes, labels)[1:], *points
 
 
 def _nms(boxes: Any, scores: Any, threshold: float, limit: Any, groups: Any = None) -> Any:
@@ -140,6 +148,7 @@ def write_onnx(network: Network, path: Path) -> None:
     bake_norms(network)
     free_axes = None if spec.input.square else dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC)
     has_masks = spec.head.mask_head.enabled
+    points = ["corners"] * spec.head.rotated_head.enabled
     thresholds = [SCORE_THRESHOLD, MASK_THRESHOLD] if has_masks else [SCORE_THRESHOLD]
     optional = {name: torch.tensor(float(network.calibration.threshold)) for name in thresholds}
     pixels = torch.zeros(1, *spec.input.size_for(Size(640, 480))[::-1], 3)
@@ -149,7 +158,7 @@ def write_onnx(network: Network, path: Path) -> None:
             _OneImage(network).eval(),
             tuple(inputs.values()),
             input_names=list(inputs),
-            output_names=["boxes", "scores", "labels", *["masks"] * has_masks],
+            output_names=["boxes", "scores", "labels", *["masks"] * has_masks, *points],
             opset_version=_OPSET,
             dynamic_shapes=(free_axes, *[None] * (len(inputs) - 1)),
             custom_translation_table={
@@ -180,7 +189,7 @@ def write_onnx(network: Network, path: Path) -> None:
     metadata = {
         "classes": network.classes,
         "frcnn": Metadata(
-            FORMAT_VERSION,
+            FORMAT_VERSION if points else 3,
             spec.input.tile,
             network.provenance,
             network.best_thresholds,
