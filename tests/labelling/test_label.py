@@ -271,6 +271,11 @@ def test_the_model_learns_from_confirmed_photos_and_is_judged_before_it_does(few
         assert page.assistant.candidates(page.assistant.project.photos[upcoming["key"]])
     assert "new" in frcnn.load(out / ".frcnn").classes
     assert not (out / ".frcnn/features").exists()
+    with page_of(photos, out, settings=SMALL_FROZEN_MODEL) as page:
+        key = page.client.post("/api/next").json()["key"]
+        page.assistant.work()
+        boxes = [label.box for label in page.assistant.candidates(page.assistant.project.photos[key])]
+        assert len(boxes) > 3  # which is all that the first model finds
 
 
 def test_labelling_goes_on_if_the_model_fails(photos, out):

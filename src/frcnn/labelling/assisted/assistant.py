@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _POOL = 40  # the photos among which the next is chosen
 _SCOUTED_PER_ROUND = 3
+_SCOUTED_PER_CHANGE = 10
 _UPCOMING = 2
 _MAX_TRIALS_AT_ONCE = 3
 _MAX_LOOKS_AT_ONCE = 100
@@ -155,15 +156,17 @@ class Assistant:
 
     def work(self) -> bool:
         """Do one round of all that there is to do, and say whether there was anything."""
-        self._serve_tabs()
+        if self._taught or not self._tried_on:  # after a restart, the model that was saved is needed first
+            self._serve_tabs()
         has_news = self._take_labels()
+        self._serve_tabs()
         has_learned = self._is_learning and self._learner.has_more_to_learn
         if has_learned:
             self.activity = "Learning"
             self._learner.learn(self._serve_tabs)
             self._round += 1
-            self.learned_from = len(self._taught)
             self._refresh_upcoming()
+            self.learned_from = len(self._taught)
         scouted = self._scout()
         if has_news or scouted:
             self._rank()
@@ -188,8 +191,9 @@ class Assistant:
 
     def _own_detections(self, photo: Photo) -> list[Label]:
         sample = Sample(photo.key, photo.path, photo.path, size=photo.size)
-        is_scouted = photo in self._pool and photo not in self._found  # most such are never labelled
-        return as_labels(self._learner.detect(sample, keeps_features=not is_scouted))
+        # Most of the pool is never labelled.
+        is_wanted = photo.is_confirmed or photo in [*self._shown(), *self.next_photos(_UPCOMING)]
+        return as_labels(self._learner.detect(sample, keeps_features=is_wanted))
 
     def _shown(self, but_for: str | None = None) -> list[Photo]:
         since = time.monotonic() - _OPEN_SECONDS
@@ -216,7 +220,7 @@ class Assistant:
         self.activity = "Learning"
         new = [photo for photo in confirmed if photo not in self._tried_on]
         self._tried_on.update(new)
-        self._to_scout = max(self._to_scout, _POOL // 4)
+        self._to_scout = max(self._to_scout, _SCOUTED_PER_CHANGE)
         for photo in new[-_MAX_TRIALS_AT_ONCE:]:
             with noting_errors(photo):
                 if not (self.suggester is self._own and len(self._own.trials) == TRIALS):
@@ -231,13 +235,15 @@ class Assistant:
         if self._is_learning:
             changed = [photo.key for photo in confirmed if labels[photo] != self._taught.get(photo)]
             self._learner.take(dataset, changed)
+            self._round = max(self._round, self._learner.is_restored)
         self._taught = labels
         return True
 
     def _scout(self) -> bool:
         """Detect in a few more photos, which take the places of the pool's oldest."""
         waiting = [p for p in self.project.listed() if p.needs_suggestions and p.record.state is State.NEW]
-        eligible = set(waiting).difference(self._pool)
+        others = set(waiting).difference(self._shown())
+        eligible = others.difference(self._pool) or set(filter(self._is_stale, others))
         count = min(self._to_scout, _SCOUTED_PER_ROUND, len(eligible))
         self._to_scout -= count
         for _ in range(count):
@@ -246,8 +252,8 @@ class Assistant:
                 self._unscouted = self._unscouted[:-1] or self._random.sample(waiting, len(waiting))
             photo = self._unscouted.pop()
             eligible.remove(photo)
-            self._pool.append(photo)
-            self._found.pop(photo, None)
+            if photo not in self._pool:
+                self._pool.append(photo)
             self._detect(photo)
             self._serve_tabs()
         return count > 0

@@ -1,6 +1,7 @@
 """A model that learns from the confirmed photos in short rounds, on a frozen backbone's cached features."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from frcnn.training.data.loading import Loader
 from frcnn.training.data.views import Views
 from frcnn.training.plan.input_size import input_size
 from frcnn.training.plan.options import TrainOptions
-from frcnn.training.plan.planner import head, mirroring, pixel_range
+from frcnn.training.plan.planner import mirroring, pixel_range
 from frcnn.training.plan.train_plan import Choice, TrainPlan
 from frcnn.training.procedure import Procedure
 from frcnn.training.trainer import Hook, State, Trainer
@@ -70,7 +71,7 @@ class Learner:
         self._rng = np.random.default_rng(0)
         self._numbers: dict[int | str, int] = {}  # by each sample's id
         self._samples: dict[int, Sample] = {}
-        self._visits: dict[int, int] = {}
+        self._visits = Counter[int]()
         self._planned_for: object = None
         self._network: Network | None = None
         preset = self._options.asked_preset()
@@ -81,6 +82,7 @@ class Learner:
                 self._network = load_model(self._path)
             except ModelError as error:
                 log.warning("%s; the model learns afresh", error)
+        self.is_restored = self._network is not None
 
     def take(self, dataset: Dataset, changed: Collection[str]) -> None:
         """Learn from these images from now on. Those whose ids are `changed` have new labels."""
@@ -97,21 +99,25 @@ class Learner:
     @property
     def has_more_to_learn(self) -> bool:
         readable = set(self._train) - self._loader.unreadable
-        return any(self._visits.get(image, 0) < _ENOUGH_VISITS for image in readable)
+        return any(self._visits[image] < _ENOUGH_VISITS for image in readable)
 
     def learn(self, after_each_step: Callable[[], None]) -> None:
         """One round. The photos that it has seen least are the likeliest to be in it, and new ones surely."""
         recipe = self._recipe
-        visits = np.array([self._visits.get(image, 0) for image in self._train])
+        visits = np.array([self._visits[image] for image in self._train])
         waits = self._rng.exponential(visits)
         images = [self._train[index] for index in waits.argsort()[: VIEWS_PER_ROUND // 2]]
         for image in images:  # the loader computes a further view when it first comes up
-            count = min(1 + self._visits.get(image, 0) // _VISITS_PER_VIEW, recipe.cache.views)
+            count = min(1 + self._visits[image] // _VISITS_PER_VIEW, recipe.cache.views)
             self._cached.counts[image] = max(count, self._cached.counts.get(image, 0))
         steps = math.ceil(len(images) / recipe.batch_size)
         budget = Budget(max(round(VIEWS_PER_ROUND / recipe.batch_size / steps), 1))
-        state = State(images, self._train, visits=self._visits)
+        # The visits decide which views come up. Without any, the trainer sets up a new network's classes.
+        before = Counter[int]() if self._is_new else self._visits.copy()
+        self._is_new = False
+        state = State(images, self._train, visits=dict(before))
         Trainer(self._loader, recipe, state, budget, [_AfterEachStep(after_each_step)]).run()
+        self._visits += Counter(state.visits) - before
         with suppress(OSError):  # the labels are what matters, and the page says if those cannot be saved
             save_model(self._loader.network, self._path, self._backbone_sha256)
 
@@ -131,11 +137,13 @@ class Learner:
     def _plan(self, dataset: Dataset) -> None:
         """Make the network for these classes and objects, with all that the last one had learned."""
         plan = TrainPlan.as_asked(dataset, replace(self._options, implied=_IMPLIED), Budget(), self._runtime)
-        plan = plan.after(mirroring, pixel_range, input_size, quick_input, head)
+        # The anchors stay, since a few rounds are too few for a pretrained RPN to get used to others.
+        plan = plan.after(mirroring, pixel_range, input_size, quick_input)
         network = Procedure().first_network(plan)
         if self._network and self._network.spec.backbone == network.spec.backbone:
             start_from(network, self._network.to(self._runtime.device), "the last round")
         self._network = network
+        self._is_new = True
         self._recipe = plan.recipe
         # With this checksum the file leaves the backbone out, and is small enough to write after every round.
         built_in = read_header(BUILT_IN_PATH)

@@ -324,7 +324,7 @@ class Project:
 
 def _as_stored(labels: list[Label] | None, state: State, size: Size) -> list[Label] | None:
     if labels and state is State.CONFIRMED:
-        labels = [replace(label, score=None) for label in labels]
+        labels = [replace(label, name=label.name.strip(), score=None) for label in labels]
     return labels and inside(labels, size)
 
 
