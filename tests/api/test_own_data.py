@@ -129,6 +129,16 @@ def test_masks_are_scored_by_their_own_overlap():
             frcnn.evaluate_arrays(truth, [found, nothing], iou_type="segm")
 
 
+def test_rotated_boxes_are_scored_by_their_own_overlap():
+    same = {"boxes": [[0, 0, 100, 100]], "labels": [0], "scores": [1]}
+    diamond = [[50, 0], [100, 50], [50, 100], [0, 50]]
+    narrower = [[50, 0], [100, 50], [69, 81], [19, 31]]  # 62% of it
+    truth, found = ([same | {"corners": torch.tensor([corners])}] for corners in (diamond, narrower[::-1]))
+    assert frcnn.evaluate_arrays(truth, found, iou_type="rotated").summary["AP"] == pytest.approx(0.3)
+    with pytest.raises(frcnn.FrcnnError, match="lacks 'corners'"):
+        frcnn.evaluate_arrays(truth, [same], protocol="dota")
+
+
 def test_detections_are_scored_beside_numbered_labels(few_outlined):
     dataset = frcnn.read_dataset(few_outlined)
     truth = [

@@ -88,6 +88,23 @@ def test_the_true_boxes_give_a_trained_model_the_lowest_loss_at_any_size(shapes,
     assert loss(doubled, 2 * photo.boxes) < 0.5 * loss(doubled, photo.boxes)
 
 
+def test_rotated_boxes_are_learned_and_given():
+    module = frcnn.torch_module(preset="resnet18-fpn", classes=["a", "b"], rotated=True, settings=SMALL_MODEL)
+
+    def losses(target):
+        torch.manual_seed(0)
+        return module.losses(images(), [target, TARGETS[1]])
+
+    upright, turned = (
+        losses(TARGETS[0]),
+        losses(TARGETS[0] | {"corners": [[[25, 5], [40, 20], [25, 35], [10, 20]]]}),
+    )
+    assert upright["rpn_box"] == turned["rpn_box"]
+    assert sum(upright.values()) != sum(turned.values())
+    module.max_detections = 3
+    assert module(images())[0]["corners"].shape[1:] == (4, 2)
+
+
 def test_it_learns_under_ddp():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:

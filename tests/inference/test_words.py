@@ -52,11 +52,11 @@ def test_boxes_and_words_are_those_of_transformers(family, size, tmp_path):
         scores = 0.001 + 0.999 * (1.5 + 1.5 * ((scores - 0.001) / (1 - scores)).log()).sigmoid()
     kept = batched_nms(expected["boxes"], scores, labels, 0.5)
     kept = kept[(expected["boxes"][kept, 2:] > expected["boxes"][kept, :2]).all(dim=1)]
-    kept = kept[scores[kept] > 0.2]
 
-    everything = load(tmp_path).detect(image, 0)
-    found = everything[everything.scores > 0.2]
-    assert 2 < len(found) < len(everything)  # a box's other words stay under 0.2
+    detector = load(tmp_path)
+    kept = kept[scores[kept] >= detector.threshold]
+    found = detector.detect(image)
+    assert 2 < len(found) < len(detector.detect(image, 0))  # a box's other words stay under the threshold
     assert found.names == [WORDS[label] for label in labels[kept]]
     np.testing.assert_allclose(found.boxes, expected["boxes"][kept], atol=1e-3)
     np.testing.assert_allclose(found.scores, scores[kept], atol=1e-5)

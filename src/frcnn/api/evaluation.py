@@ -71,19 +71,19 @@ def evaluate_arrays(
     max_detections: int | None = None,
     report: PathLike | None = None,
     diagnose: bool = False,
-    iou_type: str = "bbox",
+    iou_type: str | None = None,
 ) -> Scores:
     """Like `evaluate`, for each image's `Detections`, or mapping of arrays or tensors.
 
     Both have `boxes` (x1, y1, x2, y2) and `labels`, which are names or indices into `classes`. Detections
     have `scores`, and the truth may have `crowd`, `difficult` and `area`. For `iou_type="segm"`, both have
-    [N, H, W] `masks`.
+    [N, H, W] `masks`, and for `rotated`, [N, 4, 2] `corners`.
     """
     request = _Request(protocol, iou, threshold, max_detections, report, diagnose, iou_type=iou_type)
     if report is not None:
         guard_outputs([Path(report)])
     dataset, results = from_arrays(
-        truth, detections, None if classes is None else as_class_names(classes), request.rules.scores_masks
+        truth, detections, None if classes is None else as_class_names(classes), request.rules.extras
     )
     entry = DetectorResults("the detector", results)
     return _evaluate(ReportInput(dataset, [entry], request.rules, request.options, has_files=False), request)

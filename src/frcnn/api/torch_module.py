@@ -31,6 +31,7 @@ def torch_module(
     backbone: str | None = None,
     classes: Sequence[str] | None = None,
     masks: bool | None = None,
+    rotated: bool | None = None,
     settings: Mapping[str, object] | None = None,
 ) -> "DetectionModule":
     """A `torch.nn.Module` on the CPU, which gives losses and detections, and saves a model file.
@@ -43,7 +44,7 @@ def torch_module(
     from frcnn.training.plan.options import TrainOptions
 
     path, given = stored_model(model, settings=settings, masks=masks)
-    changes = {**(given["settings"] or {}), **with_branches(given["masks"])}
+    changes = {**(given["settings"] or {}), **with_branches(given["masks"], rotated)}
     if classes is not None:
         options = TrainOptions(
             preset, changes, weights=None if path is None else str(path), backbone=backbone

@@ -17,7 +17,7 @@ from frcnn.utils.errors import DatasetError, SettingError
 from frcnn.utils.outputs import is_ours
 
 _THRESHOLDS = {"distillation.threshold": 0.35, "distillation.ignored_threshold": 0.15}
-_SIDE = 392  # at which DINOv2's grid is about as fine as OWL-ViT's
+_SIDE = 364  # at which DINOv2's grid is about as fine as OWL-ViT's
 
 
 def as_words(given: str | Sequence[str]) -> tuple[str, ...]:

@@ -11,12 +11,19 @@ from frcnn.data.dataset import LabelledImage, Objects, make_objects
 from frcnn.data.detections import Detections
 from frcnn.data.pixels import is_tensor
 from frcnn.structures.boxes import Floats, Ints, Size
+from frcnn.structures.corners import clockwise
 from frcnn.structures.instances import Shapes
 from frcnn.structures.rle import Patch
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.errors import DatasetError
 
-_MARKS = {"crowd": "crowd", "iscrowd": "crowd", "difficult": "difficult", "area": "area"}
+_MARKS = {
+    "crowd": "crowd",
+    "iscrowd": "crowd",
+    "difficult": "difficult",
+    "area": "area",
+    "corners": "corners",
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,8 @@ class GivenObjects:
     def of(cls, given: object, where: str, *, scored: bool = False, masks: bool = False) -> Self:
         """Check `Detections` or a mapping. Only with `masks` are those read, since they are large."""
         if isinstance(given, Detections):
-            marks = {"crowd": given.ignored} if isinstance(given, LabelledImage) else {}
+            marks: dict[str, Any] = {"crowd": given.ignored} if isinstance(given, LabelledImage) else {}
+            marks |= {} if given.corners is None else {"corners": given.corners}
             size = Size(given.width, given.height)
             shapes = given.shapes if masks else None
             return cls(where, given.boxes, list(given.names), given.scores, marks, shapes, size)
@@ -48,15 +56,17 @@ class GivenObjects:
         arrays = {key: _array(given[key], f"{where}[{key!r}]") for key in (*needed, *_MARKS) if key in given}
         count = arrays["labels"].size
         for key, values in arrays.items():
-            shape = (count, 4) if key == "boxes" else (count,)
+            shape = (count, *{"boxes": (4,), "corners": (4, 2)}.get(key, ()))
             if values.shape != shape and (count or values.size):
                 raise DatasetError(f"{where}[{key!r}] has the shape {list(values.shape)}, not {list(shape)}")
             if key != "labels" and (values.dtype.kind not in "biuf" or not np.isfinite(values).all()):
                 raise DatasetError(f"{where}[{key!r}] holds something that is not a finite number")
-            arrays[key] = values.ravel()
+            arrays[key] = values.reshape(shape)
+        if "corners" in arrays:
+            arrays["corners"] = clockwise(arrays["corners"].astype(float))
         return cls(
             where,
-            _as_corners(arrays["boxes"].reshape(-1, 4).astype(float), given["boxes"]),
+            _as_corners(arrays["boxes"].astype(float), given["boxes"]),
             [int(x) if isinstance(x, float) and x.is_integer() else x for x in arrays["labels"].tolist()],
             arrays.get("scores", np.ones(count)),
             {field: arrays[key] for key, field in _MARKS.items() if key in arrays},

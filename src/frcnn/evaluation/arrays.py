@@ -11,6 +11,7 @@ from frcnn.data.outlines import with_shapes
 from frcnn.data.targets import GivenObjects
 from frcnn.evaluation.masks import with_masks
 from frcnn.evaluation.results import NameResolver, Results, make_results
+from frcnn.evaluation.rotated import with_corners
 from frcnn.structures.boxes import Size
 from frcnn.utils.errors import DatasetError
 
@@ -18,8 +19,13 @@ Arrays = Mapping[str, Any] | Detections
 
 
 def from_arrays(
-    truth: Iterable[Arrays], detections: Iterable[Arrays], classes: Sequence[str] | None, masks: bool
+    truth: Iterable[Arrays],
+    detections: Iterable[Arrays],
+    classes: Sequence[str] | None,
+    extras: Sequence[str],
 ) -> tuple[Dataset, Results]:
+    """`extras` are the fields that the protocol scores in place of the boxes."""
+    masks = "mask" in extras
     if any(isinstance(side, Mapping | Detections) for side in (truth, detections)):
         raise DatasetError("give the truth and the detections as lists, with an item for each image")
     truth = list(truth)
@@ -55,10 +61,14 @@ def from_arrays(
             _check_masks(results, size)
             sample = with_shapes(sample, objects.shapes or ())
             part = with_masks(part, [shape.encoded(size) for shape in results.shapes or () if shape and size])
+        if "corners" in extras:
+            if results.labels and "corners" not in results.marks:
+                raise DatasetError(f"{results.where} lacks 'corners'; give them, or score the upright boxes")
+            part = with_corners(part, results.marks.get("corners", ()))
         samples.append(sample)
         parts.append(part)
     dataset = Dataset(Path("the arrays"), tuple(dict.fromkeys(classes)), tuple(samples))
-    return dataset, NameResolver(dataset, extras=["mask"] * masks).finish(parts, "the arrays")
+    return dataset, NameResolver(dataset, extras=extras).finish(parts, "the arrays")
 
 
 def _check_masks(objects: GivenObjects, size: Size | None) -> None:

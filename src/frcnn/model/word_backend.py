@@ -20,7 +20,6 @@ from frcnn.utils.errors import SettingError
 
 _NMS_IOU = 0.5
 _CAPTION = "a {}"  # OWL's text encoder does as well with this as with longer ones, and worse with none
-_RUNNER_UP_WEIGHT = 0.2  # which keeps it under the default threshold
 _OWL_VIT = Calibration(slope=1.5, bias=1.5, threshold=0.35)
 """A compromise between OWL-ViT B/32's fits on training photos of the aquarium set and of VOC."""
 _UNCALIBRATED = Calibration(threshold=0.3)
@@ -34,7 +33,7 @@ class WordBackend:
         self, model: Any, processor: Any, words: Sequence[str], runtime: Runtime, damps_runners_up: bool
     ) -> None:
         """With `damps_runners_up`, only a box's likeliest word can reach the default threshold."""
-        self._runner_up_weight = _RUNNER_UP_WEIGHT if damps_runners_up else 1
+        self._damps_runners_up = damps_runners_up
         self._model = model.to(runtime.device).eval()
         self._processor = processor
         self._runtime = runtime
@@ -111,8 +110,11 @@ class WordBackend:
     def _selected(self, boxes: Floats, scores: Floats, selection: Selection) -> ArrayInstances:
         """The detections among all pairs of [Q, 4] boxes and words, which have [Q, K] raw scores."""
         rows, labels = np.indices(scores.shape).reshape(2, -1)
-        weights = np.where(labels == scores.argmax(axis=1)[rows], 1, np.float32(self._runner_up_weight))
-        found: ArrayInstances = Instances(boxes[rows], self._calibration(scores.ravel()) * weights, labels)
+        chances = self._calibration(scores.ravel())
+        if self._damps_runners_up:  # which keeps their order, since the likeliest word is often too general
+            damped = self.threshold * np.tanh(chances / self.threshold)
+            chances = np.where(labels == scores.argmax(axis=1)[rows], chances, damped)
+        found: ArrayInstances = Instances(boxes[rows], chances, labels)
         found = found[selection.keeps(found) & (area(found.boxes) > 0)]
         return found[nms(found.boxes, found.scores, _NMS_IOU, selection.max_detections, found.labels)]
 

@@ -69,7 +69,9 @@ def resized_target(given: GivenObjects, classes: Sequence[str], resize: Transfor
         raise DatasetError(f"{given.where} has masks of another size than its image")
     # An empty mask stands for an object that has only a box.
     shapes = given.shapes and [shape if shape and any(shape.envelope) else None for shape in given.shapes]
-    objects = transformed(Instances(given.boxes, np.ones(len(labels)), labels, shapes=shapes or None), resize)
+    corners = given.marks.get("corners")
+    objects = Instances(given.boxes, np.ones(len(labels)), labels, shapes=shapes or None, corners=corners)
+    objects = transformed(objects, resize)
     boxes = clip(objects.boxes, resize.size)
     has_area = sides(boxes).min(axis=1) > 0
     objects = replace(objects, boxes=boxes)

@@ -46,13 +46,13 @@ def plan_training(
     if options.teacher and not (options.unlabelled or options.words):
         raise SettingError("a teacher labels more photos or videos; give them with --unlabelled")
     plan = TrainPlan.as_asked(dataset, options, budget, runtime)
-    if options.transform and plan.model.head.needs_proposals:
-        raise SettingError("a transform cannot move proposals that come from outside the network")
     procedure = procedure_of(plan.preset)
     plan = procedure.prepared(plan)
     plan = plan.after(trained_stages, mirroring)
     if procedure.trains_detector:
         plan = plan.after(masks, rotated_boxes)
+    if options.transform and (plan.model.head.needs_proposals or plan.model.head.rotated_head.enabled):
+        raise SettingError("a transform moves only upright boxes and masks, not rotated boxes or proposals")
     if options.checks_changes:
         check_for_training(plan.preset, options.changes, has_teacher=bool(options.teacher or options.words))
 
