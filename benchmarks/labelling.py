@@ -170,7 +170,7 @@ def ranking(data, out, options):
             chosen += [by_name[photo.image.name] for photo in best]
             detector = trained(chosen, seed)
             models = detector, trained(shuffled[:labels], seed)
-            by_rank, by_chance = (frcnn.evaluate(test, model=model).summary["AP"] for model in models)
+            by_rank, by_chance = (frcnn.evaluate(test, model).summary["AP"] for model in models)
             scores.append((labels, by_rank, by_chance))
             objects = [sum(len(s.objects) for s in samples) for samples in (chosen, shuffled[:labels])]
             print(

@@ -303,7 +303,9 @@ def test_the_ranking_prefers_many_objects_and_rare_classes_and_puts_copies_last(
 
 def test_next_leaves_out_what_has_labels_and_knows_a_resized_copy(tmp_path):
     photos = write_photos(tmp_path / "photos", 4)
-    (photos / "0.json").write_text(json.dumps({"shapes": [], "imagePath": "0.jpg"}))
+    listed = {"images": [{"id": 1, "file_name": "0.jpg"}], "categories": [{"id": 1, "name": "cat"}]}
+    box = {"image_id": 1, "category_id": 1, "bbox": [1, 1, 9, 9]}
+    (photos / "coco.json").write_text(json.dumps(listed | {"annotations": [box]}))
     Image.open(photos / "0.jpg").resize((180, 90)).save(photos / "0 copy.jpg", quality=50)
     best = next_photos(photos, scripted_detector())
     assert sorted(photo.image.name for photo in best[:3]) == ["1.jpg", "2.jpg", "3.jpg"]

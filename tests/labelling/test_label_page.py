@@ -1,6 +1,7 @@
 """The labelling page in a browser."""
 
 import io
+import json
 import re
 from contextlib import contextmanager
 
@@ -97,6 +98,25 @@ def test_a_box_lands_where_it_is_drawn_on_a_zoomed_photo(page, address, out):
     drag(page, 80, 60, 95, 68)  # from inside the last, which does not move
     confirm(page)
     assert labels_in(out)[name][2:] == [("cat", 70, 55, 90, 65), ("cat", 80, 60, 95, 68)]
+
+
+def test_an_outline_and_a_rotated_box_move_with_their_boxes(page, tmp_path, out):
+    photos = write_photos(tmp_path / "photos", 1)
+    triangle, diamond = [[10, 10], [50, 10], [10, 50]], [[120, 10], [140, 30], [120, 50], [100, 30]]
+    shapes = [
+        {"label": "cat", "points": points, "shape_type": kind}
+        for points, kind in ((triangle, "polygon"), (diamond, "rotation"))
+    ]
+    (photos / "0.json").write_text(json.dumps({"shapes": shapes, "imagePath": "0.jpg"}))
+    with address_of(photos, out) as address:
+        visit(page, address)
+        for x in (30, 120):
+            page.mouse.click(*at(page, x, 30))
+            drag(page, x, 30, x + 20, 60)
+        confirm(page)
+    for shape, saved in zip(shapes, json.loads((out / "images/0.json").read_text())["shapes"], strict=True):
+        assert saved["shape_type"] == shape["shape_type"]
+        assert saved["points"] == [pytest.approx([x + 20, y + 30], abs=0.3) for x, y in shape["points"]]
 
 
 def test_keys_alone_name_the_first_suggestions_and_finish_the_folder(page, tmp_path, out):

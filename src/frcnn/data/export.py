@@ -31,7 +31,7 @@ _LOST_BY_ALL = ("regions", "visible", "hierarchy")
 _LABEL_SUFFIXES = (".json", ".jsonl", ".csv", ".xml", ".yaml", ".txt")
 
 
-def _image_copies(paths: Sequence[Path], suffixes: Collection[str]) -> dict[Path, tuple[str, Content]]:
+def image_copies(paths: Sequence[Path], suffixes: Collection[str]) -> dict[Path, tuple[str, Content]]:
     """Each copy's suffix and content, for a tool that opens `suffixes`. Pixels are saved anew if need be."""
     copies: dict[Path, tuple[str, Content]] = {path: (path.suffix, path) for path in paths}
     to_save = {}
@@ -160,7 +160,7 @@ def _possible_losses(dataset: Dataset) -> dict[str, tuple[int, str]]:
 
 
 def _write_with_images(dataset: Dataset, folder: Path, writer: Writer) -> None:
-    copies = _image_copies([sample.path for sample in dataset.samples], writer.image_suffixes)
+    copies = image_copies([sample.path for sample in dataset.samples], writer.image_suffixes)
     image_paths = []
     contents: dict[str, Content] = {}
     for sample, stem in zip(dataset.samples, _new_stems(dataset), strict=True):

@@ -33,6 +33,8 @@ class Label(Struct, frozen=True, omit_defaults=True):
     name: str
     box: tuple[float, float, float, float]
     outline: list[Annotated[list[Point], Meta(min_length=3)]] = []
+    corners: Annotated[list[Point], Meta(min_length=4, max_length=4)] | None = None
+    """Of a rotated box. Like the outline, they come from a dataset, and move with the box."""
     marks: dict[str, Value] = {}
     """What another tool said of the object, which is carried along."""
     score: float | None = None
@@ -67,8 +69,9 @@ def labels_of(dataset: Dataset, sample: Sample, size: Size) -> list[Label]:
     def label(named: NamedBox) -> Label:
         parts = polygons_of(named.outline, size) if isinstance(named.outline, Shape) else []
         outline = [list(map(tuple, part.tolist())) for part in parts]
+        corners = [(x, y) for x, y in named.corners] if named.corners else None
         x1, y1, x2, y2 = named.box
-        return Label(named.name, (x1, y1, x2, y2), outline, named.marks(), named.score)
+        return Label(named.name, (x1, y1, x2, y2), outline, corners, named.marks(), named.score)
 
     regions = [Label(IGNORED, tuple(box)) for box in sample.regions["box"].tolist()]
     return inside([*map(label, named_objects(loaded, loaded.samples[0])), *regions], size)
@@ -77,13 +80,7 @@ def labels_of(dataset: Dataset, sample: Sample, size: Size) -> list[Label]:
 def sample_of(labels: Sequence[Label], classes: Sequence[str], key: str, path: Path, size: Size) -> Sample:
     """A label whose name is not among the classes becomes an ignored region."""
     label_of = {name: label for label, name in enumerate(classes)}
-    objects = [
-        NamedBox(one.name, one.box, outline=Polygons.of(*one.outline) if one.outline else None).with_marks(
-            one.marks
-        )
-        for one in labels
-        if one.name in label_of
-    ]
+    objects = [_named_box(label) for label in labels if label.name in label_of]
     regions = [NamedBox(IGNORED, one.box, crowd=True) for one in labels if one.name not in label_of]
     return Sample(
         key,
@@ -95,3 +92,8 @@ def sample_of(labels: Sequence[Label], classes: Sequence[str], key: str, path: P
         shapes=[named.outline if isinstance(named.outline, Shape) else None for named in objects],
         attributes=[named.attributes for named in objects],
     )
+
+
+def _named_box(label: Label) -> NamedBox:
+    outline = Polygons.of(*label.outline) if label.outline else None
+    return NamedBox(label.name, label.box, outline=outline, corners=label.corners).with_marks(label.marks)

@@ -9,7 +9,9 @@ from PIL import Image
 
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import as_file_name, folder_of
+from frcnn.data.folder import Folder
 from frcnn.data.formats import read_dataset
+from frcnn.data.formats.recognition import ONE_FILE
 from frcnn.data.image_files import opened, save_image
 from frcnn.data.images import inspect_image, is_image, read_image
 from frcnn.data.outlines import outlined_fraction, without_outlines
@@ -35,6 +37,9 @@ def read_photos(source: Path) -> Dataset:
                 log.warning("%s. Its photos are taken as unlabelled", error)
         else:
             warn_all(dataset.warnings)
+            if source.is_dir() and dataset.format in ONE_FILE:  # which may list only the labelled photos
+                others = Folder(source).backgrounds(sample.path for sample in dataset.samples)
+                dataset = dataset.with_samples([*dataset.samples, *others])
             dataset, problems = dataset.in_image_pixels()
             summarise(problems)
             return dataset if outlined_fraction(dataset) else without_outlines(dataset)

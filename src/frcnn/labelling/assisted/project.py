@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from frcnn.data.class_names import CLASS_LISTS, class_list
 from frcnn.data.dataset import Dataset, Sample
-from frcnn.data.export import _image_copies, refuse_other_data
+from frcnn.data.export import image_copies, refuse_other_data
 from frcnn.data.files import as_file_name, read_lines, walk
 from frcnn.data.folder import Folder
 from frcnn.data.formats import labelme
@@ -238,7 +238,7 @@ class Project:
         is_new = not photo.is_confirmed
         copy: bytes | None = None
         if is_new:
-            suffix, content = _image_copies([photo.path], _WRITER.image_suffixes)[photo.path]
+            suffix, content = image_copies([photo.path], _WRITER.image_suffixes)[photo.path]
             copy = content() if callable(content) else photo.path.read_bytes()
             record = replace(record, place=record.place or self._new_place(photo, suffix))
         classes = (*self.classes, IGNORED)

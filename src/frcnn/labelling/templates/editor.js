@@ -29,8 +29,8 @@ function withBox({ score, ...label }, box) {
   const old = label.box;
   const moved = (value, axis) =>
     box[axis] + ((value - old[axis]) * (box[axis + 2] - box[axis])) / (old[axis + 2] - old[axis]);
-  const outline = label.outline?.map((part) => part.map((point) => point.map(moved)));
-  return { ...label, box, ...(outline && { outline }) };
+  const carried = (points) => points?.map((point) => point.map(moved));
+  return { ...label, box, outline: label.outline?.map(carried), corners: carried(label.corners) };
 }
 
 export class Editor {
@@ -212,7 +212,7 @@ export class Editor {
     const kind = `${role === "ghost" ? "" : "box"} ${role} ${label.score === undefined ? "" : "suggested"}`;
     const group = shape(this.overlay, "g", { class: kind });
     group.style.color = this.host.colourOf(label.name);
-    for (const part of label.outline ?? []) shape(group, "polygon", { points: this.toScreen(part.flat()).join(" ") });
+    for (const part of label.outline ?? (label.corners ? [label.corners] : [])) shape(group, "polygon", { points: this.toScreen(part.flat()).join(" ") });
     shape(group, "rect", { class: "shadow", ...rectangle(box) });
     shape(group, "rect", { class: "edge", ...rectangle(box) });
     const name = label.name || "?";
