@@ -58,7 +58,7 @@ def test_a_mend_is_corrected_on_its_card_and_a_duplicate_shows_both_boxes(page, 
     page.goto((reviewed / "review/index.html").as_uri())
     cards = page.locator("article")
     expect(cards.filter(has_text="duplicate").locator("rect.label, rect.twin")).to_have_count(2)
-    cards.filter(has_text="missing label").get_by_role("button", name="Correct").click()
+    cards.filter(has_text="missing label").get_by_role("button", name="Edit").click()
     box = page.locator("#editor .edge").bounding_box()
     right, middle = box["x"] + box["width"], box["y"] + box["height"] / 2
     page.mouse.move(right, middle)
@@ -66,7 +66,7 @@ def test_a_mend_is_corrected_on_its_card_and_a_duplicate_shows_both_boxes(page, 
     page.mouse.move(right + box["width"] / 2, middle)
     page.mouse.up()
     page.select_option("#new-class", FORMULA)
-    page.get_by_role("button", name="Accept as corrected").click()
+    page.get_by_role("button", name="Accept as edited").click()
     expect(page.locator("#tally")).to_contain_text("1 accepted")
     page.reload()
     with page.expect_download() as download:

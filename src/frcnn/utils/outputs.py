@@ -14,16 +14,15 @@ SIGNATURE = "Written by frcnn"
 """Stands in the metadata of our pictures, plots, pages and videos, by which a later command knows them."""
 
 # Labels in JSON and CSV have no room for it, and older ONNX files lack it, so they are known by their form.
-_OURS = re.compile(
-    SIGNATURE.encode()
-    + rb'|frcnn\x12.{1,4}\{"format_version"'
-    + rb'|\A\{"info":\{\},"licenses":\[\],"categories"'
-    + rb"|\Afilename,width,height,class,xmin,ymin,xmax,ymax,crowd,difficult,split"
+# One search for all of them would take many times as long.
+_OUR_METADATA = re.compile(SIGNATURE.encode()), re.compile(rb'frcnn\x12.{1,4}\{"format_version"', re.DOTALL)
+_OUR_STARTS = re.compile(
+    rb'\{"info":\{\},"licenses":\[\],"categories"'
+    + rb"|filename,width,height,class,xmin,ymin,xmax,ymax,crowd,difficult,split"
     + rb"(,score)?(,class_id)?(,attributes)?\n"
-    + rb"|\Afilename,width,height,class,xmin,ymin,xmax,ymax,score,frame,time,id"
+    + rb"|filename,width,height,class,xmin,ymin,xmax,ymax,score,frame,time,id"
     + rb"(,area,zone,image,x1,y1,x2,y2(,[^\n]*)?)?\n"
-    + rb"|\Aframe,time,id,class,place,event\n",
-    re.DOTALL,
+    + rb"|frame,time,id,class,place,event\n"
 )
 _METADATA_BYTES = 1 << 16  # at either end of a file
 _MAX_NAME = 255
@@ -37,7 +36,8 @@ def is_ours(path: Path) -> bool:
         with path.open("rb") as file:
             start = file.read(_METADATA_BYTES)
             file.seek(max(file.seek(0, os.SEEK_END) - _METADATA_BYTES, 0))
-            return bool(_OURS.search(start) or _OURS.search(file.read()))
+            ends = start + file.read()
+            return bool(_OUR_STARTS.match(start)) or any(mark.search(ends) for mark in _OUR_METADATA)
     except OSError:
         return False
 

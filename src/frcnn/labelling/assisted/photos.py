@@ -8,28 +8,31 @@ from pathlib import Path
 from PIL import Image
 
 from frcnn.data.dataset import Dataset, Sample
-from frcnn.data.files import as_file_name, folder_of
+from frcnn.data.files import as_file_name, folder_of, walk
 from frcnn.data.folder import Folder
 from frcnn.data.formats import read_dataset
 from frcnn.data.formats.recognition import ONE_FILE
 from frcnn.data.image_files import opened, save_image
-from frcnn.data.images import inspect_image, is_image, read_image
+from frcnn.data.images import SUFFIXES, inspect_image, is_image, read_image
 from frcnn.data.outlines import outlined_fraction, without_outlines
 from frcnn.data.problems import summarise
 from frcnn.inference.sources import find_images, is_video
 from frcnn.labelling.assisted.project import Project, printable
 from frcnn.utils.console import log, warn_all
 from frcnn.utils.errors import ImageError, NoLabelsError, needing_extra
-from frcnn.utils.files import relative_path
 
 FRAME_SECONDS = 1
+_NEVER_LABELS = (*SUFFIXES["JPEG"], *SUFFIXES["HEIF"])  # whereas a PNG may be a mask
+_MAX_OPENED = 2000
 _QUALITY = 92
 _MAX_SHOWN_SIDE = 8192
 
 
 def read_photos(source: Path) -> Dataset:
     """A dataset with its labels in its images' pixels, or else a folder's photos or videos, unlabelled."""
-    if not (is_image(source) or is_video(source)):
+    files = list(walk(source, warn=lambda _: None))
+    may_have_labels = any(path.suffix.lower() not in _NEVER_LABELS for path in files)
+    if may_have_labels or not (files or is_image(source) or is_video(source)):
         try:
             dataset = read_dataset(source)
         except NoLabelsError as error:
@@ -43,22 +46,25 @@ def read_photos(source: Path) -> Dataset:
             dataset, problems = dataset.in_image_pixels()
             summarise(problems)
             return dataset if outlined_fraction(dataset) else without_outlines(dataset)
-    samples = (Sample(path.stem, path, path, labelled=False) for path in find_images([source]))
+    # Telling our own drawings from photos means opening every file.
+    if len(paths := list(filter(is_image, files))) <= _MAX_OPENED:
+        paths = find_images([source])
+    samples = (Sample(path.stem, path, path, labelled=False) for path in paths)
     return Dataset(source, (), tuple(samples))
 
 
 def add_photos(project: Project, dataset: Dataset) -> None:
     """All but the videos."""
     project.add_classes(dataset.classes)
-    root = dataset.folder or folder_of(dataset.path)
+    root = (dataset.folder or folder_of(dataset.path)).parts
     missing = []
     for sample in dataset.samples:
-        if is_video(sample.path) or sample.path.is_relative_to(project.folder):
+        if is_video(sample.path):
             continue
+        parts = sample.path.parts
+        name = "/".join(parts[len(root) :] if parts[: len(root)] == root else parts[-1:])
         try:
-            project.add(
-                sample.path, printable(relative_path(sample.path, root).as_posix()), (dataset, sample)
-            )
+            project.add(sample.path, printable(name), (dataset, sample))
         except FileNotFoundError:
             missing.append(sample.path)
     if missing:

@@ -2,7 +2,7 @@
 
 const CARDS_AT_ONCE = 60;
 const FILTERS = ["kind", "class", "state"];
-const KEYS = { a: "accept", r: "reject", c: "correct" };
+const KEYS = { a: "accept", r: "reject", e: "correct" };
 const MENDS = {
   "missing label": (card) => `Add this ${card.name}.`,
   "wrong class": (card) => `Change ${card.name} to ${card.newName}.`,
