@@ -12,6 +12,7 @@ DEVIATIONS = {
     "cls_score": 2.5,
     "mask_fcn_logits": 3,
     "predictor": 3,
+    "kps_score_lowres": 3,
 }
 SSD_DEVIATIONS = {"head.classification_head.module_list": 1.5, "head.regression_head.module_list": 1}
 
@@ -98,3 +99,13 @@ def agreeing_masks(boxes, labels, masks, found):
     )
     pairs = zip(masks, (found[index].mask for index in nearness.argmax(axis=1)), strict=True)
     return [(theirs & ours).sum() >= 0.98 * (theirs | ours).sum() for theirs, ours in pairs]
+
+
+def agreeing_keypoints(model, photo, found):
+    """For each of a torchvision model's keypoints, whether our nearest detection has it within a pixel."""
+    from frcnn.structures.boxes import iou
+
+    with torch.inference_mode():
+        (theirs,) = model([as_tensor(photo)])
+    ours = found.keypoints[iou(theirs["boxes"].numpy(), found.boxes).argmax(axis=1)]
+    return np.linalg.norm((ours - theirs["keypoints"].numpy())[..., :2], axis=2) <= 1

@@ -22,7 +22,8 @@ os.environ["YOLO_OFFLINE"] = "true"
 def trained(options, threads):
     from ultralytics import YOLO
 
-    model = YOLO(options.weights)
+    # Only the weights of boxes may be at hand, and another design then takes over the layers that fit.
+    model = YOLO(options.design).load(options.weights) if options.design else YOLO(options.weights)
 
     class Unvalidated(model.task_map[model.task]["trainer"]):
         """All the time goes to training, and the last weights are kept."""
@@ -71,18 +72,26 @@ def main():
     parser.add_argument("photos")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--size", type=int, default=640)
+    parser.add_argument("--design", help="such as yolov8n-obb.yaml or yolov8n-pose.yaml")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, required=True)
     options, threads, results = parser.parse_args(), torch.get_num_threads(), sys.stdout
     with contextlib.redirect_stdout(sys.stderr):
         model = trained(options, threads)
         for found in model.predict(options.photos, conf=0.001, retina_masks=True, stream=True, verbose=False):
-            rows = found.boxes.data.tolist()
+            boxes = found.boxes if found.obb is None else found.obb
+            rows = torch.column_stack([boxes.xyxy, boxes.conf, boxes.cls]).tolist()
             detections = [
                 {"class": found.names[int(row[5])], "score": row[4], "box": row[:4]} for row in rows
             ]
             for detection, mask in zip(detections, masks_of(found), strict=False):
                 detection["mask"] = mask
+            for detection, corners in zip(detections, found.obb.xyxyxyxy if found.obb else (), strict=False):
+                detection["corners"] = corners.tolist()
+            for detection, points in zip(
+                detections, found.keypoints.data if found.keypoints else (), strict=False
+            ):
+                detection["keypoints"] = [[*point, 1][:3] for point in points.tolist()]
             height, width = found.orig_shape
             record = {"image": found.path, "width": width, "height": height, "detections": detections}
             print(json.dumps(record), file=results)

@@ -40,7 +40,7 @@ def inputs_of(images):
         found.append(
             {"boxes": [[x, 0, x + 8, 8] for x in lefts], "labels": ["a"] * len(lefts), "scores": scores}
         )
-    return evaluation_input(*from_arrays(truth, found, None))
+    return evaluation_input(*from_arrays(truth, found, None, ()))
 
 
 def test_platt_scaling_multiplies_the_log_odds_and_adds_a_bias():

@@ -1,6 +1,7 @@
 """The rotated head, from its geometry to a trained model's output."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -88,7 +89,10 @@ def test_tiles_merge_the_copies_of_a_ship_but_not_its_neighbour():
 def test_each_head_has_finite_gradients_with_and_without_objects(preset, small):
     network = Network(with_changes(PRESETS[preset], small | {ROTATED: True}).model, ["a"])
     for boxes in ([], [[10, 10, 60, 14]]):
-        sum(network.losses(noise(96, 64, target(boxes)), torch.Generator()).values()).backward()
+        truth = target(boxes)
+        objects = replace(truth.objects, corners=tensors.upright_corners(truth.objects.boxes))
+        batch = noise(96, 64, replace(truth, objects=objects), truth)
+        sum(network.losses(batch, torch.Generator()).values()).backward()
     assert all(weight.grad.isfinite().all() for weight in network.head.rotated_head.parameters())
     assert network.predict(noise(96, 64), Selection(2))[0].corners.shape == (0, 4, 2)
     assert len(network.predict(noise(96, 64), Selection(0, max_detections=3))[0]) == 3

@@ -20,10 +20,11 @@ from frcnn.data.class_names import read_class_names
 from frcnn.utils.errors import DatasetError
 from frcnn.weights.importing.foreign import read_tensors
 from frcnn.weights.model_file import read_header
-from peers import agreeing, agreeing_masks, as_tensor, detections_of, torchvision_model
+from peers import agreeing, agreeing_keypoints, agreeing_masks, as_tensor, detections_of, torchvision_model
 from shapes import as_options
 
 FPN, MOBILENET = "fasterrcnn_resnet50_fpn", "fasterrcnn_mobilenet_v3_large_320_fpn"
+KEYPOINTS = "keypointrcnn_resnet50_fpn"
 PHOTO = Image.open(SAMPLE_PHOTO).crop((0, 0, 512, 363))
 THEIR_SIZE = {"min_size": 150, "max_size": 250, "rpn_post_nms_top_n_test": 40}
 OUR_SIZE = {"input.short_side": 150, "input.long_side": 250, "head.rpn.post_nms_top_k": 40}
@@ -55,7 +56,7 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in RELEASED if "rcnn" in name])
+@pytest.mark.parametrize("name", [name for name in RELEASED if "rcnn" in name and name != KEYPOINTS])
 def test_an_imported_model_gives_the_detections_of_torchvision(name, tmp_path):
     torch.save(peer(name).state_dict(), tmp_path / "in.pth")
     preset = name if "mobilenet" in name else None
@@ -65,6 +66,18 @@ def test_an_imported_model_gives_the_detections_of_torchvision(name, tmp_path):
     assert detector.classes == ("1", "2", "3")
     for photo in (PHOTO, PHOTO.crop((100, 0, 220, 363))):
         assert fraction_agreeing(peer(name), detector, photo) >= 0.97
+
+
+@pytest.mark.slow
+def test_an_imported_keypoint_rcnn_gives_the_points_of_torchvision(tmp_path):
+    model = torchvision_model(KEYPOINTS, PHOTO, **THEIR_SIZE | {"rpn_post_nms_top_n_test": 5})
+    torch.save(model.state_dict(), tmp_path / "in.pth")
+    settings = OUR_SIZE | {"head.rpn.post_nms_top_k": 5}
+    frcnn.import_model(tmp_path / "in.pth", tmp_path / "m.safetensors", settings=settings)
+    found = frcnn.load(tmp_path / "m.safetensors", device="cpu", precision="float32").detect(PHOTO, 0.05)
+    agree = agreeing_keypoints(model, PHOTO, found)
+    assert agree.size >= 34 and agree.mean() >= 0.99
+    assert found.skeleton.names[1] == "left_eye"
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from frcnn.data.export import export, guard_export
 from frcnn.data.files import as_file_name
 from frcnn.data.fitting import audited_input
 from frcnn.data.joining import join_datasets
+from frcnn.data.keypoints import without_keypoints
 from frcnn.data.outlines import load_outlines, outlined_fraction, without_outlines
 from frcnn.data.problems import Fault, Problem, summarise
 from frcnn.data.rotated import with_corners_from_outlines, without_corners
@@ -157,13 +158,20 @@ def draw_dataset(data: Data, out: PathLike, *, count: int = 24) -> list[Path]:
 
 @explains_arguments
 def write_dataset(
-    data: Data, out: PathLike, format: str, *, masks: bool = True, rotated: bool | None = None
+    data: Data,
+    out: PathLike,
+    format: str,
+    *,
+    masks: bool = True,
+    rotated: bool | None = None,
+    keypoints: bool = True,
 ) -> None:
     """Write a cleaned dataset in another format, and log what that format cannot hold.
 
     The formats are `coco`, `voc`, `yolo`, `dota`, `csv`, `labelstudio`, `cvat` and `labelme`. A single file
     of labels points at the images where they are. A folder gets copies of them. `masks=False` leaves the
     outlines out. `rotated=True` turns them into rotated boxes, and False makes every box upright.
+    `keypoints=False` leaves those out.
     """
     writer = writer_named(format)
     dataset = as_dataset(data)
@@ -180,6 +188,8 @@ def write_dataset(
         dataset, of_outlines = load_outlines(dataset)
         problems = of_boxes + of_outlines
     summarise(problems)
+    if not keypoints:
+        dataset = without_keypoints(dataset)
     if makes_corners:
         dataset = without_outlines(with_corners_from_outlines(dataset))
     export(without_corners(dataset) if rotated is False else dataset, Path(out), writer)

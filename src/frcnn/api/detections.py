@@ -9,7 +9,7 @@ import numpy as np
 
 from frcnn.api.datasets import as_dataset
 from frcnn.data.dataset import Dataset, Sample, by_image, corners_of, has_corners, make_objects
-from frcnn.data.detections import Detections, compacted
+from frcnn.data.detections import Detections, compacted, skeleton_of
 from frcnn.data.export import export, guard_export, refuse_other_data
 from frcnn.data.files import walk
 from frcnn.data.writers import WRITERS
@@ -20,6 +20,7 @@ from frcnn.evaluation.submissions.numbering import distinct_ids
 from frcnn.inference.pipeline import FrameResult, Sink
 from frcnn.inference.sinks.tables import csv_of_photos
 from frcnn.structures.boxes import Size
+from frcnn.structures.keypoints import MIN_KEYPOINT_SCORE
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.console import log
@@ -106,6 +107,9 @@ def _save(
             classes = tuple(name for one in found for name in one.names)
         dataset = _unlabelled(found, (renaming.get(name, name) for name in classes))
     extras = _extras(found, format)
+    skeleton = skeleton_of(found[0]) if "points" in extras else None
+    if skeleton and not dataset.skeleton:
+        dataset = dataset.with_samples(replace(sample, skeleton=skeleton) for sample in dataset.samples)
     results = collect(NameResolver(dataset, renaming, extras=extras), found, whole=False)
     results = results[results["label"] >= 0]
     if format in SUBMISSIONS:
@@ -116,22 +120,34 @@ def _save(
     if "corners" in extras:
         objects["corners"] = results["corners"]
     objects["shape"][: len(shapes)] = np.arange(len(shapes))
+    keypoints = results["points"] if skeleton else None
+    if keypoints is not None:
+        objects["keypoints"] = np.arange(len(objects))
+        if format != "csv":  # a label has a visibility in place of the score
+            keypoints[..., 2] = 2 * (keypoints[..., 2] >= MIN_KEYPOINT_SCORE)
     pairs = zip(dataset.samples, by_image(objects, results["image"], len(dataset)), strict=True)
-    labelled = (replace(sample, objects=image_objects, shapes=shapes) for sample, image_objects in pairs)
+    labelled = (
+        replace(sample, objects=image_objects, shapes=shapes, keypoints=keypoints)
+        for sample, image_objects in pairs
+    )
     writer = WRITERS[format]
     if format == "csv":
-        writer = replace(writer, files=_csv_files, loses=("outlines", "areas"))
+        writer = replace(writer, files=_csv_files, loses=("outlines", "areas"), holds_keypoints=True)
     export(dataset.with_samples(labelled), folder, writer)
 
 
 def _extras(found: Sequence[Detections], format: str) -> list[str]:
     """The fields that all the detections have beside their boxes, but for those that a submission lacks."""
     extras = []
-    for name, column, plural in (("mask", "shapes", "masks"), ("corners", "corners", "rotated boxes")):
+    for name, column, plural in (
+        ("mask", "shapes", "masks"),
+        ("corners", "corners", "rotated boxes"),
+        ("points", "keypoints", "keypoints"),
+    ):
         if not found or any(getattr(one, column, None) is None for one in found):
             continue
         if format in SUBMISSIONS and name not in SUBMISSIONS[format].extras:
-            log.warning("%s holds only boxes, so the %s were left out", format, plural)
+            log.warning("%s cannot hold the %s, so they were left out", format, plural)
         else:
             extras.append(name)
     return extras

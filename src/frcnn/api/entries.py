@@ -115,6 +115,8 @@ def _model_resolver(
 ) -> NameResolver:
     if protocol.scores_masks and not model.gives_masks:
         raise SettingError(f"{name} gives no masks; if it has a mask head, load it with masks=True")
+    if protocol.iou_type == "keypoints" and not model.skeleton:
+        raise SettingError(f"{name} gives no keypoints; train a model on labels that have them")
     resolver = NameResolver(dataset, class_map, extras=protocol.extras)
     if (resolver.labels(model.classes) < 0).all():
         raise DatasetError(

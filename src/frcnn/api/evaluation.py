@@ -9,6 +9,8 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
+
 from frcnn.api.datasets import as_class_names, as_dataset
 from frcnn.api.distributed import joined_process_group
 from frcnn.api.entries import Source, by_name, gather_entries
@@ -19,6 +21,7 @@ from frcnn.evaluation.analysis.diagnosis import diagnose
 from frcnn.evaluation.arrays import Arrays, from_arrays
 from frcnn.evaluation.fairness import caution_if_few, is_incomplete, warn_of_gaps, warn_of_lacking_classes
 from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
+from frcnn.evaluation.keypoints import with_sigmas
 from frcnn.evaluation.masks import is_outlined
 from frcnn.evaluation.protocols import Protocol, protocol_named
 from frcnn.evaluation.results import DetectorResults, read_class_map
@@ -46,6 +49,7 @@ def evaluate(
     report: PathLike | None = None,
     diagnose: bool = False,
     iou_type: str | None = None,
+    sigmas: float | Sequence[float] | None = None,
 ) -> Scores:
     """Score a detector, a file or folder of results, or each image's detections, by a benchmark's rules.
 
@@ -53,9 +57,12 @@ def evaluate(
     `protocol` the rules are COCO's, with the cap on detections raised if an image holds more objects. `iou`
     and `max_detections` replace the protocol's own, and `threshold` drops the detections that score less.
     `class_map` renames the detector's classes. `diagnose` adds the analysis of errors to the scores, and
-    `report` also writes it as a page. `iou_type` is `bbox`, `segm` or `rotated`, for what is scored.
+    `report` also writes it as a page. `iou_type` is `bbox`, `segm`, `rotated` or `keypoints`, for what is
+    scored. `sigmas` are the keypoints' tolerances: one for each, or one for all.
     """
-    request = _Request(protocol, iou, threshold, max_detections, report, diagnose, split, class_map, iou_type)
+    request = _Request(
+        protocol, iou, threshold, max_detections, report, diagnose, split, class_map, iou_type, sigmas
+    )
     return _evaluate(_report_input(data, by_name([detector]), request), request)
 
 
@@ -80,6 +87,8 @@ def evaluate_arrays(
     [N, H, W] `masks`, and for `rotated`, [N, 4, 2] `corners`.
     """
     request = _Request(protocol, iou, threshold, max_detections, report, diagnose, iou_type=iou_type)
+    if request.rules.iou_type == "keypoints":
+        raise SettingError("keypoints are scored against a dataset; give it and the Detections to evaluate")
     if report is not None:
         guard_outputs([Path(report)])
     dataset, results = from_arrays(
@@ -103,12 +112,15 @@ def compare(
     report: PathLike | None = None,
     diagnose: bool = False,
     iou_type: str | None = None,
+    sigmas: float | Sequence[float] | None = None,
 ) -> Comparison:
     """Score several detectors on the same images, and tell how each differs from the first.
 
     Each is anything that `evaluate` takes, and a mapping gives them names. The options apply to all alike.
     """
-    request = _Request(protocol, iou, threshold, max_detections, report, diagnose, split, class_map, iou_type)
+    request = _Request(
+        protocol, iou, threshold, max_detections, report, diagnose, split, class_map, iou_type, sigmas
+    )
     report_input = _report_input(data, _competitors(detectors), request)
     report_input, inputs_by_name, scores = _scored(report_input, request)
     rules = report_input.protocol
@@ -151,6 +163,7 @@ class _Request:
     split: str | None = None
     class_map: Mapping[str, str] | PathLike | None = None
     iou_type: str | None = None
+    sigmas: float | Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         if self.threshold is not None and not math.isfinite(self.threshold):
@@ -159,7 +172,8 @@ class _Request:
             raise SettingError(
                 f"the report is a web page, so its name must end in .html, unlike {self.report}"
             )
-        _ = self.rules
+        if self.rules.iou_type != "keypoints" and self.sigmas is not None:
+            raise SettingError("sigmas are for scoring keypoints; add --iou-type keypoints")
 
     @cached_property
     def rules(self) -> Protocol:
@@ -175,6 +189,7 @@ class _Request:
             "--iou-type": self.rules.iou_type
             if self.rules.iou_type != protocol_named(self.rules.name).iou_type
             else None,
+            "--sigmas": None if self.sigmas is None else ",".join(map(str, np.atleast_1d(self.sigmas))),
             "--iou": self.iou,
             "--threshold": self.threshold,
             "--max-detections": self.max_detections,
@@ -203,6 +218,8 @@ def _report_input(data: Dataset | PathLike, sources: Mapping[str, Source], reque
         guard_outputs([Path(request.report)], chain(named, everything.files()))
     split = _split_name(everything, request.split)
     offered = everything if split is None else everything.split(split)
+    if request.rules.iou_type == "keypoints":
+        offered = with_sigmas(offered, request.sigmas)
     warnings: list[str] = []
     with recorded_warnings(warnings):
         class_map = read_class_map(request.class_map)

@@ -157,6 +157,7 @@ def train(
     weights: Detector | PathLike | None = None,
     masks: bool | None = None,
     rotated: bool | None = None,
+    keypoints: bool | None = None,
     teacher: Detector | PathLike | None = None,
     unlabelled: PathLike | None = None,
     train_split: str | None = None,
@@ -184,6 +185,7 @@ def train(
     `weights` is a model to start from, whose design is kept unless a `preset` or a `backbone` is named.
     `masks` says whether to learn masks too, which by default it does if most objects have outlines.
     `rotated` says the same of rotated boxes, which it learns if the boxes are turned, or from outlines.
+    `keypoints` says it of those, which it learns if the labels have them.
     `teacher` is a model that labels the photos and videos in `unlabelled`, to be learned from too.
     `val_split="none"` trains on all but the test split and keeps the last weights. `settings` changes fields
     of the model or the recipe by their dotted names. `resume` goes on from what an interrupted call saved.
@@ -218,7 +220,7 @@ def train(
 
         options = TrainOptions(
             preset=preset or None,
-            changes={**(settings or {}), **with_branches(masks, rotated)},
+            changes={**(settings or {}), **with_branches(masks, rotated, keypoints)},
             train_split=train_split,
             val_split=val_split,
             seed=seed,

@@ -87,7 +87,7 @@ def stats(
     guard_outputs([plot] if plot else [], dataset.files())
     statistics = describe_dataset(dataset, preset=preset)
     if as_json:
-        optional = ("outlined", "rotated", "unlabelled_images")
+        optional = ("outlined", "rotated", "keypoints", "unlabelled_images")
         figures = {key: value for key, value in asdict(statistics).items() if value or key not in optional}
         print(json.dumps(figures))
     else:
@@ -171,6 +171,7 @@ def convert(
         bool | None,
         Option("--rotated/--no-rotated", help="Turn outlines into rotated boxes, or make all boxes upright."),
     ] = None,
+    keypoints: Annotated[bool, Option(help="Keep the keypoints, or leave them out.")] = True,
     split: Split = None,
     data_format: DataFormat = None,
 ) -> None:
@@ -186,7 +187,7 @@ def convert(
     dataset = edit_dataset(
         dataset, class_map=class_map, classes=classes, sample=sample, resplit=shares, seed=seed
     )
-    write_dataset(dataset, out, to, masks=masks, rotated=rotated)
+    write_dataset(dataset, out, to, masks=masks, rotated=rotated, keypoints=keypoints)
     print(out)
 
 
@@ -207,6 +208,9 @@ def _print_statistics(figures: Statistics) -> None:
         print(f"{figures.outlined} of the objects have an outline")
     if figures.rotated:
         print(f"{figures.rotated} of the objects have a rotated box")
+    if figures.keypoints:
+        counts = ", ".join(f"{name} in {count}" for name, count in figures.keypoints.items())
+        print(f"The {len(figures.keypoints)} keypoints are labelled so often: {counts}")
     print(f"{figures.objects_per_image:.1f} objects and {figures.classes_per_image:.1f} classes an image")
     rows = (
         [name, str(c.images), str(c.objects), f"{c.objects / max(figures.objects, 1):.1%}"]

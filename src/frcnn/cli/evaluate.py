@@ -13,7 +13,15 @@ from frcnn.api import evaluation
 from frcnn.api.datasets import read_dataset
 from frcnn.api.distributed import join_process_group
 from frcnn.api.entries import Source
-from frcnn.cli.options import ClassMap, DataFormat, ModelOptions, ScoredSplit, Truth, with_model_options
+from frcnn.cli.options import (
+    ClassMap,
+    DataFormat,
+    ModelOptions,
+    ScoredSplit,
+    Truth,
+    parse_numbers,
+    with_model_options,
+)
 from frcnn.evaluation.analysis.comparison import Comparison, Difference, signed
 from frcnn.evaluation.protocols import IOU_TYPES, PROTOCOLS, protocol_named
 from frcnn.evaluation.scores import Scores, as_cells
@@ -54,6 +62,14 @@ def evaluate(
     iou_type: Annotated[
         str | None,
         Option(metavar="|".join(IOU_TYPES), help="What is scored.", show_default="bbox; rotated for dota"),
+    ] = None,
+    sigmas: Annotated[
+        str | None,
+        Option(
+            metavar="A,B",
+            help="The keypoints' tolerances, or one for all.",
+            show_default="COCO's for 17 points, else 1/K",
+        ),
     ] = None,
     iou: Annotated[
         float | None, Option(help="The overlap of a match.", show_default="the protocol's")
@@ -103,6 +119,7 @@ def evaluate(
         class_map=class_map,
         report=report,
         iou_type=iou_type,
+        sigmas=parse_numbers(sigmas, "a list of sigmas, such as 0.05,0.1"),
     )
     if not group.is_rank_zero:
         return

@@ -57,6 +57,12 @@ def train(
             show_default="if the boxes are turned",
         ),
     ] = None,
+    keypoints: Annotated[
+        bool | None,
+        Option(
+            "--keypoints/--no-keypoints", help="Learn keypoints too.", show_default="if the labels have them"
+        ),
+    ] = None,
     teacher: Annotated[
         Path | None, Option(help="A slower, better model that labels --unlabelled, or looks for --words.")
     ] = None,
@@ -92,6 +98,7 @@ def train(
         weights=weights,
         masks=masks,
         rotated=rotated,
+        keypoints=keypoints,
         teacher=teacher,
         unlabelled=unlabelled,
         train_split=train_split,

@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from frcnn.config.settings import TAG, BoxCount, Depth, Fraction, NonNegative, Settings
 from frcnn.structures.corners import ROTATED_NMS_IOU
+from frcnn.structures.keypoints import Skeleton
 
 
 class MaskHeadSpec(Settings, frozen=True):
@@ -47,13 +48,42 @@ class RotatedHeadSpec(Settings, frozen=True):
     """Takes the place of the head's `nms_iou`, which would merge thin objects that lie side by side."""
 
 
+class KeypointHeadSpec(Settings, frozen=True):
+    """The branch that gives each detection its keypoints."""
+
+    enabled: bool = False
+    """Whether there is a keypoint head. Unless it is set, training turns it on if the labels have any."""
+    kind: Literal["offsets", "deconvolution"] = "offsets"
+    """`offsets` picks a bin for each point, and then its place in that bin. `deconvolution` is the head of
+    Mask R-CNN, which enlarges the grid four times."""
+    output_size: Annotated[int, Meta(ge=2, le=64)] = 16
+    """The number of bins along each side of the grid."""
+    channels: Annotated[int, Meta(ge=4, le=1024)] = 64
+    """The channels of the convolutions on that grid."""
+    convolutions: Depth = 4
+    """How many of them there are."""
+    count: BoxCount = 4
+    """How many positives of each image are drawn for the loss, on average."""
+    names: tuple[str, ...] = ()
+    """The keypoints' names. Training takes them from the labels."""
+    links: tuple[tuple[Annotated[int, Meta(ge=0)], Annotated[int, Meta(ge=0)]], ...] = ()
+    """The pairs of keypoints, counted from 0, that a drawing joins. Training takes them from the labels."""
+
+    @property
+    def skeleton(self) -> Skeleton | None:
+        return Skeleton.of(self.names, self.links) if self.enabled else None
+
+
 class HeadSpec(Settings, frozen=True, kw_only=True, tag_field=TAG):
     mask_head: MaskHeadSpec = MaskHeadSpec()
     rotated_head: RotatedHeadSpec = RotatedHeadSpec()
+    keypoint_head: KeypointHeadSpec = KeypointHeadSpec()
 
     @property
     def branch_names(self) -> set[str]:
-        return {name for name in ("mask_head", "rotated_head") if getattr(self, name).enabled}
+        return {
+            name for name in ("mask_head", "rotated_head", "keypoint_head") if getattr(self, name).enabled
+        }
 
     def nms_and_voting(self, nms_iou: float, voting_iou: float) -> tuple[float, float]:
         """The IoUs for the head's upright boxes, given its own. Rotated boxes have their NMS later."""

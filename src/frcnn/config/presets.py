@@ -154,11 +154,14 @@ def without_edge_head(preset: Preset) -> dict[str, object]:
 
 MASKS = "head.mask_head.enabled"
 ROTATED = "head.rotated_head.enabled"
+KEYPOINTS = "head.keypoint_head.enabled"
 
 
-def with_branches(masks: bool | None = None, rotated: bool | None = None) -> dict[str, object]:
+def with_branches(
+    masks: bool | None = None, rotated: bool | None = None, keypoints: bool | None = None
+) -> dict[str, object]:
     """The changes that flags such as `--masks` and `--no-masks` stand for, where they were given."""
-    flags = {"masks": (MASKS, masks), "rotated": (ROTATED, rotated)}
+    flags = {"masks": (MASKS, masks), "rotated": (ROTATED, rotated), "keypoints": (KEYPOINTS, keypoints)}
     for name, (_, flag) in flags.items():
         if flag not in (None, True, False):
             raise SettingError(f"{name} must be True, False or None, not {flag!r}")

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from frcnn.config.head_spec import MaskHeadSpec
+from frcnn.config.head_spec import KeypointHeadSpec, MaskHeadSpec
 from frcnn.config.settings import variant
 from frcnn.config.spec import BackboneSpec, InputSpec, ModelSpec, NeckSpec
 from frcnn.config.two_stage_spec import (
@@ -24,6 +24,10 @@ _L1 = BoxLossSpec("smooth_l1", beta=0, per="sample")
 
 MASK_HEAD = MaskHeadSpec(kind="deconvolution", channels=256, convolutions=4, class_specific=True, count=128)
 """Mask R-CNN's, which gives 28 by 28 for each class."""
+KEYPOINT_HEAD = KeypointHeadSpec(
+    True, "deconvolution", output_size=14, channels=512, convolutions=8, count=128
+)
+"""Keypoint R-CNN's, which gives 56 by 56 for each point."""
 
 _FPN = ModelSpec(
     input=InputSpec(1333, 1, short_side=800, rounding="down", antialias=False, pad_size_divisor=32),
@@ -68,8 +72,14 @@ TORCHVISION = {
         head={"rpn": {"pre_nms_top_k": 150, "post_nms_top_k": 150}},
     ),
 }
-RELEASED = (*TORCHVISION, "maskrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn_v2", "ssd300_vgg16")
-"""torchvision's COCO models. Its Mask R-CNN is its Faster R-CNN with the mask head turned on."""
+RELEASED = (
+    *TORCHVISION,
+    "maskrcnn_resnet50_fpn",
+    "maskrcnn_resnet50_fpn_v2",
+    "keypointrcnn_resnet50_fpn",
+    "ssd300_vgg16",
+)
+"""torchvision's COCO models. Its Mask R-CNN and Keypoint R-CNN are its Faster R-CNN with a branch."""
 
 _DETECTRON2_FPN = variant(
     _FPN,

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
+import numpy as np
+
 from frcnn.data.attributes import NO_ATTRIBUTES, Attributes, Value, attributes_of, is_true
 from frcnn.data.dataset import NO_OBJECTS, NO_SHAPE, Dataset, Objects, Sample, make_objects
 from frcnn.data.deferred import DeferredShapes, LazyShape
@@ -16,7 +18,8 @@ from frcnn.data.folder import Folder
 from frcnn.data.geometry import NoAreaError, Point, envelope, quadrilateral
 from frcnn.data.images import is_image
 from frcnn.data.problems import first_of_many
-from frcnn.structures.boxes import Size
+from frcnn.structures.boxes import Floats, Size
+from frcnn.structures.keypoints import Skeleton
 from frcnn.structures.shapes import Shape
 from frcnn.utils.errors import DatasetError, ImageError
 from frcnn.utils.iteration import grouped
@@ -28,6 +31,17 @@ UNNAMED = "object"
 _CROWD = ("crowd", "iscrowd", "is_crowd")
 
 
+class NamedPoints(NamedTuple):
+    """One object's keypoints."""
+
+    names: tuple[str, ...]
+    points: Floats  # [K, 3]
+
+    @classmethod
+    def of(cls, by_name: Mapping[str, Sequence[float]]) -> "NamedPoints":
+        return cls(tuple(by_name), np.array(list(by_name.values()), float).reshape(-1, 3))
+
+
 class NamedBox(NamedTuple):
     name: str
     box: Sequence[float]
@@ -37,6 +51,7 @@ class NamedBox(NamedTuple):
     outline: LazyShape = None
     attributes: Attributes = ()
     corners: Sequence[Point] | None = None
+    keypoints: NamedPoints | None = None
 
     def with_corners(self, points: Sequence[Point] | None) -> "NamedBox":
         """As a rotated box, if there are points. A `ValueError` says why they make none."""
@@ -66,7 +81,7 @@ def class_name(label: object) -> str:
 def as_objects(objects: Sequence[NamedBox], label_of: Mapping[str, int]) -> Objects:
     if not objects:
         return make_objects()
-    names, boxes, crowd, difficult, scores, outlines, attributes, corners = zip(*objects, strict=True)
+    names, boxes, crowd, difficult, scores, outlines, attributes, corners, _ = zip(*objects, strict=True)
     labels = [label_of[name] for name in names]
     known_scores = [math.nan if score is None else score for score in scores]
     shapes = [NO_SHAPE if outline is None else index for index, outline in enumerate(outlines)]
@@ -145,6 +160,8 @@ class DatasetBuilder:
     warnings: list[str] = field(default_factory=list)
     left_out: list[Path] = field(default_factory=list)
     """Images whose labels could not be read, which must not pass for background."""
+    skeletons: list[Skeleton] = field(default_factory=list)
+    """Those that the files declare."""
     _images: dict[Path, tuple[ImageLabels, frozenset[str]]] = field(default_factory=dict)
     _without_area: list[tuple[str, str]] = field(default_factory=list)
     _absent: dict[tuple[str, ...], Path] = field(default_factory=dict)
@@ -235,6 +252,18 @@ class DatasetBuilder:
         )
         return None
 
+    def _skeleton(self) -> Skeleton | None:
+        """Points that no file declares are in the order in which the most complete object has them."""
+        objects = (named for labels, _ in self._images.values() for named in labels.objects)
+        if not (orders := dict.fromkeys(named.keypoints.names for named in objects if named.keypoints)):
+            return None
+        declared = {name for skeleton in self.skeletons for name in skeleton.names}
+        fullest_first = (name for names in sorted(orders, key=len, reverse=True) for name in names)
+        others = [name for name in dict.fromkeys(fullest_first) if name not in declared]
+        if all(map(str.isdecimal, others)):
+            others.sort(key=natural_order)
+        return Skeleton.union([*self.skeletons, Skeleton.of(others)] if others else self.skeletons)
+
     def dataset(self, *, with_backgrounds: bool = False) -> Dataset:
         """`with_backgrounds` adds the images that lie beside the labelled ones."""
         used = {named.name for labels, _ in self._images.values() for named in labels.objects}
@@ -243,6 +272,7 @@ class DatasetBuilder:
         spellings = grouped((as_seen(name), name) for name in names).values()
         classes = [same[0] for same in spellings]
         label_of = {name: label for label, same in enumerate(spellings) for name in same}
+        skeleton = self._skeleton()
         samples = []
         for image, (labels, splits) in self._images.items():
             sample = Sample(
@@ -258,12 +288,22 @@ class DatasetBuilder:
                 attributes=[named.attributes for named in labels.objects],
                 labelled=labels.labelled or bool(labels.objects),
             )
-            samples.append(sample)
+            samples.append(
+                sample.with_keypoints(_keypoints(labels.objects, skeleton), skeleton) if skeleton else sample
+            )
         if with_backgrounds:
             samples += self.folder.backgrounds([*self._images, *self.left_out])
         # A track of points has one in every frame, and none of them is to be mended.
         repeated = map(first_of_many, grouped(self._without_area).values())
         return Dataset(self.folder.root, tuple(classes), tuple(samples), (*repeated, *self.warnings))
+
+
+def _keypoints(objects: Sequence[NamedBox], skeleton: Skeleton) -> Floats:
+    keypoints = np.zeros((len(objects), len(skeleton.names), 3))
+    for row, named in enumerate(objects):
+        if named.keypoints:
+            keypoints[row] = skeleton.arranged(named.keypoints.points, named.keypoints.names)
+    return keypoints
 
 
 def _agrees(labels: Path, declared: str) -> bool:

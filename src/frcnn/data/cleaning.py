@@ -62,6 +62,8 @@ def clean_boxes(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
     objects["sides"][is_clipped] = sides(objects["box"][is_clipped])
     usable = sides(objects["box"]).min(axis=1) > 0
     is_astray = _are_far_outside(written["corners"], limits[:, :2])
+    keypoints = dataset.all_keypoints()
+    is_astray |= _are_far_outside(keypoints[..., :2] * (keypoints[..., 2:] > 0), limits[:, :2])
     usable &= ~is_astray
     overhanging = (abs(objects["box"] - written["box"]) > _QUIET_OVERHANG).any(axis=1)
     overhanging &= ~has_corners(written)  # a rotated box at the border must overhang to hold its object

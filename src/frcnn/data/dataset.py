@@ -20,7 +20,9 @@ from frcnn.data.resizing import Resize, with_wrong_sizes
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, sides
 from frcnn.structures.corners import upright_corners
 from frcnn.structures.instances import ArrayInstances, Instances, per_instance
+from frcnn.structures.keypoints import Skeleton, moved_keypoints
 from frcnn.structures.shapes import Shape
+from frcnn.structures.transform import Transform
 from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.errors import DatasetError, ImageError
 
@@ -41,6 +43,7 @@ OBJECT = np.dtype(
         ("corners", np.float64, (4, 2)),  # of a rotated box, whose envelope `box` is; otherwise NaN
         ("shape", np.int32),  # an index into its sample's `shapes`, or `NO_SHAPE`
         ("attributes", np.int32),  # and into its `attributes`, or `NO_ATTRIBUTES`
+        ("keypoints", np.int32),  # and into its `keypoints`, or `NO_KEYPOINTS`
         ("crowd", np.bool_),
         ("difficult", np.bool_),
         ("brushed", np.bool_),  # a mask that is a crowd only because CVAT's export calls every mask one
@@ -52,6 +55,7 @@ Objects = NDArray[np.void]
 """An array of `OBJECT` records."""
 
 NO_SHAPE = -1
+NO_KEYPOINTS = -1
 
 FRACTIONS = Size(1, 1)
 """The size given to a missing image whose boxes are written as fractions of it."""
@@ -96,6 +100,7 @@ def make_objects(
         "corners": np.nan,
         "shape": NO_SHAPE,
         "attributes": NO_ATTRIBUTES,
+        "keypoints": NO_KEYPOINTS,
     }
     for name, values in {"label": labels, **usual, **fields}.items():
         objects[name] = values
@@ -109,6 +114,10 @@ def is_ordinary(objects: Objects) -> Flags:
 
 def has_corners(objects: Objects) -> Flags:
     return np.isfinite(objects["corners"][:, 0, 0])
+
+
+def has_keypoints(objects: Objects) -> Flags:
+    return np.not_equal(objects["keypoints"], NO_KEYPOINTS)
 
 
 def corners_of(objects: Objects) -> Floats:
@@ -165,6 +174,10 @@ class Sample:
     """The dataset that it came from, where several were joined."""
     thumbnail: bytes = b""
     """A tiny copy of the image, once that has been checked."""
+    skeleton: Skeleton | None = None
+    """What the keypoints are, if the labels have any. A dataset's samples have no two that differ."""
+    keypoints: Floats | None = None
+    """The [M, K, 3] store that the objects' `keypoints` indices point into."""
 
     @property
     def has_label_file(self) -> bool:
@@ -179,12 +192,44 @@ class Sample:
         indices = self.objects["attributes"].tolist()
         return [() if index == NO_ATTRIBUTES else self.attributes[index] for index in indices]
 
+    def object_keypoints(self, skeleton: Skeleton) -> Floats:
+        """[N, K, 3], in the order of a skeleton that has all of the sample's points."""
+        points = np.zeros((len(self.objects), len(skeleton.names), 3))
+        if self.skeleton and self.keypoints is not None:
+            rows = self.objects["keypoints"] != NO_KEYPOINTS
+            points[rows] = skeleton.arranged(
+                self.keypoints[self.objects["keypoints"][rows]], self.skeleton.names
+            )
+        return points
+
+    def with_keypoints(self, keypoints: Floats, skeleton: Skeleton) -> Self:
+        """The sample with [N, K, 3] keypoints, for all its objects."""
+        objects = self.objects.copy()
+        objects["keypoints"] = np.where(keypoints[..., 2].any(axis=1), np.arange(len(objects)), NO_KEYPOINTS)
+        return replace(self, objects=objects, keypoints=keypoints, skeleton=skeleton)
+
+    def moved_keypoints(self, transform: Transform) -> Self:
+        if not self.skeleton:
+            return self
+        return self.with_keypoints(
+            moved_keypoints(transform, self.object_keypoints(self.skeleton)), self.skeleton
+        )
+
     def instances(self) -> ArrayInstances:
         """All the objects, in the container that training and drawing take."""
         boxes, labels = (np.ascontiguousarray(self.objects[name]) for name in ("box", "label"))
         shapes = self.outlines() if (self.objects["shape"] != NO_SHAPE).any() else None
         corners = corners_of(self.objects) if has_corners(self.objects).any() else None
-        return Instances(boxes, np.ones(len(boxes)), labels, shapes=shapes, corners=corners)
+        points = self.object_keypoints(self.skeleton) if self.skeleton else None
+        return Instances(
+            boxes,
+            np.ones(len(boxes)),
+            labels,
+            shapes=shapes,
+            corners=corners,
+            keypoints=points,
+            skeleton=self.skeleton,
+        )
 
     def resized(self, resize: Resize) -> Self:
         objects = resize.moved_objects(self.objects)
@@ -195,7 +240,8 @@ class Sample:
             moved = [partial(resize.moved_shape, shapes, index) for index in range(len(shapes))]
             shapes = DeferredShapes(self.source, len(shapes), moved.copy, notices)
         regions = resize.moved_objects(self.regions)
-        return replace(self, size=resize.size, objects=objects, regions=regions, shapes=shapes)
+        resized = replace(self, size=resize.size, objects=objects, regions=regions, shapes=shapes)
+        return resized.moved_keypoints(resize.transform)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -286,6 +332,8 @@ class Dataset:
             sample.path,
             shapes=labels.shapes,
             corners=labels.corners,
+            keypoints=labels.keypoints,
+            skeleton=labels.skeleton,
             splits=tuple(sorted(sample.splits)),
             ignored=~is_ordinary(sample.objects),
         )
@@ -327,6 +375,18 @@ class Dataset:
     def splits(self) -> tuple[str, ...]:
         """The names of the splits that the layout defines."""
         return tuple(sorted({name for sample in self.samples for name in sample.splits}))
+
+    @property
+    def skeleton(self) -> Skeleton | None:
+        """The names of the keypoints and the links between them, if the labels have keypoints."""
+        return next((sample.skeleton for sample in self.samples if sample.skeleton), None)
+
+    def all_keypoints(self) -> Floats:
+        """The [N, K, 3] keypoints of `all_objects`."""
+        skeleton = self.skeleton
+        if skeleton is None:
+            return np.zeros((sum(len(sample.objects) for sample in self.samples), 0, 3))
+        return np.concatenate([sample.object_keypoints(skeleton) for sample in self.samples])
 
     def awaiting_labels(self) -> list[Sample]:
         """The images that nobody has labelled yet."""

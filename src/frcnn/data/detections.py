@@ -17,6 +17,7 @@ from frcnn.data.images import ImageSource, crop_boxes, crop_rotated, read_image
 from frcnn.structures.boxes import Flags, Floats, Size, area, rescale
 from frcnn.structures.corners import rotated_area
 from frcnn.structures.instances import ArrayInstances, per_instance
+from frcnn.structures.keypoints import Skeleton
 from frcnn.structures.shapes import Bitmap, Shape, pasted
 from frcnn.structures.tracing import polygons_of
 from frcnn.utils.arguments import explains_arguments
@@ -62,6 +63,8 @@ class Detection:
     """Its track, if it is tracked and the track is confirmed."""
     corners: tuple[tuple[float, float], ...] | None = None
     """The four of its rotated box, if it has one, clockwise on the screen."""
+    keypoints: tuple[tuple[float, float, float], ...] | None = None
+    """Each one's x, y and score, if it has them."""
 
     @property
     def mask(self) -> Flags | None:
@@ -118,7 +121,14 @@ class Detections(ArrayInstances):
     def from_instances(
         cls, found: ArrayInstances, classes: tuple[str, ...], size: Size, image: Path | None
     ) -> Self:
-        return cls(**found.columns(), classes=classes, width=size.width, height=size.height, image=image)
+        return cls(
+            **found.columns(),
+            classes=classes,
+            skeleton=found.skeleton,
+            width=size.width,
+            height=size.height,
+            image=image,
+        )
 
     @property
     def names(self) -> list[str]:
@@ -168,10 +178,11 @@ class Detections(ArrayInstances):
     def __iter__(self) -> Iterator[Detection]:
         nothing = [None] * len(self)
         columns = self.scores.tolist(), self.boxes.tolist(), self.labels.tolist()
-        for score, box, label, track, shape, corners in zip(
-            *columns, self.ids or nothing, self.shapes or nothing, self._as_tuples(self.corners), strict=True
+        points = self._as_tuples(self.corners), self._as_tuples(self.keypoints)
+        for score, box, label, track, shape, corners, keypoints in zip(
+            *columns, self.ids or nothing, self.shapes or nothing, *points, strict=True
         ):
-            values = self.classes[label], score, tuple(box), label, track, corners
+            values = self.classes[label], score, tuple(box), label, track, corners, keypoints
             if shape is None:
                 yield Detection(*values)
             else:
@@ -253,7 +264,7 @@ class Detections(ArrayInstances):
             blank
             | {"class": one.name, "score": one.score, "id": one.id, "area": pixels, "zone": zone}
             | dict(zip(_TABLE_CORNERS + CORNERS, one.box * 2, strict=True))
-            | dict(zip(point_columns(self), chain(*one.corners or ()), strict=True))
+            | dict(zip(point_columns(self), chain(*one.corners or (), *one.keypoints or ()), strict=True))
             for one, pixels, zone in zip(self, self.areas.tolist(), self._zone_cells(), strict=True)
         ]
 
@@ -263,7 +274,11 @@ class Detections(ArrayInstances):
             import supervision
         except ModuleNotFoundError as error:
             raise FrcnnError(f"to_supervision needs {error.name}; run `pip install supervision`") from error
-        data = {"class_name": np.array(self.names, str), "xyxyxyxy": copy(self.corners)}
+        data = {
+            "class_name": np.array(self.names, str),
+            "xyxyxyxy": copy(self.corners),
+            "keypoints": copy(self.keypoints),
+        }
         return supervision.Detections(
             xyxy=self.boxes.astype(np.float32),
             mask=self.masks,
@@ -306,13 +321,22 @@ def blank_record(found: Detections) -> dict[str, Any]:
     return dict.fromkeys([*COLUMNS, *point_columns(found)]) | origin | size | {"filename": origin["image"]}
 
 
+def skeleton_of(found: ArrayInstances) -> Skeleton | None:
+    """Keypoints that came without names are numbered."""
+    return None if found.keypoints is None else found.skeleton or Skeleton.numbered(found.keypoints.shape[1])
+
+
 def point_columns(found: Detections) -> list[str]:
-    """Those that follow `COLUMNS`, in the tables of a model that gives rotated boxes."""
-    return [f"corner{number}_{axis}" for number in "1234" for axis in "xy" if found.corners is not None]
+    """Those that follow `COLUMNS`, in the tables of a model that gives rotated boxes or keypoints."""
+    columns = [f"corner{number}_{axis}" for number in "1234" for axis in "xy" if found.corners is not None]
+    if skeleton := skeleton_of(found):
+        columns += [f"keypoint_{name}_{value}" for name in skeleton.names for value in ("x", "y", "score")]
+    return columns
 
 
 def _points(one: Detection) -> dict[str, object]:
-    return {"corners": list(map(list, one.corners))} if one.corners else {}
+    fields = {"corners": one.corners, "keypoints": one.keypoints}
+    return {name: [list(point) for point in points] for name, points in fields.items() if points}
 
 
 def _mask(one: Detection) -> dict[str, object]:

@@ -13,7 +13,7 @@ import numpy as np
 from frcnn.config.spec import PixelRange
 from frcnn.data.attributes import NO_ATTRIBUTES
 from frcnn.data.class_names import CLASS_LISTS, class_list
-from frcnn.data.dataset import FRACTIONS, Dataset, box_areas, has_corners, is_ordinary
+from frcnn.data.dataset import FRACTIONS, Dataset, box_areas, has_corners, has_keypoints, is_ordinary
 from frcnn.data.files import as_file_name, folder_of, walk
 from frcnn.data.image_files import opened
 from frcnn.data.images import SUFFIXES, inspect_image, is_image, pixel_range_of, read_image
@@ -101,6 +101,8 @@ def export(dataset: Dataset, out: Path, writer: Writer) -> None:
     else:
         _write_with_images(dataset, out, writer)
     losses = [*writer.loses, *_LOST_BY_ALL, "verified in frcnn" if writer.name == "coco" else "verified"]
+    if not writer.holds_keypoints:
+        losses.append("keypoints")
     if _is_one_file(out, writer) and writer.name in CLASS_LISTS:
         losses.append("unused classes")
     for number, warning in map(_possible_losses(dataset).__getitem__, losses):
@@ -117,8 +119,9 @@ def _possible_losses(dataset: Dataset) -> dict[str, tuple[int, str]]:
     marked = (~is_ordinary(objects)).sum()
     described = (objects["attributes"] != NO_ATTRIBUTES).sum()
     areas = ((abs(objects["area"] - box_areas(objects)) > 0.1 * objects["area"]) & ~is_outlined).sum()
-    has_polygons = yolo.task_of(objects) == "segment"
-    bare, few = ((~is_outlined).sum(), 0) if has_polygons else (0, is_outlined.sum())
+    task = yolo.task_of(objects)
+    has_polygons = task == "segment"
+    bare, few = ((~is_outlined).sum(), 0) if has_polygons else (0, is_outlined.sum() * (task != "pose"))
     is_rotated = has_corners(objects)
     corners = objects["corners"][is_rotated]
     skewed = (abs(corners[:, 0] - corners[:, 1] + corners[:, 2] - corners[:, 3]) > 1).any(axis=1)
@@ -137,6 +140,11 @@ def _possible_losses(dataset: Dataset) -> dict[str, tuple[int, str]]:
         "quadrilaterals": (
             skewed.sum(),
             "rotated boxes are no rectangles, and became the smallest around them",
+        ),
+        "keypoints": (has_keypoints(objects).sum(), "objects' keypoints were left out"),
+        "beside keypoints": (
+            (is_rotated | is_outlined).sum() * (task == "pose"),
+            "outlines or rotated boxes were left out, and keypoints kept",
         ),
         "marks": (marked, "crowds and difficult objects were written as ordinary ones"),
         "attributes": (described, "objects' attributes, such as `truncated`, were left out"),

@@ -12,6 +12,7 @@ from frcnn.data.attributes import NO_ATTRIBUTES
 from frcnn.data.dataset import NO_SHAPE, OBJECT, Dataset, Objects, Sample
 from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.structures.boxes import Flags
+from frcnn.structures.keypoints import Skeleton
 from frcnn.utils.console import note
 
 
@@ -45,7 +46,11 @@ def _with_other_classes(first: Sample, second: Sample, classes: tuple[str, ...])
     for name, none in (("shape", NO_SHAPE), ("attributes", NO_ATTRIBUTES)):
         objects[name] = np.where(objects[name] == none, none, np.arange(len(objects)))
     shapes = DeferredShapes(first.source, len(outlines), partial(list, outlines)) if any(outlines) else ()
-    return replace(first, objects=objects, shapes=shapes, attributes=attributes, verified=verified)
+    joined = replace(first, objects=objects, shapes=shapes, attributes=attributes, verified=verified)
+    if skeleton := first.skeleton or second.skeleton:
+        points = [sample.object_keypoints(skeleton) for sample in (first, replace(second, objects=added))]
+        return joined.with_keypoints(np.concatenate(points), skeleton)
+    return joined
 
 
 def with_splits(parts: Sequence[Dataset]) -> Sequence[Dataset]:
@@ -81,9 +86,13 @@ def join(path: Path, parts: Sequence[Dataset]) -> Dataset:
     classes = tuple(dict.fromkeys(name for part in parts for name in part.classes))
     warnings = [warning for part in parts for warning in part.warnings]
     samples: dict[Path, Sample] = {}
+    skeletons = [skeleton for part in parts if (skeleton := part.skeleton)]
+    skeleton = Skeleton.union(skeletons) if skeletons else None
     for part in parts:
         listed = frozenset(part.classes) if 0 < len(part.classes) < len(classes) else None
         for sample in part.with_classes(classes).samples:
+            if skeleton and sample.skeleton != skeleton:
+                sample = sample.with_keypoints(sample.object_keypoints(skeleton), skeleton)
             verified = listed if sample.verified is None else sample.verified
             repeated = replace(sample, origin=sample.origin or part.path, verified=verified)
             first = samples.get(sample.path)

@@ -24,7 +24,8 @@ def join_groups(shapes: Iterable[tuple[Hashable, NamedBox]]) -> list[NamedBox]:
 def _joined(parts: list[NamedBox]) -> NamedBox:
     whole = envelope([corner for part in parts for corner in corners(*part.box)])
     outline = partial(_united, parts, whole) if any(part.outline for part in parts) else None
-    return parts[0]._replace(box=whole, outline=outline, corners=None)
+    keypoints = next((part.keypoints for part in parts if part.keypoints), None)
+    return parts[0]._replace(box=whole, outline=outline, corners=None, keypoints=keypoints)
 
 
 def _united(parts: list[NamedBox], whole: Box) -> Shape:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from frcnn.data.dataset import Dataset, Objects, Sample, has_corners
+from frcnn.data.dataset import Dataset, Objects, Sample, corners_of, has_corners
 from frcnn.data.outlines import has_outline
 from frcnn.structures.boxes import Flags, Size, area
 from frcnn.structures.corners import envelopes, rotated_area, smallest_rectangle
@@ -40,6 +40,17 @@ def with_corners_from_outlines(dataset: Dataset) -> Dataset:
         return replace(sample, objects=objects)
 
     return dataset.with_samples(fitted(s) if s.shapes else s for s in dataset.samples)
+
+
+def with_corners_throughout(dataset: Dataset) -> Dataset:
+    """Among rotated boxes, one that nobody has turned is one of them."""
+
+    def filled(sample: Sample) -> Sample:
+        objects = sample.objects.copy()
+        objects["corners"] = corners_of(objects)
+        return replace(sample, objects=objects)
+
+    return dataset.with_samples(filled(s) if not s.model_labelled else s for s in dataset.samples)
 
 
 def without_corners(dataset: Dataset) -> Dataset:

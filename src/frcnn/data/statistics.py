@@ -1,7 +1,7 @@
 """The figures by which detection datasets are compared."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from msgspec.structs import replace
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from frcnn.config.anchors import anchor_shapes
 from frcnn.config.spec import ModelSpec
 from frcnn.config.two_stage_spec import AnchorSpec
-from frcnn.data.dataset import FRACTIONS, Dataset, Objects
+from frcnn.data.dataset import FRACTIONS, Dataset, Objects, is_ordinary
 from frcnn.data.fitting import fit_to_objects, input_sides, wanted_input
 from frcnn.data.outlines import has_outline
 from frcnn.data.rotated import is_turned
@@ -64,6 +64,8 @@ class Statistics:
     """How many of the `images` nobody has labelled. They count in `splits`, and in no other figure."""
     rotated: int = 0
     """How many of the objects have a box that is turned."""
+    keypoints: dict[str, int] = field(default_factory=dict)
+    """For each keypoint, in how many of the objects it is labelled."""
 
 
 def describe(everything: Dataset, spec: ModelSpec) -> Statistics:
@@ -78,6 +80,7 @@ def describe(everything: Dataset, spec: ModelSpec) -> Statistics:
     sized = dataset.with_samples(sample for sample in dataset.samples if sample.size not in (None, FRACTIONS))
     placed = sized.ordinary_objects()
     ranges = np.searchsorted([high for _, high in SIZES.values()][:-1], placed["area"], "right")
+    labelled = (dataset.all_keypoints()[is_ordinary(dataset.all_objects()), :, 2] > 0).sum(axis=0)
     return Statistics(
         images=len(everything),
         empty_images=int((objects_in == 0).sum()),
@@ -94,6 +97,9 @@ def describe(everything: Dataset, spec: ModelSpec) -> Statistics:
         anchors=_coverages(sized, placed, spec) if len(placed) else {},
         outlined=int(has_outline(objects).sum()),
         rotated=int(is_turned(objects).sum()),
+        keypoints=dict(
+            zip(dataset.skeleton.names if dataset.skeleton else (), labelled.tolist(), strict=True)
+        ),
         unlabelled_images=len(everything) - images,
     )
 

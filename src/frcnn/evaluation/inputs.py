@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from frcnn.data.dataset import Dataset, Objects, Sample
+from frcnn.evaluation.keypoints import true_keypoints
 from frcnn.evaluation.masks import has_field, true_masks
 from frcnn.evaluation.matching import places_in_runs
 from frcnn.evaluation.results import Results
 from frcnn.evaluation.rotated import true_corners
 from frcnn.structures.boxes import Flags, Floats, Ints
 
-_TRUTHS = {"mask": true_masks, "corners": true_corners}
+_TRUTHS = {"mask": true_masks, "corners": true_corners, "points": true_keypoints}
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class EvaluationInput:
 
 
 def evaluation_input(dataset: Dataset, results: Results) -> EvaluationInput:
-    """Results that have masks or corners are held against the true ones."""
+    """Results that have masks, corners or keypoints are held against the true ones."""
     objects_of = next((_TRUTHS[name] for name in _TRUTHS if has_field(results, name)), Dataset.all_objects)
     truth = _with_ancestors(objects_of(dataset), dataset)
     truth = truth[_verified(truth, dataset) & ~_in_ignored_regions(truth, dataset)]

@@ -6,11 +6,12 @@ The floats are the official tools' own: 3/10 is less than 3 * 0.1.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import inf
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from frcnn.evaluation.inputs import EvaluationInput
+from frcnn.evaluation.keypoints import keypoint_similarity
 from frcnn.evaluation.masks import mask_iou
 from frcnn.evaluation.matching import Overlap, box_iou
 from frcnn.evaluation.pedestrians import CaltechSubset, CityPersonsSubset
@@ -33,6 +34,7 @@ IOU_TYPES = {
     "bbox": IouType(box_iou, "box", "boxes"),
     "segm": IouType(mask_iou, "mask", "masks", ("mask",)),
     "rotated": IouType(corner_iou, "box", "rotated boxes", ("corners",)),
+    "keypoints": IouType(keypoint_similarity, "pose", "keypoints", ("points",)),
 }
 
 
@@ -117,6 +119,10 @@ class Protocol:
             raise SettingError(
                 f"the IoU type must be {' or '.join(choices.rsplit(', ', 1))}, not {iou_type!r}"
             )
+        if name == "keypoints":
+            if self.name != "coco":
+                raise SettingError(f"the {self.name} protocol has no rules for keypoints; score them by coco")
+            return replace(self, iou_type=name, metrics=_OF_KEYPOINTS)
         if name != "bbox" and (self.pixel_tolerance or self.headline_metric.kind == "miss rate"):
             raise SettingError(
                 f"the {self.name} protocol's rules are about boxes; score {IOU_TYPES[name].plural} by coco"
@@ -148,6 +154,13 @@ class Protocol:
 
 _AP = Metric("precision", areas=(0, 1e10), limit=100)
 _AR = Metric("recall", areas=(0, 1e10), limit=100)
+_KEYPOINT_FIGURES: dict[str, dict[str, Any]] = {
+    "": {},
+    "50": {"iou": 0.5},
+    "75": {"iou": 0.75},
+    "m": {"areas": SIZES["medium"]},
+    "l": {"areas": SIZES["large"]},
+}
 COCO = Protocol(
     "coco",
     {
@@ -162,6 +175,11 @@ COCO = Protocol(
     points=tuple(np.linspace(0, 1, 101).tolist()),
     difficult_absorbs=False,
 )
+_OF_KEYPOINTS = {
+    name + ending: replace(metric, limit=20, **changes)
+    for name, metric in (("AP", _AP), ("AR", _AR))
+    for ending, changes in _KEYPOINT_FIGURES.items()
+}
 INAT = replace(COCO, name="inat", reports_superclasses=True)
 
 VOC2010 = Protocol("voc2010", {"mAP": Metric()}, second_choice=False, last_of_equals=False, ties="line order")

@@ -4,6 +4,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -17,10 +18,12 @@ from frcnn.data.formats.coco import Id, look_up_indices
 from frcnn.data.images import inspect_image
 from frcnn.data.tables import read_pairs
 from frcnn.evaluation.image_index import ImageIndex
+from frcnn.evaluation.keypoints import with_keypoints
 from frcnn.evaluation.masks import has_field, has_masks, with_masks
 from frcnn.evaluation.rotated import with_corners
 from frcnn.structures.boxes import Floats, Ints, Size
 from frcnn.structures.instances import Instances, without_duplicates
+from frcnn.structures.keypoints import Skeleton
 from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
 from frcnn.utils.files import PathLike
@@ -121,6 +124,12 @@ class NameResolver:
         """The source's classes that the dataset lacks, of those that were asked for so far."""
         return tuple(self._unknown_classes)
 
+    @cached_property
+    def skeleton(self) -> Skeleton:
+        """That of a dataset whose keypoints are wanted."""
+        assert self.dataset.skeleton is not None
+        return self.dataset.skeleton
+
     def expect(self, names: Iterable[Id]) -> None:
         """Learn which classes the source has, so that the class map can tell its `Cat` from its `cat`."""
         if self.class_map:
@@ -186,6 +195,10 @@ class NameResolver:
             if len(results):
                 raise DatasetError(f"{source} holds no rotated boxes; score its boxes with --iou-type bbox")
             results = with_corners(results, np.zeros(0))
+        if "points" in self.extras and not has_field(results, "points"):
+            if len(results):
+                raise DatasetError(f"{source} holds no keypoints; score its boxes with --iou-type bbox")
+            results = with_keypoints(results, np.zeros((0, len(self.skeleton.names), 3)))
         if merged := [label for label, names in self._names_by_label.items() if len(names) > 1]:
             results = _without_duplicates(results, merged)
         for warning in self._warnings.values():
@@ -279,6 +292,8 @@ def collect(
         part = make_results(image, resolver.labels(found.names), found.scores, boxes)
         if "corners" in resolver.extras:
             part = with_corners(part, _checked(found, found.corners, "rotated boxes", where))
+        if "points" in resolver.extras:
+            part = with_keypoints(part, _keypoints_of(found, resolver.skeleton, where))
         if resolver.wants_masks:
             part = _with_masks_of(found, part, samples[image].size, where)
         parts.append(part)
@@ -298,6 +313,19 @@ def _checked(found: Detections, points: Floats | None, what: str, where: str) ->
     if not np.isfinite(points).all():
         raise DatasetError(f"{where} has a number that is not finite")
     return points
+
+
+def _keypoints_of(found: Detections, skeleton: Skeleton, where: str) -> Floats:
+    """In the truth's order. Points go by their names where those agree, and otherwise by their places."""
+    count = len(skeleton.names)
+    points = _checked(found, found.keypoints, "keypoints", where)
+    if len(found) and points.shape[1:] != (count, 3):
+        raise DatasetError(
+            f"{where} has {points.shape[1]} keypoints to an object, but the labels have {count}"
+        )
+    if len(found) and found.skeleton and set(found.skeleton.names) == set(skeleton.names):
+        return skeleton.arranged(points, found.skeleton.names)
+    return points.reshape(-1, count, 3)
 
 
 def _with_masks_of(found: Detections, results: Results, true_size: Size | None, where: str) -> Results:

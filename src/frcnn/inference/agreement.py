@@ -13,7 +13,7 @@ from scipy.special import logit
 from frcnn.data.detections import Detections
 from frcnn.data.images import Pixels
 from frcnn.inference.detector import Detector, without_masks
-from frcnn.structures.boxes import Flags, Size, iou
+from frcnn.structures.boxes import Flags, Size, iou, sides
 from frcnn.structures.corners import rotated_iou
 
 TRIAL_SIZES = (Size(640, 480), Size(300, 900), Size(1200, 400), Size(40, 30))
@@ -88,6 +88,9 @@ def _found_again(wanted: Detections, detector: Detector, pixels: Pixels, toleran
     if wanted.corners is not None and found.corners is not None:
         rows, columns = np.nonzero(alike)
         alike[rows, columns] = rotated_iou(wanted.corners[rows], found.corners[columns]) >= tolerance.min_iou
+    if wanted.keypoints is not None and found.keypoints is not None:
+        gaps = np.median(abs(wanted.keypoints[:, None] - found.keypoints)[..., :2].max(axis=3), axis=2)
+        alike &= gaps <= (1 - tolerance.min_iou) * sides(wanted.boxes).max(axis=1)[:, None]
     scores_alike = abs(wanted_odds[:, None] - found_odds) <= tolerance.max_logit_gap
     scores_alike |= abs(wanted.scores[:, None] - found.scores) <= _NEGLIGIBLE_GAP
     return (alike & scores_alike).any(axis=1)

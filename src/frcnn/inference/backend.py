@@ -29,6 +29,8 @@ class Selection:
     """Each class's own threshold, where they differ. That of an unwanted class is infinite."""
     max_masks: int = UNLIMITED
     """How many of an image's best detections get a mask, from a model that gives them."""
+    max_keypoints: int = UNLIMITED
+    """The same for keypoints. Those of the other detections are all 0."""
 
     @classmethod
     def of(cls, thresholds: Sequence[float], max_detections: int, max_masks: int = UNLIMITED) -> Self:

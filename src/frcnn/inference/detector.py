@@ -30,6 +30,7 @@ from frcnn.inference.thresholds import Threshold, by_class, with_default
 from frcnn.structures.boxes import MERGING_IOU, Floats, Size, clip, iou
 from frcnn.structures.corners import envelopes, squared
 from frcnn.structures.instances import ArrayInstances, transformed, without_duplicates
+from frcnn.structures.keypoints import Skeleton
 from frcnn.structures.provenance import Provenance
 from frcnn.structures.tiles import Tile, merge, tiles_of
 from frcnn.structures.transform import Transform
@@ -117,6 +118,11 @@ class Detector:
     @property
     def gives_masks(self) -> bool:
         return not self._omits_masks and self._backend.gives_masks
+
+    @property
+    def skeleton(self) -> Skeleton | None:
+        """The names of the keypoints and the links between them, if the model gives keypoints."""
+        return getattr(self._backend, "skeleton", None)  # which only some kinds of back end can have
 
     @property
     def threshold(self) -> float:

@@ -15,6 +15,7 @@ from frcnn.inference.thresholds import BestThresholds
 from frcnn.structures.boxes import Floats, Size
 from frcnn.structures.calibration import Calibration
 from frcnn.structures.instances import ArrayInstances, Instances
+from frcnn.structures.keypoints import Skeleton
 from frcnn.structures.provenance import Provenance
 from frcnn.structures.shapes import soft_masks
 from frcnn.utils.console import log
@@ -39,6 +40,7 @@ class Metadata(msgspec.Struct):
     snaps_to_pixels: bool = False
     pixel_range: PixelRange | None = None
     threshold: Annotated[float, msgspec.Meta(ge=0, le=1)] = Calibration().threshold
+    skeleton: Skeleton | None = None
 
 
 class _Unresized(InputSpec, frozen=True):
@@ -80,6 +82,7 @@ class OnnxBackend(Backend):
         self._cap = _CAP_BEFORE_FORMAT_3 if metadata.format_version < 3 else None
         self._outputs = [output.name for output in self._session.get_outputs()]
         self.gives_masks = "masks" in self._outputs
+        self.skeleton = metadata.skeleton
         self._snaps_to_pixels = metadata.snaps_to_pixels
         self._optional_inputs = [entry.name for entry in self._session.get_overridable_initializers()]
 
@@ -107,7 +110,7 @@ class OnnxBackend(Backend):
         arrays = dict(zip(self._outputs, self._session.run(None, {"image": image, **inputs}), strict=True))
         if (masks := arrays.pop("masks", None)) is not None and selection.max_masks:
             arrays["shapes"] = soft_masks(masks, arrays["boxes"], self._snaps_to_pixels)
-        return Instances(**arrays)
+        return Instances(**arrays, skeleton=self.skeleton)
 
     def propose(self, pixels: Pixels, proposals: Sequence[Floats]) -> list[ArrayInstances]:
         raise SettingError("an ONNX file gives no proposals; use the .safetensors file that it was made from")

@@ -51,7 +51,7 @@ def rotated_iou(a: Tensor, b: Tensor) -> Tensor:
     sides of `a`. That needs no list of the crossings, and is continuous where two sides coincide.
     """
     x, y = into_frames(a, b).unbind(dim=-1)
-    next_x, next_y = x.roll(-1, dims=1), y.roll(-1, dims=1)
+    next_x, next_y = (torch.cat([values[:, 1:], values[:, :1]], dim=1) for values in (x, y))
     top, bottom = y.clamp(-1, 1), next_y.clamp(-1, 1)
     slopes = (next_x - x) / torch.where((next_y - y).abs() > 1e-6, next_y - y, 1)
     mean_x = _mean_of_clamped(x + slopes * (top - y), x + slopes * (bottom - y))

@@ -70,6 +70,7 @@ _NEEDS = (
     Need("head.edge_head.*", "head.edge_head.enabled=true", lambda p: has_edge_head(p.model)),
     Need("head.mask_head.*", "--masks", lambda p: p.model.head.mask_head.enabled),
     Need("head.rotated_head.*", "--rotated", lambda p: p.model.head.rotated_head.enabled),
+    Need("head.keypoint_head.*", "--keypoints", lambda p: p.model.head.keypoint_head.enabled),
     Need("head.nms_iou head.voting_iou", "upright boxes", lambda p: not p.model.head.rotated_head.enabled),
     Need("backbone_learning_rate", "trained_stages of 1 or more", lambda p: p.recipe.trained_stages),
     Need("backbone_learning_rate", "another optimiser than sgd", lambda p: p.recipe.optimiser != "sgd"),

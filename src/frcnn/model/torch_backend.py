@@ -41,6 +41,7 @@ class TorchBackend:
         self.classes = network.classes
         self.input = network.spec.input
         self.gives_masks = network.spec.head.mask_head.enabled
+        self.skeleton = network.spec.head.keypoint_head.skeleton
         self.batch_size = runtime.inference_batch_size
         self.provenance = network.provenance
         self.best_thresholds = network.best_thresholds

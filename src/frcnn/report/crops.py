@@ -1,6 +1,6 @@
 """A close look at each error."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +9,10 @@ from PIL import Image, ImageDraw
 from frcnn.data.images import read_image
 from frcnn.evaluation.analysis.examples import Example
 from frcnn.report.inputs import ReportInput
-from frcnn.report.overlay import draw_mask
+from frcnn.report.overlay import draw_keypoints, draw_mask
 from frcnn.report.saving import base64_jpeg
 from frcnn.structures.boxes import Size
+from frcnn.structures.keypoints import Link, moved_keypoints
 from frcnn.structures.transform import Transform
 from frcnn.utils.errors import ImageError
 from frcnn.utils.iteration import grouped
@@ -35,6 +36,7 @@ class Picture(NamedTuple):
 def pictures_of(examples: Iterable[Example], report_input: ReportInput) -> dict[Example, Picture]:
     """Each example's crop. An image is decoded once, however many examples it holds."""
     by_image = grouped((example.image, example) for example in examples)
+    links = skeleton.links if (skeleton := report_input.dataset.skeleton) else ()
     pictures: dict[Example, Picture] = {}
     for index, held in by_image.items():
         try:
@@ -44,16 +46,18 @@ def pictures_of(examples: Iterable[Example], report_input: ReportInput) -> dict[
         else:
             # With JPEG's usual subsampling, a thin line would lose its colour.
             pictures |= {
-                example: Picture(base64_jpeg(crop(image, example), subsampling=0)) for example in held
+                example: Picture(base64_jpeg(crop(image, example, links), subsampling=0)) for example in held
             }
     return pictures
 
 
-def crop(image: Image.Image, example: Example) -> Image.Image:
+def crop(image: Image.Image, example: Example, links: Sequence[Link] = ()) -> Image.Image:
     """A square around an error, with the detection in red and the true object in green."""
     boxes = {_TRUE: example.true_box, _DETECTED: example.box}
     masks = {_TRUE: example.true_mask, _DETECTED: example.mask}
+    keypoints = {_TRUE: example.true_keypoints, _DETECTED: example.keypoints}
     if example.score is None:  # it is an object, not a detection
+        keypoints = {_TRUE: example.keypoints}
         boxes = {_TRUE: example.box}
         masks = {_TRUE: example.mask}
     corners = {
@@ -83,4 +87,8 @@ def crop(image: Image.Image, example: Example) -> Image.Image:
         else:
             corners_in_view = ((corners[whose] - origin) * scale).ravel().tolist()
             ImageDraw.Draw(picture).rectangle(corners_in_view, outline=colour, width=width)
+    for whose in filter(keypoints.get, corners):
+        # Every point of a detection is scored, however doubtful.
+        shown = moved_keypoints(view, np.array(keypoints[whose])) + np.array([0, 0, whose == _DETECTED])
+        draw_keypoints(picture, shown, links, whose, 2)
     return picture

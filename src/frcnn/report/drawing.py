@@ -58,6 +58,9 @@ def draw(
         picture = picture.copy()
     boxes = boxes_at(Size(*picture.size), found)
     corners = None if found.corners is None else points_at(Size(*picture.size), found, found.corners)
+    keypoints = found.keypoints
+    if keypoints is not None:
+        keypoints = np.dstack([points_at(Size(*picture.size), found, keypoints[..., :2]), keypoints[..., 2:]])
     if found.shapes:
         draw_masks(picture, found.shapes, found.labels, Size(found.width, found.height))
     with_scores = scores and not isinstance(found, LabelledImage)
@@ -79,6 +82,8 @@ def draw(
         font_size=font_size,
         reserved=lettering,
         corners=corners,
+        keypoints=keypoints,
+        links=found.skeleton.links if found.skeleton else (),
     )
     if counts:  # last, so that no box strikes through them
         pen = ImageDraw.Draw(picture, "RGBA")
@@ -112,7 +117,15 @@ def draw_labels(sample: Sample, classes: Sequence[str], long_side: int = _LABELS
         draw_masks(picture, shown.shapes, shown.labels, size)
     marks = np.where(is_ordinary(objects), "", np.where(objects["difficult"], " (difficult)", " (crowd)"))
     captions = [[classes[label] + mark] for label, mark in zip(objects["label"], marks.tolist(), strict=True)]
-    draw_boxes(picture, shown.boxes, shown.labels, captions, corners=shown.corners)
+    draw_boxes(
+        picture,
+        shown.boxes,
+        shown.labels,
+        captions,
+        corners=shown.corners,
+        keypoints=shown.keypoints,
+        links=sample.skeleton.links if sample.skeleton else (),
+    )
     return picture
 
 

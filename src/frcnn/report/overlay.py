@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from frcnn.report.palette import class_colour
 from frcnn.structures.boxes import Flags, Floats, Ints, Size, area, intersection, ratio, sides
+from frcnn.structures.keypoints import MIN_KEYPOINT_SCORE, Link
 from frcnn.structures.shapes import Shape
 from frcnn.structures.transform import Transform
 
@@ -37,6 +38,8 @@ def draw_boxes(
     font_size: int | None = None,
     reserved: Sequence[Rectangle] = (),
     corners: Floats | None = None,
+    keypoints: Floats | None = None,
+    links: Sequence[Link] = (),
 ) -> None:
     """Draw [N, 4] boxes on the picture itself. Earlier boxes lie on top, and place their captions first.
 
@@ -56,6 +59,8 @@ def draw_boxes(
             pen.rectangle(boxes[index].tolist(), outline=colours[index], width=line)
         else:
             draw_ring(pen, corners[index], colours[index], line)
+        if keypoints is not None:
+            draw_keypoints(picture, keypoints[index], links, colours[index], line)
     layout = CaptionLayout(boxes, Size(*picture.size), reserved, corners)
     margin = face.size / 6
     for index, (caption, colour) in enumerate(zip(captions, colours, strict=True)):
@@ -70,6 +75,25 @@ def draw_boxes(
 def draw_ring(pen: ImageDraw.ImageDraw, points: Floats, colour: str | tuple[int, ...], width: int) -> None:
     """Pillow's thick polygons take a copy of the whole picture each, and its lines do not."""
     pen.line(np.vstack([points, points[:2]]).ravel().tolist(), colour, width, joint="curve")
+
+
+def draw_keypoints(
+    picture: Image.Image,
+    keypoints: Floats,
+    links: Sequence[Link],
+    colour: str | tuple[int, ...],
+    line_width: int,
+) -> None:
+    """Draw one object's [K, 3] points and the links between them. Doubtful points are left out."""
+    pen = ImageDraw.Draw(picture)
+    shown = {
+        index: (x, y) for index, (x, y, score) in enumerate(keypoints.tolist()) if score >= MIN_KEYPOINT_SCORE
+    }
+    for start, end in links:
+        if start in shown and end in shown:
+            pen.line([shown[start], shown[end]], colour, line_width)
+    for point in shown.values():
+        pen.circle(point, line_width + 2, fill=colour, outline="black")
 
 
 class CaptionLayout:

@@ -22,6 +22,7 @@ _PANELS = {
         "dense_box": "dense head box",
         "head_mask": "mask head",
         "head_rotated": "rotated head",
+        "head_keypoints": "keypoint head",
     },
     "Validation AP": {
         "AP50": "AP50",
@@ -30,6 +31,8 @@ _PANELS = {
         "mask_AP": "mask AP",
         "rotated_AP50": "rotated AP50",
         "rotated_AP": "rotated AP",
+        "keypoint_AP50": "keypoint AP50",
+        "keypoint_AP": "keypoint AP",
     },
 }
 _MAX_CLASSES = 25

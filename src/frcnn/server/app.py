@@ -2,7 +2,7 @@
 
 import asyncio
 from base64 import b64encode
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import lru_cache, partial
 from importlib.metadata import version
 from importlib.resources import files
@@ -118,16 +118,18 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
         """Answers at once, even when the queue is full."""
         return {"status": "ok"}
 
-    @app.get("/model")
+    @app.get("/model", response_model_exclude_defaults=True)
     async def model() -> schema.Model:
         """The model's classes, their colours and thresholds, and the limits on an upload."""
         colours = ["#" + bytes(class_colour(label)).hex() for label in range(len(detector.classes))]
+        skeleton = detector.skeleton
         return schema.Model(
             classes=list(detector.classes),
             colours=colours,
             threshold=detector.threshold,
             best_thresholds=thresholds_of(detector, "best") if detector.best_thresholds else None,
             masks=detector.gives_masks,
+            skeleton=schema.Skeleton(**asdict(skeleton)) if skeleton else None,
             most_bytes=limits.max_bytes,
             most_pixels=limits.max_pixels,
         )

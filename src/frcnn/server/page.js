@@ -48,7 +48,7 @@ function render() {
   byId("least").textContent = byId("best").checked ? "by class" : `${Math.round(100 * byId("threshold").value)}%`;
   byId("stage").hidden = !result;
   drawBoxes(shown, result ?? {}, (name) => rows.get(name).colour);
-  drawOutlines(shown, result ?? {}, (name) => rows.get(name).colour, byId("masks").checked);
+  drawOutlines(shown, result ?? {}, (name) => rows.get(name).colour, byId("masks").checked, model?.skeleton?.links);
   listClasses(sure);
   const hidden = sure.length - shown.length;
   byId("hidden-count").textContent = hidden ? `${counted(hidden, "object", "objects")} hidden` : "";

@@ -28,6 +28,9 @@ class Found(BaseModel):
     corners: list[tuple[float, float]] | None = Field(
         None, description="Present if the model gives rotated boxes: four points, clockwise on the screen"
     )
+    keypoints: list[tuple[float, float, float]] | None = Field(
+        None, description="Present if the model gives keypoints: each one's x, y and score"
+    )
     mask: Mask | None = Field(None, description="Present if the model gives masks, unless masks=false")
     rings: list[list[int]] | None = Field(
         None,
@@ -38,6 +41,11 @@ class Found(BaseModel):
 class Preview(BaseModel):
     picture: str = Field(description="The upright image as the server decoded it: a JPEG in a data URL")
     capped: bool = Field(description="Whether `max_detections` was reached")
+
+
+class Skeleton(BaseModel):
+    names: list[str] = Field(description="Of the keypoints, in their order")
+    links: list[tuple[int, int]] = Field(description="The pairs of them that a line joins, counted from 0")
 
 
 class Result(BaseModel):
@@ -55,6 +63,7 @@ class Model(BaseModel):
     threshold: float = Field(description="The default threshold")
     best_thresholds: dict[str, float] | None = Field(description="What `threshold=best` uses, by class")
     masks: bool = Field(description="Whether detections come with masks")
+    skeleton: Skeleton | None = Field(None, description="Present if detections come with keypoints")
     most_bytes: int
     most_pixels: int
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from frcnn.structures.boxes import MERGING_IOU, Ints, nms
 from frcnn.structures.corners import ROTATED_NMS_IOU, moved_corners, rotated_iou
+from frcnn.structures.keypoints import Skeleton, moved_keypoints
 from frcnn.structures.shapes import Shape
 from frcnn.structures.transform import Transform
 
@@ -52,6 +53,12 @@ class Instances(Generic[Array]):
         default=None, kw_only=True, repr=False, metadata=per_instance(moved_corners)
     )
     """[N, 4, 2] corners of rotated boxes, clockwise on the screen. `boxes` are then their envelopes."""
+    keypoints: Array | None = field(
+        default=None, kw_only=True, repr=False, metadata=per_instance(moved_keypoints)
+    )
+    """[N, K, 3] x, y, and a detection's score or a label's visibility."""
+    skeleton: Skeleton | None = field(default=None, kw_only=True, repr=False)
+    """What the K points are."""
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -84,6 +91,8 @@ def transformed(instances: ArrayInstances, transform: Transform) -> ArrayInstanc
         for name, column, move in _per_instance_fields(instances)
         if column is not None
     }
+    if transform.mirrored and "keypoints" in moved and instances.skeleton and instances.skeleton.flip:
+        moved["keypoints"] = moved["keypoints"][:, list(instances.skeleton.flip)]
     return replace(instances, **moved)
 
 

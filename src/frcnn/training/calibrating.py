@@ -57,7 +57,9 @@ def _stand_ins(loader: Loader, train: Sequence[int], budget: Budget) -> dict[Sam
             view = replace(view, pixels=view.pixels[::-1].copy(), proposals=proposals)
         with runtime.autocast():
             maps = network.feature_maps(collate([view], runtime.device))
-            found = to_arrays(network.head.predict(maps, Selection(THRESHOLDS[0], max_masks=0))[0])
+            found = to_arrays(
+                network.head.predict(maps, Selection(THRESHOLDS[0], max_masks=0, max_keypoints=0))[0]
+            )
         if is_turned:
             found = replace(found, boxes=_upside_down(found.boxes, view.size.height))
         detections[views.samples[image]] = in_image(found, views, view.key)

@@ -38,7 +38,7 @@ MIN_HELD_OUT = 10
 _TRIALS = 3  # the first pays for warming up
 _DETECTIONS_PER_OBJECT = 2
 _SPARE_MASKS = 6
-_KINDS = {"mask": "segm", "rotated": "rotated"}
+_KINDS = {"mask": "segm", "rotated": "rotated", "keypoint": "keypoints"}
 """What the figures of each branch are called, and their IoU type."""
 
 
@@ -69,11 +69,13 @@ def predict(
             continue
         with runtime.autocast():
             maps = network.feature_maps(collate(views, runtime.device))  # once, for the losses too
-            # Masks are dear, and those of an image's unlikeliest detections would hardly change the AP.
+            # Masks and keypoints are dear, and those of the unlikeliest detections hardly change the AP.
             max_masks = _SPARE_MASKS + _DETECTIONS_PER_OBJECT * max(
                 len(view.target.objects) for view in views
             )
-            results = network.head.predict(maps, Selection(SCORING_THRESHOLD, UNLIMITED, max_masks=max_masks))
+            results = network.head.predict(
+                maps, Selection(SCORING_THRESHOLD, UNLIMITED, max_masks=max_masks, max_keypoints=max_masks)
+            )
             if with_loss:
                 loss += len(views) * float(sum(network.head.losses(maps, generator).values()))
         for view, found in zip(views, results, strict=True):
@@ -110,7 +112,7 @@ def validate(loader: Loader, images: Sequence[int]) -> Validation | None:
     }
     for kind, iou_type in _KINDS.items():
         if f"{kind}_head" in loader.network.head.branches:
-            summary = _summary(held_out.dataset, detections, protocol.for_iou_type(iou_type))
+            summary = _summary(held_out.dataset, detections, COCO.for_iou_type(iou_type))
             names = (name for name in ("AP50", "AP") if summary.get(name, UNDEFINED) != UNDEFINED)
             figures |= {f"{kind}_{name}": summary[name] for name in names}
     return Validation(figures, held_out)
@@ -119,11 +121,13 @@ def validate(loader: Loader, images: Sequence[int]) -> Validation | None:
 def _summary(dataset: Dataset, detections: Mapping[Sample, Detections], protocol: Protocol) -> Figures:
     if protocol.scores_masks:
         dataset = dataset.with_samples(filter(is_outlined, dataset.samples))
+    if not len(dataset) or (protocol.iou_type == "keypoints" and not dataset.skeleton):
+        return {}
     found = [detections[sample] for sample in dataset.samples]
     if protocol.scores_masks:
         found = [one[: sum(map(bool, one.shapes or ()))] for one in found]
     held_out = evaluation_input(dataset, collect(NameResolver(dataset, extras=protocol.extras), found))
-    return score(held_out, protocol).summary if len(dataset) else {}
+    return score(held_out, with_room_for_truth(protocol, held_out)).summary
 
 
 def affordable_validation(loader: Loader, images: list[int], budget: Budget) -> tuple[list[int], float]:

@@ -16,11 +16,21 @@ import numpy as np
 
 from frcnn.data.attributes import Attributes, attributes_of, is_true
 from frcnn.data.builder import recorded_size
-from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, box_areas, by_image, make_objects
+from frcnn.data.dataset import (
+    NO_KEYPOINTS,
+    NO_SHAPE,
+    Dataset,
+    Objects,
+    Sample,
+    box_areas,
+    by_image,
+    make_objects,
+)
 from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.data.files import convert, read_json, splits_listed_in, unescaped
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, json_keys, resemblance
+from frcnn.data.formats.coco_keypoints import KeypointFields, read_keypoints
 from frcnn.data.geometry import Point, envelope, quadrilateral, turned_corners
 from frcnn.data.joining import join
 from frcnn.data.tables import optional_number
@@ -70,7 +80,7 @@ class Image(msgspec.Struct, gc=False):
     verified: object = None
 
 
-class Category(msgspec.Struct, gc=False):
+class Category(KeypointFields, gc=False):
     id: Id
     name: str | int | None = None
     supercategory: str | int | None = None
@@ -86,6 +96,7 @@ class Annotation(msgspec.Struct, gc=False):
     attributes: object = None
     score: object = None
     corners: list[list[float]] | None = None
+    keypoints: list[float] | None = None
     segmentation: msgspec.Raw = _NO_OUTLINE
 
 
@@ -225,6 +236,14 @@ def assemble(
     places = look_up_indices(lambda key: place_of.get(str(key), -1), image_ids)
     labels = look_up_indices(lambda key: label_of.get(str(key), -1), category_ids)
     objects, attributes, faults = _objects(annotations, labels, fields)
+    with_points = {
+        n: (str(one.category_id), one.keypoints) for n, one in enumerate(annotations) if one.keypoints
+    }
+    keypoints = read_keypoints({str(c.id): c for c in categories}, with_points, len(annotations))
+    objects["keypoints"] = np.where(
+        keypoints.store[..., 2].any(axis=1), np.arange(len(objects)), NO_KEYPOINTS
+    )
+    faults |= keypoints.faults
     faulty = (places < 0) | (labels < 0) | ~np.isfinite(objects["box"]).all(axis=1)
     faulty[list(faults)] = True
     warnings = _doubts_about_areas(path, objects)
@@ -249,6 +268,8 @@ def assemble(
             splits,
             shapes=shapes,
             attributes=attributes,
+            skeleton=keypoints.skeleton,
+            keypoints=keypoints.store,
             labelled=image.labelled is not False or len(image_objects) > 0,
         )
         if isinstance(image.verified, list):

@@ -7,11 +7,12 @@ from xml.etree.ElementTree import Element
 
 from frcnn.data.attributes import from_text, is_true
 from frcnn.data.bitmaps import cvat_bitmap
-from frcnn.data.builder import DatasetBuilder, ImageLabels, NamedBox, class_name, recorded_size
+from frcnn.data.builder import DatasetBuilder, ImageLabels, NamedBox, NamedPoints, class_name, recorded_size
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import read_xml, splits_named_in
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import Claim, claim_files, root_tag
+from frcnn.data.formats.cvat_skeletons import box_around, declared_skeletons, keypoints_of
 from frcnn.data.formats.cvat_video import images_and_frames, numbered_series
 from frcnn.data.geometry import (
     Geometry,
@@ -52,6 +53,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
                 and not (has_holes and _is_background(name))
             ):
                 builder.classes.append(name)
+        builder.skeletons += declared_skeletons(root)
         near = series.get(path.parent) or series.get(None, [])
         for image, file in images_and_frames(builder, path, root, near):
             subset = image.get("subset", "")
@@ -80,28 +82,43 @@ def _labels(path: Path, image: Element, *, has_holes: bool) -> ImageLabels:
             with suppress(ValueError):  # which is reported below
                 if _is_background(shape.get("label", "")):
                     holes[shape] = _object(shape)
+    # A skeleton that is grouped with another shape gives that its keypoints.
+    hosts = {_group(shape) for shape in shapes if shape.tag not in _WITHOUT_AREA and shape not in holes} - {
+        None
+    }
+    keypoints: dict[float | None, NamedPoints] = {}
     groups = []
     used = set()
 
     def parse(shape: Element) -> NamedBox | None:
         if shape in holes:
             return None
+        if shape.tag == "skeleton" and _group(shape) in hosts and _group(shape) not in keypoints:
+            keypoints[_group(shape)] = keypoints_of(shape)
+            return None
         named = _object(shape)
         above = [hole for hole in holes if named.outline and _cuts(hole, holes[hole], shape, named)]
         if above:
             used.update(above)
             named = with_holes(named, [holes[hole] for hole in above])
-        groups.append(optional_number(shape.get("group_id")) or None)  # 0 is no group
+        groups.append(None if shape.tag == "skeleton" else _group(shape))
         return named
 
     labels.read(f"{name}, shape", enumerate(shapes, 1), parse)
-    labels.objects = join_groups(zip(groups, labels.objects, strict=True))
+    labels.objects = join_groups(
+        (group, named._replace(keypoints=keypoints.pop(group, named.keypoints)))
+        for group, named in zip(groups, labels.objects, strict=True)
+    )
     if unused := len(holes) - len(used):
         labels.warnings.append(
             f"{path}: {name} has {unused} shape(s) of {_BACKGROUND} above no other; they were left out, "
             "so rename that label if it is a class"
         )
     return labels
+
+
+def _group(shape: Element) -> float | None:
+    return optional_number(shape.get("group_id")) or None  # 0 is no group
 
 
 def _cuts(hole: Element, drawn: NamedBox, shape: Element, named: NamedBox) -> bool:
@@ -120,6 +137,8 @@ def _object(shape: Element) -> NamedBox:
     box, outline = _geometry(shape)
     score = optional_number(str(scores[0])) if scores else None
     named = NamedBox(class_name(shape.get("label")), box, score=score, outline=outline).with_marks(marks)
+    if shape.tag == "skeleton":
+        return named._replace(keypoints=keypoints_of(shape))
     return named.with_corners(turned_corners(box, _degrees(shape))) if shape.tag == "box" else named
 
 
@@ -142,6 +161,8 @@ def _geometry(shape: Element) -> Geometry:
     if shape.tag == "cuboid":
         corners = [f"{corner}{face}" for face in "12" for corner in ("tl", "bl", "tr", "br")]
         return envelope([values(f"x{corner}", f"y{corner}") for corner in corners]), None
+    if shape.tag == "skeleton":
+        return box_around(keypoints_of(shape)), None
     if shape.tag == "polygon":
         pairs = shape.get("points", "").strip("; ").split(";")
         return polygon([[required_number(text, "a point") for text in pair.split(",")] for pair in pairs])

@@ -1,13 +1,15 @@
 """LabelMe: a JSON file for each image."""
 
 import math
+from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from frcnn.data.bitmaps import png_bitmap
-from frcnn.data.builder import ImageLabels, NamedBox, class_name, read_each, recorded_size
+from frcnn.data.builder import ImageLabels, NamedBox, NamedPoints, class_name, read_each, recorded_size
 from frcnn.data.dataset import Dataset
 from frcnn.data.files import convert, read_json
 from frcnn.data.folder import Folder
@@ -63,9 +65,16 @@ def _read_labels(path: Path) -> ImageLabels:
     labels = ImageLabels(path, file.image_path or "", recorded_size(file.image_width, file.image_height))
     groups: list[int | str | None] = []
 
-    def parse(entry: object) -> NamedBox:
+    objects_groups = set(map(_group_of_object, file.shapes)) - {None, ""}
+    points_of: dict[int | str | None, dict[str, list[float]]] = defaultdict(dict)
+
+    def parse(entry: object) -> NamedBox | None:
         shape = convert(entry, _Shape)
         name = class_name(shape.label)
+        if shape.kind == "point" and shape.group_id in objects_groups:
+            x, y, _, _ = envelope(shape.points)
+            points_of[shape.group_id][name] = [x, y, 1 if shape.difficult else 2]
+            return None
         box, outline = _geometry(shape)
         named = NamedBox(name, box, score=shape.score, outline=outline).with_marks(shape.marks())
         named = named.with_corners(shape.points if shape.kind in _ROTATED else None)
@@ -73,8 +82,22 @@ def _read_labels(path: Path) -> ImageLabels:
         return named
 
     labels.read("shape", enumerate(file.shapes, 1), parse)
-    labels.objects = join_groups(zip(groups, labels.objects, strict=True))
+    labels.objects = join_groups(
+        (
+            group,
+            named._replace(keypoints=NamedPoints.of(points_of.pop(group))) if group in points_of else named,
+        )
+        for group, named in zip(groups, labels.objects, strict=True)
+    )
     return labels.ignore_class(_IGNORED)
+
+
+def _group_of_object(entry: object) -> int | str | None:
+    """The points in the group of a shape that has an area are its keypoints."""
+    with suppress(ValueError):  # which is reported when the shape is read
+        if (shape := convert(entry, _Shape)).kind not in _WITHOUT_AREA:
+            return shape.group_id
+    return None
 
 
 def _geometry(shape: _Shape) -> Geometry:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from frcnn.data.box_layouts import keypoint_shape
-from frcnn.data.builder import DatasetBuilder, ImageLabels, NamedBox
+from frcnn.data.builder import DatasetBuilder, ImageLabels, NamedBox, NamedPoints
 from frcnn.data.dataset import Dataset
 from frcnn.data.deferred import LazyShape
 from frcnn.data.folder import Folder
@@ -124,6 +124,7 @@ def _read(
     used = list(dict.fromkeys(filter(None, config_of.values())))
     for config in used:
         builder.classes += config.names.values()
+        builder.skeletons += filter(None, [config.skeleton])
         warnings += config.warnings
         if config.entries and not scope.listed[config]:
             warnings.append(
@@ -289,17 +290,39 @@ def _are_rotated(files: list[_File], configs: list[Config], has_scores: bool) ->
 
 def _labels(file: _File, config: Config | None, layout: _Layout) -> ImageLabels:
     size, _ = inspect_image(file.image)
+    # Undeclared keypoints are known by their visibility flags, and so have three numbers.
+    names = (
+        config.skeleton.names
+        if config and config.skeleton
+        else tuple(map(str, range(layout.keypoint_values // 3)))
+    )
 
     def parse(fields: list[str]) -> NamedBox:
         index, (x1, y1, x2, y2), points = _parse_row(fields, layout)
         box = x1 * size.width, y1 * size.height, x2 * size.width, y2 * size.height
         name = config.name_of(index, file.path) if config else str(index)
-        return NamedBox(name, box, outline=_UNREAD if points else None).with_corners(
+        keypoints = _keypoints(fields[5 : 5 + layout.keypoint_values], names, size, layout)
+        return NamedBox(name, box, outline=_UNREAD if points else None, keypoints=keypoints).with_corners(
             _corners(points, size, layout)
         )
 
     labels = ImageLabels(file.path, size=size, read_outlines=partial(_outlines, file.path, size, layout))
     return labels.read("line", numbered_fields(file.path, 5), parse)
+
+
+def _keypoints(fields: list[str], names: tuple[str, ...], size: Size, layout: _Layout) -> NamedPoints | None:
+    if (
+        not names
+        or len(fields) < layout.keypoint_values
+        or len(fields) not in (2 * len(names), 3 * len(names))
+    ):
+        return None
+    values = np.reshape(finite_numbers(fields), (len(names), -1))
+    if values.shape[1] == 3:
+        visibility = values[:, 2].round().clip(0, 2)
+    else:  # a point that was not labelled is at 0, 0, or is negative
+        visibility = np.where(values.any(axis=1) & (values >= 0).all(axis=1), 2, 0)
+    return NamedPoints(names, np.column_stack([values[:, :2] * size, visibility]))
 
 
 def _outlines(path: Path, size: Size, layout: _Layout) -> list[LazyShape]:

@@ -4,15 +4,29 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 from frcnn.data.dataset import canonical_split
-from frcnn.data.files import SPLITS, first_bytes, read_lines, read_yaml, splits_named_in, walk, written_path
+from frcnn.data.files import (
+    SPLITS,
+    convert,
+    first_bytes,
+    read_lines,
+    read_yaml,
+    splits_named_in,
+    walk,
+    written_path,
+)
 from frcnn.data.folder import Folder
 from frcnn.data.images import is_image
+from frcnn.structures.keypoints import COCO_PERSON, Skeleton
 from frcnn.utils.errors import DatasetError
+
+T = TypeVar("T")
 
 SUFFIXES = (".yaml", ".yml", ".data")
 PLACEHOLDERS = "placeholders"
@@ -31,6 +45,7 @@ class Config:
     root: str = ""
     keypoint_values: int | None = None
     """How many numbers follow each box. None where the file does not say."""
+    skeleton: Skeleton | None = None
     task: str = ""
     warnings: list[str] = field(default_factory=list)
 
@@ -93,7 +108,10 @@ def _load_yaml(path: Path) -> Config:
         config.root = fields["path"]
     config.task = str(fields.get("task", ""))
     if fields.get("kpt_shape"):
-        config.keypoint_values = _keypoint_values(path, fields["kpt_shape"])
+        points, dimensions = _keypoint_shape(path, fields["kpt_shape"])
+        config.keypoint_values = points * dimensions
+        if points and dimensions in (2, 3):
+            config.skeleton = _skeleton(fields, points, config)
     elif config.task in ("segment", "obb"):
         config.keypoint_values = 0
     return config
@@ -109,12 +127,33 @@ def _names(path: Path, names: object) -> dict[int, str]:
     raise DatasetError(f"{path}: `names` must be a list of class names, or map numbers to names")
 
 
-def _keypoint_values(path: Path, shape: object) -> int:
+def _keypoint_shape(path: Path, shape: object) -> tuple[int, int]:
     if isinstance(shape, list) and len(shape) == 2:
         points, dimensions = map(_count, shape)
         if points is not None and dimensions is not None:
-            return points * dimensions
+            return points, dimensions
     raise DatasetError(f"{path}: `kpt_shape` must give the keypoints' number and dimensions, as in [17, 3]")
+
+
+def _skeleton(fields: Mapping[str, object], count: int, config: Config) -> Skeleton:
+    def listed(key: str, kind: type[list[T]], *, for_each: bool = True) -> list[T]:
+        value = fields.get(key) or []
+        if isinstance(value, dict):  # Ultralytics names the points of each class
+            value = next(iter(value.values()))
+        with suppress(ValueError):
+            values = convert(value, kind)
+            if len(values) in (0, count) or not for_each:
+                return values
+        config.warnings.append(f"{config.path}: `{key}` does not fit {count} keypoints; it was not used")
+        return []
+
+    names = listed("kpt_names", list[str])
+    flip = listed("flip_idx", list[int])
+    links = listed("skeleton", list[list[int]], for_each=False)
+    if tuple(names) == COCO_PERSON.names or (not names and tuple(flip) == COCO_PERSON.flip):
+        names = list(COCO_PERSON.names)
+        links = links or list(map(list, COCO_PERSON.links))
+    return Skeleton.of(names or range(count), links, flip, listed("kpt_oks_sigmas", list[float]))
 
 
 def _load_darknet(path: Path) -> Config:

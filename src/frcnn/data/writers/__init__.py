@@ -21,6 +21,7 @@ class Writer:
     """What the format cannot hold, by the names that `export` warns of."""
     image_suffixes: tuple[str, ...] = ()
     """The image files that the format's tool opens, if it belongs to one."""
+    holds_keypoints: bool = False
 
 
 _IN_BROWSERS = (".bmp", ".jpeg", ".jpg", ".png", ".webp")
@@ -30,7 +31,7 @@ _IN_ULTRALYTICS = (*_IN_EDITORS, ".avif", ".heic", ".heif")
 WRITERS = {
     writer.name: writer
     for writer in (
-        Writer("coco", ".json", coco.files, one_file=True, loses=("missing labels",)),
+        Writer("coco", ".json", coco.files, one_file=True, loses=("missing labels",), holds_keypoints=True),
         Writer(
             "voc",
             ".xml",
@@ -52,8 +53,10 @@ WRITERS = {
                 "bare boxes",
                 "few outlines",
                 "corners beside polygons",
+                "beside keypoints",
             ),
             image_suffixes=_IN_ULTRALYTICS,
+            holds_keypoints=True,
         ),
         Writer(
             "dota",

@@ -9,6 +9,7 @@ import numpy as np
 
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.writers.common import DIGITS, SCORE_DIGITS, ImagePaths, known_size
+from frcnn.structures.keypoints import Skeleton
 from frcnn.structures.shapes import Polygons
 
 _Id = int | str
@@ -18,17 +19,30 @@ _Entry = dict[str, object]
 def files(dataset: Dataset, image_paths: ImagePaths) -> dict[str, str]:
     image_ids = _image_ids(dataset, image_paths)
     category_ids = _category_ids(dataset)
+    keypoint_fields = _skeleton(dataset.skeleton) if dataset.skeleton else {}
     content = {
         "info": {},
         "licenses": [],
         "categories": [
             {"id": category_id, "name": name, "supercategory": dataset.superclasses.get(name, name)}
+            | keypoint_fields
             for category_id, name in zip(category_ids, dataset.classes, strict=True)
         ],
         "images": list(map(_image, image_ids, dataset.samples, map(str, image_paths))),
         "annotations": list(_annotations(dataset, image_ids, category_ids)),
     }
     return {"annotations.json": json.dumps(content, separators=(",", ":")) + "\n"}
+
+
+def _skeleton(skeleton: Skeleton) -> _Entry:
+    links = [[start + 1, end + 1] for start, end in skeleton.links]
+    fields = {
+        "keypoints": skeleton.names,
+        "skeleton": links,
+        "flip_idx": skeleton.flip,
+        "sigmas": skeleton.sigmas,
+    }
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _image_ids(dataset: Dataset, image_paths: ImagePaths) -> list[_Id]:
@@ -69,6 +83,7 @@ def _annotations(dataset: Dataset, image_ids: list[_Id], category_ids: list[_Id]
     shapes = (shape for sample in dataset.samples for shape in sample.outlines())
     attributes = (dict(pairs) for sample in dataset.samples for pairs in sample.object_attributes())
     rows = zip(bboxes, shapes, attributes, *(objects[field].tolist() for field in fields), strict=True)
+    keypoints = dataset.all_keypoints()
     for number, row in enumerate(rows, 1):
         bbox, shape, others, image, label, area, crowd, difficult, brushed, score, corners = row
         entry: _Entry = {
@@ -85,6 +100,11 @@ def _annotations(dataset: Dataset, image_ids: list[_Id], category_ids: list[_Id]
             entry["segmentation"] = shape.encoded(known_size(dataset.samples[image], "COCO"))
         if not math.isnan(corners[0][0]):
             entry["corners"] = np.round(corners, DIGITS).tolist()
+        if len(points := keypoints[number - 1].round(DIGITS).tolist()):
+            entry["keypoints"] = [
+                value for x, y, flag in points for value in ((x, y, int(flag)) if flag else (0, 0, 0))
+            ]
+            entry["num_keypoints"] = sum(flag > 0 for _, _, flag in points)
         if difficult:
             entry["difficult"] = 1
         # By `occluded` without `is_crowd`, the reader knows CVAT's masks from true crowds.

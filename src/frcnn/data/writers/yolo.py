@@ -1,11 +1,12 @@
 """Ultralytics' folders `images` and `labels`, with a `data.yaml`."""
 
+from functools import partial
 from pathlib import PurePosixPath
 
 import numpy as np
 import yaml
 
-from frcnn.data.dataset import Dataset, Objects, Sample, corners_of, has_corners
+from frcnn.data.dataset import Dataset, Objects, Sample, corners_of, has_corners, has_keypoints
 from frcnn.data.formats.yolo_config import PLACEHOLDERS
 from frcnn.data.geometry import corners
 from frcnn.data.outlines import has_outline
@@ -17,6 +18,7 @@ from frcnn.data.writers.common import (
     stable_points,
 )
 from frcnn.structures.boxes import Floats
+from frcnn.structures.keypoints import Skeleton
 from frcnn.structures.tracing import joined, traced
 from frcnn.utils.console import log
 
@@ -30,6 +32,8 @@ def image_folder(sample: Sample) -> str:
 
 def task_of(objects: Objects) -> str:
     """Ultralytics needs all the rows of a dataset to be of one kind. Polygons must be the more common."""
+    if has_keypoints(objects).any():
+        return "pose"
     if 2 * int(has_outline(objects).sum()) >= max(len(objects), 1):
         return "segment"
     return "obb" if has_corners(objects).any() else "detect"
@@ -37,7 +41,8 @@ def task_of(objects: Objects) -> str:
 
 def files(dataset: Dataset, image_paths: ImagePaths) -> dict[str, str]:
     task = task_of(dataset.all_objects())
-    rows = {"detect": _box_rows, "segment": _polygon_rows, "obb": _corner_rows}[task]
+    skeleton = dataset.skeleton if task == "pose" else None
+    rows = {"segment": _polygon_rows, "obb": _corner_rows}.get(task, partial(_box_rows, skeleton=skeleton))
     labels = {
         str(PurePosixPath("labels", *place.parent.parts[1:], f"{place.stem}.txt")): rows(sample)
         for sample, place in zip(dataset.samples, image_paths, strict=True)
@@ -50,9 +55,14 @@ def _row(label: int, fractions: Floats) -> str:
     return f"{label} {' '.join(f'{value:.8f}' for value in fractions.ravel().tolist())}\n"
 
 
-def _box_rows(sample: Sample) -> str:
-    starts, ends = np.split(sample.objects["box"] / np.tile(known_size(sample, "YOLO"), 2), 2, axis=1)
-    return "".join(map(_row, sample.objects["label"], np.hstack([(starts + ends) / 2, ends - starts])))
+def _box_rows(sample: Sample, skeleton: Skeleton | None) -> str:
+    size = known_size(sample, "YOLO")
+    starts, ends = np.split(sample.objects["box"] / np.tile(size, 2), 2, axis=1)
+    columns = [(starts + ends) / 2, ends - starts]
+    if skeleton:
+        points = sample.object_keypoints(skeleton) / (*size, 1)
+        columns += list(np.where(points[..., 2:] > 0, points, 0).swapaxes(0, 1))
+    return "".join(map(_row, sample.objects["label"], np.hstack(columns)))
 
 
 def _corner_rows(sample: Sample) -> str:
@@ -94,5 +104,18 @@ def _config(dataset: Dataset, image_paths: ImagePaths, task: str) -> str:
         )
     if task != "detect":
         config["task"] = task
+    if task == "pose" and dataset.skeleton:
+        config |= _keypoint_fields(dataset.skeleton, len(dataset.classes))
     config["names"] = dict(enumerate(dataset.classes))
     return yaml.safe_dump(config, allow_unicode=True, sort_keys=False)
+
+
+def _keypoint_fields(skeleton: Skeleton, class_count: int) -> dict[str, object]:
+    fields = {
+        "kpt_shape": [len(skeleton.names), 3],
+        "kpt_names": {label: list(skeleton.names) for label in range(class_count)},
+        "flip_idx": list(skeleton.flip or ()),
+        "skeleton": list(map(list, skeleton.links)),
+        "kpt_oks_sigmas": list(skeleton.sigmas or ()),
+    }
+    return {key: value for key, value in fields.items() if value}

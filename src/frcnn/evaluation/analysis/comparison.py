@@ -13,7 +13,7 @@ from frcnn.evaluation.analysis.examples import Example, highest_scoring, largest
 from frcnn.evaluation.analysis.intervals import ROUNDING, Estimate, difference_interval, estimate
 from frcnn.evaluation.inputs import EvaluationInput
 from frcnn.evaluation.masks import detected_areas, has_field, has_masks, with_masks
-from frcnn.evaluation.matching import Overlap, overlapping_pairs
+from frcnn.evaluation.matching import Overlap, box_iou, overlapping_pairs
 from frcnn.evaluation.metric_values import RESAMPLES
 from frcnn.evaluation.outcomes import match_detections, match_for_metrics
 from frcnn.evaluation.protocols import Metric, Protocol
@@ -190,6 +190,8 @@ def _unshared_false_positives(one: ErrorAttribution, other: ErrorAttribution, ov
         as_objects = with_masks(as_objects, theirs["mask"].tolist())
     if has_field(theirs, "corners"):
         as_objects = with_corners(as_objects, theirs["corners"])
+    if has_field(theirs, "points"):  # OKS holds a detection against labels, and not against another
+        overlap = box_iou
     our_groups, their_groups = (found["label"] * images + found["image"] for found in (ours, theirs))
     min_overlap = np.full(len(theirs), _SAME_PLACE_IOU)
     pairs = overlapping_pairs(ours, our_groups, as_objects, their_groups, min_overlap, overlap)

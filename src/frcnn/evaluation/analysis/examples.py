@@ -31,6 +31,9 @@ class Example(NamedTuple):
     true_mask: Shape | None = None
     is_difficult: bool = False
     """Whether the true object is one that the protocol does not count."""
+    keypoints: tuple[tuple[float, ...], ...] = ()
+    """Where keypoints are scored, those that go with `box`."""
+    true_keypoints: tuple[tuple[float, ...], ...] = ()
 
 
 def highest_scoring(attribution: ErrorAttribution, false_positives: Flags) -> tuple[Example, ...]:
@@ -66,7 +69,11 @@ def _detection(outcomes: Outcomes, index: int, kind: Kind, target: int) -> Examp
     true = _example(outcomes, kind, outcomes.truth[target])
     is_difficult = not outcomes.counted[0, target]
     return example._replace(
-        true_name=true.name, true_box=true.box, true_mask=true.mask, is_difficult=is_difficult
+        true_name=true.name,
+        true_box=true.box,
+        true_mask=true.mask,
+        is_difficult=is_difficult,
+        true_keypoints=true.keypoints,
     )
 
 
@@ -75,7 +82,8 @@ def _example(outcomes: Outcomes, kind: Kind, record: np.void) -> Example:
     mask: Shape | None = Bitmap.of_image(record["mask"]) if has_masks(record) else None
     if has_field(outcomes.found, "corners"):
         mask = Polygons.of(record["corners"])
-    return Example(kind, name, int(record["image"]), tuple(record["box"]), mask=mask)
+    points = tuple(map(tuple, record["points"].tolist())) if has_field(record, "points") else ()
+    return Example(kind, name, int(record["image"]), tuple(record["box"]), mask=mask, keypoints=points)
 
 
 def _worst(badness: Floats, images: Ints) -> list[int]:

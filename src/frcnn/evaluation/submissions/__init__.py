@@ -37,7 +37,7 @@ class Submission(NamedTuple):
 
 
 SUBMISSIONS = {
-    "coco-results": Submission(".json", coco.write, ("mask", "corners")),
+    "coco-results": Submission(".json", coco.write, ("mask", "corners", "points")),
     "voc-results": Submission(".txt", text_files.write_voc),
     "openimages-results": Submission(".csv", openimages.write),
     "ilsvrc-results": Submission(".txt", text_files.write_ilsvrc),

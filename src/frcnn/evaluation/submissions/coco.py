@@ -12,6 +12,7 @@ import numpy as np
 from frcnn.data.dataset import Dataset, box_areas
 from frcnn.data.files import first_json_bytes, read_json, read_json_list
 from frcnn.data.formats.coco import Category, Encoded, Id, Image, Segmentation, as_shape
+from frcnn.evaluation.keypoints import with_keypoints
 from frcnn.evaluation.masks import has_field, has_masks, with_fields, with_masks
 from frcnn.evaluation.results import RESULT, UNKNOWN, NameResolver, Results, pack_result
 from frcnn.evaluation.rotated import with_corners
@@ -41,6 +42,7 @@ class _MaskEntry(_Entry, kw_only=True, gc=False):
     poly: list[float] | None = None
     """The corners of Ultralytics' oriented box."""
     corners: list[list[float]] = []
+    keypoints: list[float] | None = None
 
 
 _AnyEntry = TypeVar("_AnyEntry", bound=_Entry)
@@ -103,6 +105,8 @@ def read(path: Path, resolver: NameResolver, *, lacks_boxes: bool = False) -> li
     segmentations = [entry.poly or entry.segmentation for entry in detailed]
     if "corners" in resolver.extras:
         results = _with_rotated_boxes(path, results, detailed)
+    elif "points" in resolver.extras:
+        results = _with_keypoints(path, results, detailed, len(resolver.skeleton.names))
     elif resolver.wants_masks:
         results = _with_segmentations(path, results, segmentations, resolver.dataset)
     elif lacks_boxes:
@@ -118,6 +122,18 @@ def _with_rotated_boxes(path: Path, results: Results, entries: list[_MaskEntry])
     results = with_corners(results, np.array(listed))
     results["box"] = envelopes(results["corners"])
     results["sides"] = sides(results["box"])
+    return results
+
+
+def _with_keypoints(path: Path, results: Results, entries: list[_MaskEntry], count: int) -> Results:
+    """As in COCO's own tool, an entry without a box gets the one around its points."""
+    for row, entry in enumerate(entries):
+        if len(entry.keypoints or ()) != 3 * count or not np.isfinite(entry.keypoints or ()).all():
+            raise DatasetError(f"{path}: entry {row} does not have {3 * count} numbers for {count} keypoints")
+    results = with_keypoints(results, np.array([entry.keypoints for entry in entries]).reshape(-1, count, 3))
+    boxless = [row for row, entry in enumerate(entries) if not entry.bbox]
+    results["box"][boxless] = envelopes(results["points"][boxless, :, :2])
+    results["sides"][boxless] = sides(results["box"][boxless])
     return results
 
 
@@ -225,4 +241,8 @@ def write(dataset: Dataset, results: Results) -> dict[str, str]:
         entries, results["corners"] if has_field(results, "corners") else (), strict=False
     ):
         entry["poly"] = corners.ravel().round(3).tolist()
+    for entry, points in zip(
+        entries, results["points"] if has_field(results, "points") else (), strict=False
+    ):
+        entry["keypoints"] = points.ravel().round(3).tolist()
     return {"detections.json": json.dumps(entries, separators=(",", ":"))}

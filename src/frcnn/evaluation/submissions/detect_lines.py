@@ -28,6 +28,7 @@ class _Found(msgspec.Struct, gc=False):
     box: tuple[float, float, float, float]
     mask: Encoded | None = None
     corners: tuple[_Point, _Point, _Point, _Point] | None = None
+    keypoints: list[tuple[float, float, float]] = []
 
 
 class _Line(msgspec.Struct):
@@ -82,6 +83,7 @@ def read_detections(path: Path, with_masks: bool = False) -> Iterator[Detections
     for number, line in _lines(path):
         with _naming_line(path, number):
             shapes = _shapes(line) if with_masks else None
+            keypoints = _points([found.keypoints for found in line.detections])
         boxes = np.array([found.box for found in line.detections])
         scores = np.array([found.score for found in line.detections])
         names = tuple(found.name for found in line.detections)
@@ -89,7 +91,16 @@ def read_detections(path: Path, with_masks: bool = False) -> Iterator[Detections
         image = Path(line.image)
         corners = _points([found.corners for found in line.detections])
         yield Detections(
-            boxes, scores, labels, names, line.width, line.height, image, shapes=shapes, corners=corners
+            boxes,
+            scores,
+            labels,
+            names,
+            line.width,
+            line.height,
+            image,
+            shapes=shapes,
+            corners=corners,
+            keypoints=keypoints,
         )
 
 

@@ -28,6 +28,8 @@ def read(path: Path, resolver: NameResolver) -> Results:
             image.height,
             image.path,
             shapes=image.shapes,
+            keypoints=image.keypoints,
+            skeleton=image.skeleton,
             corners=upright_corners(image.boxes) if image.corners is None and is_rotated else image.corners,
         )
         for image, image_scores in zip(dataset, np.split(scores, ends[:-1]), strict=True)

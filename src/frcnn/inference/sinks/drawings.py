@@ -143,8 +143,11 @@ def interpolate(before: Keyframe, after: Keyframe | None, number: int) -> Detect
     ]
     shifts = (boxes - found.boxes).reshape(-1, 2, 2).mean(axis=1, keepdims=True)
     corners = None if found.corners is None else found.corners + shifts
+    keypoints = (
+        None if found.keypoints is None else found.keypoints + np.pad(shifts, ((0, 0), (0, 0), (0, 1)))
+    )
     boxes = clip(boxes, Size(found.width, found.height))
-    return replace(found, boxes=boxes, shapes=shapes, corners=corners)[area(boxes) > 0]
+    return replace(found, boxes=boxes, shapes=shapes, corners=corners, keypoints=keypoints)[area(boxes) > 0]
 
 
 def drawn_copy(source: Source, path: Path) -> Sink:

@@ -2,6 +2,7 @@
 
 from frcnn.config.spec import ModelSpec
 from frcnn.model.backbones.base import Backbone
+from frcnn.model.branches.keypoint_head import build_keypoint_head
 from frcnn.model.branches.mask_networks import build_mask_head
 from frcnn.model.branches.rotated_head import RotatedHead
 from frcnn.model.head import RoiBranch
@@ -17,4 +18,6 @@ def build_branches(
         branches["rotated_head"] = RotatedHead(model.head.rotated_head, neck)
     if model.head.mask_head.enabled:
         branches["mask_head"] = build_mask_head(model, backbone, neck, class_count)
+    if model.head.keypoint_head.enabled:
+        branches["keypoint_head"] = build_keypoint_head(model, backbone, neck)
     return branches

@@ -68,7 +68,9 @@ class RotatedHead(RoiBranch):
             [upright_corners(one.boxes) if one.corners is None else one.corners for one in objects]
         )
         is_whole = iou(envelopes(corners), true_boxes) > _MIN_WHOLE
-        rows = drawn_rows(positives, torch.ones_like(is_whole), self.spec.count * len(objects), generator)
+        # A teacher's labels, for one, do not say how their objects are turned.
+        is_known = torch.cat([torch.full_like(one.labels, one.corners is not None) for one in objects]) > 0
+        rows = drawn_rows(positives, is_known, self.spec.count * len(objects), generator)
         rois = positives.regressed[rows]
         matched = positives.objects[rows]
         true = corners[matched]

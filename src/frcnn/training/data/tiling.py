@@ -95,6 +95,7 @@ class Tiler:
             objects=_in_tile(sample.objects, tile, transform),
             regions=_in_tile(sample.regions, tile, transform),
         )
+        part = part.moved_keypoints(transform)
         if shapes := part.instances().shapes:
             part = with_shapes(part, [shape and shape.transformed(transform) for shape in shapes])
         self._origins[part] = sample.path, transform, tile
@@ -110,6 +111,11 @@ def _in_tile(objects: Objects, tile: Tile, transform: Transform) -> Objects:
         ~is_ordinary(objects) | (visible < MIN_VISIBLE) | (sides(objects["box"]).max(axis=1) < tile.min_side)
     )
     corners = transform.points(objects["corners"])
-    return make_objects(inside, objects["label"], crowd=ignored, shape=objects["shape"], corners=corners)[
-        visible > 0
-    ]
+    return make_objects(
+        inside,
+        objects["label"],
+        crowd=ignored,
+        shape=objects["shape"],
+        corners=corners,
+        keypoints=objects["keypoints"],
+    )[visible > 0]

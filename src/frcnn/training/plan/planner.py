@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from frcnn.config.presets import MASKS, ROTATED
+from frcnn.config.presets import KEYPOINTS, MASKS, ROTATED
 from frcnn.data.class_names import mirrored_pair
 from frcnn.data.dataset import Dataset
 from frcnn.data.fitting import fit_to_objects
 from frcnn.data.images import pixel_range_of
+from frcnn.data.keypoints import are_any_labelled
 from frcnn.data.outlines import are_mostly_outlined
 from frcnn.data.rotated import has_turned_boxes
 from frcnn.model.effects import check_for_training
@@ -21,7 +22,7 @@ from frcnn.training.plan.splits import checkable_images, choose_splits
 from frcnn.training.plan.train_plan import Choice, TrainPlan
 from frcnn.training.procedure import procedure_of
 from frcnn.utils.console import note
-from frcnn.utils.errors import SettingError
+from frcnn.utils.errors import DatasetError, SettingError
 from frcnn.weights.model_file import read_header
 from frcnn.weights.sources import model_path
 
@@ -50,9 +51,13 @@ def plan_training(
     plan = procedure.prepared(plan)
     plan = plan.after(trained_stages, mirroring)
     if procedure.trains_detector:
-        plan = plan.after(masks, rotated_boxes)
-    if options.transform and (plan.model.head.needs_proposals or plan.model.head.rotated_head.enabled):
-        raise SettingError("a transform moves only upright boxes and masks, not rotated boxes or proposals")
+        plan = _with_skeleton(plan.after(masks, rotated_boxes, keypoints, mirrored_keypoints))
+    if options.transform and (
+        plan.model.head.needs_proposals or plan.model.head.branch_names - {"mask_head"}
+    ):
+        raise SettingError(
+            "a transform moves only upright boxes and masks, not rotated boxes, keypoints or proposals"
+        )
     if options.checks_changes:
         check_for_training(plan.preset, options.changes, has_teacher=bool(options.teacher or options.words))
 
@@ -123,6 +128,36 @@ def rotated_boxes(plan: TrainPlan) -> Choice:
         reason = "The boxes are turned, so rotated boxes are learned. For upright ones, give --no-rotated."
         return Choice({ROTATED: True}, reason)
     return Choice({ROTATED: False}, "The rotated head is left out. To keep it, give --rotated.")
+
+
+def keypoints(plan: TrainPlan) -> Choice:
+    if not plan.preset.needs_paper and are_any_labelled(_learned(plan)):
+        reason = "The labels have keypoints, so those are learned too. For boxes alone, give --no-keypoints."
+        return Choice({KEYPOINTS: True}, reason)
+    return Choice({KEYPOINTS: False}, "The keypoint head is left out.")
+
+
+def mirrored_keypoints(plan: TrainPlan) -> Choice | None:
+    skeleton = plan.train.skeleton
+    if not (plan.model.head.keypoint_head.enabled and skeleton) or skeleton.flip:
+        return None
+    if plan.options.sets("augmentation.mirror"):
+        return None
+    reason = (
+        "Images are not mirrored, since the labels do not say which keypoints are pairs of left and right. "
+        "If there are no such pairs, --set augmentation.mirror=true."
+    )
+    return Choice({"augmentation.mirror": False, "augmentation.mirror_features": False}, reason)
+
+
+def _with_skeleton(plan: TrainPlan) -> TrainPlan:
+    """Like the classes, this is no matter of choice."""
+    if not plan.model.head.keypoint_head.enabled:
+        return plan
+    if not ((skeleton := plan.train.skeleton) and are_any_labelled(_learned(plan))):
+        raise DatasetError(f"{plan.train.path} has no keypoints to learn from; leave --keypoints out")
+    changes = {"head.keypoint_head.names": skeleton.names, "head.keypoint_head.links": skeleton.links}
+    return plan.with_choice(Choice(changes, "The labels name them.", is_said=False))
 
 
 def pixel_range(plan: TrainPlan) -> Choice | None:

@@ -11,7 +11,7 @@ from frcnn.data.cleaning import check_images, clean
 from frcnn.data.dataset import Dataset, Sample, has_corners, is_ordinary
 from frcnn.data.outlines import has_outline, without_outlines
 from frcnn.data.problems import summarise
-from frcnn.data.rotated import with_corners_from_outlines
+from frcnn.data.rotated import with_corners_from_outlines, with_corners_throughout
 from frcnn.structures.provenance import Provenance, file_digests
 from frcnn.training.budget import Budget, seconds_for
 from frcnn.training.plan.leaks import separated
@@ -85,7 +85,7 @@ def cleaned_splits(
             raise DatasetError(
                 f"{train.path} has no rotated boxes or outlines to learn from; leave --rotated out"
             )
-        both = both if head.mask_head.enabled else without_outlines(both)
+        both = with_corners_throughout(both if head.mask_head.enabled else without_outlines(both))
     train = _counterparts(train, both)
     val = _counterparts(val, both)
     if head.mask_head.enabled and not has_outline(train.all_objects()).any():

@@ -1,4 +1,4 @@
-"""Making our network of another library's Faster R-CNN, Mask R-CNN or SSD."""
+"""Making our network of another library's Faster R-CNN, Mask R-CNN, Keypoint R-CNN or SSD."""
 
 import re
 from collections import Counter
@@ -7,14 +7,17 @@ from http.client import HTTPException
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 from torchvision.models import get_model_weights
 
 from frcnn.config.changes import Changes, with_changes
 from frcnn.config.presets import MASKS
+from frcnn.config.published import KEYPOINT_HEAD
 from frcnn.config.settings import from_paper
 from frcnn.config.spec import ModelSpec
 from frcnn.model.network import Network
+from frcnn.structures.keypoints import COCO_PERSON, Skeleton
 from frcnn.utils.console import log
 from frcnn.utils.errors import ModelError, SettingError
 from frcnn.weights.hub import retried, sha256_of
@@ -30,7 +33,7 @@ _BACKGROUND = re.compile(r"_*(background|bg)_*", re.IGNORECASE)
 _ANCHOR_OUTPUTS = re.compile(r"rpn.head\.(cls_logits|objectness_logits)")
 _KEYS_SHOWN = 4
 # These released weights were trained without an epsilon in their norms, which their file does not say.
-_WITHOUT_EPSILON = ("fasterrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn")
+_WITHOUT_EPSILON = ("fasterrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn", "keypointrcnn_resnet50_fpn")
 _NO_EPSILON = {"backbone.norm_epsilon": 0}
 
 
@@ -82,6 +85,9 @@ def _convert(
         MASKS: layout.has_mask_head,
         **pixels.as_changes(layout.pixel_scale),
     }
+    if count := layout.keypoint_count:  # a checkpoint does not name its points
+        skeleton = COCO_PERSON if count == len(COCO_PERSON.names) else Skeleton.numbered(count)
+        implied["head.keypoint_head"] = replace(KEYPOINT_HEAD, names=skeleton.names, links=skeleton.links)
     spec = with_changes(with_changes(spec, implied), changes)
     with torch.random.fork_rng(devices=[]):
         network = Network(spec, [names[row - 1] for row in named])
@@ -143,7 +149,8 @@ def _layout(tensors: Weights, source: str) -> Layout:
 
 
 def _chosen(candidates: Mapping[str, ModelSpec], source: str, preset: str | None) -> ModelSpec:
-    wanted = (preset or "").lower().replace("-", "_").replace("maskrcnn", "fasterrcnn")
+    wanted = (preset or "").lower().replace("-", "_")
+    wanted = re.sub("(mask|keypoint)rcnn", "fasterrcnn", wanted)
     fitting = [
         spec for name, spec in candidates.items() if name.endswith(wanted) or name == f"{wanted}_vgg16"
     ]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from frcnn.config.published import DETECTRON2, TORCHVISION
 from frcnn.config.spec import ModelSpec
+from frcnn.model.branches.keypoint_head import DeconvolutionKeypointHead
 from frcnn.model.branches.mask_head import mask_head_of
 from frcnn.model.branches.mask_networks import DeconvolutionMaskHead
 from frcnn.model.neck import Fpn
@@ -92,6 +93,11 @@ class Layout:
     def has_mask_head(self) -> bool:
         return False
 
+    @property
+    def keypoint_count(self) -> int:
+        """It is 0 without the published keypoint head."""
+        return 0
+
     def candidates(self) -> dict[str, ModelSpec]:
         """The specifications that have this layout, by name."""
         raise NotImplementedError
@@ -138,6 +144,8 @@ class FasterRcnnLayout(Layout):
     _second_linear: str
     _mask_layers: tuple[str, ...]
     """The mask head's four convolutions, its deconvolution and its output layer."""
+    _keypoint_layers: tuple[str, ...]
+    """The keypoint head's eight convolutions and its output layer."""
 
     @property
     def class_count(self) -> int:
@@ -147,6 +155,11 @@ class FasterRcnnLayout(Layout):
     def has_mask_head(self) -> bool:
         """Whether it has the published one. That of a C4 model differs, since it has no convolutions."""
         return all(f"{layer}.weight" in self.tensors for layer in self._mask_layers)
+
+    @property
+    def keypoint_count(self) -> int:
+        biases = [self.tensors.get(f"{layer}.bias") for layer in self._keypoint_layers]
+        return 0 if biases[-1] is None or any(bias is None for bias in biases) else biases[-1].numel()
 
     @torch.no_grad()
     def fill(self, network: Network, rows: list[int]) -> None:
@@ -170,6 +183,11 @@ class FasterRcnnLayout(Layout):
         )
         if isinstance(mask_head := mask_head_of(head), DeconvolutionMaskHead):
             self._fill_mask_head(mask_head, box_rows[1:])
+        if isinstance(branch := head.branches.get("keypoint_head"), DeconvolutionKeypointHead):
+            for layer, prefix in zip(
+                (*branch.convolutions, branch.output), self._keypoint_layers, strict=False
+            ):
+                self._copy(layer, prefix)
 
     def _fill_mask_head(self, head: DeconvolutionMaskHead, rows: list[int]) -> None:
         *hidden, output = self._mask_layers
@@ -207,6 +225,10 @@ class Torchvision(FasterRcnnLayout):
         *(f"roi_heads.mask_head.{index}.0" for index in range(4)),
         "roi_heads.mask_predictor.conv5_mask",
         "roi_heads.mask_predictor.mask_fcn_logits",
+    )
+    _keypoint_layers = (
+        *(f"roi_heads.keypoint_head.{2 * index}" for index in range(8)),
+        "roi_heads.keypoint_predictor.kps_score_lowres",
     )
 
     def __init__(self, tensors: Weights) -> None:
@@ -258,6 +280,10 @@ class Detectron2(FasterRcnnLayout):
     _mask_layers = tuple(
         f"roi_heads.mask_head.{name}"
         for name in ("mask_fcn1", "mask_fcn2", "mask_fcn3", "mask_fcn4", "deconv", "predictor")
+    )
+    _keypoint_layers = (
+        *(f"roi_heads.keypoint_head.conv_fcn{number}" for number in range(1, 9)),
+        "roi_heads.keypoint_head.score_lowres",
     )
     _MEAN = (103.530, 116.280, 123.675)
     _RESNEXT_STD = (57.375, 57.120, 58.395)

@@ -60,6 +60,8 @@ class _OneImage(nn.Module):
         if found.corners is not None:
             points.append(squared(found.corners * scales[:2]))
             boxes = envelopes(points[0]).clamp(min=0)
+        if found.keypoints is not None:
+            points.append(found.keypoints * F.pad(scales[:2], (0, 1), value=1))
         outputs = torch.minimum(boxes, limits), found.scores, found.labels
         if mask_head is None or mask_threshold is None:
             return *outputs, *points
@@ -148,7 +150,7 @@ def write_onnx(network: Network, path: Path) -> None:
     bake_norms(network)
     free_axes = None if spec.input.square else dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC)
     has_masks = spec.head.mask_head.enabled
-    points = ["corners"] * spec.head.rotated_head.enabled
+    points = ["corners"] * spec.head.rotated_head.enabled + ["keypoints"] * spec.head.keypoint_head.enabled
     thresholds = [SCORE_THRESHOLD, MASK_THRESHOLD] if has_masks else [SCORE_THRESHOLD]
     optional = {name: torch.tensor(float(network.calibration.threshold)) for name in thresholds}
     pixels = torch.zeros(1, *spec.input.size_for(Size(640, 480))[::-1], 3)
@@ -196,6 +198,7 @@ def write_onnx(network: Network, path: Path) -> None:
             has_masks and spec.head.mask_head.snaps_to_pixels,
             spec.input.pixel_range,
             network.calibration.threshold,
+            spec.head.keypoint_head.skeleton,
         ),
         "producer": SIGNATURE,
     }
