@@ -19,6 +19,7 @@ from PIL import Image
 import frcnn
 import labelling as benchmark
 from clips import picture_of, write_clip
+from frcnn.api import labelling as api
 from frcnn.api.labelling import next_photos
 from frcnn.labelling.assisted.choosing import Look, ranked
 from frcnn.labelling.assisted.labels import Label
@@ -227,6 +228,15 @@ def test_suggestions_and_click_proposals(photos, out):
             return answer and answer["box"]
 
         assert [proposed(180, 70), proposed(80, 90), proposed(40, 30, labels=A_CAT)] == [FAINT, None, None]
+
+
+def test_words_are_the_classes_and_name_the_first_suggestions(photos, out):
+    with page_of(photos, out, words=["dog"]) as page:
+        page.get("0.jpg")
+        page.assistant.work()
+        assert api.load.call_args.kwargs["words"] == ["dog"]
+        assert [label["box"] for label in page.get("0.jpg")["labels"]] == [DOG]
+        assert [entry["name"] for entry in page.status()["classes"]] == ["dog"]
 
 
 def test_a_models_classes_become_the_users():

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.config.changes import Changes
+from frcnn.config.recipe import Recipe
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.detections import Detections
 from frcnn.model.network import Network
@@ -62,6 +63,13 @@ def quick_input(plan: TrainPlan) -> Choice | None:
 
 class Learner:
     """It keeps its weights in `folder`, and goes on from those that it finds there."""
+
+    # These come with the first plan.
+    _recipe: Recipe
+    _cached: CachedViews
+    _loader: Loader
+    _is_new: bool
+    _backbone_sha256: str
 
     def __init__(self, folder: Path, features: Path, changes: Changes, runtime: Runtime) -> None:
         self._options = TrainOptions(changes=changes)
