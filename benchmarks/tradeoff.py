@@ -28,14 +28,6 @@ _PEER_SIZES = (320, 640)  # which the ratios refer to
 _TIMED_THRESHOLD, _SCORED_THRESHOLD = 0.25, 0.001  # Ultralytics' defaults for detecting and for scoring
 _PHOTOS_IN_A_TURN = 20  # a session's threads spin for a while after it, and would slow a shorter turn
 _CALIBRATION_PHOTOS = 64
-_VOC_NAMES = {
-    "airplane": "aeroplane",
-    "couch": "sofa",
-    "dining table": "diningtable",
-    "motorcycle": "motorbike",
-    "potted plant": "pottedplant",
-    "tv": "tvmonitor",
-}
 
 
 class BuiltIn:
@@ -61,8 +53,7 @@ class Yolo:
 
     def rows(self, photo):
         found = self.detect(photo, _SCORED_THRESHOLD)
-        names = {label: _VOC_NAMES.get(name, name) for label, name in found.names.items()}
-        return [(names[int(row[5])], row[4], row[:4]) for row in found.boxes.data.tolist()]
+        return [(found.names[int(row[5])], row[4], row[:4]) for row in found.boxes.data.tolist()]
 
 
 def milliseconds(detectors, photos):
@@ -84,7 +75,6 @@ def scores(detector, dataset, folder):
             found = [
                 {"class": name, "score": score, "box": list(box)}
                 for name, score, box in detector.rows(sample.path)
-                if name in dataset.classes
             ]
             print(json.dumps({"image": str(sample.path), "detections": found}), file=file)
     voc, coco = (frcnn.evaluate(dataset, path, protocol=name).summary for name in ("voc2007", "coco"))

@@ -1,6 +1,6 @@
 """Make a run's model a built-in one, in half precision.
 
-python scripts/ship_model.py runs/voc builtin
+python scripts/ship_model.py runs/builtin builtin
 python scripts/ship_model.py runs/voc-fast builtin-fast
 """
 
@@ -9,7 +9,6 @@ from pathlib import Path
 
 from frcnn.config.changes import with_changes
 from frcnn.config.presets import MASKS
-from frcnn.structures.provenance import Provenance
 from frcnn.weights.hub import fetch, sha256_of
 from frcnn.weights.model_file import load_model, save_model
 from frcnn.weights.sources import BUILT_IN, BUILT_IN_FAST, BUILT_IN_PATH
@@ -22,8 +21,7 @@ options = parser.parse_args()
 network, path = load_model(options.run), BUILT_IN_PATH.with_stem(options.name)
 # A mask head stays in the file, and is turned off until it is asked for.
 network.spec = with_changes(network.spec, {MASKS: False})
-# A run that only added masks knows a tenth of the photos, and a partial list of them would mislead.
-network.provenance = Provenance()
+network.best_thresholds = {}  # those of a few held-out photos are too rough
 if options.name == BUILT_IN:  # whose frozen backbone is left out
     save_model(network, path, sha256_of(fetch(network.spec.backbone.weights)))
 else:

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from layouts import write_voc
-from shapes import CLASSES, SMALL_FROZEN_MODEL, as_options
+from shapes import CLASSES, HOLDING_OUT, SMALL_FROZEN_MODEL, as_options
 
 
 @pytest.mark.slow
@@ -23,7 +23,7 @@ def test_help_and_scoring_files_do_not_import_torch(tmp_path):
 
 
 def test_train_takes_settings_and_prints_only_the_model_path(cli, few_shapes, tmp_path):
-    settings = as_options(SMALL_FROZEN_MODEL)
+    settings = as_options(SMALL_FROZEN_MODEL | HOLDING_OUT)
     done = cli(
         "train", few_shapes / "train", "--out", tmp_path, "--epochs", 1, *settings, "--set", "head.passes=3"
     )

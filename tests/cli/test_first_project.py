@@ -13,13 +13,13 @@ from frcnn.config.recipe import Recipe
 from frcnn.data import cleaning
 from frcnn.training.plan import splits
 from layouts import write_image, write_voc, write_yolo
-from shapes import SMALL_FROZEN_MODEL, as_options
+from shapes import HOLDING_OUT, SMALL_FROZEN_MODEL, as_options
 
 CAT = [("cat", 10, 10, 50, 50)]
 
 
 def train(cli, out, *arguments):
-    done = cli("train", *arguments, "--out", out, "--epochs=1", *as_options(SMALL_FROZEN_MODEL))
+    done = cli("train", *arguments, "--out", out, "--epochs=1", *as_options(SMALL_FROZEN_MODEL | HOLDING_OUT))
     assert done.status == 0, done.err
     settings = json.loads((out / "settings.json").read_text())
     return done.err, settings["training_images"] + len(settings["validation_images"])

@@ -13,7 +13,7 @@ from frcnn.utils.errors import SettingError
     [
         ("head.nms_iou", 2, "head.nms_iou must be a number that is at least 0 and at most 1, not 2"),
         ("patience", 1.5, "patience must be a whole number that is at least 0, not 1.5"),
-        ("held_out_fraction", 1, "must be a number that is above 0 and below 1, not 1"),
+        ("held_out_fraction", 1, "must be a number that is at least 0 and below 1, not 1"),
         ("workers", -1, "at most 256 or null, not -1"),
         ("augmentation.mirror", "maybe", 'must be true or false, not "maybe"'),
         (

@@ -24,6 +24,7 @@ SMALL_FROZEN_MODEL = {
     "input": {"long_side": 128, "size_divisor": 16},
     "neck.channels": 16,
     "neck.inner_channels": 32,
+    "neck.dilations": [],
     "head.box_head.width": 32,
     "head.rpn.pre_nms_top_k": 100,
     "head.rpn.post_nms_top_k": 20,
@@ -33,6 +34,7 @@ SMALL_FROZEN_MODEL = {
     "head.edge_head.count": 4,
     "trained_stages": 0,
 }
+HOLDING_OUT = {"held_out_fraction": 0.15}  # which a run on so few images would not do by itself
 SMALL_DENSE_MODEL = {name: value for name, value in SMALL_MODEL.items() if not name.startswith("head.")}
 SMALL_MASK_HEAD = {"head.mask_head.channels": 16, "head.mask_head.output_size": 6}
 NARROW = {

@@ -23,7 +23,7 @@ from frcnn.training import checkpoint as checkpoints
 from frcnn.training.optimiser import OptimizerStep
 from frcnn.weights.model_file import read_header
 from layouts import write_voc, write_yolo
-from shapes import SMALL_FROZEN_MODEL, SMALL_MASK_HEAD, SMALL_MODEL, as_options
+from shapes import HOLDING_OUT, SMALL_FROZEN_MODEL, SMALL_MASK_HEAD, SMALL_MODEL, as_options
 
 MODELS = {"dinov2-small": SMALL_FROZEN_MODEL, "resnet18-fpn": SMALL_MODEL}
 
@@ -283,7 +283,9 @@ def test_a_run_goes_on_without_an_image_that_was_lost_while_it_stood(how, change
         )
     at_step(lambda: signal.raise_signal(signal.SIGINT), 1)
     with pytest.raises(KeyboardInterrupt):
-        train(tmp_path / "data", tmp_path / "run", settings=SMALL_FROZEN_MODEL | changes, epochs=2)
+        train(
+            tmp_path / "data", tmp_path / "run", settings=SMALL_FROZEN_MODEL | HOLDING_OUT | changes, epochs=2
+        )
     validated = json.loads((tmp_path / "run/settings.json").read_text())["validation_images"]
     lost = next(
         n
@@ -291,7 +293,7 @@ def test_a_run_goes_on_without_an_image_that_was_lost_while_it_stood(how, change
         if not any(Path(path).name.startswith((f"i{n}.", f"i{n}-")) for path in validated)
     )
     lose(tmp_path / f"data/i{lost}.jpg", how)
-    train(tmp_path / "data", tmp_path / "run", settings=SMALL_FROZEN_MODEL | changes, epochs=2)
+    train(tmp_path / "data", tmp_path / "run", settings=SMALL_FROZEN_MODEL | HOLDING_OUT | changes, epochs=2)
     assert outcome(tmp_path / "run")[1][-1]["epoch"] == 2
     assert f"i{lost}.jpg" in caplog.text
     # The pictures are of validation images, and so show that those are still the same.

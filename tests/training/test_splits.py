@@ -18,7 +18,7 @@ from frcnn.training.optimiser import OptimizerStep
 from frcnn.training.plan.splits import choose_splits
 from frcnn.training.upgrade import _split_by_earlier_rules
 from frcnn.weights.model_file import read_header
-from shapes import SMALL_FROZEN_MODEL
+from shapes import HOLDING_OUT, SMALL_FROZEN_MODEL
 
 
 def scene(seed, width=128):
@@ -54,7 +54,7 @@ def sides(folder, train_split=None, val_split=None, fraction=0.15, **options):
 
 
 def train(data, out, **options):
-    frcnn.train(data, out, **{"epochs": 1, "settings": SMALL_FROZEN_MODEL} | options)
+    frcnn.train(data, out, **{"epochs": 1, "settings": SMALL_FROZEN_MODEL | HOLDING_OUT} | options)
     return {Path(path).stem for path in json.loads((out / "settings.json").read_text())["validation_images"]}
 
 

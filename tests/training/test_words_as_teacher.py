@@ -13,9 +13,9 @@ from frcnn.structures.provenance import file_digests, split_digests
 from frcnn.training.teacher import PseudoLabels
 from frcnn.training.word_labels import with_one_word_each, word_thresholds
 from frcnn.weights.model_file import read_header
-from shapes import CLASSES, SMALL_DENSE_MODEL, as_options
+from shapes import CLASSES, HOLDING_OUT, SMALL_DENSE_MODEL, as_options
 
-SETTINGS = SMALL_DENSE_MODEL | {"input.long_side": 64}
+SETTINGS = SMALL_DENSE_MODEL | HOLDING_OUT | {"input.long_side": 64}
 STUDENT = {"preset": "fast", "settings": SETTINGS, "precision": "float32", "epochs": 1}
 
 

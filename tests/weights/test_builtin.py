@@ -13,6 +13,7 @@ import frcnn
 from frcnn.api.conversion import SAMPLE_PHOTO
 from frcnn.config.changes import with_changes
 from frcnn.config.presets import PRESETS
+from frcnn.model.network import Network
 from frcnn.training.plan.options import TrainOptions
 from frcnn.weights import hub, model_file
 from frcnn.weights.model_file import read_header
@@ -31,7 +32,7 @@ def test_it_is_small_and_is_what_its_preset_trains():
     assert spec.backbone.pixel_mean == pytest.approx([255 * 0.485, 255 * 0.456, 255 * 0.406])
     assert (
         with_changes(spec, {"backbone.pixel_mean": None, "backbone.pixel_std": None})
-        == PRESETS["dinov2-multiscale"].model
+        == PRESETS["dinov2-coco"].model
     )
 
 
@@ -48,7 +49,7 @@ def test_the_fast_one_needs_no_download_and_fits_the_wheel(builtin, monkeypatch)
     assert without_statistics == PRESETS["fast-voc"].model == PRESETS["fast"].model
     monkeypatch.delattr(model_file, "fetch_checked")
     fast = frcnn.load("builtin-fast", precision="float32")
-    assert fast.classes == builtin.classes
+    assert fast.classes == builtin.classes[:20]
     assert fast.detect(SAMPLE_PHOTO).names == ["person"]
 
 
@@ -59,14 +60,33 @@ def test_the_fast_one_needs_no_download_and_fits_the_wheel(builtin, monkeypatch)
         (TrainOptions("fast", {"head.convolutions": 2}), "builtin-fast"),
         (TrainOptions("fast", {"backbone_learning_rate": 1e-4}), "builtin-fast"),
         (TrainOptions("fast", weights="mine"), "mine"),
-        (TrainOptions("fast", {"backbone": {"architecture": "resnet18"}}), None),
+        (
+            TrainOptions("fast", {"backbone": {"architecture": "resnet18", "weights": "", "layers": [3, 4]}}),
+            None,
+        ),
         (TrainOptions("fast", {"backbone.weights": ""}), None),
         (TrainOptions("fast", backbone="resnet18"), None),
         (TrainOptions("fast-voc"), None),
+        (TrainOptions(), "builtin"),
+        (TrainOptions("dinov2-small"), "builtin"),
+        (TrainOptions(changes={"backbone.layers": [3, 6, 9]}), None),
+        (TrainOptions("dinov2-base"), None),
+        (TrainOptions("dinov2-voc"), None),
     ],
 )
-def test_the_fast_preset_starts_from_the_fast_model_unless_its_backbone_is_changed(asked, first_model):
-    assert asked.first_model == first_model
+def test_two_presets_start_from_a_built_in_model_unless_their_backbone_is_changed(asked, first_model):
+    assert asked.first_model(asked.asked_preset().model.backbone) == first_model
+
+
+def test_a_run_that_has_found_time_for_a_wider_backbone_starts_afresh():
+    assert TrainOptions().first_model(PRESETS["dinov2-base"].model.backbone) is None
+
+
+def test_the_default_design_takes_over_every_layer_of_the_built_in_model(builtin):
+    network = Network(PRESETS["dinov2-small"].model, builtin.classes)
+    shapes = {name: tensor.shape for name, tensor in network.state_dict().items()}
+    shipped = {name: tensor.shape for name, tensor in load_file(BUILT_IN_PATH).items() if "mask" not in name}
+    assert shipped == {name: shape for name, shape in shapes.items() if not name.startswith("backbone.")}
 
 
 def test_a_fast_model_is_not_chosen_by_a_handful_of_validation_images():

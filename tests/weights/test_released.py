@@ -33,7 +33,15 @@ from shapes import as_options
 STORED = Path(__file__).parents[1] / "stored/fc42612"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 # The default preset may improve, and this takes back all that it has gained.
-AS_RELEASED = without_edge_head(PRESETS["dinov2-small"]) | {"min_validation_images": 0, "patience": 0}
+AS_RELEASED = without_edge_head(PRESETS["dinov2-small"]) | {
+    "backbone.layers": [3, 6, 9],
+    "neck.inner_channels": 192,
+    "neck.dilations": [],
+    "head.anchors.sizes": [[20, 40], [90, 220]],
+    "head.box_head.width": 256,
+    "min_validation_images": 0,
+    "patience": 0,
+}
 RELEASED_PRESETS = (
     PRESETS | PAPER_PRESETS | {"dinov2-small": with_changes(PRESETS["dinov2-small"], AS_RELEASED)}
 )

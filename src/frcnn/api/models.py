@@ -155,6 +155,7 @@ def train(
     preset: str | None = None,
     backbone: str | None = None,
     weights: Detector | PathLike | None = None,
+    keep_classes: bool = False,
     masks: bool | None = None,
     rotated: bool | None = None,
     keypoints: bool | None = None,
@@ -183,6 +184,7 @@ def train(
     The whole call takes `minutes`, or ten if neither they nor `epochs` are given. `backbone` is a timm name.
     Without that or a `preset`, a run that has time to spare takes a stronger backbone than the default's.
     `weights` is a model to start from, whose design is kept unless a `preset` or a `backbone` is named.
+    With `keep_classes`, that model's classes stay and the data's are added to them.
     `masks` says whether to learn masks too, which by default it does if most objects have outlines.
     `rotated` says the same of rotated boxes, which it learns if the boxes are turned, or from outlines.
     `keypoints` says it of those, which it learns if the labels have them.
@@ -225,6 +227,7 @@ def train(
             val_split=val_split,
             seed=seed,
             weights=None if weights is None else str(weights),
+            keep_classes=keep_classes or None,
             backbone=backbone,
             teacher=None if teacher is None else str(teacher),
             unlabelled=None if unlabelled is None or words else str(unlabelled),

@@ -45,6 +45,9 @@ def train(
         Path | None,
         Option(help="A model to start from, or builtin. Classes of the same name carry over."),
     ] = None,
+    keep_classes: Annotated[
+        bool, Option("--keep-classes", help="Add the data's classes to those of --weights.")
+    ] = False,
     masks: Annotated[
         bool | None,
         Option("--masks/--no-masks", help="Learn masks too.", show_default="if most objects have outlines"),
@@ -96,6 +99,7 @@ def train(
         preset=preset,
         backbone=backbone,
         weights=weights,
+        keep_classes=keep_classes,
         masks=masks,
         rotated=rotated,
         keypoints=keypoints,

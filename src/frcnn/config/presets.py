@@ -35,30 +35,30 @@ _RESNET18 = ModelSpec(
 )
 _RESNET50 = replace(_RESNET18, backbone=BackboneSpec("resnet50", "timm/resnet50.a1_in1k", layers=(2, 3, 4)))
 _FINE_TUNING = Recipe(trained_stages=3)
-_DINOV2 = BackboneSpec("vit_small_patch14_dinov2", "facebook/dinov2-small", layers=(3, 6, 9))
-_DINOV2_BASE = replace(_DINOV2, architecture="vit_base_patch14_dinov2", weights="facebook/dinov2-base")
+# The backbone, the neck, the anchors and the box head's width are those of the built-in model.
 _DINOV2_SMALL = ModelSpec(
     input=InputSpec(518, size_divisor=14),
-    backbone=_DINOV2,
-    neck=NeckSpec("simple_pyramid"),
-    head=TwoStageSpec(AnchorSpec(((20, 40), (90, 220))), edge_head=EdgeHeadSpec(enabled=True), passes=1),
+    backbone=BackboneSpec("vit_small_patch14_dinov2", "facebook/dinov2-small", layers=(4, 8, 10, 12)),
+    neck=NeckSpec("simple_pyramid", inner_channels=160, dilations=(2, 4)),
+    head=TwoStageSpec(
+        anchors=AnchorSpec(((28, 56), (120, 260))),
+        box_head=BoxHeadSpec(width=320),
+        edge_head=EdgeHeadSpec(enabled=True),
+        passes=1,
+    ),
 )
+_DINOV2_BASE = BackboneSpec("vit_base_patch14_dinov2", "facebook/dinov2-base", layers=(3, 6, 9))
 _ON_FEATURES = Recipe(min_validation_images=10, patience=20)
-_VOC_HEAD = TwoStageSpec(
-    anchors=AnchorSpec(((28, 56), (120, 260))),
+_VOC_HEAD = replace(
+    _DINOV2_SMALL.two_stage,
     rpn=RpnSpec(post_nms_top_k=300),
     roi_sampler=RoiSamplerSpec(sampler=SamplerSpec(64)),
     box_head=BoxHeadSpec(width=320, dropout=0.1),
-    passes=1,
+    edge_head=EdgeHeadSpec(),
     objectness_weight=0.15,
 )
 _DINOV2_VOC = Preset(
-    ModelSpec(
-        input=InputSpec(504, size_divisor=14),
-        backbone=replace(_DINOV2, layers=(4, 8, 10, 12)),
-        neck=NeckSpec("simple_pyramid", inner_channels=160, dilations=(2, 4)),
-        head=_VOC_HEAD,
-    ),
+    replace(_DINOV2_SMALL, input=InputSpec(504, size_divisor=14), head=_VOC_HEAD),
     Recipe(
         batch_size=8,
         repeat_factor_threshold=0.05,
@@ -76,6 +76,15 @@ _DINOV2_MULTISCALE = Preset(
         _DINOV2_VOC.recipe,
         augmentation=replace(_DINOV2_VOC.recipe.augmentation, scales=(0.45, 0.56, 0.7, 1)),
         cache=Caching(views=3, disk_gb=45),
+    ),
+)
+_DINOV2_COCO = Preset(
+    _DINOV2_MULTISCALE.model,
+    replace(
+        _DINOV2_VOC.recipe,
+        repeat_factor_threshold=0.02,
+        augmentation=replace(_DINOV2_VOC.recipe.augmentation, enlarges=False),
+        cache=Caching(views=1, disk_gb=30),
     ),
 )
 _FAST = Preset(
@@ -101,6 +110,7 @@ PRESETS = {
     "dinov2-base": Preset(replace(_DINOV2_SMALL, backbone=_DINOV2_BASE), _ON_FEATURES),
     "dinov2-voc": _DINOV2_VOC,
     "dinov2-multiscale": _DINOV2_MULTISCALE,
+    "dinov2-coco": _DINOV2_COCO,
     "fast": _FAST,
     "fast-voc": Preset(
         _FAST.model,

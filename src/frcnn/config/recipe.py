@@ -26,6 +26,8 @@ class Augmentation(Settings, frozen=True):
     scales: Annotated[tuple[Annotated[float, Meta(ge=0.1, le=1)], ...], Meta(max_length=16)] = ()
     """Multi-scale training. The augmented views take these fractions of the input size in turn, so that the
     model stays accurate at a smaller `--size`."""
+    enlarges: bool = True
+    """Whether an image that is smaller than the input is enlarged to it. It takes less time as it is."""
 
 
 class Caching(Settings, frozen=True):
@@ -75,8 +77,9 @@ class Recipe(Settings, frozen=True):
     """How many of the backbone's last stages or blocks learn. With 0 it is frozen, and its output cached."""
     repeat_factor_threshold: Fraction = 0.25
     """Repeat-factor sampling repeats images of a class that is in a smaller fraction of them. 0 is off."""
-    held_out_fraction: Annotated[float, Meta(gt=0, lt=1)] = 0.15
-    """The chance that a group of images is set aside when the data has no validation split."""
+    held_out_fraction: FractionBelowOne = 0.15
+    """The chance that a group of images is set aside when the data has no validation split. By default none
+    is if fewer than `min_validation_images` would be."""
     min_validation_images: Annotated[int, Meta(ge=0)] = 0
     """With fewer validation images than this, the last weights are kept and not those that score best."""
     patience: Annotated[int, Meta(ge=0)] = 0

@@ -108,7 +108,10 @@ def _exclusive_splits(samples: Iterable[Sample]) -> list[str]:
 
 def _absent_classes(dataset: Dataset, objects: Objects) -> Iterator[Problem]:
     used = set(objects["label"].tolist())
+    sought = {sample.verified for sample in dataset.samples}
     for label, name in enumerate(dataset.classes):
+        if sought and all(names is not None and name not in names for names in sought):
+            continue  # as with a class that only the starting model has
         if label not in used and not any(name in above for above in dataset.ancestors.values()):
             yield Problem(Fault.ABSENT_CLASS, f"{dataset.path} has no {name} at all; the class was kept")
     for split in _SPLITS:

@@ -32,6 +32,14 @@ CLASS_LISTS = {
     "labelme": "labels.txt",
     "labelstudio": "label_config.xml",
 }
+_COCO_SPELLINGS = {
+    "aeroplane": "airplane",
+    "diningtable": "dining table",
+    "motorbike": "motorcycle",
+    "pottedplant": "potted plant",
+    "sofa": "couch",
+    "tvmonitor": "tv",
+}
 _NO_CLASSES = ("__ignore__", "_background_", "__background__")
 _TAGS_OF_SHAPES = ("labels", "rectanglelabels", "polygonlabels", "brushlabels", "ellipselabels")
 
@@ -103,14 +111,17 @@ def _bare(text: str) -> str:
 
 
 def matching_labels(classes: Sequence[str], others: Sequence[str]) -> dict[int, int]:
-    """For each label whose class `others` has too, its label there. The same letter case comes first."""
-    folded = {name.casefold(): label for label, name in enumerate(others)}
-    exact = {name: label for label, name in enumerate(others)}
-    return {
-        label: exact.get(name, folded[name.casefold()])
-        for label, name in enumerate(classes)
-        if name.casefold() in folded
-    }
+    """For each label whose class `others` has too, its label there. The closest spelling comes first."""
+    matches: dict[int, int] = {}
+    for spelling in (common_spelling, str.casefold, str):
+        known = {spelling(name): label for label, name in enumerate(others)}
+        matches |= {label: known[name] for label, name in enumerate(map(spelling, classes)) if name in known}
+    return matches
+
+
+def common_spelling(name: str) -> str:
+    """One name for a class that VOC and COCO spell differently, in any letter case."""
+    return _COCO_SPELLINGS.get(name.casefold(), name.casefold())
 
 
 def mirrored_pair(classes: Sequence[str]) -> tuple[str, str] | None:

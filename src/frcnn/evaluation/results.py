@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from frcnn.data.class_names import common_spelling
 from frcnn.data.dataset import BOX_FIELDS, FRACTIONS, Dataset, box_records
 from frcnn.data.detections import Detections
 from frcnn.data.files import folded, read_lines, read_yaml, unescaped
@@ -111,6 +112,7 @@ class NameResolver:
         self._drops_unknown_images = drops_unknown_images
         exact = dataset.label_of
         self._label_of = {
+            **{common_spelling(folded(name)): label for name, label in exact.items()},
             **{folded(name): label for name, label in exact.items()},
             **{code: exact[name] for name, code in dataset.codes.items()},
             **exact,
@@ -137,7 +139,8 @@ class NameResolver:
 
     def label(self, name: Id) -> int:
         renamed = self._renamed(str(name))
-        label = self._label_of.get(renamed, self._label_of.get(folded(renamed), UNKNOWN))
+        spellings = (renamed, folded(renamed), common_spelling(folded(renamed)))
+        label = next((self._label_of[one] for one in spellings if one in self._label_of), UNKNOWN)
         if label == UNKNOWN and renamed:  # a class that is mapped to nothing is left out on purpose
             self._unknown_classes[renamed] = None
         if self.class_map and label != UNKNOWN:

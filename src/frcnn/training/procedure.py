@@ -5,11 +5,12 @@ from msgspec.structs import replace
 
 from frcnn.config.presets import MASKS, Preset
 from frcnn.config.settings import from_paper
+from frcnn.data.class_names import matching_labels
 from frcnn.model.network import Network
 from frcnn.training.card_trainer import CardTrainer, suits_card_trainer
 from frcnn.training.plan.train_plan import TrainPlan
 from frcnn.training.trainer import Trainer
-from frcnn.utils.console import note
+from frcnn.utils.console import note, shortened
 from frcnn.weights.model_file import has_mask_head, load_model
 from frcnn.weights.pretrained import load_pretrained, pretrained_file, suited_to_file
 from frcnn.weights.sources import model_path
@@ -36,7 +37,7 @@ class Procedure:
 
     def first_network(self, plan: TrainPlan) -> Network:
         """The network before training: from another model, or else with its backbone's pretrained weights."""
-        first_model = plan.options.first_model
+        first_model = plan.first_model
         backbone = plan.model.backbone
         source = None
         pretrained = None
@@ -54,7 +55,9 @@ class Procedure:
         self.initialise(network, plan)
         if source:
             start_from(network, source, str(first_model))
-            if not self.trains_detector:
+            if plan.options.weights:
+                _warn_of_lost_classes(source, network, plan.options.weights)
+            if not self.trains_detector or plan.options.keep_classes:
                 network.calibration = source.calibration
         elif pretrained:
             load_pretrained(network, pretrained)
@@ -66,11 +69,20 @@ def procedure_of(preset: Preset) -> Procedure:
     return from_paper("training.procedure:PaperProcedure")(preset) if preset.needs_paper else Procedure()
 
 
+def _warn_of_lost_classes(source: Network, network: Network, name: str) -> None:
+    kept = matching_labels(source.classes, network.classes)
+    if lost := [known for label, known in enumerate(source.classes) if label not in kept]:
+        note(
+            f"The new model will not find {shortened(lost)}, which {name} does and the data lacks. "
+            "To keep them, give --keep-classes."
+        )
+
+
 def _announcement(plan: TrainPlan) -> str:
     """Names the backbone that really runs, which a setting may have made another than the preset's."""
     backbone = plan.model.backbone
     size = plan.model.input
-    origin = plan.options.first_model or backbone.weights or "random weights"
+    origin = plan.first_model or backbone.weights or "random weights"
     state = "fine-tuned" if plan.recipe.trained_stages else "frozen"
     side = min(size.short_side or size.long_side, size.long_side)
     only = " (the only size that it takes)" if backbone.fixed_size else ""

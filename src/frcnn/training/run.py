@@ -19,6 +19,7 @@ from frcnn.training.checkpoint import Checkpoint, SaveCheckpoints, Stop, stoppin
 from frcnn.training.data.loading import Loader
 from frcnn.training.data.training_data import TrainingData
 from frcnn.training.hooks import CoolDownOnPlateau, ProgressBar, WriteMetrics
+from frcnn.training.keeping import StayNear, with_old_classes, with_old_labels
 from frcnn.training.plan.options import TrainOptions
 from frcnn.training.plan.planner import plan_training
 from frcnn.training.plan.train_plan import TrainPlan
@@ -44,6 +45,7 @@ def run_training(
     hooks: Sequence[Hook] = (),
 ) -> Network:
     """Train a detector into the folder `out`, and return it with its best weights."""
+    dataset = with_old_classes(dataset, options) if options.keep_classes else dataset
     group = runtime.group
     folder = RunFolder(out, group)
     # The caller's random state and gradient mode are its own.
@@ -92,6 +94,10 @@ def _train(
         **plan.options.stored(), runtime=str(plan.runtime), model=network.spec, recipe=plan.recipe
     )
     fingerprints = with_fingerprints_of(plan.train.samples, network.provenance.fingerprints)
+    keeps_classes = bool(plan.options.keep_classes)
+    calibrates = procedure.trains_detector and not keeps_classes  # new photos say little of the old classes
+    if keeps_classes:
+        plan = replace(plan, train=plan.runtime.group.from_rank_zero(partial(with_old_labels, plan)))
     if teacher:
         plan = replace(plan, train=teacher.with_unlabelled(plan, folder))
     with closing(TrainingData(plan, network, folder)) as data, _keeping_time(plan.budget, folder):
@@ -99,10 +105,11 @@ def _train(
         provenance = network.provenance.with_run(*data.files_used(state), plan.leaked)
         network.provenance = msgspec.structs.replace(provenance, fingerprints=fingerprints)
         held_out = sum(plan.runtime.group.all_gather(len(state.val)))
-        needs_stand_ins = procedure.trains_detector and held_out < MIN_HELD_OUT
+        needs_stand_ins = calibrates and held_out < MIN_HELD_OUT
         hooks = [
             ProgressBar(),
-            Validate(folder.model_path, keeps_best=plan.keeps_best, calibrates=procedure.trains_detector),
+            *([StayNear(network)] if keeps_classes else []),
+            Validate(folder.model_path, keeps_best=plan.keeps_best, calibrates=calibrates),
             *([CoolDownOnPlateau()] if budget.timed and plan.keeps_best else []),
             WriteMetrics(folder.metrics_path, folder.curves_path),
             *hooks,

@@ -19,6 +19,7 @@ from frcnn.training.budget import Budget, Clock
 from frcnn.training.data.epochs import epoch_order, repeat_factors
 from frcnn.training.data.loading import Loader
 from frcnn.training.data.views import ViewKey
+from frcnn.training.imprinting import imprint
 from frcnn.training.optimiser import OptimizerStep
 from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError, TrainingError
@@ -101,6 +102,8 @@ class Trainer:
         self.generator = torch.Generator().manual_seed(seed)
         self._bad_steps: list[Sequence[ViewKey]] = []  # the batches since the last finite loss
         self.choose_weights()
+        if not state.visits:
+            imprint(loader, state.train)  # before the processes agree on their first weights
         self.start_optimiser()
 
     def run(self) -> None:
@@ -218,7 +221,7 @@ class Trainer:
         samples = {image: loader.views.samples[image] for image in state.train}
         repeats = repeat_factors(list(samples.values()), self.recipe.repeat_factor_threshold)
         # In multi-scale training an image's view decides its batch, and so is fixed as the epoch begins.
-        is_multi_scale = bool(self.recipe.augmentation.scales)
+        is_multi_scale = bool(self.recipe.augmentation.scales) or not self.recipe.augmentation.enlarges
         fixed = {image: loader.key(image, state.epochs) for image in state.train if is_multi_scale}
         scales = {image: loader.views.scale(key) for image, key in fixed.items()}
         order = epoch_order(samples, repeats, self.recipe.batch_size, self.order_rng, scales)

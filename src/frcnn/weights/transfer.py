@@ -31,6 +31,10 @@ def start_from(network: Network, source: Network, source_name: str) -> None:
     network.load_state_dict(fitting, strict=False)
     network.provenance = source.provenance
 
+    for layer in class_layers:  # a new class starts blank, until `imprint` or training fills it in
+        for weight in layer.parameters():
+            if weight.ndim > 1:
+                weight.detach().zero_()
     source_labels = matching_labels(network.classes, source.classes)
     fits = network.head.copy_classes(source.head, source_labels)
     for name in branches.keys() & source.head.branches.keys():

@@ -73,7 +73,10 @@ class Views(torch.utils.data.Dataset[View]):
     def scale(self, key: ViewKey) -> float:
         """The fraction of the input size that a view has."""
         scales = self.augmentation.scales
-        return scales[(key.image + key.number) % len(scales)] if scales and key.number else 1
+        scale = scales[(key.image + key.number) % len(scales)] if scales and key.number else 1
+        if self.augmentation.enlarges:
+            return scale
+        return min(scale, max(self.samples[key.image].size or ()) / self.input.long_side)
 
     def rendering(self, key: ViewKey) -> Rendering:
         """View 0 is the image as detection sees it. No other is larger: an enlarged one is cropped."""

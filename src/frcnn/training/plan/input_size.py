@@ -1,12 +1,9 @@
 """The two rules that decide a run's input size. The second may trade some of it for a stronger backbone."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from msgspec.structs import replace
 
-from frcnn.config.changes import Changes
 from frcnn.config.presets import DEFAULT_PRESET, PRESETS
 from frcnn.config.spec import InputSpec, ModelSpec
 from frcnn.data.fitting import MIN_SCALE, wanted_input
@@ -24,9 +21,13 @@ _SIZE_TRIALS = 5  # the first pay for warming up, and any may meet a busy moment
 _VIEW_TRIALS = 2
 # A few photos are soon cached at any size, but they need many steps, and a large input slows those too.
 _MIN_PACED_IMAGES = 200
+_MIN_PACED_IF_PRETRAINED = 50
 _PASSES_WHEN_LEARNING = 10  # a backbone that learns runs in every epoch, and backwards too
 _USUAL_INPUT = PRESETS[DEFAULT_PRESET].model.input
-_READ_OF_TWELVE_BLOCKS = (3, 6, 9, 12)
+_BASE = replace(PRESETS["dinov2-base"].model.backbone, layers=(3, 6, 9, 12))
+_BASE_VIEWS_PER_IMAGE = 2
+_USUAL_VIEWS_FOR_BASE = 4500  # the time that it needs, so that a few photos alone bring no slow model
+_MIN_SCALE_FOR_BASE = 0.7  # of the input's side, which may shrink to find that time
 
 
 def input_size(plan: TrainPlan) -> Choice | None:
@@ -55,54 +56,19 @@ def _affordable_input(plan: TrainPlan, wanted: InputSpec) -> InputSpec:
     if wanted.long_side - smallest < wanted.size_divisor:
         return wanted
     network = _network(plan, plan.model)
+    is_pretrained = plan.first_model and not plan.recipe.trained_stages
+    images = max(len(plan.train), _MIN_PACED_IF_PRETRAINED if is_pretrained else _MIN_PACED_IMAGES)
     # Each trial is at the best guess so far, which is quicker and closer than one at the wanted size.
     best = wanted.with_side(smallest)
     for _ in range(_SIZE_TRIALS):
-        spare = _affordable_views(plan, network, best) / max(len(plan.train), _MIN_PACED_IMAGES)
+        spare = _affordable_views(plan, network, best) / images
         side = best.long_side * spare**_SIDE_EXPONENT
         best = wanted.with_side(np.clip(side, best.long_side, wanted.long_side))
     return best
 
 
-class _Backbone(NamedTuple):
-    name: str
-    preset: str
-    cost: float
-    """Its arithmetic for one view, as a multiple of the default backbone's."""
-    usual_views: int
-    """The time that it needs, in views of the default design. So a few photos alone bring no slow model."""
-    views_per_image: int
-    """The views of its own that there must be time for."""
-    min_scale: float
-    """The fraction of the input's side that it may go down to, to find that time."""
-    recipe: Changes
-
-
-_STRONGER = (
-    _Backbone(
-        "all twelve blocks of DINOv2-B",
-        "dinov2-base",
-        cost=4.5,
-        usual_views=6000,
-        views_per_image=2,
-        min_scale=0.7,
-        # A head has learned all that a view teaches after a few epochs, and they are quick beside this.
-        recipe={"cache.time_fraction": 0.7},
-    ),
-    _Backbone(
-        "all twelve blocks of DINOv2-S",
-        DEFAULT_PRESET,
-        cost=4 / 3,
-        usual_views=4000,
-        views_per_image=3,
-        min_scale=1,
-        recipe={},
-    ),
-)
-
-
 def stronger_backbone(plan: TrainPlan) -> Choice | None:
-    """The best backbone that there is time for, if the user has left that choice to the run."""
+    """DINOv2-B if there is time for it, and the user has left that choice to the run."""
     fitted = plan.model.input
     is_free = plan.options.is_default and plan.recipe.fits_data and not plan.options.changes_backbone
     if not (is_free and plan.budget.timed) or plan.recipe.trained_stages or fitted.tile:
@@ -112,32 +78,28 @@ def stronger_backbone(plan: TrainPlan) -> Choice | None:
         network = _network(plan, spec)
         return max(_affordable_views(plan, network, size) for _ in range(_VIEW_TRIALS))
 
-    usual_views = views_of(plan.model, _USUAL_INPUT)
-    for stronger in _STRONGER:
-        if usual_views < stronger.usual_views:
-            continue
-        backbone = replace(PRESETS[stronger.preset].model.backbone, layers=_READ_OF_TWELVE_BLOCKS)
-        min_side = max(stronger.min_scale * fitted.long_side, _USUAL_INPUT.long_side)
-        may_shrink = min_side < fitted.long_side and not plan.options.sets("input.long_side")
-        smallest = fitted.with_side(min_side) if may_shrink else fitted
-        views = views_of(replace(plan.model, backbone=backbone), smallest)
-        if (spare := views / (stronger.views_per_image * len(plan.train))) < 1:
-            continue
-        try:
-            fetch(backbone.weights)
-        except ModelError as error:
-            log.warning("there is time for %s, but %s", stronger.name, error)
-            continue
-        side = smallest.long_side * spare**_SIDE_EXPONENT
-        size = fitted.with_side(side) if side < fitted.long_side else fitted
-        smaller = f" at {size.long_side} pixels" if size != fitted else ""
-        reason = (
-            f"There is time for {stronger.name}{smaller}, with which detection at a given size takes about "
-            f"{stronger.cost:.1f} times as long. "
-            f"To keep to the quicker default, give --preset {DEFAULT_PRESET}."
-        )
-        return Choice({"backbone": backbone, "input": size, **stronger.recipe}, reason)
-    return None
+    if views_of(plan.model, _USUAL_INPUT) < _USUAL_VIEWS_FOR_BASE:
+        return None
+    min_side = max(_MIN_SCALE_FOR_BASE * fitted.long_side, _USUAL_INPUT.long_side)
+    may_shrink = min_side < fitted.long_side and not plan.options.sets("input.long_side")
+    smallest = fitted.with_side(min_side) if may_shrink else fitted
+    views = views_of(replace(plan.model, backbone=_BASE), smallest)
+    if (spare := views / (_BASE_VIEWS_PER_IMAGE * len(plan.train))) < 1:
+        return None
+    try:
+        fetch(_BASE.weights)
+    except ModelError as error:
+        log.warning("there is time for DINOv2-B, but %s", error)
+        return None
+    side = smallest.long_side * spare**_SIDE_EXPONENT
+    size = fitted.with_side(side) if side < fitted.long_side else fitted
+    smaller = f" at {size.long_side} pixels" if size != fitted else ""
+    reason = (
+        f"There is time for all twelve blocks of DINOv2-B{smaller}, with which detection at a given size "
+        f"takes about 3.4 times as long. To keep to the quicker default, give --preset {DEFAULT_PRESET}."
+    )
+    # A head has learned all that a view teaches after a few epochs, and they are quick beside this backbone.
+    return Choice({"backbone": _BASE, "input": size, "cache.time_fraction": 0.7}, reason)
 
 
 def _network(plan: TrainPlan, spec: ModelSpec) -> Network:

@@ -4,17 +4,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from frcnn.config.changes import Changes, is_set, plain_changes, with_changes
-from frcnn.config.presets import DEFAULT_PRESET, Preset, preset_named, recipe_for
+from frcnn.config.presets import DEFAULT_PRESET, PRESETS, Preset, preset_named, recipe_for
+from frcnn.config.spec import BackboneSpec
 from frcnn.model.backbones.choosing import preset_around
 from frcnn.training.data.transformed_views import UserTransform
 from frcnn.utils.console import log
 from frcnn.utils.errors import SettingError
 from frcnn.weights.model_file import read_header
-from frcnn.weights.sources import BUILT_IN_FAST, model_path
+from frcnn.weights.sources import BUILT_IN, BUILT_IN_FAST, model_path
 
 FREE_SETTINGS = ("workers", "checkpoint_seconds")
 """These change no result, so a resumed run may have others."""
 _NOT_STORED = ("transform", "implied", "checks_changes")
+_PRETRAINED = {DEFAULT_PRESET: BUILT_IN, "fast": BUILT_IN_FAST}
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class TrainOptions:
     val_split: str | None = None
     seed: int = 0
     weights: str | None = None
+    keep_classes: bool | None = None
     backbone: str | None = None
     teacher: str | None = None
     unlabelled: str | None = None
@@ -56,11 +59,14 @@ class TrainOptions:
     def changes_backbone(self) -> bool:
         return bool(self.backbone) or any(name.partition(".")[0] == "backbone" for name in self.changes)
 
-    @property
-    def first_model(self) -> str | None:
-        """The trained model that the run starts from. `fast` has one, unless its backbone is changed."""
-        is_fast = self.preset == "fast" and not self.changes_backbone
-        return self.weights or (BUILT_IN_FAST if is_fast else None)
+    def first_model(self, backbone: BackboneSpec) -> str | None:
+        """The trained model that a run starts from. Two presets have one, while they keep its backbone."""
+        preset = self.preset or DEFAULT_PRESET
+        if self.weights or self.changes_backbone or preset not in _PRETRAINED:
+            return self.weights
+        own = PRESETS[preset].model.backbone
+        fits = (backbone.architecture, backbone.layers) == (own.architecture, own.layers)
+        return _PRETRAINED[preset] if fits else None
 
     def sets(self, name: str) -> bool:
         return is_set(name, {**self.implied, **self.changes})

@@ -15,19 +15,18 @@ from frcnn.model.effects import check_for_training
 from frcnn.model.runtime import Runtime
 from frcnn.structures.provenance import Provenance
 from frcnn.training.budget import FOR_CHECKING, Budget
+from frcnn.training.keeping import old_design
 from frcnn.training.plan.data_check import report_data
 from frcnn.training.plan.input_size import input_size, stronger_backbone
 from frcnn.training.plan.options import TrainOptions
 from frcnn.training.plan.splits import checkable_images, choose_splits
 from frcnn.training.plan.train_plan import Choice, TrainPlan
 from frcnn.training.procedure import procedure_of
-from frcnn.utils.console import note
 from frcnn.utils.errors import DatasetError, SettingError
 from frcnn.weights.model_file import read_header
 from frcnn.weights.sources import model_path
 
 _ALL_STAGES = 1000
-_FEW_IMAGES = 30
 _HANDFUL = 10  # with twice as many, stronger views gain nothing
 _VIEWS_OF_A_HANDFUL = 128
 _ZOOM_OF_A_HANDFUL = 3
@@ -49,7 +48,7 @@ def plan_training(
     plan = TrainPlan.as_asked(dataset, options, budget, runtime)
     procedure = procedure_of(plan.preset)
     plan = procedure.prepared(plan)
-    plan = plan.after(trained_stages, mirroring)
+    plan = plan.after(trained_stages, mirroring, old_design)
     if procedure.trains_detector:
         plan = _with_skeleton(plan.after(masks, rotated_boxes, keypoints, mirrored_keypoints))
     if options.transform and (
@@ -61,13 +60,10 @@ def plan_training(
     if options.checks_changes:
         check_for_training(plan.preset, options.changes, has_teacher=bool(options.teacher or options.words))
 
-    unfitted, problems = _split(replace(plan, train=labelled(plan.train)))
+    unfitted, problems = _split(replace(plan, train=labelled(plan.train)).after(all_of_a_few))
     plan = unfitted
     if procedure.trains_detector:
         plan = plan.after(pixel_range, input_size, stronger_backbone, head, views_of_a_handful)
-    # The built-in model is slower, and gains only on photos like its own, so that choice is the user's.
-    if options.is_default and len(plan.train) <= _FEW_IMAGES:
-        note("If these few photos show everyday scenes, --weights builtin may learn more from them.")
     report_data(plan, unfitted.preset, len(dataset.warnings) + problems)
     return procedure.with_inputs(plan)
 
@@ -77,7 +73,7 @@ def _split(plan: TrainPlan) -> tuple[TrainPlan, int]:
     options = plan.options
     checking = plan.budget.share(FOR_CHECKING)
     max_images = plan.runtime.group.from_rank_zero(lambda: checkable_images(plan.train, checking))
-    start = read_header(model_path(options.first_model)).provenance if options.first_model else Provenance()
+    start = read_header(model_path(plan.first_model)).provenance if plan.first_model else Provenance()
     train, val, problems, leaked = choose_splits(
         plan.train,
         options.train_split,
@@ -91,7 +87,7 @@ def _split(plan: TrainPlan) -> tuple[TrainPlan, int]:
 
 
 def trained_stages(plan: TrainPlan) -> Choice | None:
-    if plan.model.backbone.weights or plan.options.first_model:
+    if plan.model.backbone.weights or plan.first_model:
         return None
     reason = "The backbone has random weights, which would stay so if it were frozen."
     return Choice({"trained_stages": _ALL_STAGES}, reason, is_said=False)
@@ -158,6 +154,19 @@ def _with_skeleton(plan: TrainPlan) -> TrainPlan:
         raise DatasetError(f"{plan.train.path} has no keypoints to learn from; leave --keypoints out")
     changes = {"head.keypoint_head.names": skeleton.names, "head.keypoint_head.links": skeleton.links}
     return plan.with_choice(Choice(changes, "The labels name them.", is_said=False))
+
+
+def all_of_a_few(plan: TrainPlan) -> Choice | None:
+    """Held-out images that are too few to pick the weights teach more than they tell."""
+    count = len(plan.train.only_labelled())
+    has_split = plan.options.val_split is not None or "val" in plan.train.splits
+    if has_split or count * plan.recipe.held_out_fraction >= plan.recipe.min_validation_images:
+        return None
+    reason = (
+        "With so few images, none is held out, and so there will be no score. "
+        f"For a rough one, --set held_out_fraction={plan.recipe.held_out_fraction:g}."
+    )
+    return Choice({"held_out_fraction": 0}, reason)
 
 
 def pixel_range(plan: TrainPlan) -> Choice | None:

@@ -60,6 +60,10 @@ class TrainPlan:
         return self.preset.recipe
 
     @property
+    def first_model(self) -> str | None:
+        return self.options.first_model(self.model.backbone)
+
+    @property
     def keeps_best(self) -> bool:
         """Whether validation picks the weights. Otherwise it only reports, and the last are kept."""
         return len(self.val) >= self.recipe.min_validation_images
