@@ -167,12 +167,12 @@ def plan_of(images, side, changes=None):
 
 @pytest.mark.parametrize(
     ("images", "seconds", "side"),
-    [(800, 288, 600), (200, 72, 600), (5, 72, 600), (5, 1, 400), (5, 9999, 900)],
+    [(800, 288, 600), (50, 18, 600), (5, 18, 600), (5, 1, 400), (5, 9999, 900)],
 )
 def test_the_input_is_as_large_as_the_time_allows_and_no_larger_for_a_few_photos(
     images, seconds, side, monkeypatch
 ):
-    # A view of 600 pixels takes 0.36 seconds, so that 200 take 72.
+    # A view of 600 pixels takes 0.36 seconds, so that 50 take 18.
     time_views_as(monkeypatch, lambda spec, size: seconds / (size.long_side / 1000) ** 2)
     chosen = input_size._affordable_input(plan_of(images, 500), InputSpec(900, size_divisor=10))
     assert chosen.long_side == side
@@ -182,7 +182,7 @@ def scaled_preset(monkeypatch, usual_views, images, side, changes=None):
     """The choice on a machine where a view's time grows with the arithmetic and as the side's 2.5th power."""
 
     def affordable_views(spec, size):
-        cost = max(spec.backbone.layers) / 9 * (3 if "base" in spec.backbone.weights else 1)
+        cost = 4 if "base" in spec.backbone.weights else 1
         return usual_views / cost / (size.long_side / 518) ** 2.5
 
     time_views_as(monkeypatch, affordable_views)
@@ -192,15 +192,13 @@ def scaled_preset(monkeypatch, usual_views, images, side, changes=None):
 @pytest.mark.parametrize(
     ("views", "images", "wanted_side", "weights", "blocks", "side"),
     [
-        (3999, 20, 518, "small", 9, 518),
-        (4001, 20, 518, "small", 12, 518),
-        (6001, 20, 518, "base", 12, 518),
+        (4499, 20, 518, "small", 12, 518),
+        (4501, 20, 518, "base", 12, 518),
         (8000, 1000, 518, "base", 12, 518),
         (8000, 1001, 518, "small", 12, 518),
-        (8000, 2001, 518, "small", 9, 518),
         (8000, 1001, 420, "base", 12, 420),
         (8000, 500, 812, "base", 12, 686),  # four views of each at 518 pixels, and so two at 518 * 2**0.4
-        (8000, 500, 1036, "small", 9, 1036),  # such small objects need their pixels more
+        (8000, 500, 1036, "small", 12, 1036),  # such small objects need their pixels more
     ],
 )
 def test_the_backbone_grows_with_the_views_that_there_is_time_for(
@@ -234,7 +232,7 @@ def test_the_reason_for_a_size_survives_a_stronger_backbone_and_a_size_that_stay
     assert plan.reasons["input.long_side"].startswith(expected)
 
 
-def test_a_backbone_that_cannot_be_downloaded_gives_way_to_the_next(monkeypatch, caplog):
+def test_a_backbone_that_cannot_be_downloaded_gives_way_to_the_default(monkeypatch, caplog):
     def only_the_small_one(weights):
         if "base" in weights:
             raise ModelError(f"{weights} could not be downloaded")
@@ -245,21 +243,15 @@ def test_a_backbone_that_cannot_be_downloaded_gives_way_to_the_next(monkeypatch,
 
 
 @pytest.mark.parametrize(
-    ("options", "blocks"),
-    [
-        ({}, 12),
-        ({"preset": "dinov2-small"}, 9),
-        ({"epochs": 1}, 9),
-        ({"changes": {"backbone.layers": [2]}}, 2),
-        ({"changes": {"backbone.layers": [3, 6, 9]}}, 9),
-    ],
+    "options",
+    [{}, {"preset": "dinov2-small"}, {"epochs": 1}, {"changes": {"backbone.layers": [3, 6, 9]}}],
 )
-def test_a_run_scales_up_only_what_the_user_left_to_it(options, blocks, few_shapes, monkeypatch, capsys):
+def test_a_run_scales_up_only_what_the_user_left_to_it(options, few_shapes, monkeypatch, capsys):
+    monkeypatch.setattr(input_size, "fetch", Path)
     time_views_as(monkeypatch, lambda *_: 5000)
-    assert max(planned(few_shapes, **options).model.backbone.layers) == blocks
-    messages = capsys.readouterr().err
-    assert ("time for all twelve blocks of DINOv2-S" in messages) == (blocks == 12)
-    assert ("--weights builtin" in messages) == ("preset" not in options)
+    plan = planned(few_shapes, **options)
+    assert ("base" in plan.model.backbone.weights) == (not options)
+    assert ("time for all twelve blocks of DINOv2-B" in capsys.readouterr().err) == (not options)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def preset_around(name: str, preset_name: str | None) -> Preset:
 
     neck = spec.neck.kind
     if is_isotropic:
-        # As in the default detector, the last quarter of the blocks is left out.
+        # The last quarter of the blocks is left out, to save time.
         depth = len(stage_strides)
         layers = sorted({max(round(depth * quarters / 4), 1) for quarters in (1, 2, 3)})
         neck = "none" if neck == "none" or stage_strides[0] % 2 else "simple_pyramid"
