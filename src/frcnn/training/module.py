@@ -76,6 +76,8 @@ class DetectionModule(nn.Module):
         images = _checked(images)
         if isinstance(targets, Mapping) or len(targets := list(targets)) != len(images) or not images:
             raise SettingError(f"give a list of targets, with one for each of the {len(images)} images")
+        if self.network.spec.head.keypoint_head.enabled:
+            raise SettingError("a module cannot learn keypoints; train such a model with frcnn.train")
         pixels, resizes = self._resized(images)
         wants_masks = self.network.spec.head.mask_head.enabled
         truth = []
