@@ -56,6 +56,8 @@ def read_photos(source: Path) -> Dataset:
 def add_photos(project: Project, dataset: Dataset) -> None:
     """All but the videos."""
     project.add_classes(dataset.classes)
+    if dataset.skeleton:
+        log.warning("the page cannot edit keypoints, so the copies in %s will have none", project.folder)
     root = (dataset.folder or folder_of(dataset.path)).parts
     missing = []
     for sample in dataset.samples:
