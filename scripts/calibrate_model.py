@@ -1,6 +1,5 @@
 """Calibrate a built-in model on labelled photos that it has not seen. Its weights stay as they are.
 
-python scripts/calibrate_model.py builtin DATA --threshold 0.5
 python scripts/calibrate_model.py builtin-fast DATA --threshold 0.33
 """
 

@@ -94,7 +94,7 @@ def _train(
         **plan.options.stored(), runtime=str(plan.runtime), model=network.spec, recipe=plan.recipe
     )
     fingerprints = with_fingerprints_of(plan.train.samples, network.provenance.fingerprints)
-    keeps_classes = bool(plan.options.keep_classes)
+    keeps_classes = procedure.trains_detector and bool(plan.options.keep_classes)
     calibrates = procedure.trains_detector and not keeps_classes  # new photos say little of the old classes
     if keeps_classes:
         plan = replace(plan, train=plan.runtime.group.from_rank_zero(partial(with_old_labels, plan)))
