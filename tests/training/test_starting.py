@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import frcnn
+from frcnn.config.anchors import suit
+from frcnn.config.presets import PRESETS
 from frcnn.data.class_names import matching_labels
 from frcnn.data.dataset import Sample, make_objects
 from frcnn.structures.boxes import Size
@@ -41,6 +43,12 @@ def test_a_class_under_a_new_name_is_found_before_any_real_step(run, shapes, tmp
     detector = frcnn.train(few, tmp_path, weights=run, epochs=1, val_split="none", settings=settings)
     before = frcnn.evaluate(shapes, frcnn.load(run), split="test").per_class["wedge"]["AP50"]
     assert frcnn.evaluate(dataset, detector, split="test").summary["AP50"] > 0.85 * before > 0.5
+
+
+@pytest.mark.parametrize(("sides", "suits"), [([40, 40], True), ([15, 15], False), ([300, 10], False)])
+def test_trained_anchors_are_kept_only_for_objects_that_are_like_them(sides, suits):
+    # The smallest anchor is 28 pixels square, which a square of 15 overlaps by 0.29.
+    assert suit(PRESETS["dinov2-small"].model.head.anchors, np.array([sides], float)) == suits
 
 
 def test_lost_classes_are_named(run, few_shapes, tmp_path, capsys):

@@ -6,9 +6,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from frcnn.config.two_stage_spec import AnchorSpec
-from frcnn.structures.boxes import Floats
+from frcnn.structures.boxes import Floats, iou
 
 _WINDOW = 16
+_SUITABLE_IOU = 0.35
+_SUITED_FRACTION = 0.75
 
 
 def anchor_shapes(sizes: Sequence[float], ratios: Sequence[float], rounding: str = "none") -> Floats:
@@ -30,6 +32,13 @@ def fit_anchors(like: AnchorSpec, sides: Floats) -> AnchorSpec:
     return replace(
         like, sizes=tuple(map(tuple, sizes.round(1).tolist())), ratios=tuple(ratios.round(3).tolist())
     )
+
+
+def suit(anchors: AnchorSpec, sides: Floats) -> bool:
+    """Whether most objects of these [N, 2] sides have an anchor of about their size and shape."""
+    shapes = np.concatenate([anchor_shapes(sizes, anchors.ratios) for sizes in anchors.sizes])
+    overlaps = iou(np.concatenate([-sides, sides], axis=1) / 2, shapes).max(axis=1)
+    return bool(np.mean(overlaps >= _SUITABLE_IOU) >= _SUITED_FRACTION)
 
 
 def _spread(logs: Floats, count: int, min_step: float) -> Floats:

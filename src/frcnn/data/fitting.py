@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec.structs import replace
 
-from frcnn.config.anchors import fit_anchors
+from frcnn.config.anchors import fit_anchors, suit
 from frcnn.config.head_spec import DenseSpec
 from frcnn.config.presets import Preset
 from frcnn.config.spec import MIN_TILE, InputSpec, ModelSpec
@@ -71,8 +71,11 @@ def audited_input(preset: Preset, dataset: Dataset) -> InputSpec:
     return wanted_input(preset.model.input, labelled, by_class=preset.recipe.fits_rare_classes)
 
 
-def fit_to_objects(spec: ModelSpec, dataset: Dataset) -> ModelSpec:
-    """Give a specification anchors that cover the objects, and proposals enough for a crowded image."""
+def fit_to_objects(spec: ModelSpec, dataset: Dataset, *, is_trained: bool = False) -> ModelSpec:
+    """Give a specification anchors that cover the objects, and proposals enough for a crowded image.
+
+    A trained RPN keeps its anchors if they will do, since it needs many steps to get used to others.
+    """
     counts = np.array([len(sample.objects) for sample in dataset.samples], float)
     if spec.input.tile:  # objects flock, so a tile may hold a few times its share
         counts *= np.minimum(4 * spec.input.tile**2 / dataset.sizes().prod(axis=1), 1)
@@ -90,5 +93,8 @@ def fit_to_objects(spec: ModelSpec, dataset: Dataset) -> ModelSpec:
         post_nms_top_k=max(rpn.post_nms_top_k, enough),
         post_nms_top_k_train=max(rpn.post_nms_top_k_train, enough),
     )
-    anchors = fit_anchors(spec.head.anchors, input_sides(dataset, dataset.all_objects(), spec.input))
+    anchors = spec.head.anchors
+    object_sides = input_sides(dataset, dataset.all_objects(), spec.input)
+    if not (is_trained and suit(anchors, object_sides)):
+        anchors = fit_anchors(anchors, object_sides)
     return replace(spec, head=replace(spec.head, rpn=rpn, anchors=anchors))

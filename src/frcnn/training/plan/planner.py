@@ -182,7 +182,8 @@ def head(plan: TrainPlan) -> Choice | None:
     if not plan.recipe.fits_data:
         return None
     reason = "Anchors suit the objects' sizes, and caps on boxes suit the most crowded images."
-    return Choice({"head": fit_to_objects(plan.model, plan.train).head}, reason, is_said=False)
+    fitted = fit_to_objects(plan.model, plan.train, is_trained=bool(plan.first_model))
+    return Choice({"head": fitted.head}, reason, is_said=False)
 
 
 def views_of_a_handful(plan: TrainPlan) -> Choice | None:
