@@ -61,7 +61,9 @@ def official(folder, protocol):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize(
+    "protocol", [name for name in PROTOCOLS if name != "dota"]
+)  # see test_rotated_scores
 def test_generated_files_get_the_official_figures(protocol, seed, tmp_path):
     WRITERS[protocol](tmp_path, seed)
     _, truth, detections, _ = CALLS[protocol]

@@ -105,7 +105,7 @@ def test_boxes_are_never_scored_in_place_of_masks(case, few_shapes, detector, cl
         ((truth, lines), {}, "without masks"),
         ((few_shapes, detector), {}, "has no outlines"),
         ((truth, found), {"protocol": "caltech"}, "rules are about boxes"),
-        ((truth, found), {"iou_type": "mask"}, "must be bbox for boxes or segm"),
+        ((truth, found), {"iou_type": "mask"}, "must be bbox"),
     ]:
         with pytest.raises(frcnn.FrcnnError, match=message):
             frcnn.evaluate(*arguments, **{"iou_type": "segm"} | options)

@@ -11,6 +11,8 @@ from PIL import Image
 
 import frcnn
 from blobs import decoded, encoded
+from frcnn.data.dataset import Sample, make_objects
+from frcnn.labelling.mending import _with_box
 from layouts import contents, write_coco, write_voc
 
 HEADER = "image,kind,score,class,x1,y1,x2,y2,new_class,new_x1,new_y1,new_x2,new_y2,decision\n"
@@ -44,6 +46,13 @@ def apply(tmp_path, monkeypatch, cli):
         )
 
     return convert
+
+
+def test_a_rotated_box_moves_with_its_envelope(tmp_path):
+    diamond = [[5, 0], [10, 5], [5, 10], [0, 5]]
+    sample = Sample(0, tmp_path, tmp_path, make_objects([[0, 0, 10, 10]], [0], corners=[diamond]))
+    moved = _with_box(sample, 0, np.array([20.0, 0, 40, 20]))
+    assert moved.objects["corners"].tolist() == [[[30, 0], [40, 10], [30, 20], [20, 10]]]
 
 
 def as_a_spreadsheet_saves_it(text):

@@ -142,6 +142,7 @@ def _with_box(sample: Sample, row: int, box: Floats) -> Sample:
             area *= growth
     record["area_is_stated"] &= shape is not None
     record["area"] = area if record["area_is_stated"] else width * height
+    record["corners"] = box[:2] + (record["corners"] - record["box"][:2]) * sides(box) / sides(record["box"])
     record["box"] = box
     record["sides"] = width, height
     record["height"] = height
