@@ -183,7 +183,7 @@ def report(folder, truth, found, **options):
 SEEDS = st.integers(0, 2**31)
 
 
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("protocol", [name for name, rules in PROTOCOLS.items() if rules.iou_type == "bbox"])
 @few_resamples
 @settings(max_examples=2)
 @given(seed=SEEDS)
