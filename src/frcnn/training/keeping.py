@@ -26,7 +26,7 @@ from frcnn.weights.sources import model_path
 
 _DOUBTFUL = 0.5  # of the old model's threshold; what scores between the two is neither object nor background
 _SAME_OBJECT = 0.5  # the IoU
-_PULL = 0.1  # of the way back to the old weights, in a step at the peak learning rate
+_PULL = 0.25  # of the way back to the old weights, in a step at the peak learning rate
 
 
 def with_old_classes(dataset: Dataset, options: TrainOptions) -> Dataset:
