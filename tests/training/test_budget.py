@@ -192,8 +192,9 @@ def scaled_preset(monkeypatch, usual_views, images, side, changes=None):
 @pytest.mark.parametrize(
     ("views", "images", "wanted_side", "weights", "blocks", "side"),
     [
-        (4499, 20, 518, "small", 12, 518),
-        (4501, 20, 518, "base", 12, 518),
+        (8000, 199, 518, "small", 12, 518),
+        (4499, 200, 518, "small", 12, 518),
+        (4501, 200, 518, "base", 12, 518),
         (8000, 1000, 518, "base", 12, 518),
         (8000, 1001, 518, "small", 12, 518),
         (8000, 1001, 420, "base", 12, 420),
@@ -238,7 +239,7 @@ def test_a_backbone_that_cannot_be_downloaded_gives_way_to_the_default(monkeypat
             raise ModelError(f"{weights} could not be downloaded")
 
     monkeypatch.setattr(input_size, "fetch", only_the_small_one)
-    assert scaled_preset(monkeypatch, 1e6, 20, 518).model.backbone.weights == "facebook/dinov2-small"
+    assert scaled_preset(monkeypatch, 1e6, 200, 518).model.backbone.weights == "facebook/dinov2-small"
     assert "DINOv2-B, but facebook/dinov2-base could not be downloaded" in caplog.text
 
 
@@ -248,6 +249,7 @@ def test_a_backbone_that_cannot_be_downloaded_gives_way_to_the_default(monkeypat
 )
 def test_a_run_scales_up_only_what_the_user_left_to_it(options, few_shapes, monkeypatch, capsys):
     monkeypatch.setattr(input_size, "fetch", Path)
+    monkeypatch.setattr(input_size, "_MIN_IMAGES_FOR_BASE", 1)
     time_views_as(monkeypatch, lambda *_: 5000)
     plan = planned(few_shapes, **options)
     assert ("base" in plan.model.backbone.weights) == (not options)

@@ -26,7 +26,8 @@ _PASSES_WHEN_LEARNING = 10  # a backbone that learns runs in every epoch, and ba
 _USUAL_INPUT = PRESETS[DEFAULT_PRESET].model.input
 _BASE = replace(PRESETS["dinov2-base"].model.backbone, layers=(3, 6, 9, 12))
 _BASE_VIEWS_PER_IMAGE = 2
-_USUAL_VIEWS_FOR_BASE = 4500  # the time that it needs, so that a few photos alone bring no slow model
+_MIN_IMAGES_FOR_BASE = 200  # it has no pretrained heads, which a few photos need most
+_USUAL_VIEWS_FOR_BASE = 4500  # the time that it needs, so that a small dataset alone brings no slow model
 _MIN_SCALE_FOR_BASE = 0.7  # of the input's side, which may shrink to find that time
 
 
@@ -78,7 +79,7 @@ def stronger_backbone(plan: TrainPlan) -> Choice | None:
         network = _network(plan, spec)
         return max(_affordable_views(plan, network, size) for _ in range(_VIEW_TRIALS))
 
-    if views_of(plan.model, _USUAL_INPUT) < _USUAL_VIEWS_FOR_BASE:
+    if len(plan.train) < _MIN_IMAGES_FOR_BASE or views_of(plan.model, _USUAL_INPUT) < _USUAL_VIEWS_FOR_BASE:
         return None
     min_side = max(_MIN_SCALE_FOR_BASE * fitted.long_side, _USUAL_INPUT.long_side)
     may_shrink = min_side < fitted.long_side and not plan.options.sets("input.long_side")
