@@ -15,6 +15,7 @@ from typer import Argument, Option
 
 from frcnn.api.labelling import labelling, next_photos
 from frcnn.api.words import as_words
+from frcnn.cli.listening import listen_on
 from frcnn.cli.options import (
     AsJson,
     Device,
@@ -28,7 +29,7 @@ from frcnn.config.changes import with_changes
 from frcnn.config.presets import DEFAULT_PRESET, preset_named
 from frcnn.config.published import RELEASED
 from frcnn.utils.console import note
-from frcnn.utils.errors import ModelError, SettingError, needing_extra
+from frcnn.utils.errors import ModelError, needing_extra
 
 _SHUTDOWN_SECONDS = 5
 
@@ -65,16 +66,8 @@ def label(
     with_changes(preset_named(DEFAULT_PRESET), changes)
     if model and not (words or model.exists() or str(model) in ("builtin", "builtin-fast", *RELEASED)):
         raise ModelError(f"{model} does not exist")
-    try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
-    except OSError as error:
-        raise SettingError(
-            f"cannot listen on {host}, port {port}: {error.strerror}; change --host or --port"
-        ) from error
     with ExitStack() as stack:
-        stack.enter_context(listener).setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener = stack.enter_context(listen_on(host, port))
         opening = labelling(
             photos,
             out,

@@ -2,15 +2,15 @@
 
 import os
 import signal
-import socket
 from dataclasses import replace
 from typing import Annotated
 
 from typer import Option
 
+from frcnn.cli.listening import listen_on
 from frcnn.cli.options import Masks, ModelOptions, with_model_options
 from frcnn.utils.console import note
-from frcnn.utils.errors import SettingError, needing_extra
+from frcnn.utils.errors import needing_extra
 
 _SHUTDOWN_SECONDS = 5  # for the requests under way, of which a stalled upload would take a minute
 
@@ -33,17 +33,7 @@ def serve(
 
         from frcnn.server.app import Limits, create_app
 
-    try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
-    except OSError as error:
-        raise SettingError(
-            f"cannot listen on {host}, port {port}: {error.strerror}; change --host or --port"
-        ) from error
-    with listener:
-        # asyncio leaves this out for such a socket, and an answer's body would wait for an acknowledgement.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with listen_on(host, port) as listener:
         detector = replace(options, masks=masks).load()
         app = create_app(detector, Limits(queue, int(max_megabytes * 1e6), int(max_megapixels * 1e6)))
         note(f"Serving on http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
