@@ -15,13 +15,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from peers import agreeing, agreeing_masks, detections_of, spread, torchvision_model
+from peers import agreeing, agreeing_keypoints, agreeing_masks, detections_of, spread, torchvision_model
 
 DETECTRON2 = {
     "faster_rcnn_R_50_FPN_1x": "pkl",
     "faster_rcnn_R_50_C4_1x": "pth",
     "mask_rcnn_R_50_FPN_1x": "pkl",
+    "keypoint_rcnn_R_50_FPN_1x": "pkl",
 }
+TASKS = {"faster": "Detection", "mask": "InstanceSegmentation", "keypoint": "Keypoints"}
 
 
 def run_detectron2(folder, photos, names):
@@ -32,7 +34,7 @@ def run_detectron2(folder, photos, names):
     images = [np.array(photo)[..., ::-1] for photo in photos]
     for name in names:
         torch.manual_seed(0)
-        suffix, task = DETECTRON2[name], "InstanceSegmentation" if "mask" in name else "Detection"
+        suffix, task = DETECTRON2[name], TASKS[name.partition("_")[0]]
         config = model_zoo.get_config(f"COCO-{task}/{name}.yaml")
         config.MODEL.DEVICE, config.MODEL.WEIGHTS = "cpu", ""
         predictor = DefaultPredictor(config)
@@ -49,7 +51,7 @@ def run_detectron2(folder, photos, names):
         found = [predictor(image)["instances"] for image in images]
         for number, image in enumerate(found):
             columns = [image.pred_boxes.tensor, image.scores, image.pred_classes]
-            columns += [image.pred_masks] if image.has("pred_masks") else []
+            columns += [image.get(field) for field in ("pred_masks", "pred_keypoints") if image.has(field)]
             np.savez(folder / f"{name}-{number}.npz", *(column.numpy() for column in columns))
 
 
@@ -59,13 +61,17 @@ def compare(checkpoint, preset, photos, expected):
     frcnn.import_model(checkpoint, model := checkpoint.with_suffix(".safetensors"), preset=preset)
     detector = frcnn.load(model, device="cpu", precision="float32")
     most = 200 if checkpoint.stem.startswith("ssd") else 100
-    found, boxes, masks = detector.detect_many(photos, 0.05, max_detections=most), [], []
-    for (their_boxes, scores, labels, *their_masks), ours in zip(expected, found, strict=True):
+    found = detector.detect_many(photos, 0.05, max_detections=most)
+    boxes, masks, points = [], [], []
+    for (their_boxes, scores, labels, *extras), ours in zip(expected, found, strict=True):
         boxes += agreeing(their_boxes, scores, labels, ours)
-        masks += agreeing_masks(their_boxes, labels, *their_masks, ours) if their_masks else []
+        if "mask" in checkpoint.stem:
+            masks += agreeing_masks(their_boxes, labels, *extras, ours)
+        if "keypoint" in checkpoint.stem:
+            points += agreeing_keypoints(their_boxes, *extras, ours)
     scores = np.concatenate([theirs[1] for theirs in expected])
     cells = [checkpoint.name, len(boxes), f"{min(scores):.2f} to {max(scores):.2f}"]
-    cells += [f"{np.mean(same):.1%}" if same else "" for same in (boxes, masks)]
+    cells += [f"{np.mean(same):.1%}" if same else "" for same in (boxes, masks, points)]
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
@@ -82,8 +88,8 @@ def main():
         return run_detectron2(options.write_to, photos, of_detectron2)
     from frcnn.config.published import RELEASED
 
-    print("| Checkpoint | Their boxes | Their scores | That we have too | With the same mask |")
-    print("| --- | --- | --- | --- | --- |")
+    print("| Checkpoint | Their boxes | Their scores | That we have too | The same mask | The same points |")
+    print("| --- | --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         if options.detectron2:

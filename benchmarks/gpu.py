@@ -29,7 +29,8 @@ from frcnn.api.models import as_detector
 from frcnn.config.changes import with_changes
 from frcnn.config.presets import MASKS, preset_named
 from frcnn.config.recipe import Augmentation, Recipe
-from frcnn.data.dataset import Sample, make_objects
+from frcnn.data.dataset import Sample
+from frcnn.data.objects import make_objects
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.structures.boxes import Size

@@ -17,7 +17,8 @@ import numpy as np
 from scipy.special import expit
 
 import frcnn
-from frcnn.data.dataset import Dataset, Sample, by_image, make_objects
+from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.objects import by_image, make_objects
 from frcnn.evaluation.analysis.comparison import MIN_IMAGES, compare_estimates
 from frcnn.evaluation.analysis.intervals import estimate, interval
 from frcnn.evaluation.inputs import EvaluationInput, evaluation_input

@@ -21,7 +21,7 @@ import numpy as np
 import frcnn
 from frcnn.api.review import mend_dataset
 from frcnn.data.cleaning import clean
-from frcnn.data.dataset import by_image, is_ordinary, make_objects
+from frcnn.data.objects import by_image, is_ordinary, make_objects
 from frcnn.labelling.cross_validation import held_out_detections
 from frcnn.labelling.ranking import rank_suspects
 from frcnn.labelling.suspects import Kind

@@ -17,7 +17,8 @@ from PIL import Image
 
 from frcnn.api.conversion import SAMPLE_PHOTO
 from frcnn.config.presets import DEFAULT_PRESET, PRESETS
-from frcnn.data.dataset import Sample, make_objects
+from frcnn.data.dataset import Sample
+from frcnn.data.objects import make_objects
 from frcnn.model.runtime import Runtime
 from frcnn.structures.boxes import Size
 from frcnn.training.data.loading import Loader

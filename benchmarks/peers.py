@@ -13,6 +13,7 @@ DEVIATIONS = {
     "mask_fcn_logits": 3,
     "predictor": 3,
     "kps_score_lowres": 3,
+    "score_lowres": 3,
 }
 SSD_DEVIATIONS = {"head.classification_head.module_list": 1.5, "head.regression_head.module_list": 1}
 
@@ -73,11 +74,12 @@ def as_tensor(photo):
 
 
 def detections_of(model, photo):
-    """A torchvision model's boxes, scores and labels, and its masks if it gives them."""
+    """A torchvision model's boxes, scores and labels, and its masks or keypoints if it gives them."""
     with torch.inference_mode():
         (found,) = model([as_tensor(photo)])
-    masks = [found["masks"][:, 0] > 0.5] if "masks" in found else []
-    return [column.numpy() for column in (found["boxes"], found["scores"], found["labels"], *masks)]
+    extras = [found["masks"][:, 0] > 0.5] if "masks" in found else []
+    extras += [found["keypoints"]] if "keypoints" in found else []
+    return [column.numpy() for column in (found["boxes"], found["scores"], found["labels"], *extras)]
 
 
 def agreeing(boxes, scores, labels, found):
@@ -101,11 +103,9 @@ def agreeing_masks(boxes, labels, masks, found):
     return [(theirs & ours).sum() >= 0.98 * (theirs | ours).sum() for theirs, ours in pairs]
 
 
-def agreeing_keypoints(model, photo, found):
-    """For each of a torchvision model's keypoints, whether our nearest detection has it within a pixel."""
+def agreeing_keypoints(boxes, keypoints, found):
+    """For each of a peer's [N, K, 3] keypoints, whether our nearest detection has it within a pixel."""
     from frcnn.structures.boxes import iou
 
-    with torch.inference_mode():
-        (theirs,) = model([as_tensor(photo)])
-    ours = found.keypoints[iou(theirs["boxes"].numpy(), found.boxes).argmax(axis=1)]
-    return np.linalg.norm((ours - theirs["keypoints"].numpy())[..., :2], axis=2) <= 1
+    ours = found.keypoints[iou(boxes, found.boxes).argmax(axis=1)]
+    return (np.linalg.norm((ours - keypoints)[..., :2], axis=2) <= 1).ravel().tolist()

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import frcnn
-from frcnn.data.dataset import Dataset, Sample, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.editing import without_background_class
+from frcnn.data.objects import make_objects
 from shapes import SMALL_DENSE_MODEL, as_options
 
 

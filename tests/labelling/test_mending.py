@@ -11,7 +11,8 @@ from PIL import Image
 
 import frcnn
 from blobs import decoded, encoded
-from frcnn.data.dataset import Sample, make_objects
+from frcnn.data.dataset import Sample
+from frcnn.data.objects import make_objects
 from frcnn.labelling.mending import _with_box
 from layouts import contents, write_coco, write_voc
 

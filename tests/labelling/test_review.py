@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 import frcnn
 from frcnn.data.cleaning import clean
-from frcnn.data.dataset import Dataset, Sample, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.detections import Detections
+from frcnn.data.objects import make_objects
 from frcnn.labelling import cross_validation
 from frcnn.labelling.cross_validation import deal, fold_count
 from frcnn.labelling.ranking import rank_suspects

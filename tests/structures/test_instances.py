@@ -12,7 +12,8 @@ from PIL import Image
 import frcnn
 from frcnn.config.recipe import Augmentation
 from frcnn.config.spec import InputSpec
-from frcnn.data.dataset import NO_SHAPE, Dataset, Sample, make_objects
+from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.objects import NO_SHAPE, make_objects
 from frcnn.inference.backend import Backend
 from frcnn.structures.boxes import Size
 from frcnn.structures.instances import Instances, concatenate, per_instance, transformed

@@ -11,7 +11,8 @@ from frcnn.config.changes import with_changes
 from frcnn.config.presets import PRESETS
 from frcnn.config.recipe import Augmentation, Caching, Recipe
 from frcnn.data.cleaning import clean
-from frcnn.data.dataset import Sample, make_objects
+from frcnn.data.dataset import Sample
+from frcnn.data.objects import make_objects
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime

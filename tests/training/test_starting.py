@@ -10,7 +10,8 @@ import frcnn
 from frcnn.config.anchors import suit
 from frcnn.config.presets import PRESETS
 from frcnn.data.class_names import matching_labels
-from frcnn.data.dataset import Sample, make_objects
+from frcnn.data.dataset import Sample
+from frcnn.data.objects import make_objects
 from frcnn.structures.boxes import Size
 from frcnn.training.keeping import _completed
 from frcnn.weights.model_file import load_model

@@ -9,8 +9,9 @@ from scipy import ndimage
 
 import frcnn
 from frcnn.config.spec import InputSpec
-from frcnn.data.dataset import Dataset, Sample, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.fitting import wanted_input
+from frcnn.data.objects import make_objects
 from frcnn.inference.backend import Backend
 from frcnn.structures.boxes import Size
 from frcnn.structures.instances import Instances

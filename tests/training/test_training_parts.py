@@ -14,8 +14,9 @@ from frcnn.config.presets import PRESETS, preset_named
 from frcnn.config.recipe import Augmentation, Caching, Recipe
 from frcnn.config.spec import InputSpec
 from frcnn.data.cleaning import clean
-from frcnn.data.dataset import Dataset, Sample, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.fitting import audited_input, fit_to_objects, wanted_input
+from frcnn.data.objects import make_objects
 from frcnn.structures.boxes import Size
 from frcnn.training.data.cache import FeatureCache
 from frcnn.training.data.epochs import epoch_order, repeat_factors

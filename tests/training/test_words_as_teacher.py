@@ -120,4 +120,4 @@ def test_the_rarer_word_wins_a_box_and_a_faint_word_gets_a_lower_threshold():
     labels = with_one_word_each([fish, both, PseudoLabels("c", (9, 9), [], [], [])])
     assert [image.names for image in labels] == [["fish"] * 19, ["shark"], []]
     np.testing.assert_array_equal(labels[1].boxes, boxes[:1])
-    assert word_thresholds(labels, Distillation(threshold=0.35)) == {"fish": 0.35, "shark": 0.2}
+    assert word_thresholds(labels, Distillation(threshold=0.35)) == {"fish": 0.35, "shark": 0.6 * 0.4}

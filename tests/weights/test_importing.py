@@ -75,8 +75,9 @@ def test_an_imported_keypoint_rcnn_gives_the_points_of_torchvision(tmp_path):
     settings = OUR_SIZE | {"head.rpn.post_nms_top_k": 5}
     frcnn.import_model(tmp_path / "in.pth", tmp_path / "m.safetensors", settings=settings)
     found = frcnn.load(tmp_path / "m.safetensors", device="cpu", precision="float32").detect(PHOTO, 0.05)
-    agree = agreeing_keypoints(model, PHOTO, found)
-    assert agree.size >= 34 and agree.mean() >= 0.99
+    boxes, _, _, keypoints = detections_of(model, PHOTO)
+    agree = agreeing_keypoints(boxes, keypoints, found)
+    assert len(agree) >= 34 and np.mean(agree) >= 0.99
     assert found.skeleton.names[1] == "left_eye"
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.api.datasets import as_dataset
-from frcnn.data.dataset import Dataset, Sample, by_image, corners_of, has_corners, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.detections import Detections, compacted, skeleton_of
 from frcnn.data.export import export, guard_export, refuse_other_data
 from frcnn.data.files import walk
+from frcnn.data.objects import by_image, corners_of, has_corners, make_objects
 from frcnn.data.writers import WRITERS
 from frcnn.data.writers.common import ImagePaths
 from frcnn.evaluation.results import NameResolver, collect, read_class_map

@@ -16,8 +16,8 @@ from frcnn.inference.sources import is_video
 from frcnn.utils.errors import DatasetError, SettingError
 from frcnn.utils.outputs import is_ours
 
-_THRESHOLDS = {"distillation.threshold": 0.35, "distillation.ignored_threshold": 0.15}
-_SIDE = 364  # at which DINOv2's grid is about as fine as OWL-ViT's
+_THRESHOLDS = {"distillation.threshold": 0.5, "distillation.ignored_threshold": 0.15}
+_SIDE = 322  # at which DINOv2's grid is about as fine as OWL-ViT's 24 cells
 
 
 def as_words(given: str | Sequence[str]) -> tuple[str, ...]:
@@ -67,7 +67,7 @@ def with_words(dataset: Dataset, words: Sequence[str]) -> Dataset:
 
 
 def changes_for_words(dataset: Dataset, *, is_default_design: bool) -> dict[str, object]:
-    """A zero-shot teacher is less sure than a trained one, and its labels alone call for no large input."""
+    """A zero-shot teacher has more doubtful boxes than a trained one, and they call for no large input."""
     has_labels = any(sample.labelled and "test" not in sample.splits for sample in dataset.samples)
     return {**_THRESHOLDS, **({"input.long_side": _SIDE} if is_default_design and not has_labels else {})}
 

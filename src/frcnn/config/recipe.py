@@ -46,7 +46,7 @@ class Caching(Settings, frozen=True):
 
 
 class Distillation(Settings, frozen=True):
-    """How `--teacher` labels the images of `--unlabelled`. `--words` lowers these to 0.35 and 0.15."""
+    """How `--teacher` labels the images of `--unlabelled`. With `--words` these are 0.5 and 0.15."""
 
     threshold: Fraction = 0.45
     """In an unlabelled image, a detection with this score counts as an object."""

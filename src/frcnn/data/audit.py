@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 import numpy as np
 
 from frcnn.config.spec import InputSpec
-from frcnn.data.dataset import Dataset, Objects, Sample
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.fitting import input_sides
 from frcnn.data.groups import NO_IMAGE, Groups
+from frcnn.data.objects import Objects
 from frcnn.data.problems import Fault, Problem
 from frcnn.structures.boxes import Flags
 from frcnn.utils.iteration import grouped

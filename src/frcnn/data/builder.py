@@ -11,12 +11,13 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 
 from frcnn.data.attributes import NO_ATTRIBUTES, Attributes, Value, attributes_of, is_true
-from frcnn.data.dataset import NO_OBJECTS, NO_SHAPE, Dataset, Objects, Sample, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.data.files import as_seen, folded, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.geometry import NoAreaError, Point, envelope, quadrilateral
 from frcnn.data.images import is_image
+from frcnn.data.objects import NO_OBJECTS, NO_SHAPE, Objects, make_objects
 from frcnn.data.problems import first_of_many
 from frcnn.structures.boxes import Floats, Size
 from frcnn.structures.keypoints import Skeleton

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from frcnn.data.dataset import Dataset, Sample, by_image, has_corners
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.images import ImageHeader, inspect_image, size_if_readable, thumbnail
+from frcnn.data.objects import by_image, has_corners
 from frcnn.data.outlines import load_outlines, without_outlines
 from frcnn.data.problems import Fault, Problem, first_of_many
 from frcnn.structures.boxes import Flags, Floats, sides

@@ -13,10 +13,11 @@ import numpy as np
 from frcnn.config.spec import PixelRange
 from frcnn.data.attributes import NO_ATTRIBUTES
 from frcnn.data.class_names import CLASS_LISTS, class_list
-from frcnn.data.dataset import FRACTIONS, Dataset, box_areas, has_corners, has_keypoints, is_ordinary
+from frcnn.data.dataset import FRACTIONS, Dataset
 from frcnn.data.files import as_file_name, folder_of, walk
 from frcnn.data.image_files import opened
 from frcnn.data.images import SUFFIXES, inspect_image, is_image, pixel_range_of, read_image
+from frcnn.data.objects import box_areas, has_corners, has_keypoints, is_ordinary
 from frcnn.data.outlines import has_outline, with_mask_areas
 from frcnn.data.writers import Writer, yolo
 from frcnn.structures.corners import squared

@@ -8,7 +8,8 @@ from frcnn.config.head_spec import DenseSpec
 from frcnn.config.presets import Preset
 from frcnn.config.spec import MIN_TILE, InputSpec, ModelSpec
 from frcnn.config.two_stage_spec import PROPOSALS_PER_OBJECT, TwoStageSpec
-from frcnn.data.dataset import Dataset, Objects
+from frcnn.data.dataset import Dataset
+from frcnn.data.objects import Objects
 from frcnn.structures.boxes import Floats, sides
 
 # The input is made large enough that all but this fraction of the objects measure this many pixels.

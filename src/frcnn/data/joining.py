@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from frcnn.data.attributes import NO_ATTRIBUTES
-from frcnn.data.dataset import NO_SHAPE, OBJECT, Dataset, Objects, Sample
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.deferred import DeferredShapes, LazyShape
+from frcnn.data.objects import NO_SHAPE, OBJECT, Objects
 from frcnn.structures.boxes import Flags
 from frcnn.structures.keypoints import Skeleton
 from frcnn.utils.console import note

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from frcnn.data.dataset import NO_KEYPOINTS, Dataset, Sample, has_keypoints
+from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.objects import NO_KEYPOINTS, has_keypoints
 
 
 def are_any_labelled(dataset: Dataset) -> bool:

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from frcnn.data.dataset import NO_SHAPE, Dataset, Objects, Sample, has_corners
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.deferred import DeferredShapes
+from frcnn.data.objects import NO_SHAPE, Objects, has_corners
 from frcnn.data.problems import Fault, Problem
 from frcnn.structures import rle
 from frcnn.structures.boxes import MAX_PIXELS, Flags, Floats, clip, iou

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from frcnn.data.dataset import Dataset, Objects, Sample, corners_of, has_corners
+from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.objects import Objects, corners_of, has_corners
 from frcnn.data.outlines import has_outline
 from frcnn.structures.boxes import Flags, Size, area
 from frcnn.structures.corners import envelopes, rotated_area, smallest_rectangle

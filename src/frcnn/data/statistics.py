@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from frcnn.config.anchors import anchor_shapes
 from frcnn.config.spec import ModelSpec
 from frcnn.config.two_stage_spec import AnchorSpec
-from frcnn.data.dataset import FRACTIONS, Dataset, Objects, is_ordinary
+from frcnn.data.dataset import FRACTIONS, Dataset
 from frcnn.data.fitting import fit_to_objects, input_sides, wanted_input
+from frcnn.data.objects import Objects, is_ordinary
 from frcnn.data.outlines import has_outline
 from frcnn.data.rotated import is_turned
 from frcnn.structures.boxes import SIZES, Floats, sides

@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.data.dataset import LabelledImage, Objects, make_objects
+from frcnn.data.dataset import LabelledImage
 from frcnn.data.detections import Detections
+from frcnn.data.objects import Objects, make_objects
 from frcnn.data.pixels import is_tensor
 from frcnn.structures.boxes import Floats, Ints, Size
 from frcnn.structures.corners import clockwise

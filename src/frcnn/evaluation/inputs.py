@@ -6,7 +6,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.data.dataset import Dataset, Objects, Sample
+from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.objects import Objects
 from frcnn.evaluation.keypoints import true_keypoints
 from frcnn.evaluation.masks import has_field, true_masks
 from frcnn.evaluation.matching import places_in_runs

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.data.dataset import Dataset, Objects, has_keypoints
+from frcnn.data.dataset import Dataset
 from frcnn.data.keypoints import are_any_labelled
+from frcnn.data.objects import Objects, has_keypoints
 from frcnn.evaluation.masks import with_fields
 from frcnn.structures.boxes import Floats, Ints
 from frcnn.structures.keypoints import COCO_PERSON, Skeleton

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from frcnn.data.cleaning import with_sizes
-from frcnn.data.dataset import FRACTIONS, Dataset, Objects, Sample, box_areas
+from frcnn.data.dataset import FRACTIONS, Dataset, Sample
 from frcnn.data.geometry import corners
+from frcnn.data.objects import Objects, box_areas
 from frcnn.data.outlines import has_outline, load_outlines
 from frcnn.data.problems import summarise
 from frcnn.evaluation.matching import run_starts

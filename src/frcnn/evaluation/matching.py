@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.data.dataset import box_areas
+from frcnn.data.objects import box_areas
 from frcnn.structures.boxes import Flags, Floats, Ints, intersection, ratio
 
 Overlap = Callable[[NDArray[np.void], NDArray[np.void]], Callable[[Ints, Ints], Floats]]

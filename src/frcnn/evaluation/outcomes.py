@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.data.dataset import Dataset, Objects, box_areas
+from frcnn.data.dataset import Dataset
+from frcnn.data.objects import Objects, box_areas
 from frcnn.evaluation.inputs import EvaluationInput, places_in_images
 from frcnn.evaluation.masks import detected_areas
 from frcnn.evaluation.matching import NO_MATCH, Pairs, match, overlapping_pairs, places_in_runs, stable_order

@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from frcnn.data.class_names import common_spelling
-from frcnn.data.dataset import BOX_FIELDS, FRACTIONS, Dataset, box_records
+from frcnn.data.dataset import FRACTIONS, Dataset
 from frcnn.data.detections import Detections
 from frcnn.data.files import folded, read_lines, read_yaml, unescaped
 from frcnn.data.formats.coco import Id, look_up_indices
 from frcnn.data.images import inspect_image
+from frcnn.data.objects import BOX_FIELDS, box_records
 from frcnn.data.tables import read_pairs
 from frcnn.evaluation.image_index import ImageIndex
 from frcnn.evaluation.keypoints import with_keypoints

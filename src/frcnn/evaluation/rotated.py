@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from frcnn.data.cleaning import with_sizes
-from frcnn.data.dataset import Dataset, Objects, corners_of
+from frcnn.data.dataset import Dataset
+from frcnn.data.objects import Objects, corners_of
 from frcnn.data.outlines import load_outlines
 from frcnn.data.problems import summarise
 from frcnn.data.rotated import with_corners_from_outlines

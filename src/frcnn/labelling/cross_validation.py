@@ -12,7 +12,8 @@ import torch
 
 from frcnn.config.changes import Changes, with_changes
 from frcnn.config.presets import DEFAULT_PRESET, preset_named, without_edge_head
-from frcnn.data.dataset import Dataset, Sample, is_ordinary
+from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.objects import is_ordinary
 from frcnn.inference.detector import in_original
 from frcnn.labelling.suspects import MIN_DETECTION_SCORE
 from frcnn.model.runtime import Runtime

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
-from frcnn.data.dataset import Objects, Sample, is_ordinary
+from frcnn.data.dataset import Sample
+from frcnn.data.objects import Objects, is_ordinary
 from frcnn.labelling.suspects import DUPLICATE_IOU
 from frcnn.structures.boxes import Flags, Floats, Ints, area, intersection, iou, nms, ratio
 from frcnn.structures.instances import ArrayInstances

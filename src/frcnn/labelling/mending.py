@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.data.cleaning import check_images, clean_boxes
-from frcnn.data.dataset import Dataset, Objects, Sample, corners_text, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import written_path
+from frcnn.data.objects import Objects, corners_text, make_objects
 from frcnn.data.outlines import has_outline, load_outlines, with_shapes
 from frcnn.data.problems import summarise
 from frcnn.evaluation.image_index import ImageIndex

@@ -12,9 +12,10 @@ from frcnn.api.evaluation import chosen_split
 from frcnn.api.models import load
 from frcnn.config.changes import Changes
 from frcnn.data.cleaning import check_images
-from frcnn.data.dataset import Dataset, is_ordinary
+from frcnn.data.dataset import Dataset
 from frcnn.data.detections import Detections
 from frcnn.data.images import ImageSource, read_image
+from frcnn.data.objects import is_ordinary
 from frcnn.inference.detector import Detector
 from frcnn.paper.presets import proposing
 from frcnn.paper.proposers import CLASSICAL, ProposalFile, classical_proposer, ranked

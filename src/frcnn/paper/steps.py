@@ -7,8 +7,8 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from frcnn.data.dataset import Objects, is_ordinary
 from frcnn.data.images import resized_pixels
+from frcnn.data.objects import Objects, is_ordinary
 from frcnn.inference.detector import Detector
 from frcnn.model.batch import Target
 from frcnn.model.matcher import BACKGROUND, IGNORED

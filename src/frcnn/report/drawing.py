@@ -8,9 +8,10 @@ import numpy as np
 from PIL import Image, ImageDraw
 from PIL.ImageFont import FreeTypeFont
 
-from frcnn.data.dataset import LabelledImage, Sample, is_ordinary
+from frcnn.data.dataset import LabelledImage, Sample
 from frcnn.data.detections import Detection, Detections, boxes_at, percent, points_at
 from frcnn.data.images import ImageSource, read_image
+from frcnn.data.objects import is_ordinary
 from frcnn.report.overlay import Caption, Rectangle, draw_boxes, draw_masks, font
 from frcnn.structures.boxes import Floats, Size, rescale
 from frcnn.structures.instances import transformed

@@ -7,8 +7,9 @@ import torch
 
 from frcnn.config.presets import MASKS
 from frcnn.data.class_names import matching_labels
-from frcnn.data.dataset import OBJECT, Dataset, Sample, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.detections import Detections
+from frcnn.data.objects import OBJECT, make_objects
 from frcnn.inference.detector import Detector
 from frcnn.model.head import trainable_parameters
 from frcnn.model.network import Network

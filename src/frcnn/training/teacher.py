@@ -13,10 +13,11 @@ import numpy as np
 from frcnn.config.presets import MASKS
 from frcnn.config.recipe import Distillation
 from frcnn.data.class_names import matching_labels
-from frcnn.data.dataset import Dataset, Sample, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import read_json, walk
 from frcnn.data.image_files import save_image
 from frcnn.data.images import is_image
+from frcnn.data.objects import make_objects
 from frcnn.inference.backend import UNLIMITED
 from frcnn.inference.detector import Detector
 from frcnn.inference.sources import find_images, is_video

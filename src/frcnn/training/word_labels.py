@@ -22,7 +22,7 @@ from frcnn.utils.console import log, note, shortened
 from frcnn.utils.errors import DatasetError
 from frcnn.weights.zero_shot import load_word_backend
 
-_SURE_FRACTION = 0.5  # of a word's best score
+_SURE_FRACTION = 0.6  # of a word's best score
 _FEW_BOXES = 5  # so that one stray box does not make its word the rarest by far
 
 

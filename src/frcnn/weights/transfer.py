@@ -4,7 +4,6 @@ from frcnn.data.class_names import matching_labels
 from frcnn.model.network import Network
 from frcnn.utils.console import count_of_classes, note
 from frcnn.utils.errors import ModelError
-from frcnn.weights.model_file import MASK_HEAD
 
 
 def start_from(network: Network, source: Network, source_name: str) -> None:
@@ -40,8 +39,11 @@ def start_from(network: Network, source: Network, source_name: str) -> None:
     for name in branches.keys() & source.head.branches.keys():
         branches[name].copy_classes(source.head.branches[name], source_labels)
     known = f"which knows {len(source_labels)} of the {count_of_classes(len(network.classes))}"
-    new = wanted.keys() - fitting.keys()
-    afresh = f"; {len(new)} tensors do not fit and start afresh" if new else ""
-    if new and all(name.startswith(MASK_HEAD) for name in new):
-        afresh = "; the mask head starts afresh"
-    note(f"Starting from {source_name}, {known if fits else 'whose outputs do not fit'}{afresh}.")
+    note(f"Starting from {source_name}, {known if fits else 'whose outputs do not fit'}.")
+    if new := list(dict.fromkeys(_part_of(name) for name in wanted if name not in fitting)):
+        note(f"New layers start afresh in the {' and the '.join(new)}.")
+
+
+def _part_of(weight_name: str) -> str:
+    """Such as `neck` or `mask head`."""
+    return weight_name.removeprefix("head.").partition(".")[0].replace("_", " ")

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import scipy  # whose parts load on first use
 
-from frcnn.data.dataset import Dataset, Objects, Sample, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import first_bytes, outermost
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files
+from frcnn.data.objects import Objects, make_objects
 from frcnn.data.tables import read_rows
 from frcnn.structures.boxes import Floats, Size
 from frcnn.utils.errors import DatasetError

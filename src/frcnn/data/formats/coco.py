@@ -16,16 +16,7 @@ import numpy as np
 
 from frcnn.data.attributes import Attributes, attributes_of, is_true
 from frcnn.data.builder import recorded_size
-from frcnn.data.dataset import (
-    NO_KEYPOINTS,
-    NO_SHAPE,
-    Dataset,
-    Objects,
-    Sample,
-    box_areas,
-    by_image,
-    make_objects,
-)
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.data.files import convert, read_json, splits_listed_in, unescaped
 from frcnn.data.folder import Folder
@@ -33,6 +24,7 @@ from frcnn.data.formats.claims import Claim, claim_files, json_keys, resemblance
 from frcnn.data.formats.coco_keypoints import KeypointFields, read_keypoints
 from frcnn.data.geometry import Point, envelope, quadrilateral, turned_corners
 from frcnn.data.joining import join
+from frcnn.data.objects import NO_KEYPOINTS, NO_SHAPE, Objects, box_areas, by_image, make_objects
 from frcnn.data.tables import optional_number
 from frcnn.structures import rle
 from frcnn.structures.boxes import MAX_PIXELS, Ints, Size, sides

@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from frcnn.data.builder import as_objects
-from frcnn.data.dataset import Dataset, Sample, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import numbered_lines, outermost, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats import voc
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files
+from frcnn.data.objects import make_objects
 from frcnn.data.tables import read_rows, split_fields
 from frcnn.utils.errors import DatasetError
 

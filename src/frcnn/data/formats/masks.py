@@ -15,7 +15,7 @@ import numpy as np
 import scipy  # whose parts load on first use
 
 from frcnn.data.builder import UNNAMED, DatasetBuilder, ImageLabels, NamedBox
-from frcnn.data.dataset import OBJECT, Dataset, Sample, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.deferred import DeferredShapes, LazyShape
 from frcnn.data.folder import Folder
 from frcnn.data.formats import mask_classes
@@ -46,6 +46,7 @@ from frcnn.data.formats.mask_values import (
     size_before_resizing,
     without_specks,
 )
+from frcnn.data.objects import OBJECT, make_objects
 from frcnn.structures.boxes import MAX_PIXELS, Floats, Ints, Size, iou
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.console import note

@@ -7,11 +7,12 @@ import numpy as np
 
 from frcnn.data.attributes import FLAG_STORE, flag_indices
 from frcnn.data.builder import natural_order, recorded_size
-from frcnn.data.dataset import Dataset, Objects, Sample, by_image, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import read_lines, read_text
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import RESEMBLES, Claim, claim_files, most_confident, row_patterns
 from frcnn.data.joining import join
+from frcnn.data.objects import Objects, by_image, make_objects
 from frcnn.data.tables import Table, optional_number, read_rows
 from frcnn.structures.boxes import Flags, Floats
 from frcnn.utils.errors import DatasetError

@@ -9,13 +9,14 @@ import msgspec
 import numpy as np
 
 from frcnn.data.attributes import FLAG_STORE, flag_indices
-from frcnn.data.dataset import FRACTIONS, MAX_FRACTION, Dataset, Sample, by_image, make_objects
+from frcnn.data.dataset import FRACTIONS, MAX_FRACTION, Dataset, Sample
 from frcnn.data.files import first_bytes, outermost, read_json, written_path
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files
 from frcnn.data.formats.coco import look_up_indices
 from frcnn.data.images import is_image, size_if_readable
 from frcnn.data.joining import join
+from frcnn.data.objects import by_image, make_objects
 from frcnn.data.tables import Table, find_header, read_pairs, read_table
 from frcnn.utils.iteration import grouped
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from frcnn.data.box_layouts import are_fractions, as_corners, class_column, layout_of
 from frcnn.data.builder import ImageLabels, NamedBox, read_each
-from frcnn.data.dataset import MAX_FRACTION, Dataset, make_objects
+from frcnn.data.dataset import MAX_FRACTION, Dataset
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import (
     RESEMBLES,
@@ -21,6 +21,7 @@ from frcnn.data.formats.claims import (
     row_patterns,
 )
 from frcnn.data.images import inspect_image
+from frcnn.data.objects import make_objects
 from frcnn.data.tables import finite_numbers, is_number, numbered_fields, split_fields
 from frcnn.utils.errors import ImageError
 

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.data.attributes import FLAG_STORE, flag_indices
-from frcnn.data.dataset import Dataset, Sample, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import first_bytes, outermost
 from frcnn.data.folder import Folder
 from frcnn.data.formats.claims import CERTAIN, Claim, claim_files
 from frcnn.data.images import inspect_image
+from frcnn.data.objects import make_objects
 from frcnn.data.tables import read_rows, to_numbers
 from frcnn.utils.errors import DatasetError, ImageError
 

@@ -2,8 +2,9 @@
 
 from pathlib import PurePosixPath
 
-from frcnn.data.dataset import Dataset, Sample, corners_of, is_ordinary
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import as_file_name
+from frcnn.data.objects import corners_of, is_ordinary
 from frcnn.data.writers.common import ImagePaths, main_split, number_text
 
 

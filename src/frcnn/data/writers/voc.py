@@ -7,9 +7,10 @@ from xml.etree.ElementTree import Element, SubElement
 
 from frcnn.data.attributes import as_text
 from frcnn.data.builder import NamedBox
-from frcnn.data.dataset import Dataset, Sample, has_corners
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.files import as_file_name
 from frcnn.data.formats.voc import CORNERS, ONE_BASED
+from frcnn.data.objects import has_corners
 from frcnn.data.writers.common import (
     ImagePaths,
     add_texts,

@@ -6,9 +6,10 @@ from pathlib import PurePosixPath
 import numpy as np
 import yaml
 
-from frcnn.data.dataset import Dataset, Objects, Sample, corners_of, has_corners, has_keypoints
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.formats.yolo_config import PLACEHOLDERS
 from frcnn.data.geometry import corners
+from frcnn.data.objects import Objects, corners_of, has_corners, has_keypoints
 from frcnn.data.outlines import has_outline
 from frcnn.data.writers.common import (
     ImagePaths,

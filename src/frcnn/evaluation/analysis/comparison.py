@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from frcnn.data.dataset import make_objects
+from frcnn.data.objects import make_objects
 from frcnn.evaluation.analysis.attribution import ErrorAttribution, attribute_errors
 from frcnn.evaluation.analysis.examples import Example, highest_scoring, largest
 from frcnn.evaluation.analysis.intervals import ROUNDING, Estimate, difference_interval, estimate

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from frcnn.data.dataset import box_areas
+from frcnn.data.objects import box_areas
 from frcnn.evaluation.analysis.attribution import FALSE_KINDS, ErrorAttribution, Kind
 from frcnn.evaluation.masks import has_field, has_masks
 from frcnn.evaluation.matching import NO_MATCH, Overlap

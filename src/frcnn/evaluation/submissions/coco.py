@@ -9,9 +9,10 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import numpy as np
 
-from frcnn.data.dataset import Dataset, box_areas
+from frcnn.data.dataset import Dataset
 from frcnn.data.files import first_json_bytes, read_json, read_json_list
 from frcnn.data.formats.coco import Category, Encoded, Id, Image, Segmentation, as_shape
+from frcnn.data.objects import box_areas
 from frcnn.evaluation.keypoints import with_keypoints
 from frcnn.evaluation.masks import has_field, has_masks, with_fields, with_masks
 from frcnn.evaluation.results import RESULT, UNKNOWN, NameResolver, Results, pack_result

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn.data.dataset import has_corners
 from frcnn.data.detections import Detections
 from frcnn.data.formats import read_dataset
+from frcnn.data.objects import has_corners
 from frcnn.evaluation.results import NameResolver, Results, collect, scores_or_one
 from frcnn.structures.corners import upright_corners
 from frcnn.utils.console import warn_all

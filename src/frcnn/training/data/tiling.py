@@ -9,9 +9,10 @@ from pathlib import Path
 from PIL import Image
 
 from frcnn.config.spec import InputSpec
-from frcnn.data.dataset import Dataset, Objects, Sample, is_ordinary, make_objects
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.image_files import save_image
 from frcnn.data.images import read_image, resampled
+from frcnn.data.objects import Objects, is_ordinary, make_objects
 from frcnn.data.outlines import with_shapes
 from frcnn.structures.boxes import Size, area, clip, ratio, sides
 from frcnn.structures.tiles import Tile, tiles_of

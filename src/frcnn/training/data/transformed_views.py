@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from frcnn.data.dataset import Sample, is_ordinary
+from frcnn.data.dataset import Sample
 from frcnn.data.images import read_image, resampled
+from frcnn.data.objects import is_ordinary
 from frcnn.data.targets import GivenObjects
 from frcnn.model.batch import Target
 from frcnn.structures.boxes import Size, clip, sides

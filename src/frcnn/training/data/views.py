@@ -12,8 +12,9 @@ from PIL import Image, ImageEnhance
 
 from frcnn.config.recipe import Augmentation
 from frcnn.config.spec import InputSpec
-from frcnn.data.dataset import Sample, is_ordinary
+from frcnn.data.dataset import Sample
 from frcnn.data.images import Pixels, read_image, resampled
+from frcnn.data.objects import is_ordinary
 from frcnn.model.batch import Target
 from frcnn.structures.boxes import Floats, Size, area, clip, ratio, rescale
 from frcnn.structures.instances import transformed

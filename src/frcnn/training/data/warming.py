@@ -8,7 +8,8 @@ from typing import Literal
 import numpy as np
 
 from frcnn.config.recipe import Caching, Recipe
-from frcnn.data.dataset import Sample, is_ordinary
+from frcnn.data.dataset import Sample
+from frcnn.data.objects import is_ordinary
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
 from frcnn.training.budget import MIN_IMAGES, Budget, Clock

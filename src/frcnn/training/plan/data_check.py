@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from frcnn.config.presets import Preset
 from frcnn.data.audit import MIN_SIZE, are_too_small, audit
-from frcnn.data.dataset import is_ordinary
 from frcnn.data.fitting import audited_input
+from frcnn.data.objects import is_ordinary
 from frcnn.data.outlines import has_outline
 from frcnn.data.problems import summarise
 from frcnn.evaluation.fairness import caution_if_few

@@ -6,9 +6,9 @@ from itertools import takewhile
 
 import numpy as np
 
-from frcnn.data.dataset import is_ordinary
 from frcnn.data.files import numbered_name, roboflow_original
 from frcnn.data.groups import Groups
+from frcnn.data.objects import is_ordinary
 from frcnn.structures.boxes import Flags, Ints
 from frcnn.utils.console import note
 from frcnn.utils.iteration import grouped

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from frcnn.config.head_spec import HeadSpec
 from frcnn.config.recipe import Recipe
 from frcnn.data.cleaning import check_images, clean
-from frcnn.data.dataset import Dataset, Sample, has_corners, is_ordinary
+from frcnn.data.dataset import Dataset, Sample
+from frcnn.data.objects import has_corners, is_ordinary
 from frcnn.data.outlines import has_outline, without_outlines
 from frcnn.data.problems import summarise
 from frcnn.data.rotated import with_corners_from_outlines, with_corners_throughout
