@@ -1,6 +1,7 @@
 """Reading, cleaning, joining, converting, mirroring and drawing keypoints."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -173,3 +174,35 @@ def test_labelled_points_and_their_links_are_drawn_tabled_and_counted(tmp_path):
     assert dataset[0].to_dict()["detections"][0]["keypoints"] == POINTS
     assert dataset[0].to_records()[0]["keypoint_left_ear_x"] == 120
     assert frcnn.describe_dataset(dataset).keypoints == {"nose": 1, "left_ear": 1, "right_ear": 1, "tail": 0}
+
+
+def test_points_of_one_name_are_all_kept_and_numbered(tmp_path):
+    box = {"label": "door", "points": [[0, 0], [99, 99]], "shape_type": "rectangle", "group_id": 1}
+    points = [box | {"label": "corner", "points": [[x, 9]], "shape_type": "point"} for x in (30, 10, 20)]
+    dataset = read(tmp_path, {"a.json": {"imagePath": "a.png", "shapes": [box, *points]}})
+    assert dataset.skeleton.names == ("corner", "corner_2", "corner_3")
+    assert dataset[0].keypoints[0, :, 0].tolist() == [30, 10, 20]
+    (warning,) = dataset.warnings
+    assert "several points called corner" in warning
+
+
+def test_a_level_skeleton_gets_a_tenth_of_its_length_as_its_height(tmp_path):
+    dataset = read(tmp_path, {"a.xml": CVAT.format("").replace("100,70", "100,30")})
+    assert dataset[0].boxes.tolist() == [[80, 28, 120, 32]]
+
+
+@pytest.mark.parametrize(("centre", "is_wrong"), [("0.5 0.5", False), ("0.4 0.3", True)])
+def test_check_names_a_box_that_most_of_its_points_lie_outside(centre, is_wrong, tmp_path):
+    dataset = read(tmp_path, {"data.yaml": YAML, "a.txt": ROW.replace("0.5 0.5", centre, 1)})
+    messages = [problem.message for problem in frcnn.check_dataset(dataset)]
+    assert any("a.txt: most keypoints of the cat" in message for message in messages) == is_wrong
+
+
+def test_show_names_the_points_and_prefers_images_that_exist(tmp_path):
+    dataset = read(tmp_path / "data", {"data.yaml": YAML, "a.txt": ROW})
+    lost = [replace(dataset.samples[0], path=tmp_path / f"{number}.png") for number in range(9)]
+    (path,) = frcnn.draw_dataset(dataset.with_samples([*lost, *dataset.samples]), tmp_path / "out", count=1)
+    # The photo is black, and the picture five times as large. Only lettering is white.
+    is_white = np.asarray(Image.open(path)).min(axis=2) > 150
+    assert is_white[350:370, 503:550].sum() > 20
+    assert not is_white[:, :380].any()

@@ -164,3 +164,20 @@ def test_a_rotated_box_is_drawn_measured_cropped_and_tabled_as_itself(tmp_path):
     along = (128 + 4 * (0.8 * x + 0.6 * y)).clip(0, 255).astype(np.uint8)
     (crop,) = labels.crops(Image.fromarray(along))
     assert np.array(crop)[..., 0] == pytest.approx(np.tile(30 + 4 * np.arange(50), (25, 1)), abs=2)
+
+
+def test_an_angle_after_a_yolo_box_is_never_dropped_in_silence(tmp_path):
+    dataset = one_image(tmp_path, "labels/a.txt", "0 0.5 0.5 0.3 0.1 0.78")
+    assert any("the sixth number" in warning for warning in dataset.warnings)
+    (tmp_path / "data.yaml").write_text("names: [ship]\ntask: obb")
+    with pytest.raises(frcnn.FrcnnError, match=r"a\.txt has rows of six numbers.*four corners"):
+        frcnn.read_dataset(tmp_path)
+
+
+def test_rotated_boxes_are_not_called_outlines_or_masks(tmp_path, caplog):
+    dataset = one_image(tmp_path / "a", "labels/a.txt", "0 0.5 0.1 0.6 0.3 0.5 0.5 0.4 0.3")
+    statistics = frcnn.describe_dataset(dataset)
+    assert (statistics.rotated, statistics.outlined) == (1, 0)
+    frcnn.write_dataset(dataset, tmp_path / "b", "dota")
+    frcnn.write_dataset(tmp_path / "b", tmp_path / "c", "voc")
+    assert "masks" not in caplog.text

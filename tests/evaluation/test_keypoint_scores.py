@@ -82,3 +82,32 @@ def test_without_a_stated_area_oks_takes_a_part_of_the_box_and_detect_lines_can_
 def test_options_that_do_not_fit_are_refused(options, fault, tmp_path):
     with pytest.raises(frcnn.FrcnnError, match=fault):
         frcnn.evaluate(*write_case(tmp_path, 0, 3), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("found/a.txt", "0 0.5 0.5 0.5 1 0.53 0.58 0.7 0.33 0.28 0.6 0.9"),
+        ("found/a.txt", "0 0.5 0.5 0.5 1 0.53 0.58 0.7 0.33 0.28 0.6 0.9 7"),
+        ("found/a.txt", "0 0.5 0.5 0.5 1 0.53 0.58 0.33 0.28 0.9"),
+        (
+            "found.csv",
+            "filename,class,xmin,ymin,xmax,ymax,score,"
+            "keypoint_tail_x,keypoint_tail_y,keypoint_nose_x,keypoint_nose_y\n"
+            "a.png,cat,50,0,150,100,0.9,66,28,106,58",
+        ),
+    ],
+)
+def test_ultralytics_rows_and_our_table_give_their_boxes_and_points(name, content, tmp_path, cli):
+    (data := tmp_path / "data").mkdir()
+    Image.new("RGB", (200, 100)).save(data / "a.png")
+    config = "names: [cat]\nkpt_shape: [2, 3]\nkpt_names: {0: [nose, tail]}\nkpt_oks_sigmas: [0.1, 0.1]"
+    (data / "data.yaml").write_text(config)
+    (data / "a.txt").write_text("0 0.5 0.5 0.5 1 0.5 0.5 2 0.3 0.2 2")
+    (tmp_path / "found").mkdir()
+    (tmp_path / name).write_text(content)
+    found = tmp_path / name.partition("/")[0]
+    assert frcnn.evaluate(data, found).summary["AP"] == pytest.approx(1)
+    # Both points are 10 pixels off, as above.
+    assert frcnn.evaluate(data, found, iou_type="keypoints").summary["AP"] == pytest.approx(0.6)
+    assert "give --iou-type keypoints" in " ".join(cli("evaluate", data, "--detections", found).err.split())

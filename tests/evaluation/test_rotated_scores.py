@@ -1,5 +1,6 @@
 """Scoring rotated boxes."""
 
+import csv
 import json
 
 import numpy as np
@@ -68,7 +69,10 @@ def test_stored_results_keep_their_corners_and_can_be_compared_in_a_report(tmp_p
     (lines := tmp_path / "found.jsonl").write_text("".join(json.dumps(one.to_dict()) + "\n" for one in found))
     frcnn.write_detections(found, tmp_path / "dota", "dota-results")
     frcnn.write_detections(found, tmp_path / "coco", "coco-results", benchmark=data)
-    sources = [found, lines, tmp_path / "dota", tmp_path / "coco"]
+    with (table := tmp_path / "found.csv").open("w", newline="") as file:
+        records = [record for one in found for record in one.to_records()]
+        csv.writer(file).writerows([records[0].keys(), *(record.values() for record in records)])
+    sources = [found, lines, table, tmp_path / "dota", tmp_path / "coco"]
     page = tmp_path / "report.html"
     comparison = frcnn.compare(data, sources, iou_type="rotated", report=page)
     (ap,) = {scores.per_class["ship"]["AP"] for scores in comparison.scores.values()}
@@ -77,3 +81,11 @@ def test_stored_results_keep_their_corners_and_can_be_compared_in_a_report(tmp_p
     upright = [frcnn.Detections(one.boxes, one.scores, one.labels, one.classes, 160, 120) for one in found]
     with pytest.raises(frcnn.FrcnnError, match="without rotated boxes"):
         frcnn.evaluate(data, upright, protocol="dota")
+
+
+def test_scoring_rotated_boxes_against_upright_labels_gets_a_warning(tmp_path, caplog):
+    Image.new("RGB", (160, 120)).save(photo := tmp_path / "a.png")
+    (tmp_path / "a.txt").write_text("0 0.5 0.5 0.2 0.2")
+    (tmp_path / "classes.txt").write_text("ship")
+    frcnn.evaluate(tmp_path, [detections(rectangle(80, 60, 32, 24, 30)[None], photo)], iou_type="rotated")
+    assert "has only upright boxes" in caplog.text

@@ -1,7 +1,6 @@
 """The keypoint heads, from their losses to a trained model's outputs."""
 
 import json
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -119,7 +118,6 @@ def test_labels_with_keypoints_give_a_model_whose_every_output_has_them(cli, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.skipif("FRCNN_EXPORT_BRANCHES" not in os.environ, reason="set FRCNN_EXPORT_BRANCHES to run it")
 def test_an_onnx_file_gives_the_models_corners_and_keypoints_also_where_there_are_none(tmp_path):
     from frcnn.weights.onnx.export import write_onnx
 

@@ -8,7 +8,7 @@ from frcnn.config.presets import DEFAULT_PRESET, preset_named
 from frcnn.data import editing, formats
 from frcnn.data.audit import audit, leaks
 from frcnn.data.cleaning import clean, clean_boxes, with_sizes
-from frcnn.data.dataset import Dataset
+from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.detections import listed_classes
 from frcnn.data.export import export, guard_export
 from frcnn.data.files import as_file_name
@@ -134,6 +134,7 @@ def draw_dataset(data: Data, out: PathLike, *, count: int = 24) -> list[Path]:
     if count < 1:
         raise SettingError(f"the count must be 1 or more, not {count}")
     dataset = as_dataset(data).shuffled(0)
+    dataset = dataset.with_samples(sorted(dataset.samples, key=_is_missing))
     folder = Path(out)
     if folder.is_dir() and any(
         folder.samefile(home) for home in {s.path.parent for s in dataset.samples} if home.is_dir()
@@ -154,6 +155,10 @@ def draw_dataset(data: Data, out: PathLike, *, count: int = 24) -> list[Path]:
     for sample in track(shown.samples, "Drawing"):
         save_picture(draw_labels(sample, shown.classes), pictures[sample.path])
     return [pictures[sample.path] for sample in shown.samples]
+
+
+def _is_missing(sample: Sample) -> bool:
+    return not os.path.exists(sample.path)  # noqa: PTH110, since `Path.exists` raises if a name is too long
 
 
 @explains_arguments
@@ -180,7 +185,7 @@ def write_dataset(
     makes_corners = rotated or (rotated is None and writer.name == "dota")
     if not (masks or makes_corners) or (writer.name != "coco" and not outlined_fraction(dataset)):
         dataset = without_outlines(dataset)
-    if any(map(os.path.exists, (sample.path for sample in dataset.samples))):  # a name may be too long
+    if not all(map(_is_missing, dataset.samples)):
         dataset, problems = clean(dataset, outlines=True)
     else:
         log.warning("none of the images of %s is there, so its labels are taken unchecked", dataset.path)

@@ -16,6 +16,8 @@ from frcnn.api.distributed import joined_process_group
 from frcnn.api.entries import Source, by_name, gather_entries
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.detections import Detections
+from frcnn.data.keypoints import are_any_labelled
+from frcnn.data.rotated import has_turned_boxes
 from frcnn.evaluation.analysis.comparison import Comparison, compare_detectors, disagreements
 from frcnn.evaluation.analysis.diagnosis import diagnose
 from frcnn.evaluation.arrays import Arrays, from_arrays
@@ -23,7 +25,7 @@ from frcnn.evaluation.fairness import caution_if_few, is_incomplete, warn_of_gap
 from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
 from frcnn.evaluation.keypoints import with_sigmas
 from frcnn.evaluation.masks import is_outlined
-from frcnn.evaluation.protocols import Protocol, protocol_named
+from frcnn.evaluation.protocols import IOU_TYPES, Protocol, protocol_named
 from frcnn.evaluation.results import DetectorResults, read_class_map
 from frcnn.evaluation.scores import Scores, score, warn_of_cap, with_room_for_truth
 from frcnn.inference.detector import Detector
@@ -220,6 +222,8 @@ def _report_input(data: Dataset | PathLike, sources: Mapping[str, Source], reque
     offered = everything if split is None else everything.split(split)
     if request.rules.iou_type == "keypoints":
         offered = with_sigmas(offered, request.sigmas)
+    elif request.iou_type is None and request.protocol is None:
+        _name_other_iou_types(offered)
     warnings: list[str] = []
     with recorded_warnings(warnings):
         class_map = read_class_map(request.class_map)
@@ -229,6 +233,13 @@ def _report_input(data: Dataset | PathLike, sources: Mapping[str, Source], reque
         caution_if_few(len(dataset), "scored")
     left_out = _left_out(offered, dataset, request.rules)
     return ReportInput(dataset, entries, request.rules, request.options, split, left_out, warnings)
+
+
+def _name_other_iou_types(dataset: Dataset) -> None:
+    for iou_type, are_labelled in (("rotated", has_turned_boxes), ("keypoints", are_any_labelled)):
+        if are_labelled(dataset):
+            plural = IOU_TYPES[iou_type].plural
+            note(f"The upright boxes are scored. For the {plural}, give --iou-type {iou_type}.")
 
 
 def _left_out(offered: Dataset, scored: Dataset, protocol: Protocol) -> Counter[str]:

@@ -207,10 +207,10 @@ def _print_statistics(figures: Statistics) -> None:
     if figures.outlined:
         print(f"{figures.outlined} of the objects have an outline")
     if figures.rotated:
-        print(f"{figures.rotated} of the objects have a rotated box")
+        print(f"{figures.rotated} of the objects have a box that is turned")
     if figures.keypoints:
-        counts = ", ".join(f"{name} in {count}" for name, count in figures.keypoints.items())
-        print(f"The {len(figures.keypoints)} keypoints are labelled so often: {counts}")
+        counts = ", ".join(f"{count} for {name!r}" for name, count in figures.keypoints.items())
+        print(f"There are {len(figures.keypoints)} keypoints. The objects that have each are {counts}")
     print(f"{figures.objects_per_image:.1f} objects and {figures.classes_per_image:.1f} classes an image")
     rows = (
         [name, str(c.images), str(c.objects), f"{c.objects / max(figures.objects, 1):.1%}"]

@@ -18,6 +18,7 @@ MIN_SIZE = 8
 """Input pixels: about one cell of the finest feature map."""
 _SPLITS = ("train", "val", "test")
 _MAX_NAMED = 5
+_KEYPOINT_MARGIN = 0.125  # of a side
 
 
 def audit(dataset: Dataset, size: InputSpec) -> list[Problem]:
@@ -25,6 +26,7 @@ def audit(dataset: Dataset, size: InputSpec) -> list[Problem]:
     objects = dataset.ordinary_objects()
     return [
         *_repeated_boxes(dataset, objects),
+        *_stray_keypoints(dataset),
         *_repeated_images(dataset),
         *_absent_classes(dataset, objects),
         *_small_objects(dataset, objects, size),
@@ -47,6 +49,24 @@ def _repeated_boxes(dataset: Dataset, objects: Objects) -> Iterator[Problem]:
             Fault.REPEATED_BOX,
             f"{sample.source}: the {dataset.classes[label]} at {', '.join(map(str, box))} "
             f"in {sample.path.name} is labelled {count} times; all were kept",
+        )
+
+
+def _stray_keypoints(dataset: Dataset) -> Iterator[Problem]:
+    """The keypoint head looks only a little way beyond a box."""
+    if not dataset.skeleton:
+        return
+    objects = dataset.all_objects()
+    keypoints = dataset.all_keypoints()
+    boxes = objects["box"][:, None]
+    distances = np.maximum(boxes[..., :2] - keypoints[..., :2], keypoints[..., :2] - boxes[..., 2:])
+    is_labelled = keypoints[..., 2] > 0
+    is_stray = is_labelled & (distances > _KEYPOINT_MARGIN * objects["sides"][:, None]).any(axis=2)
+    for record in objects[2 * is_stray.sum(axis=1) > is_labelled.sum(axis=1)]:
+        sample = dataset.samples[record["image"]]
+        what = dataset.object_text(sample, record)
+        yield Problem(
+            Fault.KEYPOINTS, f"{sample.source}: most keypoints of {what} lie outside it; it was kept"
         )
 
 

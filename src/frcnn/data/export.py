@@ -119,11 +119,12 @@ def _possible_losses(dataset: Dataset) -> dict[str, tuple[int, str]]:
     crowds = (objects["crowd"] & ~objects["brushed"]).sum()
     marked = (~is_ordinary(objects)).sum()
     described = (objects["attributes"] != NO_ATTRIBUTES).sum()
-    areas = ((abs(objects["area"] - box_areas(objects)) > 0.1 * objects["area"]) & ~is_outlined).sum()
+    is_rotated = has_corners(objects)
+    differs = abs(objects["area"] - box_areas(objects)) > 0.1 * objects["area"]
+    areas = (differs & ~is_outlined & ~is_rotated).sum()
     task = yolo.task_of(objects)
     has_polygons = task == "segment"
     bare, few = ((~is_outlined).sum(), 0) if has_polygons else (0, is_outlined.sum() * (task != "pose"))
-    is_rotated = has_corners(objects)
     corners = objects["corners"][is_rotated]
     skewed = (abs(corners[:, 0] - corners[:, 1] + corners[:, 2] - corners[:, 3]) > 1).any(axis=1)
     skewed |= (abs(squared(corners) - corners) > 1).any(axis=(1, 2))

@@ -34,6 +34,10 @@ class Fault(Enum):
         "Boxes outside the image",
         "Draw the box again. If there are many, check that the images were not resized.",
     )
+    KEYPOINTS = (
+        "Keypoints outside their boxes",
+        "See with `frcnn data show` which is wrong. If there are many, check the order of the numbers.",
+    )
     OUTLINE = "Outlines that cannot be used", "Draw the outline again, or export the labels again."
     REPEATED_BOX = "Duplicate boxes", "Delete the copy, since no detector gets credit for both."
     REPEATED_IMAGE = "Duplicate images", "Delete the copy."

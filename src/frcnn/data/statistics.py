@@ -11,7 +11,7 @@ from frcnn.config.spec import ModelSpec
 from frcnn.config.two_stage_spec import AnchorSpec
 from frcnn.data.dataset import FRACTIONS, Dataset
 from frcnn.data.fitting import fit_to_objects, input_sides, wanted_input
-from frcnn.data.objects import Objects, is_ordinary
+from frcnn.data.objects import Objects, has_corners, is_ordinary
 from frcnn.data.outlines import has_outline
 from frcnn.data.rotated import is_turned
 from frcnn.structures.boxes import SIZES, Floats, sides
@@ -60,7 +60,7 @@ class Statistics:
     anchors: dict[str, Coverage]
     """For the anchors that training would fit, and for the paper's."""
     outlined: int = 0
-    """How many of the objects have an outline."""
+    """How many of the objects have an outline that is not their rotated box."""
     unlabelled_images: int = 0
     """How many of the `images` nobody has labelled. They count in `splits`, and in no other figure."""
     rotated: int = 0
@@ -96,7 +96,7 @@ def describe(everything: Dataset, spec: ModelSpec) -> Statistics:
         sizes={size: float(np.mean(ranges == place)) for place, size in enumerate(SIZES) if len(placed)},
         centres=_centres(sized, placed),
         anchors=_coverages(sized, placed, spec) if len(placed) else {},
-        outlined=int(has_outline(objects).sum()),
+        outlined=int((has_outline(objects) & ~has_corners(objects)).sum()),
         rotated=int(is_turned(objects).sum()),
         keypoints=dict(
             zip(dataset.skeleton.names if dataset.skeleton else (), labelled.tolist(), strict=True)

@@ -188,7 +188,7 @@ class NameResolver:
 
     def finish(self, parts: Iterable[Results], source: str) -> Results:
         """Join the parts. Detections of unknown classes stay, since they can use up a protocol's places."""
-        results = joined(list(parts))
+        results = joined([part for part in parts if len(part)])  # an empty one may lack the others' fields
         if self.wants_masks and not has_masks(results):
             if len(results):
                 raise DatasetError(

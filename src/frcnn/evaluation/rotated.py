@@ -7,13 +7,14 @@ from numpy.typing import NDArray
 
 from frcnn.data.cleaning import with_sizes
 from frcnn.data.dataset import Dataset
-from frcnn.data.objects import Objects, corners_of
+from frcnn.data.objects import Objects, corners_of, has_corners
 from frcnn.data.outlines import load_outlines
 from frcnn.data.problems import summarise
 from frcnn.data.rotated import with_corners_from_outlines
 from frcnn.evaluation.masks import with_fields
 from frcnn.structures.boxes import Floats, Ints, ratio
 from frcnn.structures.corners import clockwise, rotated_area, rotated_iou
+from frcnn.utils.console import log
 
 
 def with_corners(records: NDArray[np.void], corners: Floats) -> NDArray[np.void]:
@@ -40,7 +41,10 @@ def with_true_corners(dataset: Dataset) -> Dataset:
     """An object that has an outline is scored by the rectangle that `train --rotated` would learn."""
     dataset, problems = load_outlines(with_sizes(dataset), must_fit=False)
     summarise(problems)
-    return with_corners_from_outlines(dataset)
+    dataset = with_corners_from_outlines(dataset)
+    if len(objects := dataset.all_objects()) and not has_corners(objects).any():
+        log.warning("%s has only upright boxes, which a turned detection cannot fit", dataset.path)
+    return dataset
 
 
 def true_corners(dataset: Dataset) -> Objects:

@@ -11,9 +11,9 @@ from PIL.ImageFont import FreeTypeFont
 from frcnn.data.dataset import LabelledImage, Sample
 from frcnn.data.detections import Detection, Detections, boxes_at, percent, points_at
 from frcnn.data.images import ImageSource, read_image
-from frcnn.data.objects import is_ordinary
-from frcnn.report.overlay import Caption, Rectangle, draw_boxes, draw_masks, font
-from frcnn.structures.boxes import Floats, Size, rescale
+from frcnn.data.objects import has_corners, is_ordinary
+from frcnn.report.overlay import Caption, Rectangle, draw_boxes, draw_masks, font, name_keypoints
+from frcnn.structures.boxes import Floats, Size, area, rescale
 from frcnn.structures.instances import transformed
 from frcnn.structures.transform import Transform
 from frcnn.utils.arguments import explains_arguments
@@ -115,7 +115,11 @@ def draw_labels(sample: Sample, classes: Sequence[str], long_side: int = _LABELS
             ImageDraw.Draw(picture, "RGBA").rectangle(box, fill="#80808090")
     shown = transformed(sample.instances(), Transform.resize(Size(*image.size), size))
     if shown.shapes:
-        draw_masks(picture, shown.shapes, shown.labels, size)
+        # A file of rotated boxes may hold each as an outline too.
+        shapes = [
+            None if turned else one for one, turned in zip(shown.shapes, has_corners(objects), strict=True)
+        ]
+        draw_masks(picture, shapes, shown.labels, size)
     marks = np.where(is_ordinary(objects), "", np.where(objects["difficult"], " (difficult)", " (crowd)"))
     captions = [[classes[label] + mark] for label, mark in zip(objects["label"], marks.tolist(), strict=True)]
     draw_boxes(
@@ -127,6 +131,10 @@ def draw_labels(sample: Sample, classes: Sequence[str], long_side: int = _LABELS
         keypoints=shown.keypoints,
         links=sample.skeleton.links if sample.skeleton else (),
     )
+    if sample.skeleton and shown.keypoints is not None and len(shown):
+        # The names show swapped points, and on every object they would bury the picture.
+        largest = (area(shown.boxes) * shown.keypoints[..., 2].any(axis=1)).argmax()
+        name_keypoints(picture, shown.keypoints[largest], sample.skeleton.names)
     return picture
 
 

@@ -26,6 +26,7 @@ _LATER_PLACE_COST = 0.02  # so that a caption leaves its usual place only for a 
 _TINT = 90  # of 255
 _PIXELS_PER_LINE_WIDTH = 500
 _MAX_LINE_WIDTH = 6
+_NAME_SIZE = 12
 
 
 def draw_boxes(
@@ -59,8 +60,6 @@ def draw_boxes(
             pen.rectangle(boxes[index].tolist(), outline=colours[index], width=line)
         else:
             draw_ring(pen, corners[index], colours[index], line)
-        if keypoints is not None:
-            draw_keypoints(picture, keypoints[index], links, colours[index], line)
     layout = CaptionLayout(boxes, Size(*picture.size), reserved, corners)
     margin = face.size / 6
     for index, (caption, colour) in enumerate(zip(captions, colours, strict=True)):
@@ -70,6 +69,9 @@ def draw_boxes(
                 pen.rectangle(place, fill=colour)
                 pen.text((place[0] + margin, (place[1] + place[3]) / 2), text, "black", face, anchor="lm")
                 break
+    if keypoints is not None:  # last, since a point often lies on a box's edge, where its caption is
+        for points, colour in zip(keypoints[::-1], colours[::-1], strict=True):
+            draw_keypoints(picture, points, links, colour, line)
 
 
 def draw_ring(pen: ImageDraw.ImageDraw, points: Floats, colour: str | tuple[int, ...], width: int) -> None:
@@ -94,6 +96,21 @@ def draw_keypoints(
             pen.line([shown[start], shown[end]], colour, line_width)
     for point in shown.values():
         pen.circle(point, line_width + 2, fill=colour, outline="black")
+
+
+def name_keypoints(picture: Image.Image, keypoints: Floats, names: Sequence[str]) -> None:
+    """Write the names beside one object's labelled [K, 3] points, except where another name lies."""
+    pen = ImageDraw.Draw(picture)
+    face = font(_NAME_SIZE)
+    taken = np.zeros((0, 4))
+    for (x, y, visibility), name in zip(keypoints.tolist(), names, strict=True):
+        text = " ".join(name.split())
+        left = min(x + _NAME_SIZE / 2, picture.width - face.getlength(text))
+        top = min(y, picture.height - 1.25 * _NAME_SIZE)
+        place = np.array(pen.textbbox((left, top), text, face))
+        if visibility and not intersection(taken, place).any():
+            pen.text((left, top), text, "white", face, stroke_width=2, stroke_fill="black")
+            taken = np.vstack([taken, place])
 
 
 class CaptionLayout:

@@ -10,6 +10,7 @@ from frcnn.data.geometry import Box, NoAreaError, envelope
 from frcnn.data.tables import required_number
 from frcnn.structures.keypoints import Skeleton
 
+_MIN_ASPECT = 0.1
 _TAG = re.compile(r"<(?:circle|line)\b[^<>]*")
 _DATA = re.compile(r"""data-([a-z-]{1,20})=["']([^"']*)""")
 
@@ -49,8 +50,11 @@ def keypoints_of(skeleton: Element) -> NamedPoints:
 
 
 def box_around(keypoints: NamedPoints) -> Box:
-    """A skeleton has no box of its own."""
+    """A skeleton has no box of its own. One whose points lie in a line still gets some width."""
     labelled = keypoints.points[keypoints.points[:, 2] > 0, :2].tolist()
     if len(labelled) < 2:
         raise NoAreaError("a skeleton with under two points encloses no area")
-    return envelope(labelled)
+    x1, y1, x2, y2 = envelope(labelled)
+    min_side = _MIN_ASPECT * max(x2 - x1, y2 - y1)
+    across, down = (max(min_side - side, 0) / 2 for side in (x2 - x1, y2 - y1))
+    return x1 - across, y1 - down, x2 + across, y2 + down

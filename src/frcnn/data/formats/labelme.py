@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import msgspec
@@ -73,7 +74,14 @@ def _read_labels(path: Path) -> ImageLabels:
         name = class_name(shape.label)
         if shape.kind == "point" and shape.group_id in objects_groups:
             x, y, _, _ = envelope(shape.points)
-            points_of[shape.group_id][name] = [x, y, 1 if shape.difficult else 2]
+            points = points_of[shape.group_id]
+            if name in points:
+                numbered = next(one for number in count(2) if (one := f"{name}_{number}") not in points)
+                labels.warnings.append(
+                    f"{path}: an object has several points called {name}; they were numbered in their order"
+                )
+                name = numbered
+            points[name] = [x, y, 1 if shape.difficult else 2]
             return None
         box, outline = _geometry(shape)
         named = NamedBox(name, box, score=shape.score, outline=outline).with_marks(shape.marks())
@@ -82,6 +90,7 @@ def _read_labels(path: Path) -> ImageLabels:
         return named
 
     labels.read("shape", enumerate(file.shapes, 1), parse)
+    labels.warnings = list(dict.fromkeys(labels.warnings))
     labels.objects = join_groups(
         (
             group,

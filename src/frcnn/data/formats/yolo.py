@@ -32,6 +32,7 @@ _ROW_SHAPE = re.compile("[fn]f{4}[fn]*")
 _MAX_COORDINATE = 2
 _SAMPLED_FILES = 200
 _ROTATED_ROW = 9  # numbers
+_ROW_WITH_ONE_MORE = 6
 _UNREAD = Polygons(())  # marks that a row is a polygon
 
 
@@ -142,6 +143,7 @@ def _read(
         [file for file in files if not declared.get(file.path, guessed)], warnings
     )
     is_rotated = _are_rotated(files, used, has_scores)
+    _check_sixth_numbers(files, is_rotated, warnings)
     for file in files:
         try:
             layout = _Layout(declared.get(file.path, guessed), has_scores, is_rotated)
@@ -285,6 +287,18 @@ def _are_rotated(files: list[_File], configs: list[Config], has_scores: bool) ->
     return (
         max((length for file in files for length in file.row_lengths), default=0)
         == _ROTATED_ROW + 2 * has_scores
+    )
+
+
+def _check_sixth_numbers(files: list[_File], is_rotated: bool, warnings: list[str]) -> None:
+    """It may be a score or an angle, and an angle's unit and sense differ from one tool to the next."""
+    if not (first := next((file.path for file in files if _ROW_WITH_ONE_MORE in file.row_lengths), None)):
+        return
+    remedy = "give a rotated box as its class and four corners"
+    if is_rotated:
+        raise DatasetError(f"{first} has rows of six numbers, whose angle has no known unit; {remedy}")
+    warnings.append(
+        f"the sixth number in the rows of {first} and its like was left out; for an angle, {remedy}"
     )
 
 

@@ -16,6 +16,7 @@ from frcnn.data.files import read_lines
 from frcnn.data.formats.yolo_scope import is_name_list
 from frcnn.data.geometry import corners
 from frcnn.data.tables import finite_numbers, is_number, numbered_fields
+from frcnn.evaluation.keypoints import with_keypoints
 from frcnn.evaluation.masks import with_masks
 from frcnn.evaluation.results import (
     UNKNOWN,
@@ -30,6 +31,7 @@ from frcnn.evaluation.rotated import with_corners
 from frcnn.evaluation.submissions.frames import locate, named_after
 from frcnn.evaluation.submissions.numbering import names_by_index
 from frcnn.structures.boxes import Floats, Ints
+from frcnn.structures.keypoints import Skeleton
 from frcnn.structures.shapes import Polygons
 from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
@@ -64,6 +66,7 @@ def read(paths: Sequence[Path], resolver: NameResolver) -> list[Results]:
         return []
     source = files[rows[0].file]
     are_indices = all(row.name.isdecimal() for row in rows)
+    rows, keypoints = _split_keypoints(rows, resolver.dataset.skeleton if are_indices else None)
     rows = _without_ids(rows)
     is_box = np.array([len(row.values) < 6 for row in rows])
     _refuse_keypoints([row.values for row in rows if len(row.values) >= 6], source)
@@ -90,6 +93,9 @@ def read(paths: Sequence[Path], resolver: NameResolver) -> list[Results]:
     polygons = {n: points * scales[n, :2] for n, points in polygons.items()}
     if "corners" in resolver.extras and [len(points) for points in polygons.values()] == [4] * len(rows):
         results = with_corners(results, np.array(list(polygons.values())))
+    if "points" in resolver.extras and keypoints is not None:
+        keypoints[..., :2] *= scales[:, None, :2]
+        results = with_keypoints(results, keypoints)
     if resolver.wants_masks and polygons:
         results = _with_polygons(results, polygons, resolver, source)
     return [results[row_images != UNKNOWN]]
@@ -135,6 +141,17 @@ def _whole_rows(rows: list[_Row], files: Sequence[Path]) -> list[_Row]:
     if short := next((row for row in rows if len(row.values) < min_length), None):
         warn_of_skipped(f"{files[short.file]}, line {short.line}", len(rows) - len(whole), len(whole))
     return whole
+
+
+def _split_keypoints(rows: list[_Row], skeleton: Skeleton | None) -> tuple[list[_Row], Floats | None]:
+    """The rows without the [N, K, 3] keypoints that Ultralytics writes between a box and its score."""
+    count = len(skeleton.names) if skeleton else 0
+    for end in (4 + 3 * count, 4 + 2 * count):
+        if count and all(0 <= len(row.values) - end <= 2 for row in rows):
+            given = np.reshape([row.values[4:end] for row in rows], (len(rows), count, -1))
+            keypoints = np.dstack([given, np.ones((len(rows), count))])[..., :3]
+            return [row._replace(values=row.values[:4] + row.values[end:]) for row in rows], keypoints
+    return rows, None
 
 
 def _without_ids(rows: list[_Row]) -> list[_Row]:

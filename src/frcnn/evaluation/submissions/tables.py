@@ -12,6 +12,7 @@ from frcnn.data.files import read_json, written_path
 from frcnn.data.formats import csv
 from frcnn.data.images import is_image
 from frcnn.data.tables import Table, find_header, is_number, plain_name, read_csv, to_numbers, unguarded
+from frcnn.evaluation.keypoints import with_keypoints
 from frcnn.evaluation.results import (
     UNKNOWN,
     NameResolver,
@@ -21,9 +22,11 @@ from frcnn.evaluation.results import (
     scores_or_one,
     warn_of_skipped,
 )
+from frcnn.evaluation.rotated import with_corners
 from frcnn.evaluation.submissions.frames import frames_of, locate
 from frcnn.evaluation.submissions.numbering import label_of_unnamed, names_by_index, names_by_number
 from frcnn.structures.boxes import Floats, Ints
+from frcnn.structures.keypoints import Skeleton
 from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
 
@@ -33,6 +36,7 @@ _IMAGE = (
     *("source", "video", "videoname", "videopath"),
 )
 _SCORE = ("score", *csv.CONFIDENCE_COLUMNS)
+_CORNERS = tuple(f"corner{number}{axis}" for number in "1234" for axis in "xy")
 
 
 def _fits(names: set[str]) -> bool:
@@ -84,12 +88,34 @@ def _results(table: Table, resolver: NameResolver, is_alone: bool) -> Results:
     images[rows] = _images(table.take(rows), resolver, is_alone)
     kept = np.flatnonzero(has_box & (images != UNKNOWN))
     table = table.take(kept)
-    boxes = boxes[kept] * _scales(table, boxes[kept], images[kept], resolver)
+    scales = _scales(table, boxes[kept], images[kept], resolver)
     scores = np.full(len(table), np.nan)
     if column := _first(table, _SCORE):
         scored = np.flatnonzero(table.columns[column] != "")
         scores[scored] = table.take(scored).numbers(column)[:, 0]
-    return make_results(images[kept], _labels(table, resolver), scores_or_one(scores, table.path), boxes)
+    labels = _labels(table, resolver)
+    results = make_results(images[kept], labels, scores_or_one(scores, table.path), boxes[kept] * scales)
+    if "corners" in resolver.extras and set(_CORNERS) <= table.columns.keys():
+        results = with_corners(results, table.numbers(*_CORNERS) * np.tile(scales, 2))
+    if "points" in resolver.extras and (keypoints := _keypoints(table, resolver.skeleton)) is not None:
+        keypoints[..., :2] *= scales[:, None, :2]
+        results = with_keypoints(results, keypoints)
+    return results
+
+
+def _keypoints(table: Table, skeleton: Skeleton) -> Floats | None:
+    """[N, K, 3], by the points' names where those are the truth's, and otherwise by their places."""
+    names = [column[:-1] for column in table.columns if column.startswith("keypoint") and column[-1] == "x"]
+    if not names:
+        return None
+    wanted = [plain_name(f"keypoint_{name}") for name in skeleton.names]
+    if len(names) != len(wanted):
+        raise DatasetError(f"{table.path} has {len(names)} keypoints, but the labels have {len(wanted)}")
+    columns = [name + axis for name in (wanted if set(names) == set(wanted) else names) for axis in "xy"]
+    if missing := [column for column in columns if column not in table.columns]:
+        raise DatasetError(f"{table.path} has no column for {missing[0]}")
+    points = table.numbers(*columns).reshape(len(table), len(names), 2)
+    return np.dstack([points, np.ones(points.shape[:2])])
 
 
 def _first(table: Table, names: tuple[str, ...]) -> str | None:
