@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import frcnn
+from frcnn.data.class_maps import read_class_map
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.editing import without_background_class
 from frcnn.data.objects import make_objects
@@ -137,3 +138,23 @@ def test_mistakes_are_refused_in_words(option, words, few_shapes, cli, tmp_path)
     result = cli("data", "convert", few_shapes, "--to=yolo", "--out", tmp_path / "out", option)
     assert (result.status, words in " ".join(result.err.split())) == (1, True), result.err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("apple,orange,fruit", "over two names in the row of apple"),
+        ("apple,a\napple,b", "both to 'a' and to 'b'"),
+    ],
+)
+def test_an_ambiguous_class_map_is_refused(content, cause, tmp_path):
+    (tmp_path / "map.csv").write_text(content)
+    with pytest.raises(frcnn.FrcnnError, match=f"map.csv .*{cause}"):
+        read_class_map(tmp_path / "map.csv")
+
+
+def test_a_class_map_may_have_empty_columns_repeats_and_escapes(tmp_path):
+    (tmp_path / "map.csv").write_text("apple,🍎,\n,,\napple,🍎,\nleaf,,", encoding="utf-8")
+    (tmp_path / "map.json").write_text(r'{"apple": "\ud83c\udf4e", "leaf": null}')
+    for name in ("map.csv", "map.json"):
+        assert read_class_map(tmp_path / name) == {"apple": "🍎", "leaf": ""}

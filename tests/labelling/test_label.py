@@ -26,7 +26,7 @@ from frcnn.labelling.assisted.labels import Label
 from frcnn.labelling.assisted.photos import frames
 from frcnn.labelling.assisted.routes import create_app
 from frcnn.labelling.assisted.suggesting import Suggester, in_classes
-from frcnn.labelling.assisted.tallies import Tally, tally
+from frcnn.labelling.assisted.tallies import Tally, recounted, tally
 from full_disk import room_for
 from labelling_page import CAT, DOG, FAINT, labels_in, opened, scripted_detector, write_photos
 from shapes import SMALL_FROZEN_MODEL
@@ -220,7 +220,7 @@ def test_suggestions_and_click_proposals(photos, out):
         assert page.get("0.jpg")["waiting"]
         page.assistant.work()
         photo = page.get("0.jpg")
-        assert [(label["name"], label["box"]) for label in photo["labels"]] == [("Cat", CAT), ("fox", DOG)]
+        assert [(label["name"], label["box"]) for label in photo["labels"]] == [("Cat", CAT), ("", DOG)]
 
         def proposed(*point, labels=()):
             click = {"point": point, "labels": labels}
@@ -245,12 +245,16 @@ def test_a_models_classes_become_the_users():
     def names(*classes):
         return [label.name for label in in_classes(found, ["cat", "dog"], classes)]
 
-    assert [names(), names("dog"), names("dog", "a", "b")] == [["", ""], ["dog"], ["", "dog"]]
+    assert [names(), names("fox"), names("dog", "fox")] == [["", ""], ["fox", "fox"], ["", "dog"]]
+    # The cat is too unlikely to be suggested, but a click on it may mean a dog.
+    only_dogs = in_classes(found, ["cat", "dog"], ["dog"])
+    assert [(label.name, label.score) for label in only_dogs] == [("", 0.1), ("dog", 1)]
 
 
 def test_a_tally_counts_each_object_once_and_only_under_its_class():
     cat, dog = Label("cat", tuple(CAT)), Label("dog", tuple(DOG))
     assert tally([cat, cat, Label("cat", tuple(DOG))], [cat, dog]) == Tally(objects=2, suggested=3, right=1)
+    assert recounted(Tally(objects=1, suggested=3, right=1), [cat, dog]) == Tally(2, 3, 1)
 
 
 def test_the_threshold_goes_to_where_the_most_work_is_saved():

@@ -84,6 +84,31 @@ def test_a_mouse_draws_moves_resizes_renames_deletes_and_undoes(page, address, o
     page.keyboard.press("c")
     expect(page.locator("#saved")).to_have_text("Saved")
     assert labels_in(out) == {name: []}
+    for key in "da":  # away and back, after which the slip can still be undone
+        shown = page.locator("#name").text_content()
+        page.keyboard.press(key)
+        expect(page.locator("#name")).not_to_have_text(shown)
+    page.keyboard.press("Control+z")
+    expect(page.locator("#saved")).to_have_text("Saved")
+    assert len(labels_in(out)[name]) == 3
+
+
+def test_several_typed_classes_press_no_keys_and_a_click_on_nothing_is_answered(page, address, out):
+    name = visit(page, address)
+    page.mouse.click(*at(page, 80, 90))
+    expect(page.locator("#toast")).to_contain_text("sees no object there")
+    page.keyboard.type("npeach\ncoconut, date\n")
+    expect(page.locator(".choose span")).to_have_text(["cat", "dog", "peach", "coconut", "date"])
+    expect(page.locator(".box")).to_have_count(2)
+    expect(page.locator("#name")).to_have_text(name)
+    assert not (out / "images").exists()
+
+
+def test_a_phone_on_its_side_gives_the_photo_most_of_its_height(browser, address):
+    with browser.new_page(viewport={"width": 667, "height": 375}) as page:
+        visit(page, address)
+        assert page.locator("#editor").bounding_box()["height"] > 300
+        expect(page.locator("#confirm")).to_be_in_viewport(ratio=1)
 
 
 def test_a_box_lands_where_it_is_drawn_on_a_zoomed_photo(page, address, out):
@@ -128,7 +153,7 @@ def test_keys_alone_name_the_first_suggestions_and_finish_the_folder(page, tmp_p
         page.keyboard.type(f"{markup}\n")
         expect(page.locator(".choose span")).to_have_text(markup)
         expect(page.locator(".box text")).to_have_text([markup] * 2)
-        for key in ("Tab", "Delete", "b", "ArrowRight", "Shift+ArrowDown"):
+        for key in ("Escape", "Tab", "Delete", "b", "ArrowRight", "Shift+ArrowDown"):
             page.keyboard.press(key)
         confirm(page)
         expect(page.locator("#done")).to_contain_text(f"frcnn train {out}")
@@ -166,6 +191,7 @@ def test_two_tabs_get_different_photos_and_neither_overwrites_the_other_unasked(
         expect(second.locator("#name")).to_have_text(name)
         confirm(first)
         second.keyboard.press("c")
+        expect(second.locator("#conflict figcaption span")).to_have_text(["2 boxes, confirmed", "0 boxes"])
         second.get_by_role("button", name="Take the other tab's").click()
         expect(second.locator(".box")).to_have_count(2)
         assert len(labels_in(out)[name]) == 2

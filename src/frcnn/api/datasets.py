@@ -7,6 +7,7 @@ from pathlib import Path
 from frcnn.config.presets import DEFAULT_PRESET, preset_named
 from frcnn.data import editing, formats
 from frcnn.data.audit import audit, leaks
+from frcnn.data.class_maps import read_class_map
 from frcnn.data.cleaning import clean, clean_boxes, with_sizes
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.detections import listed_classes
@@ -20,7 +21,6 @@ from frcnn.data.problems import Fault, Problem, summarise
 from frcnn.data.rotated import with_corners_from_outlines, without_corners
 from frcnn.data.statistics import Statistics, describe
 from frcnn.data.writers import writer_named
-from frcnn.evaluation.results import read_class_map
 from frcnn.report.drawing import draw_labels
 from frcnn.report.saving import save_picture
 from frcnn.utils.arguments import explains_arguments

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.api.datasets import as_dataset
+from frcnn.data.class_maps import read_class_map
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.detections import Detections, compacted, skeleton_of
 from frcnn.data.export import export, guard_export, refuse_other_data
@@ -15,7 +16,7 @@ from frcnn.data.files import walk
 from frcnn.data.objects import by_image, corners_of, has_corners, make_objects
 from frcnn.data.writers import WRITERS
 from frcnn.data.writers.common import ImagePaths
-from frcnn.evaluation.results import NameResolver, collect, read_class_map
+from frcnn.evaluation.results import NameResolver, collect
 from frcnn.evaluation.submissions import SUBMISSIONS
 from frcnn.evaluation.submissions.numbering import distinct_ids
 from frcnn.inference.pipeline import FrameResult, Sink

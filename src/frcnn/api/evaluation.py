@@ -14,6 +14,7 @@ import numpy as np
 from frcnn.api.datasets import as_class_names, as_dataset
 from frcnn.api.distributed import joined_process_group
 from frcnn.api.entries import Source, by_name, gather_entries
+from frcnn.data.class_maps import read_class_map
 from frcnn.data.dataset import Dataset, Sample
 from frcnn.data.detections import Detections
 from frcnn.data.keypoints import are_any_labelled
@@ -26,7 +27,7 @@ from frcnn.evaluation.inputs import EvaluationInput, evaluation_input
 from frcnn.evaluation.keypoints import with_sigmas
 from frcnn.evaluation.masks import is_outlined
 from frcnn.evaluation.protocols import IOU_TYPES, Protocol, protocol_named
-from frcnn.evaluation.results import DetectorResults, read_class_map
+from frcnn.evaluation.results import DetectorResults
 from frcnn.evaluation.scores import Scores, score, warn_of_cap, with_room_for_truth
 from frcnn.inference.detector import Detector
 from frcnn.report.inputs import ReportInput

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from frcnn.api.datasets import as_dataset
 from frcnn.api.models import load
+from frcnn.data.class_maps import read_class_map
 from frcnn.data.cleaning import clean
 from frcnn.data.dataset import Dataset
 from frcnn.data.problems import summarise
-from frcnn.evaluation.results import read_class_map
 from frcnn.inference.detector import Detector
 from frcnn.labelling.given_model import model_detections
 from frcnn.labelling.mending import mended

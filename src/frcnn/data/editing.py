@@ -32,6 +32,9 @@ def with_class_map(dataset: Dataset, class_map: Mapping[str, str]) -> Dataset:
     names = list(dataset.classes)
     for index, label in matches.items():
         names[label] = class_map.get(dataset.classes[label], class_map[keys[index]]).strip()
+    pairs = zip(dataset.classes, names, strict=True)
+    if changes := [f"{old} to {new}" for old, new in pairs if new not in ("", old)]:
+        note(f"Renaming {shortened(changes)}.")
     return _renamed(dataset, names)
 
 

@@ -189,11 +189,11 @@ def csv_rows(path: Path, delimiter: str, skip: int = 0) -> Iterator[tuple[int, l
             csv.field_size_limit(callers_limit)
 
 
-def read_pairs(path: Path) -> list[tuple[str, str]]:
-    """The first two fields of each row of a CSV file that has no header. A title above them is skipped."""
+def read_cells(path: Path) -> list[list[str]]:
+    """The rows of a CSV file that has no header, and at least two columns. A title above them is skipped."""
     lines = [line for _, line in islice(numbered_lines(path), _MAX_TITLE_ROWS)]
     delimiter = max(_DELIMITERS, key=lambda mark: sum(mark in line for line in lines))
-    return [(row[0].strip(), row[1].strip()) for _, row in csv_rows(path, delimiter) if len(row) > 1]
+    return [[cell.strip() for cell in row] for _, row in csv_rows(path, delimiter) if len(row) > 1]
 
 
 def read_rows(path: Path, shape: str, *, optional: str = "") -> Table:

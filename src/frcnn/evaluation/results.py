@@ -14,11 +14,10 @@ from numpy.typing import ArrayLike, NDArray
 from frcnn.data.class_names import common_spelling
 from frcnn.data.dataset import FRACTIONS, Dataset
 from frcnn.data.detections import Detections
-from frcnn.data.files import folded, read_lines, read_yaml, unescaped
+from frcnn.data.files import folded, read_lines, unescaped
 from frcnn.data.formats.coco import Id, look_up_indices
 from frcnn.data.images import inspect_image
 from frcnn.data.objects import BOX_FIELDS, box_records
-from frcnn.data.tables import read_pairs
 from frcnn.evaluation.image_index import ImageIndex
 from frcnn.evaluation.keypoints import with_keypoints
 from frcnn.evaluation.masks import has_field, has_masks, with_masks
@@ -28,7 +27,6 @@ from frcnn.structures.instances import Instances, without_duplicates
 from frcnn.structures.keypoints import Skeleton
 from frcnn.utils.console import log
 from frcnn.utils.errors import DatasetError
-from frcnn.utils.files import PathLike
 
 RESULT = np.dtype([*BOX_FIELDS, ("score", np.float64)])
 Results = NDArray[np.void]
@@ -344,23 +342,6 @@ def _with_masks_of(found: Detections, results: Results, true_size: Size | None, 
 
 def _only(matches: list[int]) -> int:
     return matches[0] if len(matches) == 1 else UNKNOWN
-
-
-def read_class_map(source: Mapping[str, str] | PathLike | None) -> Mapping[str, str]:
-    """New names by old, as given, or from a JSON or YAML mapping or a table of two columns."""
-    if source is None or isinstance(source, Mapping):
-        return source or {}
-    path = Path(source)
-    if path.suffix.lower() in (".json", ".yaml", ".yml"):
-        loaded = read_yaml(path)
-        if not isinstance(loaded, dict) or not all(isinstance(name, str) for name in loaded.values()):
-            raise DatasetError(f'{path} must map each class to a new name, as in {{"airplane": "aeroplane"}}')
-        return {old: "" if new in ("null", "~") else new for old, new in loaded.items()}
-    if not (pairs := read_pairs(path)):
-        raise DatasetError(
-            f"{path} must have a class and its new name on each line, as in airplane,aeroplane"
-        )
-    return dict(pairs)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from frcnn.data.formats.coco import look_up_indices
 from frcnn.data.images import is_image, size_if_readable
 from frcnn.data.joining import join
 from frcnn.data.objects import by_image, make_objects
-from frcnn.data.tables import Table, find_header, read_pairs, read_table
+from frcnn.data.tables import Table, find_header, read_cells, read_table
 from frcnn.utils.iteration import grouped
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -57,7 +57,7 @@ def read(folder: Folder, files: list[Path]) -> Dataset:
     listing = [
         path for path in tables if path.stem.lower() == "classes" or "description" in path.stem.lower()
     ]
-    names = {code: name for path in outermost(listing) for code, name in read_pairs(path)}
+    names = {code: name for path in outermost(listing) for code, name, *_ in read_cells(path)}
     ancestors = _ancestors(folder)
     parts = []
     for path in files:

@@ -38,7 +38,7 @@ from frcnn.labelling.assisted.labels import (
     labels_of,
     sample_of,
 )
-from frcnn.labelling.assisted.tallies import Tally, tally
+from frcnn.labelling.assisted.tallies import Tally, recounted, tally
 from frcnn.structures.boxes import Size
 from frcnn.structures.provenance import file_digests
 from frcnn.utils.console import log, warn_all
@@ -192,6 +192,8 @@ class Project:
                 if suggested is not None and all(label.name != UNNAMED for label in suggested):
                     counted = tally(suggested, labels)
                 record = replace(record, confirmed_at=time.time(), tally=counted)
+            elif record.tally:
+                record = replace(record, tally=recounted(record.tally, labels))
             photo.record = self._confirm(photo, record)
 
     def add_classes(self, names: Iterable[str]) -> None:

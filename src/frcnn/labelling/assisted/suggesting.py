@@ -20,6 +20,7 @@ TRIALS = 10
 _MAX_CANDIDATES = 500
 _SAME_BOX_IOU = 0.7
 _PRIOR_OBJECTS = 10
+_OTHER_CLASS_WEIGHT = 0.1
 _CLICK_SPREAD = 0.2  # of a box's sides; people click near an object's middle
 
 
@@ -37,14 +38,19 @@ def as_labels(found: Detections) -> list[Label]:
 def in_classes(found: Sequence[Label], known: Sequence[str], classes: Sequence[str]) -> list[Label]:
     """The detections of a model of the `known` classes, under the user's names.
 
-    Unless the model knows every class, what it takes for something else may still be one of them.
+    What it takes for something else may still be one of them, and a click may mean it. That is unlikely if
+    the model knows every class.
     """
     names = {known[theirs]: classes[ours] for theirs, ours in matching_labels(known, classes).items()}
-    unknown = [name for name in classes if name not in names.values()]
-    if classes and not unknown:
-        found = [label for label in found if label.name in names]
-    guess = unknown[0] if len(unknown) == 1 else UNNAMED
-    return [structs.replace(label, name=names.get(label.name, guess)) for label in found]
+    knows_all = classes and set(classes) <= set(names.values())
+    guess = classes[0] if len(classes) == 1 and not knows_all else UNNAMED
+    weight = _OTHER_CLASS_WEIGHT if knows_all else 1
+    return [
+        structs.replace(label, name=names[label.name])
+        if label.name in names
+        else structs.replace(label, name=guess, score=weight * (label.score or 0))
+        for label in found
+    ]
 
 
 def distinct(found: Sequence[Label], threshold: float) -> list[Label]:

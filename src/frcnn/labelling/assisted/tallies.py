@@ -36,3 +36,9 @@ def savings(suggested: Sequence[Label], labels: Sequence[Label]) -> Ints:
 def tally(suggested: Sequence[Label], labels: Sequence[Label]) -> Tally:
     objects = [label for label in labels if label.name != IGNORED]
     return Tally(len(objects), len(suggested), int((savings(suggested, objects) == RIGHT).sum()))
+
+
+def recounted(earlier: Tally, labels: Sequence[Label]) -> Tally:
+    """After a later correction. An object that was added then had not been suggested."""
+    objects = tally((), labels).objects
+    return Tally(objects, earlier.suggested, min(earlier.right, objects))

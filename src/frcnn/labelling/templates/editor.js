@@ -16,9 +16,9 @@ const centreOf = ([x1, y1, x2, y2]) => [(x1 + x2) / 2, (y1 + y2) / 2];
 const ordered = ([a, b, c, d]) => [Math.min(a, c), Math.min(b, d), Math.max(a, c), Math.max(b, d)];
 const holds = ([x1, y1, x2, y2], [x, y], reach = 0) =>
   x >= x1 - reach && x <= x2 + reach && y >= y1 - reach && y <= y2 + reach;
-const rectangle = ([x1, y1, x2, y2]) => ({ x: x1, y: y1, width: x2 - x1, height: y2 - y1 });
+export const rectangle = ([x1, y1, x2, y2]) => ({ x: x1, y: y1, width: x2 - x1, height: y2 - y1 });
 
-function shape(parent, tag, attributes) {
+export function shape(parent, tag, attributes) {
   const made = parent.appendChild(document.createElementNS(SVG, tag));
   for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
   return made;
@@ -51,8 +51,9 @@ export class Editor {
   #isSpaceDown = false;
   #isPicked = false; // whether the selected box was clicked on, and not just made
 
-  // `host` has colourOf(name) and changed(), and may have selectionChanged() and propose(point). It has
-  // newName() too, unless it is `single`: there is then always one box, which a newly drawn one replaces.
+  // `host` has colourOf(name) and changed(), and may have selectionChanged(), propose(point) and
+  // foundNothing(). It has newName() too, unless it is `single`: there is then always one box, which a newly
+  // drawn one replaces.
   constructor(element, host) {
     this.element = element;
     this.host = host;
@@ -75,21 +76,26 @@ export class Editor {
   }
 
   // `bounds` is the part of the photo that the picture shows, and `context` are boxes that cannot be edited.
-  show({ picture, bounds, labels, context = [] }) {
+  // `history` is what the editor had when it last showed this photo.
+  show({ picture, bounds, labels, context = [], history }) {
     if (picture) this.image.src = picture;
     else this.image.removeAttribute("src");
     this.#bounds = bounds;
     this.#context = context;
     this.#gesture = this.#ghost = null;
-    this.reset(labels);
+    this.reset(labels, history);
     this.fit();
   }
 
-  reset(labels) {
+  reset(labels, { past = [], future = [] } = {}) {
     this.labels = labels;
-    this.#past = [];
-    this.#future = [];
+    this.#past = past;
+    this.#future = future;
     this.select(this.host.single ? 0 : -1);
+  }
+
+  get history() {
+    return { past: this.#past, future: this.#future };
   }
 
   get canUndo() {
@@ -291,11 +297,14 @@ export class Editor {
 
   async #click(screenPoint, event) {
     const index = event.shiftKey ? -1 : this.#boxAt(screenPoint, event);
+    const wasSelected = this.selected >= 0; // a click beside it may only mean to let it go
     this.#isPicked = index >= 0;
     this.select(index);
     const labels = this.labels;
     const proposed = index < 0 && (await this.#proposalAt(screenPoint));
-    if (proposed && labels === this.labels && !this.#gesture) this.add(proposed);
+    if (index >= 0 || labels !== this.labels || this.#gesture) return;
+    if (proposed) this.add(proposed);
+    else if (!wasSelected) this.host.foundNothing?.();
   }
 
   async #proposalAt(screenPoint) {

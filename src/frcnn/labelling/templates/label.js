@@ -1,4 +1,4 @@
-import { Editor } from "./editor.js";
+import { Editor, rectangle, shape } from "./editor.js";
 import { gallery, make, showState } from "./gallery.js";
 import { counted, showProgress } from "./progress.js";
 import { request, Saver } from "./saving.js";
@@ -12,6 +12,7 @@ const element = (id) => document.getElementById(id);
 const tab = Math.random().toString(36).slice(2);
 const nameField = element("new-class").querySelector("input");
 const visited = []; // the keys of the photos that this tab has shown
+const histories = new Map(); // by key, so that a slip can be undone after the photo was left
 let place = -1; // in `visited`
 let photo = null;
 let status = await request("GET", "status");
@@ -20,12 +21,15 @@ let isBusy = false;
 let offline = "";
 let pollTimer, toastTimer, shownClasses;
 
+const colourOf = (name) => status.classes.find((one) => one.name === name)?.colour ?? NO_CLASS_COLOUR;
 const editor = new Editor(element("editor"), {
-  colourOf: (name) => status.classes.find((one) => one.name === name)?.colour ?? NO_CLASS_COLOUR,
+  colourOf,
+  foundNothing: () => toast("The model sees no object there. Drag to draw a box."),
   newName: () => currentClass,
   propose: (point) => request("POST", `photos/${photo.key}/proposal`, { point, labels: editor.labels }).catch(() => null),
   selectionChanged: () => queueMicrotask(render),
   changed() {
+    element("toast").hidden = true;
     Object.assign(photo, { isEdited: true, waiting: false });
     save(stateOf() === "confirmed" && !unnamedCount() ? "confirmed" : "draft");
   },
@@ -55,11 +59,20 @@ function ask(dialog) {
   return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue)));
 }
 
-async function resolveConflict(change, theirs) {
-  const mine = change.labels;
-  if (mine) {
-    const there = `${boxes(theirs.labels.length)}${theirs.state === "confirmed" ? ", and is confirmed" : ""}`;
-    element("conflict").querySelector("p").textContent = `There it has ${there}. Here it has ${boxes(mine.length)}.`;
+function preview(figure, { picture, size: [width, height] }, labels, state) {
+  const svg = figure.querySelector("svg");
+  svg.replaceChildren();
+  svg.setAttribute("viewBox", `0 0 ${width} ${height}`);
+  shape(svg, "image", { href: picture, width, height });
+  for (const { name, box } of labels) shape(svg, "rect", { ...rectangle(box), stroke: colourOf(name) });
+  figure.querySelector("span").textContent = `${boxes(labels.length)}${state === "confirmed" ? ", confirmed" : ""}`;
+}
+
+async function resolveConflict(theirs) {
+  const mine = saver.pending.change; // which may be newer than the one that was refused
+  if (mine.labels) {
+    preview(element("theirs"), theirs, theirs.labels, theirs.state);
+    preview(element("mine"), theirs, mine.labels, mine.state);
     let answer;
     while (!(answer = await ask(element("conflict"))));
     if (answer === "mine") return true;
@@ -70,10 +83,11 @@ async function resolveConflict(change, theirs) {
 
 // The boxes wait for their picture, so that they never lie on the last one.
 async function show(shown) {
+  if (photo) histories.set(photo.key, editor.history);
   if (shown) {
     const picture = Object.assign(new Image(), { src: shown.picture });
     await picture.decode().catch(() => toast(`${shown.name} cannot be shown.`));
-    editor.show({ picture: shown.picture, bounds: [0, 0, ...shown.size], labels: shown.labels });
+    editor.show({ ...shown, bounds: [0, 0, ...shown.size], history: histories.get(shown.key) });
     if (visited[place] !== shown.key) visited.splice(++place, Infinity, shown.key);
   } else if (photo) place += 1;
   photo = shown;
@@ -125,26 +139,32 @@ function confirmPhoto() {
 
 const skip = () => photo && go(async () => (photo.state === "confirmed" || (await save("skipped"))) && forward());
 const back = () => place > 0 && go(() => visit(place - 1));
-const clear = () => photo && editor.change([], -1);
+
+function clear() {
+  if (!photo) return;
+  editor.change([], -1);
+  if (stateOf() === "confirmed") toast("This confirmed photo now counts as one without objects. Undo brings its boxes back.");
+}
 
 // A class goes to the selected box, or else to all boxes that have none. New boxes get it too.
 function chooseClass(name) {
   currentClass = name;
   if (photo && editor.selected >= 0) editor.rename(name);
   else if (photo && unnamedCount()) editor.change(editor.labels.map((label) => (label.name ? label : { ...label, name })));
-  editor.element.focus();
   render();
 }
 
+// The field keeps the focus, or the letters of a second name would act as keys.
 async function submitClass(event) {
   event.preventDefault();
-  const typed = nameField.value.trim();
-  if (!typed) return editor.element.focus();
-  const known = status.classes.find((one) => one.name.toLowerCase() === typed.toLowerCase());
-  if (!known) await request("POST", "classes", { new: typed });
+  const known = (typed) => status.classes.find((one) => one.name.toLowerCase() === typed.toLowerCase())?.name;
+  const text = nameField.value.trim();
+  const names = known(text) ? [text] : text.split(",").map((name) => name.trim()).filter(Boolean);
   nameField.value = "";
+  if (!names.length) return editor.element.focus();
+  for (const name of names) if (!known(name)) await request("POST", "classes", { new: name });
   await poll();
-  chooseClass(known?.name ?? typed);
+  if (names.length === 1) chooseClass(known(names[0]) ?? names[0]);
 }
 
 async function renameClass(old) {
@@ -157,6 +177,8 @@ async function renameClass(old) {
     await request("POST", "classes", { old, new: name });
     if (currentClass === old) currentClass = name;
     await poll();
+    histories.clear(); // they have the old name
+    editor.reset(editor.labels);
     if (photo) await open(photo.key);
   });
 }
@@ -164,7 +186,7 @@ async function renameClass(old) {
 function classRow({ name, colour, count }, index) {
   const title = `${counted(count, "confirmed box", "confirmed boxes")}`;
   const parts = [make("i", {}, index < 9 ? index + 1 : ""), make("span", {}, name), make("small", { title }, count)];
-  const choose = make("button", { className: "choose", onclick: () => chooseClass(name) }, ...parts);
+  const choose = make("button", { className: "choose", onclick: () => (editor.element.focus(), chooseClass(name)) }, ...parts);
   const rename = make("button", { className: "rename", title: "Rename", onclick: () => renameClass(name) });
   rename.setAttribute("aria-label", `Rename ${name}`);
   rename.innerHTML = '<svg><use href="#i-pen"/></svg>';
@@ -188,6 +210,7 @@ function renderClasses() {
 
 function hint() {
   if (!photo) return "";
+  if (status.classes.length && document.activeElement === nameField) return "Type a class and press Enter. Press Esc to go back to the photo.";
   if (!status.classes.length && !editor.labels.some((label) => label.name)) return "Add a class for what you want to find. Then draw a box around each one, or correct the suggestions.";
   if (editor.selected >= 0) return "Choose a class for this box. Drag its edges to resize it, or click on it and drag to move it.";
   if (unnamedCount()) return "Delete the wrong suggestions, and choose a class for those with a question mark.";
@@ -277,7 +300,11 @@ for (const [id, action] of Object.entries(CLICKS)) {
   });
 }
 element("new-class").addEventListener("submit", submitClass);
-addEventListener("unhandledrejection", (event) => toast(event.reason.message));
+for (const type of ["focus", "blur"]) nameField.addEventListener(type, render);
+addEventListener("unhandledrejection", (event) => {
+  event.preventDefault();
+  toast(event.reason.message);
+});
 addEventListener("keydown", (event) => {
   if (event.key === "Escape" && event.target === nameField) editor.element.focus();
   if (document.querySelector("dialog[open]") || event.target.matches("input") || isBusy) return;

@@ -27,7 +27,7 @@ export class Saver {
   problem = "";
   #sending = null;
 
-  // `host` has updated(), refused(error), and resolveConflict(photo, theirs), which says whether to overwrite.
+  // `host` has updated(), refused(error), and resolveConflict(theirs), which says whether to overwrite.
   constructor(place, host) {
     this.prefix = `${STORED}${place}:`;
     this.host = host;
@@ -68,7 +68,7 @@ export class Saver {
           return false;
         }
         if (error.status !== 409) this.host.refused(error);
-        else if (await this.host.resolveConflict(change, error.answer.photo)) {
+        else if (await this.host.resolveConflict(error.answer.photo)) {
           photo.version = error.answer.photo.version;
           continue;
         }
