@@ -303,7 +303,7 @@ def test_labelling_goes_on_if_the_model_fails(photos, out):
 
 def test_the_ranking_prefers_many_objects_and_rare_classes_and_puts_copies_last(tmp_path):
     looks = [Look.of(path) for path in sorted(write_photos(tmp_path, 4).iterdir())]
-    looks = [look._replace(colours=np.eye(4)[number]) for number, look in enumerate(looks)]
+    looks = [look._replace(histograms=np.eye(4)[number]) for number, look in enumerate(looks)]
     cat, dog = (Label(name, (0, 0, 1, 1), score=1) for name in ("cat", "dog"))
 
     def order(*arguments):
@@ -311,8 +311,20 @@ def test_the_ranking_prefers_many_objects_and_rare_classes_and_puts_copies_last(
 
     detections = [[], [cat] * 3, [dog] * 2, [cat], [cat] * 3]
     assert order([*looks, looks[1]], detections) == [1, 2, 3, 0, 4]
-    assert order(looks, detections[:4], [], {"cat": 99}) == [2, 1, 3, 0]
+    assert order(looks, detections[:4], [], [["cat"]] * 99) == [2, 1, 3, 0]
     assert order(looks, detections[:4], [looks[1]])[-1] == 1
+    # Four cats and no dog add sqrt(1 + 2) - 1 = 0.73, and one of each adds 2 * (sqrt(2) - 1) = 0.83.
+    assert order(looks[:2], [[cat] * 4, [cat, dog]]) == [1, 0]
+
+
+def test_grey_photos_of_the_same_shades_differ_by_their_texture(tmp_path):
+    stripes = np.tile(np.repeat(np.uint8([0, 255]), 4), (64, 8))
+    paths = [tmp_path / f"{number}.png" for number in range(4)]
+    for path, pixels in zip(paths, [stripes, 255 - stripes, stripes.T, stripes[:1, :1]], strict=True):
+        Image.fromarray(pixels).save(path)
+    first, shifted, turned, _ = (Look.of(path).histograms for path in paths)
+    assert first @ shifted == pytest.approx(1)
+    assert first @ turned < 0.9
 
 
 def test_next_leaves_out_what_has_labels_and_knows_a_resized_copy(tmp_path):

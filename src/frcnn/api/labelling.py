@@ -2,7 +2,6 @@
 
 import shutil
 import threading
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -135,7 +134,7 @@ def next_photos(photos: Path, detector: Detector, count: int | None = None) -> l
         [looks[sample] for sample in candidates],
         [found[sample.path] for sample in candidates],
         [look for sample, look in looks.items() if sample in labelled],
-        Counter(dataset.classes[label] for label in dataset.ordinary_objects()["label"]),
+        [[dataset.classes[label] for label in sample.objects["label"]] for sample in labelled],
         count,
     )
     best = [(candidates[index].path, worth) for index, worth in order]

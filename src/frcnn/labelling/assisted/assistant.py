@@ -7,7 +7,7 @@ import heapq
 import random
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -272,7 +272,7 @@ class Assistant:
             [self._looks[photo] for photo in pool],
             [distinct(self.candidates(photo), MIN_SCORE) for photo in pool],
             [self._looks[photo] for photo in labelled if photo in self._looks],
-            Counter(label.name for photo in self._taught for label in photo.labels()),
+            [[label.name for label in photo.labels()] for photo in self._taught],
         )
         self._repeats = self._repeats.difference(pool) | {pool[index] for index, worth in order if not worth}
         self._queue = [pool[index] for index, worth in order if worth]
