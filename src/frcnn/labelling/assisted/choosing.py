@@ -73,7 +73,7 @@ def ranked(
         return []
     names = sorted({label.name for found in detections for label in found})
     added = np.sqrt([_weighted_counts(found, names) for found in detections])  # [N, K]
-    have = 1 + np.array([sum(math.sqrt(photo.count(name)) for photo in known) for name in names])
+    have = 1.0 + np.array([sum(math.sqrt(photo.count(name)) for photo in known) for name in names])
     histograms = np.array([look.histograms for look in [*looks, *labelled]])
     likeness = (histograms[: len(looks)] @ histograms[len(looks) :].T).max(axis=1, initial=0)
     twins = _twins([*looks, *labelled])
