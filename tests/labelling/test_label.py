@@ -303,7 +303,7 @@ def test_labelling_goes_on_if_the_model_fails(photos, out):
 
 def test_the_ranking_prefers_many_objects_and_rare_classes_and_puts_copies_last(tmp_path):
     looks = [Look.of(path) for path in sorted(write_photos(tmp_path, 4).iterdir())]
-    looks = [look._replace(histograms=np.eye(4)[number]) for number, look in enumerate(looks)]
+    looks = [look._replace(features=np.eye(4)[number]) for number, look in enumerate(looks)]
     cat, dog = (Label(name, (0, 0, 1, 1), score=1) for name in ("cat", "dog"))
 
     def order(*arguments):
@@ -317,14 +317,13 @@ def test_the_ranking_prefers_many_objects_and_rare_classes_and_puts_copies_last(
     assert order(looks[:2], [[cat] * 4, [cat, dog]]) == [1, 0]
 
 
-def test_grey_photos_of_the_same_shades_differ_by_their_texture(tmp_path):
-    stripes = np.tile(np.repeat(np.uint8([0, 255]), 4), (64, 8))
-    paths = [tmp_path / f"{number}.png" for number in range(4)]
-    for path, pixels in zip(paths, [stripes, 255 - stripes, stripes.T, stripes[:1, :1]], strict=True):
-        Image.fromarray(pixels).save(path)
-    first, shifted, turned, _ = (Look.of(path).histograms for path in paths)
-    assert first @ shifted == pytest.approx(1)
-    assert first @ turned < 0.9
+def test_a_typical_photo_comes_before_an_odd_one_and_the_next_is_of_another_kind(tmp_path):
+    rng = np.random.default_rng(0)
+    kinds = [2, 0, 0, 1, 0, 1]
+    looks = [Look.of(path) for path in sorted(write_photos(tmp_path, len(kinds)).iterdir())]
+    features = np.eye(3)[kinds] + rng.normal(0, 0.02, (len(kinds), 3))
+    looks = [look._replace(features=row) for look, row in zip(looks, features, strict=True)]
+    assert [kinds[index] for index, _ in ranked(looks, [[]] * len(looks), limit=3)] == [0, 1, 2]
 
 
 def test_next_leaves_out_what_has_labels_and_knows_a_resized_copy(tmp_path):

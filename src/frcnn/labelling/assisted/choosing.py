@@ -1,31 +1,33 @@
 """Which photos are most worth labelling.
 
-A photo is worth as much as the objects that it would add, and an object is worth more if its class has few
-labels, or if the model is unsure of it. One photo's objects are much alike, so only the square root of their
-number counts. That is weighed by how unlike the photo looks to all that come before it, which also finds the
-classes that the model does not know yet.
+A few labels teach most if they are typical, and an unusual photo teaches little of the others. So a photo is
+worth more the more photos it resembles better than any earlier one does. That also finds the classes that the
+model does not know yet. It is weighed by the objects that the photo would add, of which those of a rare class
+and those that the model is unsure of count most.
 """
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
-from PIL import Image
 
 from frcnn.data.groups import Pairs, ThumbnailDetails, with_first_of_kind
 from frcnn.data.images import thumbnail
 from frcnn.labelling.assisted.labels import Label
 from frcnn.labelling.assisted.photos import small_picture
-from frcnn.structures.boxes import Floats, Ints
+from frcnn.structures.boxes import Floats
+
+if TYPE_CHECKING:
+    from frcnn.model.backbones.base import Backbone
 
 MIN_SCORE = 0.1
 """A detection that scores less counts for nothing here."""
-_SIDE = 128
-_CONTRASTS = 2.0 ** np.arange(6)  # grey levels a pixel, between which gradients are counted
-_DIRECTIONS = 4
-_LEVELS = 6  # of each colour channel
+_SIDE = 126
+_MAX_REFERENCES = 256  # the photos that stand for all
+_MIN_COVERAGE = 1e-3  # so that the objects decide once every photo resembles an earlier one
 _EMPTY_GAIN = 0.05  # a photo without detections may still hold what the model misses
 
 
@@ -33,28 +35,24 @@ class Look(NamedTuple):
     """What a photo looks like, whatever the model."""
 
     thumbnail: bytes
-    histograms: Floats
-    """Of colours and of gradients. They are square roots, so that the distance between two is Hellinger's."""
+    features: Floats
 
     @classmethod
     def of(cls, path: Path) -> Self:
-        picture = small_picture(path, _SIDE)
-        counts = np.concatenate([_colour_counts(picture), _gradient_counts(picture)])
-        return cls(thumbnail(path), np.sqrt(counts / counts.sum(), dtype=np.float32))
+        import torch
+
+        pixels = np.array(small_picture(path, 2 * _SIDE).resize((_SIDE, _SIDE)))
+        with torch.inference_mode():
+            (features,) = _built_in_backbone()(torch.from_numpy(pixels)[None])
+        return cls(thumbnail(path), features.mean(dim=(0, 2, 3)).numpy())
 
 
-def _colour_counts(picture: Image.Image) -> Ints:
-    levels = np.asarray(picture, int).reshape(-1, 3) * _LEVELS // 256
-    return np.bincount(levels @ (1, _LEVELS, _LEVELS**2), minlength=_LEVELS**3)
+@cache
+def _built_in_backbone() -> "Backbone":
+    from frcnn.weights.model_file import load_model
+    from frcnn.weights.sources import BUILT_IN_PATH
 
-
-def _gradient_counts(picture: Image.Image) -> Ints:
-    """By contrast and direction. They tell grey photos apart."""
-    grey = np.pad(np.asarray(picture.convert("L"), float), 1, "edge")
-    down, across = (part[1:-1, 1:-1].ravel() for part in np.gradient(grey))
-    contrasts = np.digitize(np.hypot(across, down), _CONTRASTS)
-    directions = (np.arctan2(down, across) / np.pi * _DIRECTIONS).round().astype(int) % _DIRECTIONS
-    return np.bincount(contrasts * _DIRECTIONS + directions, minlength=(len(_CONTRASTS) + 1) * _DIRECTIONS)
+    return load_model(BUILT_IN_PATH).backbone
 
 
 def ranked(
@@ -71,28 +69,39 @@ def ranked(
     """
     if not looks:
         return []
+    count = len(looks)
     names = sorted({label.name for found in detections for label in found})
+    # One photo's objects are much alike, so only the square root of their number counts.
     added = np.sqrt([_weighted_counts(found, names) for found in detections])  # [N, K]
     have = 1.0 + np.array([sum(math.sqrt(photo.count(name)) for photo in known) for name in names])
-    histograms = np.array([look.histograms for look in [*looks, *labelled]])
-    likeness = (histograms[: len(looks)] @ histograms[len(looks) :].T).max(axis=1, initial=0)
+    likeness = _likeness([*looks, *labelled], count)
+    covered = likeness[count:].max(axis=0, initial=0)
     twins = _twins([*looks, *labelled])
-    is_repeat = np.zeros(len(histograms), bool)
-    is_repeat[twins[twins[:, 0] >= len(looks), 1]] = True
-    is_taken = np.zeros(len(looks), bool)
+    is_repeat = np.zeros(len(likeness), bool)
+    is_repeat[twins[twins[:, 0] >= count, 1]] = True
+    is_taken = np.zeros(count, bool)
     order = []
-    for _ in range(min(limit or len(looks), len(looks))):
+    for _ in range(min(limit or count, count)):
         # A class's objects are worth less and less, as their number's square root grows.
         gains = (np.sqrt(have + added) - np.sqrt(have)).sum(axis=1) + _EMPTY_GAIN
-        worth = gains * np.sqrt((1 - likeness).clip(min=0))
-        priority = np.where(is_repeat[: len(looks)], -1 / (1 + worth), worth)
+        coverage = (likeness[:count] - covered).clip(min=0).mean(axis=1) + _MIN_COVERAGE
+        worth = np.sqrt(gains) * coverage
+        priority = np.where(is_repeat[:count], -1 / (1 + worth), worth)
         best = int(np.where(is_taken, -np.inf, priority).argmax())
         order.append((best, max(float(priority[best]), 0)))
         is_taken[best] = True
         have += added[best]
-        likeness = np.maximum(likeness, histograms[: len(looks)] @ histograms[best])
+        covered = np.maximum(covered, likeness[best])
         is_repeat[twins[twins[:, 0] == best, 1]] = True
     return order
+
+
+def _likeness(looks: Sequence[Look], count: int) -> Floats:
+    """[N, R] cosines with a sample of the first `count`, apart from what all the photos have in common."""
+    features = np.array([look.features for look in looks])
+    centred = features - features.mean(axis=0)
+    directions = centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(min=1e-6)
+    return directions @ directions[: count : math.ceil(count / _MAX_REFERENCES)].T
 
 
 def _weighted_counts(found: Sequence[Label], names: Sequence[str]) -> list[float]:
