@@ -278,7 +278,7 @@ def test_the_model_learns_from_confirmed_photos_and_is_judged_before_it_does(few
         page.assistant.work()
         status = page.status()
         assert status["learnedFrom"] == 2
-        assert status["tallies"][1] == {"objects": 1, "suggested": 1, "right": 0}
+        assert status["tallies"][1] == {"objects": 2, "suggested": 1, "right": 0}
         assert status["suggester"] == "your own model"
         upcoming = page.client.post("/api/next").json()
         assert not upcoming["waiting"]

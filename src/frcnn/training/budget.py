@@ -15,7 +15,7 @@ MIN_IMAGES = 16
 # The most that each job gets of the time that is left when it starts. Caching has `cache.time_fraction`.
 FOR_CHECKING = 0.05  # decoding the images of one split
 FOR_THE_TEACHER = 0.3
-FOR_WORDS = 0.6  # more, since there may be no other labels, and a head soon learns all that these teach
+FOR_WORDS = 0.4  # more, since there may be no labels but those
 FOR_CUTTING = 0.05  # the tiles of one split
 FOR_VALIDATION = 0.05  # one validation, and all of them together
 FOR_STAND_INS = 0.05  # calibrating on training images
