@@ -170,8 +170,11 @@ def test_an_angle_after_a_yolo_box_is_never_dropped_in_silence(tmp_path):
     dataset = one_image(tmp_path, "labels/a.txt", "0 0.5 0.5 0.3 0.1 0.78")
     assert any("the sixth number" in warning for warning in dataset.warnings)
     (tmp_path / "data.yaml").write_text("names: [ship]\ntask: obb")
-    with pytest.raises(frcnn.FrcnnError, match=r"a\.txt has rows of six numbers.*four corners"):
-        frcnn.read_dataset(tmp_path)
+    (tmp_path / "labels/a.txt").write_text("0 0.5 0.5 0.3 0.1 0.78\n0 0.5 0.1 0.6 0.3 0.5 0.5 0.4 0.3")
+    dataset = frcnn.read_dataset(tmp_path)
+    assert len(dataset[0]) == 1
+    (warning,) = dataset.warnings
+    assert "a.txt, line 1: a rotated box needs four corners" in warning
 
 
 def test_rotated_boxes_are_not_called_outlines_or_masks(tmp_path, caplog):

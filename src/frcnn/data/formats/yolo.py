@@ -33,6 +33,8 @@ _MAX_COORDINATE = 2
 _SAMPLED_FILES = 200
 _ROTATED_ROW = 9  # numbers
 _ROW_WITH_ONE_MORE = 6
+# An angle's unit and sense differ from one tool to the next.
+_NO_ANGLE = "a rotated box needs four corners, and not an angle"
 _UNREAD = Polygons(())  # marks that a row is a polygon
 
 
@@ -143,7 +145,8 @@ def _read(
         [file for file in files if not declared.get(file.path, guessed)], warnings
     )
     is_rotated = _are_rotated(files, used, has_scores)
-    _check_sixth_numbers(files, is_rotated, warnings)
+    if not is_rotated and (first := next((f for f in files if _ROW_WITH_ONE_MORE in f.row_lengths), None)):
+        warnings.append(f"the sixth number in {first.path} and its like was left out; {_NO_ANGLE}")
     for file in files:
         try:
             layout = _Layout(declared.get(file.path, guessed), has_scores, is_rotated)
@@ -290,18 +293,6 @@ def _are_rotated(files: list[_File], configs: list[Config], has_scores: bool) ->
     )
 
 
-def _check_sixth_numbers(files: list[_File], is_rotated: bool, warnings: list[str]) -> None:
-    """It may be a score or an angle, and an angle's unit and sense differ from one tool to the next."""
-    if not (first := next((file.path for file in files if _ROW_WITH_ONE_MORE in file.row_lengths), None)):
-        return
-    remedy = "give a rotated box as its class and four corners"
-    if is_rotated:
-        raise DatasetError(f"{first} has rows of six numbers, whose angle has no known unit; {remedy}")
-    warnings.append(
-        f"the sixth number in the rows of {first} and its like was left out; for an angle, {remedy}"
-    )
-
-
 def _labels(file: _File, config: Config | None, layout: _Layout) -> ImageLabels:
     size, _ = inspect_image(file.image)
     # Undeclared keypoints are known by their visibility flags, and so have three numbers.
@@ -362,6 +353,8 @@ def _parse_row(fields: list[str], layout: _Layout) -> tuple[int, Box, list[float
     except ValueError:
         index = -1
         values = []
+    if layout.is_rotated and len(fields) == _ROW_WITH_ONE_MORE:
+        raise ValueError(_NO_ANGLE)
     keypoint_values = layout.keypoint_values
     has_id = len(values) > 5 and values[-1].is_integer()
     if keypoint_values:
