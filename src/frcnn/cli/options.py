@@ -60,7 +60,7 @@ AgnosticNms = Annotated[
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
-Precision = Annotated[str, Option(help="auto, float32 (exact), bfloat16 or float16.")]
+Precision = Annotated[str, Option(help="auto, float32 (exact), bfloat16, float16 or int8.")]
 Tile = Annotated[
     int | None,
     Option(

@@ -101,7 +101,7 @@ def bench(
 
     changes = parse_settings(settings)
     spec, names = anatomy.design(preset, backbone, model, _VOC_CLASSES, changes)
-    runtime = Runtime.choose(device, precision)
+    runtime = Runtime.choose(device, precision).for_model(spec)
     sides = anatomy.input_size(spec, _parse_size(size))
     # A preset has random weights, which change only how long NMS takes.
     network = Network(spec, names) if preset or backbone else open_network(model, None, changes)

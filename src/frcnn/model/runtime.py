@@ -2,19 +2,29 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
+from frcnn.config.spec import ModelSpec
+from frcnn.model.backbones.dinov2 import WIDTHS_AND_DEPTHS
+from frcnn.model.ops.int8 import allowing_int8, has_int8
 from frcnn.model.ops.roi_align import roi_align
 from frcnn.model.suppression import nms
 from frcnn.utils.errors import SettingError
 from frcnn.utils.process_group import ProcessGroup
 
-_PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_PRECISIONS = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "int8": torch.float32,
+}
 _ACCELERATOR_BATCH_SIZE = 8
+_LARGEST_KEPT_BLOCK = 31 << 20  # bytes, just under glibc's limit
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,8 @@ class Runtime:
     """Anything but float32 means mixed precision: the weights stay in float32, and autocast does the rest."""
     group: ProcessGroup = field(default_factory=ProcessGroup)
     """The processes that train together."""
+    int8: bool = False
+    """Whether a frozen transformer multiplies in 8 bits, while all else has the `dtype`."""
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto", group: ProcessGroup | None = None) -> Self:
@@ -35,7 +47,17 @@ class Runtime:
         if group.size > 1 and device.startswith("mps"):
             raise SettingError("PyTorch cannot train on MPS under torchrun; use one process, or --device cpu")
         chosen = _best_device(group) if device == "auto" else _named_device(device)
-        return cls(chosen, _fastest_dtype(chosen) if precision == "auto" else _PRECISIONS[precision], group)
+        if precision == "int8" and not (chosen.type == "cpu" and has_int8()):
+            raise SettingError(
+                "int8 needs the device cpu, on x86 with AVX2; `frcnn export --int8` works anywhere"
+            )
+        _keep_freed_memory()
+        precision = _fastest_precision(chosen) if precision == "auto" else precision
+        return cls(chosen, _PRECISIONS[precision], group, int8=precision == "int8")
+
+    def for_model(self, spec: ModelSpec) -> Self:
+        """As this model runs. Of our backbones, only DINOv2 uses 8 bits."""
+        return replace(self, int8=self.int8 and spec.backbone.architecture in WIDTHS_AND_DEPTHS)
 
     @property
     def on_cpu(self) -> bool:
@@ -69,7 +91,8 @@ class Runtime:
     def autocast(self) -> Iterator[None]:
         """The context of a forward pass."""
         is_mixed = self.dtype != torch.float32
-        with self.true_float32(), torch.autocast(self.device.type, self.dtype, enabled=is_mixed):
+        mixed = torch.autocast(self.device.type, self.dtype, enabled=is_mixed)
+        with self.true_float32(), mixed, allowing_int8(self.int8):
             yield
 
     @contextmanager
@@ -86,7 +109,15 @@ class Runtime:
             convolutions.fp32_precision = "tf32"
 
     def __str__(self) -> str:
-        return f"{self.device} in {str(self.dtype).removeprefix('torch.')}"
+        return f"{self.device} in {'int8' if self.int8 else str(self.dtype).removeprefix('torch.')}"
+
+
+def _keep_freed_memory() -> None:
+    """glibc keeps freed blocks only up to the size of the largest that it has seen freed.
+
+    Each layer's output would otherwise be paged in anew. With this, `builtin` takes 0.92 of the time.
+    """
+    np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
 
 
 @contextmanager
@@ -147,8 +178,12 @@ def _named_device(name: str) -> torch.device:
         ) from error
 
 
-def _fastest_dtype(device: torch.device) -> torch.dtype:
+def _fastest_precision(device: torch.device) -> str:
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    if device.type != "cpu":
+        return "float32"
     # Without its own instructions, bfloat16 is far slower than float32.
-    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
+    if torch.cpu._is_avx512_bf16_supported():
+        return "bfloat16"
+    return "int8" if has_int8() else "float32"

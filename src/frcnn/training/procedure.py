@@ -89,5 +89,5 @@ def _announcement(plan: TrainPlan) -> str:
     tiles = f", in tiles of {size.tile}," if size.tile else ""
     return (
         f"Training on the backbone {backbone.architecture} ({state}, from {origin}) "
-        f"at {side} pixels{only}{tiles} on {plan.runtime}."
+        f"at {side} pixels{only}{tiles} on {plan.runtime.for_model(plan.model)}."
     )

@@ -4,6 +4,7 @@ timm has the same network, but importing it takes longer than all the rest of de
 """
 
 from collections import OrderedDict
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from frcnn.config.spec import BackboneSpec
 from frcnn.model.backbones.base import Backbone, check_layers, side_by_side
+from frcnn.model.ops.int8 import quickest_linear
 from frcnn.model.ops.overrides import quickest_attention
 
 WIDTHS_AND_DEPTHS = {
@@ -43,7 +45,9 @@ class Dinov2Backbone(Backbone):
         read = []
         with quickest_attention(x):
             for layer, block in enumerate(self.body.blocks, 1):
-                tokens = block(tokens)
+                # The first block has outliers, and in 8 bits it would err as much as all the others.
+                with quickest_linear() if layer > 1 else nullcontext():
+                    tokens = block(tokens)
                 if layer in self._read:
                     read.append(tokens[:, 1:].unflatten(1, patches.shape[1:3]))
         return [side_by_side(read)]

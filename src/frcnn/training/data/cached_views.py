@@ -110,7 +110,7 @@ def _digest_of_backbone(network: Network, runtime: Runtime) -> str:
     fields = msgspec.to_builtins(network.spec.backbone) | {"weights": ""}
     spec = msgspec.convert(fields, BackboneSpec)  # which makes a default of 1 the 1.0 that a file gives
     facts = spec, network.backbone.pad_size_divisor, runtime.dtype, PIL.__version__, _RENDERING_VERSION
-    digest = hashlib.sha256(repr((facts, network.head.reads_pixels)).encode())
+    digest = hashlib.sha256(repr((facts, network.head.reads_pixels, runtime.int8)).encode())
     for tensor in network.backbone.state_dict().values():
         digest.update(tensor.cpu().numpy().tobytes())
     return digest.hexdigest()

@@ -104,7 +104,8 @@ def stronger_backbone(plan: TrainPlan) -> Choice | None:
 
 
 def _network(plan: TrainPlan, spec: ModelSpec) -> Network:
-    return Network(spec, plan.train.classes).to(plan.runtime.device)
+    network = Network(spec, plan.train.classes).to(plan.runtime.device)
+    return network.requires_grad_(plan.recipe.trained_stages > 0)  # only a frozen one runs in 8 bits
 
 
 def _affordable_views(plan: TrainPlan, network: Network, size: InputSpec) -> float:
