@@ -15,7 +15,7 @@ from frcnn.config.spec import BackboneSpec
 from frcnn.model.backbones import build_backbone, with_pixel_statistics
 from frcnn.model.backbones.choosing import preset_around
 from frcnn.model.backbones.dinov2 import WIDTHS_AND_DEPTHS
-from frcnn.model.backbones.timm_models import IsotropicBackbone
+from frcnn.model.backbones.timm_models import IsotropicBackbone, timm_backbone
 from frcnn.model.layers import bake_norms
 from frcnn.model.network import Network
 from frcnn.paper.presets import PAPER_PRESETS
@@ -281,3 +281,17 @@ def test_weights_that_timm_names_by_address_are_loaded(tmp_path, monkeypatch):
     network = Network(preset_around("test_resnet", None).model, ["cat"])
     load_pretrained(network, pretrained_file(BackboneSpec("test_resnet", "http://127.0.0.1/mine.pth", (1,))))
     assert torch.equal(next(network.backbone.parameters()), next(published.parameters()))
+
+
+@pytest.mark.parametrize("layers", [(2, 3, 4), (1, 2)])
+def test_mobilenet_is_timms(layers):
+    torch.manual_seed(0)
+    spec = with_pixel_statistics(BackboneSpec("mobilenetv3_large_100", "", layers=layers))
+    ours = build_backbone(spec).eval()
+    theirs = timm_backbone(spec).eval()
+    theirs.load_state_dict(ours.state_dict())
+    pixels = 255 * torch.rand(1, 70, 90, 3)
+    assert list(ours.state_dict()) == list(theirs.state_dict())  # a stopped run's optimiser goes by the order
+    assert (ours.channels, ours.strides) == (theirs.channels, theirs.strides)
+    assert list(map(len, ours.stage_parameters())) == list(map(len, theirs.stage_parameters()))
+    torch.testing.assert_close(ours(pixels), theirs(pixels))

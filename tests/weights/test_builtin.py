@@ -95,9 +95,10 @@ def test_a_fast_model_is_not_chosen_by_a_handful_of_validation_images():
 
 
 @pytest.mark.slow
-def test_detect_needs_no_model_and_none_of_the_slow_imports():
+@pytest.mark.parametrize("flags", [["--size=224"], ["--model=builtin-fast"]])
+def test_detect_needs_no_model_and_none_of_the_slow_imports(flags):
     command = [sys.executable, "-X", "importtime", "-m", "frcnn", "detect", SAMPLE_PHOTO, "--json"]
-    done = subprocess.run([*command, "--device", "cpu"], capture_output=True, text=True, check=True)
+    done = subprocess.run([*command, *flags, "--device", "cpu"], capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["detections"][0]["class"] == "person"
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert imported & {"torch", "timm", "torchvision", "torch._dynamo", "sympy"} == {"torch"}

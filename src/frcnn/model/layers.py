@@ -102,11 +102,9 @@ def _geometry(conv: nn.Conv2d) -> dict[str, Any]:
 
 def fold_norms(network: nn.Module, epsilon: float | None = None) -> None:
     """Fold every batch norm into the convolution before it. The layers must run in the order they are in."""
-    from timm.layers.norm_act import BatchNormAct2d
-
     for parent in list(network.modules()):
         for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
-            is_plain_norm = type(norm) in (nn.BatchNorm2d, BatchNormAct2d)
+            is_plain_norm = type(norm).__name__ in ("BatchNorm2d", "BatchNormAct2d")  # the second is timm's
             if type(conv) is nn.Conv2d and conv.bias is None and is_plain_norm:
                 assert isinstance(norm, nn.BatchNorm2d)
                 folded = FoldedNorm(norm, epsilon)

@@ -9,10 +9,12 @@ from frcnn.config.spec import BackboneSpec
 from frcnn.model.backbones.base import Backbone
 from frcnn.model.backbones.chain import CHAINS, ChainBackbone
 from frcnn.model.backbones.dinov2 import WIDTHS_AND_DEPTHS, Dinov2Backbone
+from frcnn.model.backbones.mobilenet import MobileNetBackbone
 
 Colour = tuple[float, float, float]
 
 _WITHOUT_TIMM = dict.fromkeys(CHAINS, ChainBackbone) | dict.fromkeys(WIDTHS_AND_DEPTHS, Dinov2Backbone)
+_OWN = _WITHOUT_TIMM | {"mobilenetv3_large_100": MobileNetBackbone}  # whose weights timm still describes
 
 
 def _in_bytes(fractions: tuple[float, ...]) -> Colour:
@@ -27,8 +29,8 @@ IMAGENET_STD = _in_bytes((0.229, 0.224, 0.225))
 def build_backbone(spec: BackboneSpec) -> Backbone:
     """The network that a specification names, with random weights."""
     spec = replace(with_pixel_statistics(spec), layers=tuple(sorted(set(spec.layers))))
-    if spec.architecture in _WITHOUT_TIMM:
-        return _WITHOUT_TIMM[spec.architecture](spec)
+    if spec.architecture in _OWN:
+        return _OWN[spec.architecture](spec)
     from frcnn.model.backbones.timm_models import timm_backbone
 
     return timm_backbone(spec)
@@ -38,7 +40,7 @@ def with_pixel_statistics(spec: BackboneSpec) -> BackboneSpec:
     """Fill in the mean and the deviation that the weights were trained with, where they are not given."""
     mean = IMAGENET_MEAN
     std = IMAGENET_STD
-    if spec.architecture not in _WITHOUT_TIMM:
+    if spec.architecture not in _WITHOUT_TIMM and not (spec.pixel_mean and spec.pixel_std):
         from frcnn.model.backbones.timm_models import config_of_weights
 
         config = config_of_weights(spec)
