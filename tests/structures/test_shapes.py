@@ -157,3 +157,16 @@ def test_a_drawing_tints_the_mask_and_leaves_the_rest_of_its_box():
     drawn = np.asarray(frcnn.draw(black, found, captions=False)).any(axis=2)
     x1, y1, x2, y2 = found.boxes[0].astype(int) + np.array([5, 5, -5, -5])
     assert np.array_equal(drawn[y1:y2, x1:x2], found.masks[0, y1:y2, x1:x2])
+
+
+def test_envelopes_are_those_of_the_pixels():
+    rng = np.random.default_rng(0)
+    pixels = [rng.random(rng.integers(1, 9, 2)) < rng.choice([0, 0.1, 0.5, 1]) for _ in range(300)]
+    wanted = []
+    for mask in pixels:
+        rows, columns = np.nonzero(mask)
+        wanted.append(
+            [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1] if mask.any() else [0] * 4
+        )
+    assert rle.envelopes(list(map(encoded, pixels))).tolist() == wanted
+    assert rle.envelopes([encoded(np.zeros((3, 4), bool))]).tolist() == [[0] * 4]

@@ -14,7 +14,7 @@ from frcnn.data.outlines import has_outline, load_outlines
 from frcnn.data.problems import summarise
 from frcnn.evaluation.matching import run_starts
 from frcnn.structures import rle
-from frcnn.structures.boxes import Floats, Ints
+from frcnn.structures.boxes import Floats, Ints, intersection
 from frcnn.structures.rle import Rle
 from frcnn.structures.shapes import Polygons
 from frcnn.utils.console import log, note
@@ -30,9 +30,9 @@ def has_masks(records: NDArray[np.void] | np.void) -> bool:
 
 
 def with_masks(records: NDArray[np.void], masks: Sequence[Rle]) -> NDArray[np.void]:
-    """Records with a `mask` and its `area`. A `ValueError` says that a mask is damaged."""
-    extended = with_fields(records, area=np.float64, mask=object)
-    extended["area"] = rle.areas(masks)
+    """Records with a `mask`, its `area` and its `envelope`. A `ValueError` says that a mask is damaged."""
+    extended = with_fields(records, area=np.float64, envelope=(np.float64, 4), mask=object)
+    extended["area"], extended["envelope"] = rle.areas_and_envelopes(masks)
     extended["mask"] = masks
     return extended
 
@@ -54,7 +54,8 @@ def mask_iou(found: NDArray[np.void], truth: NDArray[np.void]) -> Callable[[Ints
 
     def of_pairs(detections: Ints, objects: Ints) -> Floats:
         overlaps = np.zeros(len(objects))
-        order = np.argsort(objects, kind="stable")
+        near = np.flatnonzero(intersection(found["envelope"][detections], truth["envelope"][objects]) > 0)
+        order = near[np.argsort(objects[near], kind="stable")]
         masks = found["mask"][detections[order]].tolist()
         starts = run_starts(objects[order])
         others = truth[objects[order[starts]]]

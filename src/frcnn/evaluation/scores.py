@@ -2,7 +2,9 @@
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ UNDEFINED = -1.0
 """The figure for a class or a size without objects, as COCO's tool reports it."""
 
 Figures = Mapping[str, float]
+_THREADS = 2  # NumPy lets them run at once, but each needs its own memory
 _DETECTIONS_PER_OBJECT = 2  # which leaves room for false positives that outscore some objects
 
 
@@ -105,9 +108,9 @@ def as_cells(values: Iterable[float]) -> list[str]:
 def score(inputs: EvaluationInput, protocol: Protocol) -> Scores:
     dataset = inputs.dataset
     outcomes = match_for_metrics(inputs, protocol)
-    by_metric = {
-        name: read_metric(outcomes[name], metric, protocol) for name, metric in protocol.metrics.items()
-    }
+    with ThreadPoolExecutor(_THREADS) as pool:
+        read = pool.map(read_metric, outcomes.values(), protocol.metrics.values(), repeat(protocol))
+    by_metric = dict(zip(protocol.metrics, read, strict=True))
     table = np.stack([values.per_class for values in by_metric.values()], axis=1)  # [classes, metrics]
     weights = by_metric[protocol.headline].weights.astype(int).tolist()
     scores = Scores(

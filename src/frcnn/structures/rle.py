@@ -140,21 +140,51 @@ def decode(rle: Rle) -> Patch:
 
 def areas(rles: Sequence[Rle]) -> Ints:
     """How many pixels each mask has. A `ValueError` says that one is damaged."""
-    pieces = [np.zeros(0, np.int64)]
-    for start in range(0, len(rles), _CHECKED_AT_ONCE):
-        some = rles[start : start + _CHECKED_AT_ONCE]
-        runs, firsts, is_object = _runs([rle["counts"] for rle in some])
-        totals = [height * width for height, width in (rle["size"] for rle in some)]
-        if runs.min() < 0 or np.add.reduceat(runs, firsts).tolist() != totals:
-            raise ValueError("its runs do not add up to its size")
-        pieces.append(np.add.reduceat(runs * is_object, firsts))
-    return np.concatenate(pieces)
+    return areas_and_envelopes(rles)[0]
 
 
 def envelopes(rles: Sequence[Rle]) -> Floats:
-    """The [N, 4] boxes around the masks."""
-    boxes = np.reshape(coco.toBbox(list(rles)) if len(rles) else [], (-1, 4))
-    return np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+    """The [N, 4] boxes around the masks, which are all 0 for an empty one."""
+    return areas_and_envelopes(rles)[1]
+
+
+def areas_and_envelopes(rles: Sequence[Rle]) -> tuple[Ints, Floats]:
+    starts = range(0, len(rles), _CHECKED_AT_ONCE)
+    table = np.vstack(
+        [np.zeros((0, 5), np.int64), *(_measured(rles[n : n + _CHECKED_AT_ONCE]) for n in starts)]
+    )
+    return table[:, 0], table[:, 1:].astype(float)
+
+
+def _measured(rles: Sequence[Rle]) -> Ints:
+    """Each mask's area and envelope, as one row."""
+    runs, firsts, is_object = _runs([rle["counts"] for rle in rles])
+    totals = [height * width for height, width in (rle["size"] for rle in rles)]
+    if runs.min() < 0 or np.add.reduceat(runs, firsts).tolist() != totals:
+        raise ValueError("its runs do not add up to its size")
+    filled = np.flatnonzero(runs * is_object > 0)
+    bounds = np.searchsorted(filled, [*firsts, len(runs)])
+    counts = np.diff(bounds)
+    lengths = runs[filled]
+    starts = runs.cumsum()[filled] - lengths - np.repeat(np.cumsum(totals) - totals, counts)
+    heights = np.repeat([rle["size"][0] for rle in rles], counts)
+    tops = starts % heights
+    bottoms = tops + lengths
+    tops[bottoms > heights] = 0  # such a run goes on in the next column
+
+    first = bounds[:-1][counts > 0]
+    last = bounds[1:][counts > 0] - 1
+    table = np.zeros((len(rles), 5), np.int64)
+    table[counts > 0] = np.column_stack(
+        [
+            np.add.reduceat(lengths, first),
+            starts[first] // heights[first],
+            np.minimum.reduceat(tops, first),
+            (starts[last] + lengths[last] - 1) // heights[last] + 1,
+            np.minimum(np.maximum.reduceat(bottoms, first), heights[first]),
+        ]
+    )
+    return table
 
 
 def ious(rles: list[Rle], other: Rle, *, is_crowd: bool = False) -> Floats:

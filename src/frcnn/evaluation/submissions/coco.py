@@ -19,7 +19,7 @@ from frcnn.evaluation.results import RESULT, UNKNOWN, NameResolver, Results, pac
 from frcnn.evaluation.rotated import with_corners
 from frcnn.evaluation.submissions.numbering import names_by_number, numbers_by_label
 from frcnn.structures import rle
-from frcnn.structures.boxes import sides
+from frcnn.structures.boxes import Size, sides
 from frcnn.structures.corners import envelopes
 from frcnn.structures.shapes import Bitmap
 from frcnn.utils.console import log
@@ -161,10 +161,9 @@ def _with_segmentations(
     path: Path, results: Results, segmentations: list[Segmentation | None], dataset: Dataset
 ) -> Results:
     masks: list[rle.Rle] = []
+    sizes = [list(sample.size or ())[::-1] for sample in dataset.samples]
     try:
         for segmentation, image in zip(segmentations, results["image"].tolist(), strict=True):
-            sample = dataset.samples[image]
-            assert sample.size is not None
             if segmentation is None:
                 raise DatasetError(
                     f"{path} is not {_WHAT} with masks: entry {len(masks)} has no segmentation"
@@ -172,16 +171,15 @@ def _with_segmentations(
             if isinstance(segmentation, Encoded):
                 masks.append(segmentation.compressed())
             else:
-                masks.append(as_shape(segmentation).encoded(sample.size))
-            if image != UNKNOWN and masks[-1]["size"] != [sample.size.height, sample.size.width]:
-                raise ValueError(
-                    f"that of entry {len(masks) - 1} does not have the size of {sample.path.name}"
-                )
+                masks.append(as_shape(segmentation).encoded(Size(*sizes[image][::-1])))
+            if image != UNKNOWN and masks[-1]["size"] != sizes[image]:
+                name = dataset.samples[image].path.name
+                raise ValueError(f"that of entry {len(masks) - 1} does not have the size of {name}")
         results = with_masks(results, masks)
     except ValueError as error:
         raise DatasetError(f"{path} has a mask that cannot be used: {error}") from error
     boxless = np.flatnonzero(~results["sides"].any(axis=1))
-    results["box"][boxless] = rle.envelopes(results["mask"][boxless].tolist())
+    results["box"][boxless] = results["envelope"][boxless]
     results["sides"][boxless] = sides(results["box"][boxless])
     return results
 
