@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 import signal
@@ -44,6 +45,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
+    # pytest listens to each logger that does not propagate, and PyTorch would then describe all that it traces.
+    logging.getLogger("torch.__trace").propagate = True
+    logging.getLogger("torch.__trace").setLevel(logging.WARNING)
     gc.freeze()  # what has been imported stays, and need not be searched for garbage again and again
 
 

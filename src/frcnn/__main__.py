@@ -17,8 +17,9 @@ def main() -> None:
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     import frcnn.cli
 
+    app = frcnn.cli.app_for(*sys.argv[1:2])
     signal.signal(signal.SIGINT, handler)
-    frcnn.cli.main()
+    frcnn.cli.main(app)
 
 
 def _skip_last_collection() -> None:

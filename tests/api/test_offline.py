@@ -17,7 +17,7 @@ from typer.main import get_command
 
 from clips import picture_of, write_clip
 from firefox import wait_for
-from frcnn.cli import app
+from frcnn.cli import app_for
 from frcnn.weights import hub
 from shapes import SMALL_FROZEN_MODEL, as_options
 
@@ -110,7 +110,7 @@ def test_no_command_tries_to_connect(offline, few_shapes, tmp_path):
         "serve": ["--model=model.onnx", "--port=0"],
     }
     labelling = [sys.executable, "-m", "frcnn", "label", "photo.png", "--out=labels", "--port=0"]
-    assert {*commands, "label"} == set(command_names(get_command(app)))
+    assert {*commands, "label"} == set(command_names(get_command(app_for())))
     lines = json.dumps([[*name.split(), *arguments] for name, arguments in commands.items()])
     with subprocess.Popen(
         [sys.executable, "-c", HOST, lines], cwd=tmp_path, env=offline, stderr=subprocess.PIPE, text=True

@@ -100,7 +100,7 @@ def spare_the_slow_computations():
     from frcnn.weights.onnx import export as onnx_export
 
     ModelOptions.load = lambda _: colour_detector()
-    onnx_export.write_onnx = lambda _, path: path.write_bytes(Path("model.onnx").read_bytes())
+    onnx_export.write_onnx = lambda _, path, fixed: path.write_bytes(Path("model.onnx").read_bytes())
     importing.import_checkpoint = lambda path, *_: (load_model(path, {}), "pixels")
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,8 +19,11 @@ from frcnn.model.head import FeatureMaps, Positives
 from frcnn.model.network import Network
 from frcnn.model.pooler import Rois
 from frcnn.server.app import Limits, create_app
+from frcnn.structures.boxes import Size
+from frcnn.structures.calibration import Calibration
 from frcnn.weights.model_file import save_model
 from harbours import corner_gap, draw_ships
+from manual import run_examples
 from networks import noise, target
 from shapes import SMALL_DENSE_MODEL, SMALL_MODEL
 
@@ -119,10 +123,12 @@ def test_labels_with_keypoints_give_a_model_whose_every_output_has_them(cli, tmp
 
 @pytest.mark.slow
 def test_an_onnx_file_gives_the_models_corners_and_keypoints_also_where_there_are_none(tmp_path):
+    from frcnn.inference.onnx_backend import FixedShape
     from frcnn.weights.onnx.export import write_onnx
 
     network = network_with({ROTATED: True, "head.rotated_head.channels": 8, "head.pre_nms_top_k": 30}, "fast")
     torch.nn.init.normal_(network.head.classifier.weight, std=1)
+    network.calibration = Calibration(threshold=0.001)
     save_model(network, tmp_path / "model.safetensors")
     write_onnx(network, tmp_path / "model.onnx")
     model, exported = (
@@ -135,3 +141,17 @@ def test_an_onnx_file_gives_the_models_corners_and_keypoints_also_where_there_ar
     assert theirs.keypoints == pytest.approx(ours.keypoints, abs=0.5)
     nothing = exported.detect(photo, 1)
     assert (nothing.corners.shape, nothing.keypoints.shape) == ((0, 4, 2), (0, 2, 3))
+
+    photo.save(tmp_path / "photo.png")
+    wanted = exported.detect(photo)
+    shown = partial(run_examples, tmp_path / "model.onnx", tmp_path / "photo.png", tmp_path, "onnxruntime")
+    assert (np.asarray(shown('"corners"')["image"]) == (255, 0, 0)).all(axis=2).any()
+    named = shown('"keypoints"')["objects"]
+    assert list(named[0]) == list(wanted.skeleton.names)
+    assert np.array(list(named[0].values())) == pytest.approx(wanted.keypoints[0], abs=0.01)
+
+    size = network.spec.input.size_for(Size(*photo.size))
+    write_onnx(network, tmp_path / "fixed.onnx", FixedShape(1, size.height, size.width))
+    fixed = frcnn.load(tmp_path / "fixed.onnx").detect(photo, 0, max_detections=3)
+    assert corner_gap(fixed.corners, ours.corners) < 0.5
+    assert fixed.keypoints == pytest.approx(ours.keypoints, abs=0.5)

@@ -22,7 +22,7 @@ from frcnn.model.network import Network
 from frcnn.server.app import Limits, create_app
 from frcnn.structures.shapes import Polygons
 from frcnn.weights.model_file import read_header, read_tensors
-from manual import names_from_the_manuals_example
+from manual import names_from_the_manuals_example, run_examples
 from networks import noise, target
 from serving import serving
 from shapes import SMALL_FROZEN_MODEL, SMALL_MASK_HEAD, SMALL_MODEL, write_shapes
@@ -194,3 +194,12 @@ def test_an_onnx_file_gives_the_same_masks(mask_run, segmenter, photo, few_outli
     *_, masks = onnxruntime.InferenceSession(path).run(None, {"image": np.asarray(Image.open(photo))})
     assert masks.shape == (3, 48, 48)
     assert names_from_the_manuals_example(path, photo, tmp_path) == segmenter.detect(photo).names
+    pasted = run_examples(path, photo, tmp_path, "onnxruntime", '"masks"')["masks"]
+    assert list(map(mask_iou, pasted, segmenter.detect(photo).masks)) == pytest.approx([1, 1, 1], abs=0.1)
+
+
+def test_near_misses_get_no_masks(segmenter, photo):
+    scores = segmenter.detect(photo).scores
+    found = segmenter.detect(photo, float(scores[1]))
+    assert [shape is not None for shape in found.shapes] == [True, True]
+    assert len(found.weak) and not any(found.weak.shapes)

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,8 +28,11 @@ from frcnn.structures.boxes import Size, iou
 from frcnn.weights.model_file import save_model
 from frcnn.weights.onnx import export as onnx_export
 from frcnn.weights.onnx import int8 as onnx_int8
-from manual import names_from_the_manuals_example
+from frcnn.weights.onnx import tracing
+from manual import names_from_the_manuals_example, run_examples
 from shapes import CLASSES, NARROW
+
+FIXED_SIZE = Size(128, 96)  # as the model of `run` takes an image
 
 
 @pytest.fixture(scope="module")
@@ -67,23 +71,85 @@ def test_an_image_of_any_shape_gives_a_result(size, exported):
     assert ((found.boxes >= 0) & (found.boxes <= [*size, *size])).all()
 
 
-def test_detect_runs_it_without_importing_torch(exported, photo):
-    command = [
-        sys.executable,
-        "-X",
-        "importtime",
-        "-m",
-        "frcnn",
-        "detect",
-        photo,
-        "--model",
-        exported,
-        "--json",
+def test_the_small_install_runs_it_and_says_what_other_models_need(exported, photo, tmp_path):
+    root = Path(__file__).parents[2]
+    everything = set(tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"])
+    small = set((root / "requirements-onnx.txt").read_text().splitlines()[1:])
+    absent = {re.match(r"\w+", requirement)[0] for requirement in everything - small}
+    assert absent == {"torch", "torchvision", "timm", "huggingface_hub", "safetensors"}
+    hiding = f"import sys; sys.modules.update(dict.fromkeys({absent | {'onnx'}}))"
+    program = f"{hiding}; import frcnn.cli; frcnn.cli.main()"
+
+    def detect(*options):
+        return subprocess.run(
+            [sys.executable, "-c", program, "detect", photo, *options], capture_output=True, text=True
+        )
+
+    assert json.loads(detect("--model", exported, "--json", "--out", tmp_path / "drawn.jpg").stdout)[
+        "detections"
     ]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert json.loads(done.stdout)["detections"]
-    assert "onnxruntime" in done.stderr
-    assert not re.search(r"\| +torch\b", done.stderr)
+    assert detect().stderr.startswith("error: this command needs torch")
+
+
+@pytest.fixture(scope="module")
+def fixed(run, made_once):
+    return made_once("fixed.onnx", lambda path: frcnn.export_model(run, path, fixed=(2, *FIXED_SIZE[::-1])))
+
+
+@pytest.fixture
+def openvino(monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # which would report each import
+    return pytest.importorskip("openvino")
+
+
+def test_a_fixed_file_has_no_shape_that_depends_on_the_image(fixed):
+    session = onnxruntime.InferenceSession(fixed)
+    # Its 40 proposals and 3 classes make fewer pairs than there may be rows.
+    shapes = {entry.name: entry.shape for entry in session.get_inputs() + session.get_outputs()}
+    assert shapes == {
+        "images": [2, *FIXED_SIZE[::-1], 3],
+        "boxes": [2, 120, 4],
+        "scores": [2, 120],
+        "labels": [2, 120],
+    }
+    assert not {"NonZero", "Shape", "If", "Loop"} & {node.op_type for node in onnx.load(fixed).graph.node}
+
+
+def test_a_fixed_file_gives_each_image_of_its_batches_the_models_detections(fixed, detector, shapes):
+    photos = [Image.open(sample.path) for sample in frcnn.read_dataset(shapes).split("test").samples[:3]]
+    images = [photo.resize(FIXED_SIZE).resize([2 * side for side in FIXED_SIZE]) for photo in photos]
+    for image, found in zip(images, frcnn.load(fixed).detect_many(images), strict=True):
+        wanted = detector.detect(image)
+        assert len(wanted) and found.names == wanted.names
+        assert found.boxes == pytest.approx(wanted.boxes, abs=0.1)
+
+
+def test_a_fixed_file_pads_an_image_of_another_shape(fixed, photo):
+    image = Image.open(photo).resize(FIXED_SIZE)
+    narrow = image.crop((0, 0, image.width - 40, image.height))
+    padded = Image.new("RGB", FIXED_SIZE, (124, 116, 104))
+    padded.paste(narrow)
+    found, wanted = frcnn.load(fixed).detect_many([narrow, padded])
+    assert len(found) and found.width == narrow.width
+    assert found.boxes == pytest.approx(wanted.boxes.clip(0, narrow.size * 2), abs=1e-3)
+
+
+@pytest.mark.parametrize("flags", ["480x640", "0x480x640", "1x8x640", "many", "1x480x640 --size=320"])
+def test_a_wrong_fixed_shape_is_refused(flags, tmp_path, cli):
+    done = cli("export", "--out", tmp_path / "model.onnx", "--fixed", *flags.split())
+    assert done.status == 1 and "--fixed" in done.err
+
+
+def test_openvino_runs_both_kinds_of_file(openvino, exported, fixed, detector, photo, tmp_path):
+    image = Image.open(photo).resize(FIXED_SIZE)
+    image.save(tmp_path / "photo.png")
+    wanted = detector.detect(image, 0.5)
+    found = run_examples(fixed, tmp_path / "photo.png", tmp_path, "openvino")
+    assert len(wanted) and found["labels"].tolist() == wanted.labels.tolist()
+    assert found["boxes"] == pytest.approx(wanted.boxes, abs=0.1)
+
+    model = openvino.compile_model(exported, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    assert model(np.asarray(image))["boxes"] == pytest.approx(detector.detect(image).boxes, abs=0.1)
 
 
 def test_the_manuals_example_runs_on_the_file_alone(exported, detector, photo, tmp_path):
@@ -122,7 +188,7 @@ def test_a_threshold_that_is_given_to_the_file_only_cuts_its_list_short(exported
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
 def test_the_files_gelu_is_pytorchs(approximate):
     x, gelu = torch.linspace(-5, 5, 21), torch.nn.GELU(approximate).eval()
-    table = {torch.ops.aten.gelu.default: onnx_export._gelu}
+    table = {torch.ops.aten.gelu.default: tracing._gelu}
     (found,) = torch.onnx.export(gelu, (x,), opset_version=18, custom_translation_table=table)(x)
     torch.testing.assert_close(found, gelu(x))
 
@@ -264,7 +330,9 @@ def test_a_tiled_model_is_calibrated_on_tiles(tmp_path):
 
 
 def test_an_export_that_differs_is_not_kept(exported, tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_export, "write_onnx", lambda _, path: path.write_bytes(exported.read_bytes()))
+    monkeypatch.setattr(
+        onnx_export, "write_onnx", lambda _, path, fixed: path.write_bytes(exported.read_bytes())
+    )
     with pytest.raises(frcnn.FrcnnError, match="was not written"):
         frcnn.export_model(Path(__file__).parents[1] / "stored/format-1.safetensors", tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
@@ -276,7 +344,9 @@ def test_an_export_that_gives_two_thirds_of_the_detections_is_not_kept(run, expo
     def losing_a_third(*given):
         return [found[np.arange(len(found)) % 3 > 0] for found in detect(*given)]
 
-    monkeypatch.setattr(onnx_export, "write_onnx", lambda _, path: path.write_bytes(exported.read_bytes()))
+    monkeypatch.setattr(
+        onnx_export, "write_onnx", lambda _, path, fixed: path.write_bytes(exported.read_bytes())
+    )
     frcnn.export_model(run, tmp_path / "right.onnx")
     monkeypatch.setattr(OnnxBackend, "detect", losing_a_third)
     with pytest.raises(frcnn.FrcnnError, match="was not written"):
@@ -290,7 +360,9 @@ def test_the_int8_file_itself_is_checked(run, exported, tmp_path, monkeypatch):
             tensor.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(tensor), tensor.name))
         onnx.save(model, path)
 
-    monkeypatch.setattr(onnx_export, "write_onnx", lambda _, path: path.write_bytes(exported.read_bytes()))
+    monkeypatch.setattr(
+        onnx_export, "write_onnx", lambda _, path, fixed: path.write_bytes(exported.read_bytes())
+    )
     monkeypatch.setattr(onnx_int8, "quantise", ruining)
     with pytest.raises(frcnn.FrcnnError, match="without --int8"):
         frcnn.export_model(run, tmp_path / "model.onnx", int8=True)

@@ -15,6 +15,7 @@ from frcnn.api.evaluation import chosen_split, compare
 from frcnn.api.models import as_detector, load, open_network
 from frcnn.api.origins import stored_model
 from frcnn.config.presets import with_branches
+from frcnn.config.spec import MAX_SIDE, MIN_SIDE
 from frcnn.data.class_names import read_class_names
 from frcnn.data.cleaning import check_images
 from frcnn.data.dataset import Dataset
@@ -22,15 +23,17 @@ from frcnn.data.images import read_image
 from frcnn.data.outlines import are_mostly_outlined
 from frcnn.data.problems import Fault, summarise
 from frcnn.evaluation.results import NameResolver
-from frcnn.inference.detector import Detector
+from frcnn.inference.detector import Detector, batch_size_of
+from frcnn.structures.boxes import Size
 from frcnn.utils.arguments import explains_arguments
 from frcnn.utils.console import count_of_classes, log, note, shortened
-from frcnn.utils.errors import DatasetError, ModelError, needing_extra
+from frcnn.utils.errors import DatasetError, ModelError, SettingError, needing_extra
 from frcnn.utils.files import PathLike, replacing
 from frcnn.utils.outputs import guard_outputs, model_file_named
 
 SAMPLE_PHOTO = Path(str(files("frcnn") / "sample.jpg"))
 _CALIBRATION_PHOTOS = 64
+_MAX_BATCH = 32  # the last steps are written out for each image
 
 
 @explains_arguments
@@ -86,12 +89,14 @@ def export_model(
     int8: bool = False,
     masks: bool | None = None,
     data: Dataset | PathLike | None = None,
+    fixed: Sequence[int] | None = None,
 ) -> None:
     """Write a model, or the built-in one, as an ONNX file that takes an image of any size.
 
     The file is kept only if it gives the model's own detections on some trial images. `size`, `settings`
     and `masks` are as in `load`. Given labelled `data`, it also says how much AP the file has lost, and
-    `int8` then calibrates the convolutions on its photos.
+    `int8` then calibrates the convolutions on its photos. With `fixed`, which is a number of images, a
+    height and a width, the file takes a batch of just that shape, and its outputs have fixed shapes too.
     """
     path = model_file_named(out, ".onnx")
     model, given = stored_model(model, size=size, settings=settings, masks=masks)
@@ -99,35 +104,44 @@ def export_model(
     guard_outputs([path], [Path(model)] if model else [])
     truth = None if data is None else as_dataset(data)
     with needing_extra("export"):
+        from frcnn.inference.onnx_backend import FixedShape
         from frcnn.weights.onnx.export import write_onnx
         from frcnn.weights.onnx.int8 import calibration_inputs, quantise
-    from frcnn.inference.agreement import FLOAT32, INT8, agreement, masks_agree
+    from frcnn.inference.agreement import FLOAT32, INT8, TRIAL_SIZES, agreement, masks_agree
+    from frcnn.model.network import HEADS
     from frcnn.model.runtime import Runtime
     from frcnn.weights.sources import BUILT_IN
 
-    network = open_network(model, size, {**(settings or {}), **with_branches(masks)})
+    shape = None if fixed is None else FixedShape(*_checked_shape(fixed, size))
+    changes = {**(settings or {}), **with_branches(masks)}
+    if shape:  # so that the model too takes a trial image as it is
+        changes |= {"input.long_side": max(shape[1:]), "input.short_side": 0, "input.size_divisor": 1}
+    network = open_network(model, size, changes)
+    if shape and type(network.spec.head) not in HEADS:
+        raise SettingError("the paper's other designs cannot be exported with --fixed")
     photos = [] if truth is None else _drawn_photos(truth)
     spec = network.spec.input
     photo = read_image(photos[0] if photos else SAMPLE_PHOTO, pixel_range=spec.pixel_range)
     # A calibrated file holds only the ranges that its kind of input gives, so it is tried on one of those.
     trial = Image.fromarray(next(calibration_inputs(photos, spec))) if photos else photo
+    sizes = [Size(shape.width, shape.height)] if shape else TRIAL_SIZES
     with replacing(path) as draft:
-        note("Converting the model to ONNX, which may take a minute.")
-        write_onnx(network, draft)
+        note("Converting the model to ONNX.")
+        write_onnx(network, draft, shape)
         if int8:
             note("Quantising it to 8 bits.")
-            quantise(draft, photos, spec)
+            quantise(draft, photos, spec, shape)
         note("Comparing the file with the model.")
         original = as_detector(network, Runtime.choose("cpu", "float32"), tile=0)
         exported = load(draft, tile=0, device="cpu")
         tolerance = INT8 if int8 else FLOAT32
-        agreeing, compared, suffices = agreement(original, exported, trial, tolerance)
+        agreeing, compared, suffices = agreement(original, exported, trial, tolerance, sizes)
         if not suffices:
             raise ModelError(
                 f"{path} was not written: it gave only {agreeing} of the model's {compared} stable "
                 f"detections on the trial images{'; try without --int8' if int8 else ''}"
             )
-        if original.gives_masks and not masks_agree(original, exported, trial, tolerance):
+        if original.gives_masks and not masks_agree(original, exported, trial.resize(sizes[0]), tolerance):
             raise ModelError(f"{path} was not written: its masks differ from the model's; try --no-masks")
         note(
             f"Checked on trial images: the file gives {'nearly ' if int8 else ''}the model's own detections."
@@ -143,6 +157,21 @@ def export_model(
             _report_lost_ap(truth, {str(model or BUILT_IN): original, str(path): exported})
 
 
+def _checked_shape(fixed: Sequence[int], size: int | None) -> Sequence[int]:
+    if size is not None:
+        raise SettingError("--fixed sets the input's size, so leave out --size")
+    if not (
+        len(fixed) == 3
+        and 1 <= fixed[0] <= _MAX_BATCH
+        and all(MIN_SIDE <= side <= MAX_SIDE for side in fixed[1:])
+    ):
+        raise SettingError(
+            f"--fixed takes from 1 to {_MAX_BATCH} images, and then a height and a width of {MIN_SIDE} to "
+            f"{MAX_SIDE:,} pixels, such as 1x480x640"
+        )
+    return fixed
+
+
 def _drawn_photos(dataset: Dataset) -> list[Path]:
     """Training photos where there are any, so that the file has not seen those that score it."""
     training = [sample for sample in dataset.samples if not sample.splits & {"val", "test"}]
@@ -155,7 +184,9 @@ def _drawn_photos(dataset: Dataset) -> list[Path]:
 
 
 def _report_time(exported: Detector, photo: Image.Image, tile: int) -> None:
-    seconds = statistics.median(timeit.repeat(lambda: exported.detect(photo), number=1, repeat=3))
+    batch = [photo] * batch_size_of(exported)
+    seconds = statistics.median(timeit.repeat(lambda: list(exported.detect_many(batch)), number=1, repeat=3))
+    seconds /= len(batch)
     note(
         f"On this CPU it takes {1000 * seconds:.0f} ms for a photo of {photo.width} by {photo.height} pixels"
         + (f", in tiles of {tile}." if tile else ".")

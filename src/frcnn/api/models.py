@@ -76,7 +76,7 @@ def load(
         from frcnn.weights.zero_shot import DEFAULT_MODEL, load_word_backend
 
         words = as_words(words)
-        runtime = Runtime.choose(device, precision)
+        runtime = replace(Runtime.choose(device, precision), int8=False)  # in which OWL-ViT loses 0.01 of AP
         origin = replace(
             origin, name=str(path or DEFAULT_MODEL), options=(f"--words {','.join(words)}", *options)
         )
@@ -87,9 +87,9 @@ def load(
         if size or settings or precision not in ("auto", "float32"):
             raise SettingError(f"the size, settings and precision of {path} were fixed when it was exported")
         with needing_extra("an ONNX model"):
-            from frcnn.inference.onnx_backend import OnnxBackend
+            from frcnn.inference.onnx_backend import open_onnx
 
-        backend = OnnxBackend(Path(path), device)
+        backend = open_onnx(Path(path), device)
         if device == "auto":
             note(f"Running on {backend.device} in ONNX Runtime.")
         if masks and not backend.gives_masks:
@@ -103,7 +103,7 @@ def load(
     network = open_network(path, size, changes)
     detector = as_detector(network, runtime, tile, with_file(origin, model_path(path)), agnostic_nms)
     if "auto" in (device, precision):
-        note(f"Running on {runtime}.")
+        note(f"Running on {runtime.for_model(network.spec)}.")
     return detector
 
 

@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option, Typer
 
 from frcnn.api.datasets import check_dataset, describe_dataset, draw_dataset, edit_dataset, write_dataset
 from frcnn.api.review import PAGE_NAME, TABLE_NAME, mend_dataset, review_dataset
+from frcnn.cli.label import next_
 from frcnn.cli.options import (
     AsJson,
     ClassMap,
@@ -225,3 +226,6 @@ def _print_statistics(figures: Statistics) -> None:
             for name, c in figures.anchors.items()
         )
         print_table(["anchors", "mean best IoU", "boxes at 0.5", "boxes at 0.7"], rows)
+
+
+app.command("next")(next_)

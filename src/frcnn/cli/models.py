@@ -1,5 +1,6 @@
 """`frcnn import` and `frcnn export`."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -67,8 +68,14 @@ def export(
     data: Annotated[
         Path | None, Option(help="A dataset on which to score the file, and to calibrate --int8.")
     ] = None,
+    fixed: Annotated[
+        str | None,
+        Option(metavar="NxHxW", help="Take batches of just this shape, as TensorRT and phones need."),
+    ] = None,
     settings: ModelSettings = None,
 ) -> None:
     """Write a model as one ONNX file, which takes any image and runs without PyTorch."""
-    export_model(model, out, size=size, settings=parse_settings(settings), int8=int8, masks=masks, data=data)
+    changes = parse_settings(settings)
+    shape = None if fixed is None else [int(number) for number in re.findall(r"-?\d{1,9}", fixed)]
+    export_model(model, out, size=size, settings=changes, int8=int8, masks=masks, data=data, fixed=shape)
     print(out)

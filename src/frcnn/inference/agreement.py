@@ -4,6 +4,7 @@ The two round their pixels and sums a little differently. That can tip NMS where
 overlap by just its threshold, so only the detections that survive a slight noise are demanded.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,21 +44,30 @@ class Agreement(NamedTuple):
     suffices: bool
 
 
-def agreement(original: Detector, exported: Detector, photo: Image.Image, tolerance: Tolerance) -> Agreement:
+def agreement(
+    original: Detector,
+    exported: Detector,
+    photo: Image.Image,
+    tolerance: Tolerance,
+    sizes: Sequence[Size] = TRIAL_SIZES,
+) -> Agreement:
     """Whether the boxes and the scores agree."""
     original = without_masks(original)
     exported = without_masks(exported)
     rng = np.random.default_rng(0)
     verdicts = []
-    for size in TRIAL_SIZES:
+    for size in sizes:
         pixels = np.asarray(photo.resize(size))
         wanted = original.detect(pixels, 0, max_detections=_COMPARED)
+        agrees = _found_again(wanted, exported, pixels, tolerance)
+        is_stable = np.ones_like(agrees)
         for _ in range(_NOISE_TRIALS):
             noisy = (pixels + rng.integers(-tolerance.noise, tolerance.noise + 1, pixels.shape)).clip(0, 255)
-            wanted = wanted[_found_again(wanted, original, noisy.astype(np.uint8), tolerance)]
-        verdicts += _found_again(wanted, exported, pixels, tolerance).tolist()
+            if not agrees[is_stable].all():
+                is_stable &= _found_again(wanted, original, noisy.astype(np.uint8), tolerance)
+        verdicts += agrees[is_stable].tolist()
     # All places in a blank image score alike, so which boxes survive is chance, but the best score is not.
-    blank = Image.new("RGB", TRIAL_SIZES[0], "white")
+    blank = Image.new("RGB", sizes[0], "white")
     best, best_exported = (
         model.detect(blank, 0, max_detections=1).scores.sum() for model in (original, exported)
     )
@@ -82,7 +92,9 @@ def masks_agree(original: Detector, exported: Detector, photo: Image.Image, tole
 
 
 def _found_again(wanted: Detections, detector: Detector, pixels: Pixels, tolerance: Tolerance) -> Flags:
-    found = detector.detect(pixels, 0, max_detections=_SEARCHED)
+    # No lower score can be alike, and a higher threshold saves time.
+    lowest = float(wanted.scores.min(initial=1)) * np.exp(-tolerance.max_logit_gap) - _NEGLIGIBLE_GAP
+    found = detector.detect(pixels, max(lowest, 0), max_detections=_SEARCHED)
     wanted_odds, found_odds = (logit(part.scores.clip(1e-6, 0.99)) for part in (wanted, found))
     alike = (wanted.labels[:, None] == found.labels) & (iou(wanted.boxes, found.boxes) >= tolerance.min_iou)
     if wanted.corners is not None and found.corners is not None:

@@ -15,6 +15,7 @@ from frcnn.structures.instances import ArrayInstances
 from frcnn.structures.provenance import Provenance
 
 NEAR_MISS_SCORE = 0.2
+_ROUNDING_MARGIN = 0.999  # since a head compares its raw scores
 UNLIMITED = 2**63 - 1
 """The largest cap on detections, which no image reaches."""
 
@@ -31,6 +32,8 @@ class Selection:
     """How many of an image's best detections get a mask, from a model that gives them."""
     max_keypoints: int = UNLIMITED
     """The same for keypoints. Those of the other detections are all 0."""
+    detail_threshold: float = 0
+    """The lowest score that gets a mask or keypoints."""
 
     @classmethod
     def of(cls, thresholds: Sequence[float], max_detections: int, max_masks: int = UNLIMITED) -> Self:
@@ -47,11 +50,15 @@ class Selection:
 
     def with_near_misses(self) -> Self:
         """Lower thresholds only add detections, since NMS never drops a box for one that scores less."""
-        return self.converted(_lowered)
+        lowered = self.converted(_lowered)
+        return replace(lowered, detail_threshold=_ROUNDING_MARGIN * self.threshold)
 
     def converted(self, convert: Callable[[float], float]) -> Self:
         by_class = self.by_class and tuple(map(convert, self.by_class))
-        return replace(self, threshold=convert(self.threshold), by_class=by_class)
+        detail_threshold = self.detail_threshold and convert(self.detail_threshold)
+        return replace(
+            self, threshold=convert(self.threshold), by_class=by_class, detail_threshold=detail_threshold
+        )
 
     def may_be_crowded_out(self, results: Sequence[ArrayInstances]) -> bool:
         """Whether near misses of a strict class can have taken the last places from a lenient one."""

@@ -356,6 +356,11 @@ def batch_size_of(detector: Detector) -> int:
     return detector._backend.batch_size
 
 
+def images_read_at_once(detector: Detector) -> int:
+    """One on a CPU, so that a few vast images cannot fill its memory."""
+    return min(detector._feeder.decoders, batch_size_of(detector))
+
+
 def pixel_range_in(detector: Detector) -> PixelRange | None:
     return detector._pixel_range
 

@@ -1,8 +1,10 @@
 """Running an exported model in ONNX Runtime, without PyTorch."""
 
+import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -11,6 +13,7 @@ import onnxruntime
 from frcnn.config.spec import InputSpec, PixelRange
 from frcnn.data.images import Pixels
 from frcnn.inference.backend import Backend, Selection
+from frcnn.inference.feeder import Feeder
 from frcnn.inference.thresholds import BestThresholds
 from frcnn.structures.boxes import Floats, Size
 from frcnn.structures.calibration import Calibration
@@ -21,14 +24,15 @@ from frcnn.structures.shapes import soft_masks
 from frcnn.utils.console import log
 from frcnn.utils.errors import ModelError, SettingError
 
-FORMAT_VERSION = 4
-"""A file that gives no more than boxes and masks is still written as format 3."""
+FORMAT_VERSION = 5
+"""Format 4 adds corners and keypoints, and 5 fixed shapes. A file that needs neither is written as 3."""
 SCORE_THRESHOLD = "score_threshold"
 """The optional input that gives the lowest score to report, which saves the work on all others."""
 MASK_THRESHOLD = "mask_threshold"
 """The optional input that gives the lowest score for which a mask is made."""
 
 _CAP_BEFORE_FORMAT_3 = 1000  # detections in an image
+_PADDING = (124, 116, 104)  # the mean colour of ImageNet
 _PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}  # the faster first
 
 
@@ -43,6 +47,14 @@ class Metadata(msgspec.Struct):
     skeleton: Skeleton | None = None
 
 
+class FixedShape(NamedTuple):
+    """The input of a file with fixed shapes."""
+
+    images: int
+    height: int
+    width: int
+
+
 class _Unresized(InputSpec, frozen=True):
     """The graph resizes by itself."""
 
@@ -50,14 +62,43 @@ class _Unresized(InputSpec, frozen=True):
         return original
 
 
+class _Fitted(InputSpec, frozen=True):
+    """As large as fits into a fixed input."""
+
+    canvas: Size = Size(1, 1)
+
+    def size_for(self, original: Size, zoom: float = 1) -> Size:
+        scale = min(self.canvas.width / original.width, self.canvas.height / original.height)
+        return Size(*(max(round(scale * side), 1) for side in original))
+
+
+class _PaddingFeeder(Feeder):
+    spec: _Fitted
+
+    def canvas(self, size: Size) -> Size:
+        return self.spec.canvas
+
+    def stacked(self, inputs: Sequence[Pixels]) -> Pixels:
+        stacked = np.full((len(inputs), *self.spec.canvas[::-1], 3), _PADDING, np.uint8)
+        for slot, pixels in zip(stacked, inputs, strict=True):
+            slot[: pixels.shape[0], : pixels.shape[1]] = pixels
+        return stacked
+
+
+def open_onnx(path: Path, device: str = "auto") -> "OnnxBackend":
+    if not path.is_file():
+        raise ModelError(f"{path} does not exist")
+    session = _session_of(path, device)
+    is_fixed = [entry.name for entry in session.get_inputs()] == ["images"]
+    return (FixedOnnxBackend if is_fixed else OnnxBackend)(path, session, device)
+
+
 class OnnxBackend(Backend):
     batch_size = 1
 
-    def __init__(self, path: Path, device: str = "auto") -> None:
-        if not path.is_file():
-            raise ModelError(f"{path} does not exist")
+    def __init__(self, path: Path, session: onnxruntime.InferenceSession, device: str) -> None:
         self._path = path
-        self._session = _open(path, device)
+        self._session = session
         self._was_capped = False
         # A provider that is installed may still fail to start, and the session then falls back to the CPU.
         self.device = "cuda" if _PROVIDERS["cuda"] in self._session.get_providers() else "cpu"
@@ -104,10 +145,13 @@ class OnnxBackend(Backend):
     def _run(self, image: Pixels, selection: Selection) -> ArrayInstances:
         thresholds = {
             SCORE_THRESHOLD: selection.threshold,
-            MASK_THRESHOLD: selection.threshold if selection.max_masks else np.inf,
+            MASK_THRESHOLD: selection.detail_threshold if selection.max_masks else np.inf,
         }
         inputs = {name: np.array(thresholds[name], np.float32) for name in self._optional_inputs}
-        arrays = dict(zip(self._outputs, self._session.run(None, {"image": image, **inputs}), strict=True))
+        return self._instances(self._session.run(None, {"image": image, **inputs}), selection)
+
+    def _instances(self, outputs: Sequence[Any], selection: Selection) -> ArrayInstances:
+        arrays = dict(zip(self._outputs, outputs, strict=True))
         if (masks := arrays.pop("masks", None)) is not None and selection.max_masks:
             arrays["shapes"] = soft_masks(masks, arrays["boxes"], self._snaps_to_pixels)
         return Instances(**arrays, skeleton=self.skeleton)
@@ -116,7 +160,38 @@ class OnnxBackend(Backend):
         raise SettingError("an ONNX file gives no proposals; use the .safetensors file that it was made from")
 
 
-def _open(path: Path, device: str) -> onnxruntime.InferenceSession:
+class FixedOnnxBackend(OnnxBackend):
+    """For a file that takes a batch of one size, and gives each image the same number of rows."""
+
+    def __init__(self, path: Path, session: onnxruntime.InferenceSession, device: str) -> None:
+        super().__init__(path, session, device)
+        self.batch_size, height, width, _ = session.get_inputs()[0].shape
+        self.input = _Fitted(
+            tile=self.input.tile, pixel_range=self.input.pixel_range, canvas=Size(width, height)
+        )
+
+    @property
+    def feeder(self) -> Feeder:
+        return _PaddingFeeder(self.input)
+
+    def detect(
+        self, pixels: Pixels, selection: Selection, proposals: Sequence[Floats]
+    ) -> list[ArrayInstances]:
+        filled = np.resize(pixels, (self.batch_size, *pixels.shape[1:]))  # which repeats them
+        outputs = self._session.run(None, {"images": filled})
+        results = []
+        for image in range(len(pixels)):
+            found = self._instances([output[image] for output in outputs], selection)
+            if found.scores[-1] >= self.threshold and not self._was_capped:
+                log.warning(
+                    "%s gives at most %d detections; export it without --fixed", self._path, len(found)
+                )
+                self._was_capped = True
+            results.append(found[selection.keeps(found) & (found.scores > 0)][: selection.max_detections])
+        return results
+
+
+def _session_of(path: Path, device: str) -> onnxruntime.InferenceSession:
     available = [name for name in _PROVIDERS if _PROVIDERS[name] in onnxruntime.get_available_providers()]
     if device not in ("auto", *available):
         raise SettingError(
@@ -124,6 +199,9 @@ def _open(path: Path, device: str) -> onnxruntime.InferenceSession:
         )
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3  # errors
+    # By itself it would start a thread for every core, even where the process may use only some.
+    if sys.platform == "linux" and (cores := len(os.sched_getaffinity(0))) < (os.cpu_count() or 0):
+        options.intra_op_num_threads = cores
     try:
         return onnxruntime.InferenceSession(
             path, options, [_PROVIDERS[available[0] if device == "auto" else device]]

@@ -18,6 +18,7 @@ _MAX_EXPORTED_SIZE = 2**31
 # The capacities of fixed shapes. An image that needs more is detected in again, without them.
 _MAX_FIXED_PAIRS = 8192
 _MAX_FIXED_DETECTIONS = 1000
+_MAX_EXPORTED_PAIRS = 3000  # TensorRT sorts at most 3,840
 _MAX_VOTERS = 1000
 _CROWD_SCORE = 0.2  # a pair that scores so much goes into NMS, however many others do
 
@@ -56,7 +57,10 @@ def select_detections(
 ) -> Instances[Tensor]:
     """Of one image's [R, K, 4] boxes with [R, K] scores, those that are wanted and survive NMS by class."""
     are_wanted = _are_wanted(boxes, scores, selection).flatten()
-    pairs = rows_where(are_wanted, _MAX_FIXED_PAIRS)
+    if is_fixed() and torch.compiler.is_exporting():  # a file has no second try, so it takes the best
+        pairs = (scores.flatten() * are_wanted).topk(min(_MAX_EXPORTED_PAIRS, len(are_wanted))).indices
+    else:
+        pairs = rows_where(are_wanted, _MAX_FIXED_PAIRS)
     rows = pairs // scores.shape[1]
     labels = pairs % scores.shape[1]
     candidates = Instances(emptied(boxes[rows, labels], are_wanted[pairs]), scores[rows, labels], labels)

@@ -34,10 +34,12 @@ class WordBackend:
     ) -> None:
         """With `damps_runners_up`, only a box's likeliest word can reach the default threshold."""
         self._damps_runners_up = damps_runners_up
-        self._model = model.to(runtime.device).eval()
+        self._model = model.to(runtime.device).eval().requires_grad_(False)
         self._processor = processor
         self._runtime = runtime
         self._family: str = model.config.model_type
+        if self._family.startswith("owl"):
+            _encode_once(getattr(model, self._family).text_model)
         self._calibration = _OWL_VIT if self._family == "owlvit" else _UNCALIBRATED
         self.classes = tuple(words)
         self._prompts = [self._prompt(word) for word in words]
@@ -117,6 +119,19 @@ class WordBackend:
         found: ArrayInstances = Instances(boxes[rows], chances, labels)
         found = found[selection.keeps(found) & (area(found.boxes) > 0)]
         return found[nms(found.boxes, found.scores, _NMS_IOU, selection.max_detections, found.labels)]
+
+
+def _encode_once(text_model: Any) -> None:
+    """OWL would encode the same words again for every photo."""
+    encode = text_model.forward
+    by_batch: dict[int, Any] = {}
+
+    def remembered(input_ids: Tensor, **options: Any) -> Any:
+        if len(input_ids) not in by_batch:
+            by_batch[len(input_ids)] = encode(input_ids=input_ids, **options)
+        return by_batch[len(input_ids)]
+
+    text_model.forward = remembered
 
 
 def _input_of(image_processor: Any) -> InputSpec:

@@ -16,7 +16,13 @@ from PIL import Image
 from frcnn.data.detections import listed_classes
 from frcnn.data.images import decode_image, resized_pixels
 from frcnn.inference.backend import UNLIMITED
-from frcnn.inference.detector import Detector, batch_size_of, pixel_range_in, thresholds_of, without_masks
+from frcnn.inference.detector import (
+    Detector,
+    images_read_at_once,
+    pixel_range_in,
+    thresholds_of,
+    without_masks,
+)
 from frcnn.inference.thresholds import parse_thresholds
 from frcnn.report.palette import class_colour
 from frcnn.server import schema
@@ -48,7 +54,7 @@ def create_app(detector: Detector, limits: Limits) -> FastAPI:
     # FastAPI's own pages for the schema load their scripts from the internet.
     app = FastAPI(title="frcnn", version=version("frcnn"), docs_url=None, redoc_url=None)
     uploads = Uploads(limits.max_bytes, room=limits.queue * limits.max_bytes)
-    worker = Worker(limits.queue, threads=batch_size_of(detector))
+    worker = Worker(limits.queue, threads=images_read_at_once(detector))
     batcher = Batcher()
     box_detector = without_masks(detector)
     pixel_range = pixel_range_in(detector)

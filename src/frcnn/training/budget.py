@@ -19,6 +19,7 @@ FOR_WORDS = 0.4  # more, since there may be no labels but those
 FOR_CUTTING = 0.05  # the tiles of one split
 FOR_VALIDATION = 0.05  # one validation, and all of them together
 FOR_STAND_INS = 0.05  # calibrating on training images
+FOR_A_SMALLER_SIZE = 0.04
 CLOSING_SECONDS = 3
 
 _COOLDOWN_FRACTION = 0.25  # of the time spent so far

@@ -13,7 +13,7 @@ from frcnn.data.dataset import Dataset
 from frcnn.data.groups import with_fingerprints_of
 from frcnn.model.network import Network
 from frcnn.model.runtime import Runtime
-from frcnn.training.budget import FOR_STAND_INS, Budget
+from frcnn.training.budget import FOR_A_SMALLER_SIZE, FOR_STAND_INS, Budget
 from frcnn.training.calibrating import calibrate_with_stand_ins
 from frcnn.training.checkpoint import Checkpoint, SaveCheckpoints, Stop, stopping
 from frcnn.training.data.loading import Loader
@@ -26,6 +26,7 @@ from frcnn.training.plan.train_plan import TrainPlan
 from frcnn.training.procedure import procedure_of
 from frcnn.training.resuming import earlier_run, resumed_plan
 from frcnn.training.run_folder import PICTURES, RunFolder
+from frcnn.training.smaller_size import is_worth_trying, try_smaller_size
 from frcnn.training.teacher import Teacher
 from frcnn.training.trainer import Hook, State
 from frcnn.training.upgrade import upgraded_checkpoint
@@ -91,7 +92,10 @@ def _train(
 ) -> None:
     procedure = procedure_of(plan.preset)
     folder.update_settings(
-        **plan.options.stored(), runtime=str(plan.runtime), model=network.spec, recipe=plan.recipe
+        **plan.options.stored(),
+        runtime=str(plan.runtime.for_model(network.spec)),
+        model=network.spec,
+        recipe=plan.recipe,
     )
     fingerprints = with_fingerprints_of(plan.train.samples, network.provenance.fingerprints)
     keeps_classes = procedure.trains_detector and bool(plan.options.keep_classes)
@@ -115,7 +119,8 @@ def _train(
             *hooks,
             SaveCheckpoints(folder.checkpoint_path, stop),
         ]
-        learning = budget.share(1 - FOR_STAND_INS) if needs_stand_ins else budget
+        tries_size = calibrates and plan.recipe.fits_data and is_worth_trying(data.loader, state.val)
+        learning = budget.share(1 - FOR_STAND_INS * needs_stand_ins - FOR_A_SMALLER_SIZE * tries_size)
         trainer = procedure.trainer_for(plan)(data.loader, plan.recipe, state, learning, hooks)
         if checkpoint:
             upgraded_checkpoint(checkpoint, network, plan.recipe).restore(trainer)
@@ -125,6 +130,8 @@ def _train(
             trainer.run()
         if plan.runtime.group.is_rank_zero:
             _finish_model(data.loader, state, folder, budget, needs_stand_ins)
+            if tries_size:
+                try_smaller_size(data.loader, state.val, budget)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 import typer
 
 import frcnn
-from frcnn.cli import app
+from frcnn.cli import app_for
 from frcnn.training.optimiser import OptimizerStep
 
 _SMALL = {
@@ -113,7 +113,7 @@ def surface():
                 yield from flags(f"{name} {word}", inner)
         yield name, [flag for parameter in command.params for flag in parameter.opts]
 
-    found = dict(flags("frcnn", typer.main.get_command(app)))
+    found = dict(flags("frcnn", typer.main.get_command(app_for())))
     for name in frcnn.__all__:
         value = getattr(frcnn, name)
         if inspect.isfunction(value):

@@ -75,9 +75,9 @@ class KeypointHead(RoiBranch):
         outputs_of = self.on_maps(maps)
         results = []
         for image, one in enumerate(found):
-            wanted = (
-                one.boxes if selection.max_keypoints == UNLIMITED else one.boxes[: selection.max_keypoints]
-            )
+            wanted = one.boxes
+            if selection.max_keypoints != UNLIMITED or selection.detail_threshold:
+                wanted = wanted[one.scores >= selection.detail_threshold][: selection.max_keypoints]
             # A spare RoI goes first, since not every operation of ONNX Runtime takes an empty batch.
             boxes = torch.cat([wanted.new_tensor([[0, 0, 1, 1]]), wanted])
             parts = []

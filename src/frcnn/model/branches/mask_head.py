@@ -69,15 +69,16 @@ class MaskHead(RoiBranch):
     ) -> list[Instances[Tensor]]:
         if not selection.max_masks:
             return found
-        return [self._with_masks(maps, image, one, selection.max_masks) for image, one in enumerate(found)]
+        return [self._with_masks(maps, image, one, selection) for image, one in enumerate(found)]
 
     @torch.no_grad()
     def _with_masks(
-        self, maps: FeatureMaps, image: int, found: Instances[Tensor], limit: int
+        self, maps: FeatureMaps, image: int, found: Instances[Tensor], selection: Selection
     ) -> Instances[Tensor]:
-        """One image's detections, with masks for the first `limit`."""
+        """One image's detections, of which the best get masks."""
         labels = found.labels * self.spec.class_specific
         rois = torch.cat([found.boxes, labels[:, None]], dim=1).cpu()
+        limit = min(selection.max_masks, int((found.scores >= selection.detail_threshold).sum()))
         # One box often stands for several classes, and a class-agnostic mask then serves them all.
         distinct, copies = rois[:limit].unique(dim=0, return_inverse=True)
         parts = distinct.to(labels.device).split(

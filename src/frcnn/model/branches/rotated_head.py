@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from frcnn.config.head_spec import RotatedHeadSpec
 from frcnn.inference.backend import UNLIMITED, Selection
-from frcnn.model.boxes import clip, iou
+from frcnn.model.boxes import area, clip, iou
 from frcnn.model.branches.grid_network import GridNetwork, bin_centres, drawn_rows
 from frcnn.model.corners import (
     SIGNS,
@@ -26,6 +26,7 @@ from frcnn.model.corners import (
     rotated_nms,
     upright_corners,
 )
+from frcnn.model.fixed_shapes import emptied, rows_where
 from frcnn.model.head import FeatureMaps, Losses, Positives, RoiBranch
 from frcnn.model.neck import Neck
 from frcnn.structures.instances import Instances
@@ -96,7 +97,8 @@ class RotatedHead(RoiBranch):
             corners = self._corners(sources, maps.batch.limits, boxes, image)
             is_kept = rotated_nms(corners, F.pad(one.labels, (1, 0), value=-1), self.spec.nms_iou)[1:]
             upright = clip(envelopes(corners), maps.batch.limits[image])
-            kept = replace(one, boxes=upright[1:], corners=corners[1:])[is_kept.nonzero()[:, 0]]
+            upright = emptied(upright[1:], is_kept & (area(one.boxes) > 0))
+            kept = replace(one, boxes=upright, corners=corners[1:])[rows_where(is_kept)]
             results.append(
                 kept if selection.max_detections == UNLIMITED else kept[: selection.max_detections]
             )

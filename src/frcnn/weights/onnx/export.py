@@ -1,10 +1,5 @@
-"""Writing a network as one ONNX graph, from an image of any size to its detections."""
+"""Writing a network as one ONNX graph: for one image of any size, or for a batch of a fixed shape."""
 
-import logging
-import math
-import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -13,29 +8,26 @@ import msgspec
 import onnx
 import torch
 import torch.nn.functional as F
-import torchvision.ops  # noqa: F401 (it registers its operations, which must not happen while tracing)
-from onnxscript import FLOAT, opset18
 from torch import Tensor, nn
 
 from frcnn.config.spec import InputSpec
 from frcnn.inference.backend import Selection
-from frcnn.inference.onnx_backend import (
-    FORMAT_VERSION,
-    MASK_THRESHOLD,
-    SCORE_THRESHOLD,
-    Metadata,
-)
+from frcnn.inference.onnx_backend import MASK_THRESHOLD, SCORE_THRESHOLD, FixedShape, Metadata
 from frcnn.model.batch import Batch
+from frcnn.model.boxes import area
 from frcnn.model.branches.mask_head import mask_head_of
 from frcnn.model.corners import envelopes
+from frcnn.model.fixed_shapes import fixed_shapes
 from frcnn.model.layers import bake_norms
 from frcnn.model.network import Network
 from frcnn.structures.boxes import Size
+from frcnn.structures.calibration import SCORING_THRESHOLD
 from frcnn.structures.corners import squared
 from frcnn.utils.outputs import SIGNATURE
+from frcnn.weights.onnx.tracing import OPSET, traced, with_constants_folded
 
-_OPSET = 18  # the first whose Resize can antialias
-op: Any = opset18  # its annotations leave out the plain lists that it accepts
+_FIXED_DETECTIONS = 300
+_FIXED_WITH_BRANCHES = 100  # since every row pays for a mask or the like, whether it is filled or not
 
 
 class _OneImage(nn.Module):
@@ -72,34 +64,30 @@ class _OneImage(nn.Module):
         return *outputs, mask_head.levels_in(maps, 0, boxes, labels)[1:], *points
 
 
-def _nms(boxes: Any, scores: Any, threshold: float, limit: Any, groups: Any = None) -> Any:
-    if groups is not None:  # each group moves to a place of its own
-        span = op.Add(op.ReduceMax(op.Abs(boxes), keepdims=0), op.Constant(value_float=1.0))
-        boxes = op.Add(boxes, op.Unsqueeze(op.Mul(op.Cast(groups, to=FLOAT.dtype), span), [1]))
-    kept = op.NonMaxSuppression(
-        op.Unsqueeze(boxes, [0]),
-        op.Unsqueeze(scores, [0, 1]),
-        op.Constant(value_ints=[limit]) if isinstance(limit, int) else op.Reshape(limit, [1]),
-        op.Constant(value_floats=[float(threshold)]),
-    )
-    return op.Gather(kept, op.Constant(value_int=2), axis=1)
+class _FixedBatch(nn.Module):
+    """The same steps on [N, H, W, 3] bytes. Each output has [N, D] rows, of which the unused score 0."""
 
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
 
-def _roi_pool(features: Any, rois: Any, scale: float, height: int, width: int) -> Any:
-    pooled = op.MaxRoiPool(features, rois, pooled_shape=(height, width), spatial_scale=scale)
-    return pooled, pooled  # the second stands for the places of the maxima, which nothing reads
-
-
-def _gelu(x: Any, approximate: str = "none") -> Any:
-    """The exporter's own has its factors in an order that ONNX Runtime does not fuse.
-
-    With this one, `builtin` in int8 takes 0.96 of the time.
-    """
-    if approximate == "tanh":
-        step = op.Tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
-    else:
-        step = op.Erf(op.Div(x, math.sqrt(2)))
-    return op.Mul(op.Mul(x, op.Add(step, 1.0)), 0.5)
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        head = self.network.head
+        rows = _FIXED_WITH_BRANCHES if head.branches else _FIXED_DETECTIONS
+        selection = self.network.raw_selection(Selection(SCORING_THRESHOLD, rows, max_masks=0))
+        by_image = []
+        with fixed_shapes():
+            maps = self.network.feature_maps(Batch.of_pixels(images.float()))
+            results = head.with_branches(maps, head.predict_boxes(maps, selection), selection)
+            for image, found in enumerate(results):
+                scores, order = (self.network.calibration(found.scores) * (area(found.boxes) > 0)).topk(
+                    len(found)
+                )
+                found = found[order]
+                mask_head = mask_head_of(head)
+                masks = mask_head and mask_head.levels_in(maps, image, found.boxes, found.labels)
+                by_image.append((found.boxes, scores, found.labels, masks, found.corners, found.keypoints))
+        return tuple(torch.stack(column) for column in zip(*by_image, strict=True) if column[0] is not None)
 
 
 def _resizing(spec: InputSpec, ir_version: int) -> onnx.ModelProto:
@@ -107,13 +95,16 @@ def _resizing(spec: InputSpec, ir_version: int) -> onnx.ModelProto:
 
     The channels come first while it resizes, since ONNX Runtime on CUDA antialiases only that layout.
     """
+    # Each is given twice, since OpenVINO swaps the operands when it divides one number by another.
+    long = spec.long_side
+    short = spec.short_side or long
     rounding = "Round" if spec.rounding == "nearest" else "Floor"
     # Pillow's smoothing works on bytes, and so rounds. Without smoothing, nothing is rounded.
     kind = onnx.TensorProto.UINT8 if spec.antialias else onnx.TensorProto.FLOAT
     return onnx.parser.parse_model(f"""
-        <ir_version: {ir_version}, opset_import: ["" : {_OPSET}]>
+        <ir_version: {ir_version}, opset_import: ["" : {OPSET}]>
         resizing (uint8[height, width, 3] image) => (float[1, ?, ?, 3] resized, float[2] original)
-        <double long = {{{spec.long_side}}}, double short = {{{spec.short_side or spec.long_side}}},
+        <double[2] long = {{{long}, {long}}}, double[2] short = {{{short}, {short}}},
          double step = {{{spec.size_divisor}}}, double nudge = {{{0.5 * (spec.rounding == "half_up")}}},
          int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] three = {{3}}>
         {{
@@ -143,55 +134,23 @@ def _resizing(spec: InputSpec, ir_version: int) -> onnx.ModelProto:
         }}""")
 
 
-def write_onnx(network: Network, path: Path) -> None:
+def write_onnx(network: Network, path: Path, fixed: FixedShape | None = None) -> None:
     spec = network.spec
     spec.head.check_exportable()
     network = deepcopy(network)  # the file is then checked against a network that was not rewritten
     bake_norms(network)
-    free_axes = None if spec.input.square else dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC)
     has_masks = spec.head.mask_head.enabled
     points = ["corners"] * spec.head.rotated_head.enabled + ["keypoints"] * spec.head.keypoint_head.enabled
-    thresholds = [SCORE_THRESHOLD, MASK_THRESHOLD] if has_masks else [SCORE_THRESHOLD]
-    optional = {name: torch.tensor(float(network.calibration.threshold)) for name in thresholds}
-    pixels = torch.zeros(1, *spec.input.size_for(Size(640, 480))[::-1], 3)
-    inputs = {"pixels": pixels, "extent": torch.ones(2), **optional}
-    with _quietly(), torch.no_grad():
-        program = torch.onnx.export(
-            _OneImage(network).eval(),
-            tuple(inputs.values()),
-            input_names=list(inputs),
-            output_names=["boxes", "scores", "labels", *["masks"] * has_masks, *points],
-            opset_version=_OPSET,
-            dynamic_shapes=(free_axes, *[None] * (len(inputs) - 1)),
-            custom_translation_table={
-                torch.ops.aten.gelu.default: _gelu,
-                torch.ops.frcnn.nms.default: _nms,
-                torch.ops.torchvision.roi_pool.default: _roi_pool,
-            },
-            verbose=False,
-        )
-    assert program is not None
-    body = program.model_proto
-    for node in body.graph.node:
-        del node.metadata_props[:]  # stack traces, with the paths of this machine
-    model = onnx.compose.merge_models(
-        _resizing(spec.input, body.ir_version),
-        body,
-        [("resized", "pixels"), ("original", "extent")],
-        name="frcnn",
-    )
-    # Before onnx 1.24, merging lists the operator set once for each graph, which the quantiser refuses.
-    del model.opset_import[:]
-    model.opset_import.extend(body.opset_import)
-    for output in model.graph.output:
-        output.type.tensor_type.shape.dim[0].dim_param = "masked" if output.name == "masks" else "detections"
-    for name, default in optional.items():  # an input that has an initialiser is optional
-        model.graph.initializer.append(onnx.numpy_helper.from_array(default.numpy(), name))
-    del model.graph.value_info[:]  # which holds the exporter's names for sizes, and misleads the quantiser
+    outputs = ["boxes", "scores", "labels", *["masks"] * has_masks, *points]
+    if fixed:
+        model = traced(_FixedBatch(network), {"images": torch.zeros(*fixed, 3, dtype=torch.uint8)}, outputs)
+        model = with_constants_folded(model)
+    else:
+        model = _for_any_image(network, outputs)
     metadata = {
         "classes": network.classes,
         "frcnn": Metadata(
-            FORMAT_VERSION if points else 3,
+            5 if fixed else 4 if points else 3,  # the oldest format that can hold it
             spec.input.tile,
             network.provenance,
             network.best_thresholds,
@@ -208,11 +167,21 @@ def write_onnx(network: Network, path: Path) -> None:
     onnx.save(model, path, "protobuf")
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter's warnings are about its own insides."""
-    with warnings.catch_warnings(action="ignore"), ExitStack() as restoring:
-        for logger in map(logging.getLogger, ("torch.onnx", "onnx_ir")):
-            restoring.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
-        yield
+def _for_any_image(network: Network, outputs: list[str]) -> onnx.ModelProto:
+    spec = network.spec.input
+    thresholds = [SCORE_THRESHOLD, MASK_THRESHOLD] if "masks" in outputs else [SCORE_THRESHOLD]
+    optional = {name: torch.tensor(float(network.calibration.threshold)) for name in thresholds}
+    pixels = torch.zeros(1, *spec.size_for(Size(640, 480))[::-1], 3)
+    inputs = {"pixels": pixels, "extent": torch.ones(2), **optional}
+    body = traced(_OneImage(network), inputs, outputs, free_axes=() if spec.square else (1, 2))
+    joints = [("resized", "pixels"), ("original", "extent")]
+    model = onnx.compose.merge_models(_resizing(spec, body.ir_version), body, joints, name="frcnn")
+    # Before onnx 1.24, merging lists the operator set once for each graph, which the quantiser refuses.
+    del model.opset_import[:]
+    model.opset_import.extend(body.opset_import)
+    for output in model.graph.output:
+        output.type.tensor_type.shape.dim[0].dim_param = "masked" if output.name == "masks" else "detections"
+    for name, default in optional.items():  # an input that has an initialiser is optional
+        model.graph.initializer.append(onnx.numpy_helper.from_array(default.numpy(), name))
+    del model.graph.value_info[:]
+    return model

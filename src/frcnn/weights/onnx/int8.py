@@ -9,9 +9,11 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
+from PIL import Image
 
 from frcnn.config.spec import InputSpec
 from frcnn.data.images import Pixels, read_image, resampled
+from frcnn.inference.onnx_backend import FixedShape
 from frcnn.structures.boxes import Size
 from frcnn.structures.tiles import tiles_of
 from frcnn.structures.transform import Transform
@@ -27,12 +29,17 @@ _ORT_ERRORS = 3
 
 
 class _Photos(CalibrationDataReader):  # type: ignore[misc]
-    def __init__(self, paths: Sequence[Path], spec: InputSpec) -> None:
+    def __init__(self, paths: Sequence[Path], spec: InputSpec, fixed: FixedShape | None) -> None:
         self._inputs = calibration_inputs(paths, spec)
+        self._fixed = fixed
 
     def get_next(self) -> dict[str, Pixels] | None:
-        pixels = next(self._inputs, None)
-        return None if pixels is None else {"image": pixels}
+        if (pixels := next(self._inputs, None)) is None:
+            return None
+        if not self._fixed:
+            return {"image": pixels}
+        resized = Image.fromarray(pixels).resize((self._fixed.width, self._fixed.height))
+        return {"images": np.stack([np.asarray(resized)] * self._fixed.images)}
 
 
 def calibration_inputs(paths: Sequence[Path], spec: InputSpec) -> Iterator[Pixels]:
@@ -45,7 +52,9 @@ def calibration_inputs(paths: Sequence[Path], spec: InputSpec) -> Iterator[Pixel
             yield resampled(photo, Transform(tiles[index].window, tiles[index].size))
 
 
-def quantise(path: Path, calibration: Sequence[Path], spec: InputSpec) -> None:
+def quantise(
+    path: Path, calibration: Sequence[Path], spec: InputSpec, fixed: FixedShape | None = None
+) -> None:
     """Rewrite the file in 8 bits. Its convolutions need photos from which to learn their ranges."""
     size = path.stat().st_size
     model = onnx.load(path, "protobuf")
@@ -56,7 +65,7 @@ def quantise(path: Path, calibration: Sequence[Path], spec: InputSpec) -> None:
             quantize_static(
                 onnx.load(path, "protobuf"),
                 path,
-                _Photos(calibration, spec),
+                _Photos(calibration, spec, fixed),
                 op_types_to_quantize=["Conv"],
                 nodes_to_quantize=convolutions,
                 activation_type=QuantType.QUInt8,
