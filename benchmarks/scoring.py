@@ -51,13 +51,14 @@ def add_masks(truth, entries):
 def write_files(truth, detections, scale, iou_type):
     """Each object is detected four times, more or less loosely. The rest of the detections are clutter."""
     rng = np.random.default_rng(0)
+    image_count, object_count, detection_count = (round(scale * n) for n in (IMAGES, OBJECTS, DETECTIONS))
     images, labels, boxes = (
-        column.repeat(4, axis=0) for column in write_truth(truth, rng, scale * IMAGES, scale * OBJECTS)
+        column.repeat(4, axis=0) for column in write_truth(truth, rng, image_count, object_count)
     )
-    looseness, clutter = rng.uniform(0, 0.4, len(boxes)), scale * DETECTIONS - len(boxes)
+    looseness, clutter = rng.uniform(0, 0.4, len(boxes)), detection_count - len(boxes)
     boxes = abs(boxes + looseness[:, None] * rng.normal(size=boxes.shape) * np.tile(boxes[:, 2:], 2)).round(2)
     columns = [
-        np.concatenate([images, 1 + rng.integers(scale * IMAGES, size=clutter)]),
+        np.concatenate([images, 1 + rng.integers(image_count, size=clutter)]),
         np.concatenate([labels, random_labels(rng, clutter)]),
         np.concatenate([boxes, random_boxes(rng, clutter)]),
         np.concatenate([rng.random(len(boxes)) * (1 - 2 * looseness), rng.beta(1, 8, clutter)]).round(5),
