@@ -1,3 +1,4 @@
+import compileall
 import gc
 import logging
 import os
@@ -29,6 +30,8 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     """Sets the environment of the test processes, which have not started yet."""
     if config.getoption("numprocesses", None):
+        # Where Python may not write bytecode, each process that a test starts would compile frcnn again.
+        compileall.compile_dir(Path(frcnn.__file__).parent, quiet=2)
         os.environ["OMP_NUM_THREADS"] = "1"  # their threads would only fight for the cores
         # glibc then keeps the memory that a training step frees, and the next step has no page faults.
         os.environ["MALLOC_TRIM_THRESHOLD_"] = os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**30)
@@ -45,7 +48,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    # pytest listens to each logger that does not propagate, and PyTorch would then describe all that it traces.
+    # pytest listens to each logger that does not propagate, and PyTorch then describes all that it traces.
     logging.getLogger("torch.__trace").propagate = True
     logging.getLogger("torch.__trace").setLevel(logging.WARNING)
     gc.freeze()  # what has been imported stays, and need not be searched for garbage again and again

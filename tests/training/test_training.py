@@ -1,4 +1,5 @@
 import json
+import re
 import time
 from itertools import count
 
@@ -15,6 +16,7 @@ from frcnn.model.backbones.base import Backbone
 from frcnn.model.network import Network
 from frcnn.model.pooler import Rois
 from frcnn.model.two_stage.head import TwoStageHead
+from frcnn.training import smaller_size
 from frcnn.weights.transfer import start_from
 from networks import noise
 from shapes import CLASSES, SMALL_FROZEN_MODEL, SMALL_MODEL
@@ -205,3 +207,16 @@ def test_classes_that_share_a_name_keep_their_rows(class_specific):
         (logits[0, :2], deltas[0, dog]), (old_logits[0, [0, 2]], old_deltas[0, old_dog])
     )
     assert not torch.isclose(logits[0, 2], old_logits[0]).any()
+
+
+def test_a_run_at_a_slow_size_says_what_a_smaller_one_would_cost(run, shapes, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(smaller_size, "_SLOW_SIDE", 128)
+    settings = {"fits_data": True, "input.long_side": 128}
+    frcnn.train(shapes, tmp_path, weights=run, epochs=1, settings=settings, precision="float32")
+    said = " ".join(capsys.readouterr().err.split())
+    figures = re.search(
+        r"With --size 96, .* on 12 validation images goes from (\S+) to (\S+)\.", said
+    ).groups()
+    for figure, size in zip(figures, (128, 96), strict=True):
+        scores = frcnn.evaluate(shapes, frcnn.load(tmp_path, size=size, precision="float32"), split="val")
+        assert float(figure) == pytest.approx(scores.summary["AP"], abs=0.002)

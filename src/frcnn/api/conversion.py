@@ -102,6 +102,8 @@ def export_model(
     model, given = stored_model(model, size=size, settings=settings, masks=masks)
     size, settings, masks = given.values()
     guard_outputs([path], [Path(model)] if model else [])
+    if fixed is not None:
+        _check_shape(fixed, size)
     truth = None if data is None else as_dataset(data)
     with needing_extra("export"):
         from frcnn.inference.onnx_backend import FixedShape
@@ -112,7 +114,7 @@ def export_model(
     from frcnn.model.runtime import Runtime
     from frcnn.weights.sources import BUILT_IN
 
-    shape = None if fixed is None else FixedShape(*_checked_shape(fixed, size))
+    shape = None if fixed is None else FixedShape(*fixed)
     changes = {**(settings or {}), **with_branches(masks)}
     if shape:  # so that the model too takes a trial image as it is
         changes |= {"input.long_side": max(shape[1:]), "input.short_side": 0, "input.size_divisor": 1}
@@ -157,7 +159,7 @@ def export_model(
             _report_lost_ap(truth, {str(model or BUILT_IN): original, str(path): exported})
 
 
-def _checked_shape(fixed: Sequence[int], size: int | None) -> Sequence[int]:
+def _check_shape(fixed: Sequence[int], size: int | None) -> None:
     if size is not None:
         raise SettingError("--fixed sets the input's size, so leave out --size")
     if not (
@@ -169,7 +171,6 @@ def _checked_shape(fixed: Sequence[int], size: int | None) -> Sequence[int]:
             f"--fixed takes from 1 to {_MAX_BATCH} images, and then a height and a width of {MIN_SIDE} to "
             f"{MAX_SIDE:,} pixels, such as 1x480x640"
         )
-    return fixed
 
 
 def _drawn_photos(dataset: Dataset) -> list[Path]:
@@ -189,7 +190,9 @@ def _report_time(exported: Detector, photo: Image.Image, tile: int) -> None:
     seconds /= len(batch)
     note(
         f"On this CPU it takes {1000 * seconds:.0f} ms for a photo of {photo.width} by {photo.height} pixels"
-        + (f", in tiles of {tile}." if tile else ".")
+        + f", in batches of {len(batch)}" * (len(batch) > 1)
+        + f", in tiles of {tile}" * bool(tile)
+        + f". Its default threshold is {exported.threshold:g}."
     )
 
 

@@ -143,7 +143,7 @@ def _absent_classes(dataset: Dataset, objects: Objects) -> Iterator[Problem]:
             effect = "learned" if split == "train" else "scored there"
             absent = used - set(objects["label"][members[objects["image"]]].tolist())
             for name in (dataset.classes[label] for label in sorted(absent)):
-                fact = f"{dataset.path} has no {name} in its {use} images"
+                fact = f"{dataset.path} has no objects of the class {name} in its {use} images"
                 yield Problem(Fault.ABSENT_CLASS, f"{fact}; the class was kept, but cannot be {effect}")
 
 

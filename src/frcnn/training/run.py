@@ -130,7 +130,7 @@ def _train(
             trainer.run()
         if plan.runtime.group.is_rank_zero:
             _finish_model(data.loader, state, folder, budget, needs_stand_ins)
-            if tries_size:
+            if tries_size and is_worth_trying(data.loader, state.val):  # its images may have gone since
                 try_smaller_size(data.loader, state.val, budget)
 
 

@@ -27,7 +27,7 @@ _MAX_IMAGES = 60
 def is_worth_trying(loader: Loader, images: Sequence[int]) -> bool:
     size = loader.network.spec.input
     is_slow = loader.runtime.on_cpu and size.long_side >= _SLOW_SIDE
-    return is_slow and not size.tile and len(images) >= MIN_HELD_OUT
+    return is_slow and not size.tile and bool(set(images) - loader.unreadable)
 
 
 def try_smaller_size(loader: Loader, images: Sequence[int], budget: Budget) -> None:
@@ -37,22 +37,21 @@ def try_smaller_size(loader: Loader, images: Sequence[int], budget: Budget) -> N
     quick = _detector(loader, smaller)
     samples = loader.views.samples
     readable = [image for image in images if image not in loader.unreadable][:_MAX_IMAGES]
+    photo = samples[readable[0]].path
+    fraction = seconds_for(quick.detect, photo) / seconds_for(_detector(loader, size).detect, photo)
+    saving = f"With --size {smaller.long_side}, detection takes about {fraction:.0%} of the time"
     trying = budget.share(0.6)  # the rest is for the full size, whose features are cached
     tried = {
         image: quick.detect(samples[image].path, SCORING_THRESHOLD)
         for image in takewhile(lambda _: not trying.is_spent, readable)
     }
     if len(tried) < MIN_HELD_OUT:
+        note(f"{saving}. `frcnn evaluate` with that flag tells what it costs.")
         return
-    photo = samples[readable[0]].path
-    fraction = seconds_for(quick.detect, photo) / seconds_for(_detector(loader, size).detect, photo)
     classes = loader.network.classes
     before = _average_precision(predict(loader, list(tried))[0], classes)
     after = _average_precision({samples[image]: found for image, found in tried.items()}, classes)
-    note(
-        f"With --size {smaller.long_side} in place of {size.long_side}, detection takes {fraction:.0%} of "
-        f"the time, and the AP on {len(tried)} validation images goes from {before:.3f} to {after:.3f}."
-    )
+    note(f"{saving}, and the AP on {len(tried)} validation images goes from {before:.3f} to {after:.3f}.")
 
 
 def _detector(loader: Loader, size: InputSpec) -> Detector:

@@ -46,6 +46,11 @@ def needing_extra(what: str, kind: type[FrcnnError] = FrcnnError) -> Iterator[No
     try:
         yield
     except ModuleNotFoundError as error:
+        if error.name == "torch":
+            raise kind(
+                f"{what} needs torch; run `pip install .` in frcnn's folder. Without it, only ONNX files "
+                "run, as in --model FILE.onnx"
+            ) from error
         raise kind(
             f"{what} needs {error.name}, which comes with frcnn's extra `all`; "
             "run `pip install '.[all]'` in frcnn's folder"

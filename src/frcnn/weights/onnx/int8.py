@@ -22,6 +22,7 @@ from frcnn.utils.console import log, note
 # Seven bits, since the products of eight overflow on processors without VNNI.
 _WEIGHTS = {"per_channel": True, "reduce_range": True, "weight_type": QuantType.QInt8}
 _MIN_CHANNELS = 64
+_LAYERS_IN_A_BLOCK = 4
 _MAX_INPUTS = 128
 _MOSTLY_FLOAT = 0.7  # of its size, which a file keeps if six tenths of its weights are not quantised
 _ORT_WARNINGS = 2
@@ -60,7 +61,7 @@ def quantise(
     model = onnx.load(path, "protobuf")
     convolutions = _heavy_convolutions(model)
     with _quietly():
-        quantize_dynamic(model, path, ["MatMul"], **_WEIGHTS)
+        quantize_dynamic(model, path, ["MatMul"], nodes_to_exclude=_first_block(model), **_WEIGHTS)
         if convolutions and calibration:
             quantize_static(
                 onnx.load(path, "protobuf"),
@@ -76,6 +77,13 @@ def quantise(
     elif path.stat().st_size > _MOSTLY_FLOAT * size:
         remedy = "; give --data to calibrate them" if convolutions else ""
         log.warning("--int8 gains little, since it leaves the convolutions as they are%s", remedy)
+
+
+def _first_block(model: onnx.ModelProto) -> list[str]:
+    """The products of a deep transformer's first block, which has outliers and errs as much as the others."""
+    weights = {weight.name for weight in model.graph.initializer}
+    layers = [node.name for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in weights]
+    return layers[:_LAYERS_IN_A_BLOCK] if len(layers) >= 6 * _LAYERS_IN_A_BLOCK else []
 
 
 def _heavy_convolutions(model: onnx.ModelProto) -> list[str]:
