@@ -1,7 +1,7 @@
 """Make a run's model a built-in one, in half precision.
 
 python scripts/ship_model.py runs/masks builtin --threshold 0.5
-python scripts/ship_model.py runs/voc-fast builtin-fast
+python scripts/ship_model.py runs/coco-fast builtin-fast
 """
 
 import argparse

@@ -49,7 +49,7 @@ def test_the_fast_one_needs_no_download_and_fits_the_wheel(builtin, monkeypatch)
     assert without_statistics == PRESETS["fast-voc"].model == PRESETS["fast"].model
     monkeypatch.delattr(model_file, "fetch_checked")
     fast = frcnn.load("builtin-fast", precision="float32")
-    assert fast.classes == builtin.classes[:20]
+    assert fast.classes == builtin.classes
     assert fast.detect(SAMPLE_PHOTO).names == ["person"]
 
 
