@@ -95,7 +95,7 @@ def test_no_command_tries_to_connect(offline, few_shapes, tmp_path):
         "data show": ["data", "--out=shown"],
         "data convert": ["data", "--to=voc", "--out=voc"],
         "train": ["data", "--out=run", "--preset=resnet18-fpn", "--epochs=1", "--log=tensorboard", *resnet],
-        "export": ["--model=builtin-fast", "--size=64", "--int8", "--data=data", "--out=model.onnx"],
+        "export": ["--model=builtin-fast", "--fixed=1x64x64", "--int8", "--data=data", "--out=model.onnx"],
         "detect": ["photo.png", "clip.mp4", "--size=56", "--out=drawn"],
         "evaluate": ["data", "--model=run", "--report=report.html"],
         "data review": ["data", "--model=run", "--out=review"],

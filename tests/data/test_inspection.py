@@ -41,7 +41,7 @@ def test_check_names_each_problem_with_its_file(cli, tmp_path):
         ("repeated_box", "twice.xml"),
         ("repeated_image", "copy.jpg"),
         ("leak", "seen.jpg"),
-        ("absent_class", "no Cat in its validation images"),
+        ("absent_class", "no objects of the class Cat in its validation images"),
         ("labels", "'Cat' and 'cat'"),
         ("small", "tiny.jpg"),
     ]

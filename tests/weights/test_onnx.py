@@ -29,7 +29,7 @@ from frcnn.weights.model_file import save_model
 from frcnn.weights.onnx import export as onnx_export
 from frcnn.weights.onnx import int8 as onnx_int8
 from frcnn.weights.onnx import tracing
-from manual import names_from_the_manuals_example, run_examples
+from manual import names_from_the_manuals_example
 from shapes import CLASSES, NARROW
 
 FIXED_SIZE = Size(128, 96)  # as the model of `run` takes an image
@@ -96,12 +96,6 @@ def fixed(run, made_once):
     return made_once("fixed.onnx", lambda path: frcnn.export_model(run, path, fixed=(2, *FIXED_SIZE[::-1])))
 
 
-@pytest.fixture
-def openvino(monkeypatch):
-    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # which would report each import
-    return pytest.importorskip("openvino")
-
-
 def test_a_fixed_file_has_no_shape_that_depends_on_the_image(fixed):
     session = onnxruntime.InferenceSession(fixed)
     # Its 40 proposals and 3 classes make fewer pairs than there may be rows.
@@ -140,16 +134,31 @@ def test_a_wrong_fixed_shape_is_refused(flags, tmp_path, cli):
     assert done.status == 1 and "--fixed" in done.err
 
 
-def test_openvino_runs_both_kinds_of_file(openvino, exported, fixed, detector, photo, tmp_path):
+OPENVINO_PROGRAM = """
+import json, sys
+sys.modules["openvino_telemetry"] = None  # which would report each import
+sys.path.append(sys.argv[1])
+from manual import run_examples
+
+fixed, exported, photo, scratch = sys.argv[2:]
+example = run_examples(fixed, photo, scratch, "openvino")
+model = example["openvino"].compile_model(exported, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+of_any_size = model(example["resized"])["boxes"]
+print(json.dumps([example["labels"].tolist(), example["boxes"].tolist(), of_any_size.tolist()]))
+"""
+
+
+def test_openvino_runs_both_kinds_of_file(exported, fixed, detector, photo, tmp_path):
+    """In a process of its own, since Ctrl-C hangs one that has loaded both OpenVINO and Triton."""
     image = Image.open(photo).resize(FIXED_SIZE)
     image.save(tmp_path / "photo.png")
+    arguments = Path(__file__).parents[1] / "support", fixed, exported, tmp_path / "photo.png", tmp_path
+    output = subprocess.check_output([sys.executable, "-c", OPENVINO_PROGRAM, *arguments])
+    labels, of_fixed, of_any_size = map(np.array, json.loads(output))
     wanted = detector.detect(image, 0.5)
-    found = run_examples(fixed, tmp_path / "photo.png", tmp_path, "openvino")
-    assert len(wanted) and found["labels"].tolist() == wanted.labels.tolist()
-    assert found["boxes"] == pytest.approx(wanted.boxes, abs=0.1)
-
-    model = openvino.compile_model(exported, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    assert model(np.asarray(image))["boxes"] == pytest.approx(detector.detect(image).boxes, abs=0.1)
+    assert len(wanted) and labels.tolist() == wanted.labels.tolist()
+    assert of_fixed == pytest.approx(wanted.boxes, abs=0.1)
+    assert of_any_size == pytest.approx(detector.detect(image).boxes, abs=0.1)
 
 
 def test_the_manuals_example_runs_on_the_file_alone(exported, detector, photo, tmp_path):
@@ -291,7 +300,7 @@ def test_a_tiled_file_is_timed_in_tiles_and_data_of_other_classes_is_not_scored(
         replace(frcnn.read_dataset(few_shapes), classes=tuple("abc")), tmp_path / "abc", "coco"
     )
     options = ("--set", "input.tile=64", "--data", tmp_path / "abc", "--out", tmp_path / "tiled.onnx")
-    done = cli("export", "--model", run, *options)
+    done = cli("export", "--model", run, "--fixed=1x64x64", *options)
     said = " ".join(done.err.split())
     assert (done.status, timed) == (0, [64])
     assert "in tiles of 64" in said

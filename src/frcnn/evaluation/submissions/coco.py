@@ -175,6 +175,8 @@ def _with_segmentations(
             if image != UNKNOWN and masks[-1]["size"] != sizes[image]:
                 name = dataset.samples[image].path.name
                 raise ValueError(f"that of entry {len(masks) - 1} does not have the size of {name}")
+            if image != UNKNOWN:  # one list for each mask would keep the garbage collector busy
+                masks[-1]["size"] = sizes[image]
         results = with_masks(results, masks)
     except ValueError as error:
         raise DatasetError(f"{path} has a mask that cannot be used: {error}") from error
