@@ -21,7 +21,6 @@ from frcnn.model.fixed_shapes import fixed_shapes
 from frcnn.model.layers import bake_norms
 from frcnn.model.network import Network
 from frcnn.structures.boxes import Size
-from frcnn.structures.calibration import SCORING_THRESHOLD
 from frcnn.structures.corners import squared
 from frcnn.utils.outputs import SIGNATURE
 from frcnn.weights.onnx.tracing import OPSET, traced, with_constants_folded
@@ -74,7 +73,7 @@ class _FixedBatch(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         head = self.network.head
         rows = _FIXED_WITH_BRANCHES if head.branches else _FIXED_DETECTIONS
-        selection = self.network.raw_selection(Selection(SCORING_THRESHOLD, rows, max_masks=0))
+        selection = Selection(0, rows, max_masks=0)
         by_image = []
         with fixed_shapes():
             maps = self.network.feature_maps(Batch.of_pixels(images.float()))
