@@ -168,5 +168,5 @@ def test_envelopes_are_those_of_the_pixels():
         wanted.append(
             [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1] if mask.any() else [0] * 4
         )
-    assert rle.envelopes(list(map(encoded, pixels))).tolist() == wanted
-    assert rle.envelopes([encoded(np.zeros((3, 4), bool))]).tolist() == [[0] * 4]
+    assert rle.areas_and_envelopes(list(map(encoded, pixels)))[1].tolist() == wanted
+    assert rle.areas_and_envelopes([encoded(np.zeros((3, 4), bool))])[1].tolist() == [[0] * 4]

@@ -2,9 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from frcnn.evaluation.outcomes import match_for_metrics
 from frcnn.evaluation.protocols import IOU_TYPES, Protocol
 from frcnn.structures.boxes import Floats
 from frcnn.utils.console import log, shortened
+from frcnn.utils.iteration import map_ahead
 
 UNDEFINED = -1.0
 """The figure for a class or a size without objects, as COCO's tool reports it."""
@@ -108,8 +107,9 @@ def as_cells(values: Iterable[float]) -> list[str]:
 def score(inputs: EvaluationInput, protocol: Protocol) -> Scores:
     dataset = inputs.dataset
     outcomes = match_for_metrics(inputs, protocol)
-    with ThreadPoolExecutor(_THREADS) as pool:
-        read = pool.map(read_metric, outcomes.values(), protocol.metrics.values(), repeat(protocol))
+    read = map_ahead(
+        lambda name: read_metric(outcomes[name], protocol.metrics[name], protocol), protocol.metrics, _THREADS
+    )
     by_metric = dict(zip(protocol.metrics, read, strict=True))
     table = np.stack([values.per_class for values in by_metric.values()], axis=1)  # [classes, metrics]
     weights = by_metric[protocol.headline].weights.astype(int).tolist()

@@ -55,17 +55,19 @@ def agreement(
     original = without_masks(original)
     exported = without_masks(exported)
     rng = np.random.default_rng(0)
+    trials = [np.asarray(photo.resize(size)) for size in sizes]
+    wanted = [original.detect(pixels, 0, max_detections=_COMPARED) for pixels in trials]
+    agrees = [
+        _found_again(one, exported, pixels, tolerance) for one, pixels in zip(wanted, trials, strict=True)
+    ]
+    is_exact = all(flags.all() for flags in agrees)  # and then it does not matter which are stable
     verdicts = []
-    for size in sizes:
-        pixels = np.asarray(photo.resize(size))
-        wanted = original.detect(pixels, 0, max_detections=_COMPARED)
-        agrees = _found_again(wanted, exported, pixels, tolerance)
-        is_stable = np.ones_like(agrees)
-        for _ in range(_NOISE_TRIALS):
+    for pixels, one, flags in zip(trials, wanted, agrees, strict=True):
+        is_stable = np.ones_like(flags)
+        for _ in range(0 if is_exact else _NOISE_TRIALS):
             noisy = (pixels + rng.integers(-tolerance.noise, tolerance.noise + 1, pixels.shape)).clip(0, 255)
-            if not agrees[is_stable].all():
-                is_stable &= _found_again(wanted, original, noisy.astype(np.uint8), tolerance)
-        verdicts += agrees[is_stable].tolist()
+            is_stable &= _found_again(one, original, noisy.astype(np.uint8), tolerance)
+        verdicts += flags[is_stable].tolist()
     # All places in a blank image score alike, so which boxes survive is chance, but the best score is not.
     blank = Image.new("RGB", sizes[0], "white")
     best, best_exported = (

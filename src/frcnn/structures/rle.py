@@ -140,15 +140,21 @@ def decode(rle: Rle) -> Patch:
 
 def areas(rles: Sequence[Rle]) -> Ints:
     """How many pixels each mask has. A `ValueError` says that one is damaged."""
-    return areas_and_envelopes(rles)[0]
+    pieces = [np.zeros(0, np.int64)]
+    for start in range(0, len(rles), _CHECKED_AT_ONCE):
+        runs, firsts, is_object = _checked_runs(rles[start : start + _CHECKED_AT_ONCE])
+        pieces.append(np.add.reduceat(runs * is_object, firsts))
+    return np.concatenate(pieces)
 
 
 def envelopes(rles: Sequence[Rle]) -> Floats:
-    """The [N, 4] boxes around the masks, which are all 0 for an empty one."""
-    return areas_and_envelopes(rles)[1]
+    """The [N, 4] boxes around the masks."""
+    boxes = np.reshape(coco.toBbox(list(rles)) if len(rles) else [], (-1, 4))
+    return np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
 
 
 def areas_and_envelopes(rles: Sequence[Rle]) -> tuple[Ints, Floats]:
+    """Both of the above for many masks, which are then decoded only once."""
     starts = range(0, len(rles), _CHECKED_AT_ONCE)
     table = np.vstack(
         [np.zeros((0, 5), np.int64), *(_measured(rles[n : n + _CHECKED_AT_ONCE]) for n in starts)]
@@ -156,12 +162,18 @@ def areas_and_envelopes(rles: Sequence[Rle]) -> tuple[Ints, Floats]:
     return table[:, 0], table[:, 1:].astype(float)
 
 
-def _measured(rles: Sequence[Rle]) -> Ints:
-    """Each mask's area and envelope, as one row."""
+def _checked_runs(rles: Sequence[Rle]) -> tuple[Ints, Ints, Ints]:
     runs, firsts, is_object = _runs([rle["counts"] for rle in rles])
     totals = [height * width for height, width in (rle["size"] for rle in rles)]
     if runs.min() < 0 or np.add.reduceat(runs, firsts).tolist() != totals:
         raise ValueError("its runs do not add up to its size")
+    return runs, firsts, is_object
+
+
+def _measured(rles: Sequence[Rle]) -> Ints:
+    """Each mask's area and envelope, as one row."""
+    runs, firsts, is_object = _checked_runs(rles)
+    totals = np.add.reduceat(runs, firsts)
     filled = np.flatnonzero(runs * is_object > 0)
     bounds = np.searchsorted(filled, [*firsts, len(runs)])
     counts = np.diff(bounds)

@@ -172,11 +172,12 @@ def _with_segmentations(
                 masks.append(segmentation.compressed())
             else:
                 masks.append(as_shape(segmentation).encoded(Size(*sizes[image][::-1])))
-            if image != UNKNOWN and masks[-1]["size"] != sizes[image]:
+            if image == UNKNOWN:
+                continue
+            if masks[-1]["size"] != sizes[image]:
                 name = dataset.samples[image].path.name
                 raise ValueError(f"that of entry {len(masks) - 1} does not have the size of {name}")
-            if image != UNKNOWN:  # one list for each mask would keep the garbage collector busy
-                masks[-1]["size"] = sizes[image]
+            masks[-1]["size"] = sizes[image]  # one list for each mask would keep the garbage collector busy
         results = with_masks(results, masks)
     except ValueError as error:
         raise DatasetError(f"{path} has a mask that cannot be used: {error}") from error
